@@ -1,0 +1,38 @@
+"""Reproduce reported DeepSpeed training issues, and write reports fit to attach."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use: ranks import this package too, and must not pay for pandas or seaborn.
+_HOMES = {
+    "Arms": "record",
+    "BadInput": "errors",
+    "Finding": "finding",
+    "Record": "record",
+    "Run": "run",
+    "Study": "report.study",
+    "Workload": "workload",
+    "check": "checking",
+    "compare_seeds": "analysis.seeds",
+    "doctor": "machine_check",
+    "make_reports": "report.build",
+    "measure_noise": "experiments",
+    "new_notebook": "report.catalog",
+    "time_steps": "experiments",
+    "train": "experiments",
+}
+__all__ = [*_HOMES, "plots"]  # noqa: F822
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("dsrepro.report.plots")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dsrepro' has no attribute {name!r}")
+    return getattr(import_module(f"dsrepro.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from dsrepro.cli import main
+
+main()

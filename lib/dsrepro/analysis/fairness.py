@@ -1,0 +1,27 @@
+"""Shows whether the arms of a comparison were set up alike."""
+
+import pandas as pd
+
+from dsrepro.record import Arms, Record
+from dsrepro.tables import cell
+
+
+def settings_of(record: Record) -> dict[str, str]:
+    """What was read back from the running engine, as text."""
+    if not record.finished:
+        return {"status": record.status}
+    settings, rates = dict(record.settings), record.steps["lr"]
+    settings["global batch"] = settings["ranks"] * settings["micro-batch"] * settings["accumulation"]
+    settings["applied learning rate"] = " to ".join(dict.fromkeys(map(cell, [rates.min(), rates.max()])))
+    settings["clipping"] = settings["clipping"] or "off"
+    hooks = ", ".join(hook.name for hook in record.job.hooks) if record.job else ""
+    shown = {"engine": record.run.engine, "device": record.run.device, **settings, "hooks": hooks}
+    return {name: cell(value) for name, value in shown.items()}
+
+
+def fairness(arms: Arms) -> tuple[dict[str, str], pd.DataFrame]:
+    """The settings that all the arms share, and a table of the rest, for the first seed."""
+    table = pd.DataFrame({arm: settings_of(arms[arm]) for arm in arms.records}).T.fillna("")
+    same = [name for name in table if table[name].nunique() == 1]
+    shared = {name: table[name].iloc[0] for name in same if table[name].iloc[0]}
+    return shared, table.drop(columns=same).rename_axis("arm").reset_index()

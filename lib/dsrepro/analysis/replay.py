@@ -1,0 +1,129 @@
+"""Turns a replayed run's measurements into a verdict."""
+
+from typing import Any
+
+import pandas as pd
+
+from dsrepro.config.screen import unknown_keys
+from dsrepro.finding import Finding, unfinished
+from dsrepro.record import Record
+
+QUESTION = "Does it train as plain PyTorch would with what the config says?"
+# In units of rounding error. docs/method.md says where the two limits come from.
+AGREES_UP_TO = 8
+DIFFERS_FROM = 16
+# If the forward passes differ in their last bits, one ReLU on the edge can move a gradient this much.
+ONE_FLIP = 0.02
+QUANTITIES = (
+    "initial weights",
+    "initial optimizer state",
+    "batch",
+    "loss",
+    "skipped step",
+    "norm before clipping",
+    "gradient",
+    "learning rate",
+    "optimizer state",
+    "update",
+    "model weights",
+)
+Row = dict[str, Any]
+
+
+def measurements(record: Record) -> list[Row]:
+    """By step, and within a step in the order in which each quantity affects the next."""
+    rows = record.raw[0]["replay"] if record.finished else []
+    return sorted(rows, key=lambda row: (row["step"], QUANTITIES.index(row["quantity"])))
+
+
+def departures(record: Record) -> list[Row]:
+    return [row for row in measurements(record) if row["units"] >= DIFFERS_FROM and not _may_be_a_flip(row)]
+
+
+def judge(record: Record) -> Finding:
+    if failed := unfinished(QUESTION, [record]):
+        return failed
+    verdict, summary, first_step = _verdict(record)
+    return Finding(QUESTION, verdict, summary, first_step, table=_table(record), records=[record])
+
+
+def _verdict(record: Record) -> tuple[str, str, int | None]:
+    rows, found = measurements(record), departures(record)
+    if found:
+        first = found[0]
+        if _misread(found):
+            return "cannot_test", "The weights read from the engine are not the ones that it computes with.", None
+        summary = f"At step {first['step']}, {describe(first)}."
+        effects = [row for row in found if row["step"] == first["step"] and row is not first]
+        if effect := next((row for row in effects if row["quantity"] in ("gradient", "update")), None):
+            summary += f" In that step, {describe(effect)}."
+        if strangers := unknown_keys(record.job.config if record.job else {}):
+            doubt = f" The reference does not know {', '.join(strangers)}, which may be meant to do this."
+            return "inconclusive", summary + doubt, None
+        return "differs", summary, first["step"]
+
+    updates = [row for row in rows if row["quantity"] == "update" and row["reference"] > 0]
+    if not updates:
+        reason = "was skipped for overflow or had a learning rate of 0"
+        return "inconclusive", f"Every replayed step {reason}, so no update could be compared.", None
+    worst = max(rows, key=lambda row: row["units"])
+    if worst["units"] > AGREES_UP_TO:
+        doubt = "That is too small to call a defect and too large to call rounding."
+        if _may_be_a_flip(worst):
+            doubt = "The two forward passes differ in their last bits, which can do that."
+        return "inconclusive", f"At step {worst['step']}, {describe(worst)}. {doubt}", None
+    coarsest = max(row["resolution"] for row in rows if row["quantity"] == "gradient") * AGREES_UP_TO
+    summary = (
+        f"Loss, gradient and update match plain PyTorch in each of {len(updates)} replayed updates. The largest "
+        f"error is {worst['units']:.2g} units of rounding, where up to {AGREES_UP_TO} is allowed"
+        f" (about {_percent(coarsest)} of the gradient)."
+    )
+    return "agrees", summary, None
+
+
+def describe(row: Row) -> str:
+    quantity, size = row["quantity"], _percent(row["relative"])
+    units = f"{row['units']:.3g} units of rounding" if row["units"] < 1e12 else "far beyond rounding"
+    if quantity == "batch":
+        return f"{row['engine']} of {row['reference']} micro-batches hold other samples than the reference's"
+    if quantity == "skipped step":
+        return "the engine skipped the update although the reference's gradient is far from overflowing"
+    if quantity in ("loss", "learning rate", "norm before clipping"):
+        return f"the {quantity} is {row['engine']:.6g} against the reference's {row['reference']:.6g}"
+    if quantity == "model weights":
+        return f"a rank's {row['tensor']} is not the master weight rounded ({units})"
+    if quantity in ("gradient", "update") and row["reference"]:
+        ratio = row["engine"] / row["reference"]
+        whole = f"the {quantity} is {ratio:.3g} times as large as the reference's"
+        worst = f"{row['tensor']} is off by {size}, {units}"
+        return f"{whole} ({worst})" if abs(ratio - 1) > 0.005 else f"the {quantity} of {worst}"
+    return f"{row['tensor']} differs in its {quantity} by {size} ({units})"
+
+
+def _may_be_a_flip(row: Row) -> bool:
+    sensitive = row["quantity"] in ("gradient", "norm before clipping")
+    return sensitive and not row["same_forward"] and row["relative"] < ONE_FLIP
+
+
+def _misread(found: list[Row]) -> bool:
+    """Weights that were read wrongly look unlike the initial ones, and give the reference another loss."""
+    at_first = {row["quantity"]: row for row in found if row["step"] == 1}
+    scrambled = at_first.get("initial weights", {}).get("relative", 0) > 0.5
+    return scrambled and "loss" in at_first and "batch" not in at_first
+
+
+def _percent(fraction: float) -> str:
+    if fraction > 1e4:
+        return "more than its own size"
+    return f"{100 * fraction:.3g}%" if fraction >= 1e-4 else f"{fraction:.1e}"
+
+
+def _table(record: Record) -> pd.DataFrame:
+    rows = []
+    for quantity in QUANTITIES:
+        if own := [row for row in measurements(record) if row["quantity"] == quantity]:
+            worst = max(own, key=lambda row: row["units"])
+            over = next((str(row["step"]) for row in own if row["units"] > AGREES_UP_TO), "")
+            rows.append([quantity, float(f"{worst['units']:.3g}"), over, worst.get("tensor") if over else ""])
+    table = pd.DataFrame(rows, columns=["quantity", "largest error (units)", "first step over the limit", "tensor"])
+    return table.loc[:, (table != "").any()]

@@ -1,0 +1,79 @@
+"""Compares the step times of arms that took turns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from dsrepro.finding import Finding, unfinished
+from dsrepro.record import PHASES, Arms
+from dsrepro.tables import table_html
+
+WARM_UP = 3
+# An arm that has finished tears down while the others take their last step.
+COOL_DOWN = 1
+CONFIDENCE = 0.99
+SMALLEST_EFFECT = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Timing:
+    """The arms of a timed comparison, with one record for each launch."""
+
+    arms: Arms
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """The steps that count, with their arm and launch."""
+        frames = [
+            record.steps.iloc[WARM_UP:-COOL_DOWN].assign(arm=arm, launch=launch)
+            for arm, records in self.arms.records.items()
+            for launch, record in enumerate(records)
+        ]
+        return pd.concat(frames, ignore_index=True)
+
+    def table(self) -> pd.DataFrame:
+        if not all(record.finished for record in self.arms.all):
+            return self.arms.table()
+        medians = self.steps.groupby("arm", sort=False)[[*PHASES, "step_ms"]].median().round(2)
+        return medians.rename(columns=lambda name: name.replace("_ms", " (median ms)")).reset_index()
+
+    def compare(self, baseline: str, arm: str) -> Finding:
+        question = f"Does a step of {arm} take as long as one of {baseline}?"
+        records = self.arms.only(baseline, arm).all
+        if failed := unfinished(question, [*records, *self.arms.all]):
+            return Finding(question, "inconclusive", f"Could not be timed. {failed.summary}", records=records)
+        times = self.steps.pivot(index=["launch", "step"], columns="arm", values="step_ms")
+        verdict, (low, ratio, high) = judge_ratios(times[arm] / times[baseline])
+        summary = (
+            f"A step takes {ratio:.2f} times as long ({CONFIDENCE:.0%} interval {low:.2f} to {high:.2f}): median "
+            f"{times[arm].median():.3g} ms against {times[baseline].median():.3g} ms, over {len(times)} "
+            f"alternating pairs in {len(records) // 2} launches."
+        )
+        return Finding(question, verdict, summary, interval=(low, ratio, high), records=records)
+
+    def _repr_html_(self) -> str:
+        return table_html(self.table())
+
+
+def judge_ratios(ratios: pd.Series) -> tuple[str, tuple[float, float, float]]:
+    """The verdict and interval for paired ratios, indexed by launch.
+
+    The interval is the median's, which assumes no distribution. It is widened to hold each launch's own
+    median, because a process can be a little fast or slow for life.
+    """
+    interval = stats.quantile_test(ratios.to_numpy()).confidence_interval(CONFIDENCE)
+    by_launch = ratios.groupby(level="launch").median()
+    low = min(float(np.nan_to_num(interval.low, nan=0)), float(by_launch.min()))
+    high = max(float(np.nan_to_num(interval.high, nan=np.inf)), float(by_launch.max()))
+    ratio = float(ratios.median())
+    if low > 1 and ratio > 1 + SMALLEST_EFFECT:
+        verdict = "slower"
+    elif high < 1 and ratio < 1 / (1 + SMALLEST_EFFECT):
+        verdict = "faster"
+    elif low >= 1 / (1 + SMALLEST_EFFECT) and high <= 1 + SMALLEST_EFFECT:
+        verdict = "same"
+    else:
+        verdict = "inconclusive"
+    return verdict, (low, ratio, high)

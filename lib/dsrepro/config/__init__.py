@@ -1,0 +1,1 @@
+"""What a DeepSpeed config means."""

@@ -1,0 +1,124 @@
+"""The parts of a DeepSpeed config that the reference follows, with DeepSpeed's defaults."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import NonNegativeFloat as Amount
+from pydantic import PositiveInt as Count
+
+from dsrepro.errors import BadInput
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    # Strict, because Hjson turns a stray `False,` or `args.lr,` into a string without complaint.
+    model_config = ConfigDict(strict=True, extra="allow")
+
+
+class Named(Section):
+    type: str
+    params: dict[str, Any] = {}
+
+
+class Bf16(Section):
+    enabled: bool = False
+
+
+class Fp16(Section):
+    enabled: bool = False
+    loss_scale: Amount = 0
+    initial_scale_power: Annotated[int, Field(ge=0, le=64)] = 16
+    loss_scale_window: Count = 1000
+    hysteresis: Annotated[int, Field(ge=0)] = 2
+    consecutive_hysteresis: bool = False
+    min_loss_scale: Amount = 1
+
+
+class Zero(Section):
+    stage: Literal[0, 1, 2, 3] = 0
+
+
+class DataTypes(Section):
+    grad_accum_dtype: str | None = None
+    buffer_dtype: str | None = None
+
+
+class Config(Section):
+    train_batch_size: Count | None = None
+    train_micro_batch_size_per_gpu: Count | None = None
+    gradient_accumulation_steps: Count | None = None
+    gradient_clipping: Amount | None = None
+    communication_data_type: str | None = None
+    optimizer: Named | None = None
+    scheduler: Named | None = None
+    bf16: Bf16 = Bf16()
+    bfloat16: Bf16 = Bf16()
+    fp16: Fp16 = Fp16()
+    zero_optimization: Zero | bool = Zero()
+    data_types: DataTypes = DataTypes()
+
+
+class Adam(Section):
+    lr: Amount = 1e-3
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    eps: Amount = 1e-8
+    weight_decay: Amount | None = None
+    adam_w_mode: bool = True
+    torch_adam: bool = False
+
+
+class Sgd(Section):
+    lr: Amount = 1e-3
+    momentum: Amount = 0
+    dampening: Amount = 0
+    weight_decay: Amount = 0
+    nesterov: bool = False
+
+
+class Warmup(Section):
+    warmup_num_steps: Count = 1000
+    warmup_type: Literal["log", "linear"] = "log"
+
+
+class WarmupLR(Warmup):
+    warmup_min_lr: Amount = 0
+    warmup_max_lr: Amount | None = None
+
+
+class WarmupDecayLR(Warmup):
+    total_num_steps: Count
+    warmup_min_lr: Amount = 0
+    warmup_max_lr: Amount = 1e-3
+
+
+class WarmupCosineLR(Warmup):
+    total_num_steps: Count
+    warmup_min_ratio: Amount = 0
+    cos_min_ratio: Amount = 1e-4
+
+
+class LRRangeTest(Section):
+    lr_range_test_min_lr: Amount = 1e-3
+    lr_range_test_step_size: Count = 2000
+    lr_range_test_step_rate: Amount = 1
+    lr_range_test_staircase: bool = False
+
+
+SCHEDULERS: dict[str, type[Section]] = {
+    kind.__name__: kind for kind in (WarmupLR, WarmupDecayLR, WarmupCosineLR, LRRangeTest)
+}
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def parse(kind: type[SectionT], values: dict[str, Any], where: str = "") -> SectionT:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = where + ".".join(str(part) for part in first["loc"] if part not in ("Zero", "bool"))
+        if first["type"] == "missing":
+            raise BadInput(f"The config needs {key}.") from None
+        reason = "it should be a section in braces" if first["type"] == "model_type" else first["msg"]
+        raise BadInput(f"The config's {key} is {first['input']!r:.60}: {reason}.") from None

@@ -1,0 +1,63 @@
+"""Runs experiments: free training, noise, and timed comparisons."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import overload
+
+from dsrepro.analysis.noise import Noise
+from dsrepro.analysis.timing import COOL_DOWN, WARM_UP, Timing
+from dsrepro.errors import BadInput
+from dsrepro.launch.planning import plan
+from dsrepro.launch.runner import run_all
+from dsrepro.launch.timed import run_in_turns
+from dsrepro.record import Arms, Record
+from dsrepro.run import Run
+
+
+@overload
+def train(runs: Run) -> Record: ...
+@overload
+def train(runs: Mapping[str, Run], seeds: Iterable[int] | None = None) -> Arms: ...
+
+
+def train(runs: Run | Mapping[str, Run], seeds: Iterable[int] | None = None) -> Record | Arms:
+    """Trains one run, or named arms on one device, each with every seed. Stored runs are not repeated."""
+    if isinstance(runs, Run):
+        if seeds is not None:
+            raise BadInput("To train over several seeds, name the arm: train({'name': run}, seeds).")
+        return run_all(plan([(runs.engine, runs)]))[0]
+    _check_arms(runs)
+    if isinstance(seeds, int):
+        raise BadInput(f"seeds takes the seeds themselves, such as range({seeds}).")
+    chosen = None if seeds is None else list(dict.fromkeys(seeds))
+    if chosen == []:
+        raise BadInput("seeds is empty.")
+    variants = {arm: [run.but(seed=seed) for seed in chosen or [run.seed]] for arm, run in runs.items()}
+    labelled = [(f"{arm}, seed {run.seed}", run) for arm, each in variants.items() for run in each]
+    records = iter(run_all(plan(labelled)))
+    return Arms({arm: [next(records) for _ in each] for arm, each in variants.items()})
+
+
+def measure_noise(record: Record, reruns: int = 4) -> Noise:
+    """Reruns the reference for `record`'s run, on its device, with the rounding changed."""
+    reference = record.run.but(engine="pytorch", replay=0)
+    records = train({f"noise {number}": reference.but(noise=number) for number in range(reruns + 1)}).all
+    return Noise(records[0], records[1:])
+
+
+def time_steps(arms: Mapping[str, Run], pairs: int | None = None, launches: int = 3) -> Timing:
+    """Times `pairs` steps of each arm, in turns. The default is 100 on one rank and 300 on more."""
+    _check_arms(arms)
+    if pairs is None:
+        pairs = 100 if all(run.ranks == 1 for run in arms.values()) else 300
+    if not 2 <= launches <= pairs:
+        raise BadInput(f"Timing needs at least 2 launches and a pair in each, not {pairs} pairs in {launches}.")
+    steps = WARM_UP + math.ceil(pairs / launches) + COOL_DOWN
+    plans = plan([(arm, run.but(steps=steps, epochs=None, eval_every=None, replay=0)) for arm, run in arms.items()])
+    by_launch = run_in_turns(plans, launches)
+    return Timing(Arms({arm: [records[index] for records in by_launch] for index, arm in enumerate(arms)}))
+
+
+def _check_arms(arms: Mapping[str, Run]) -> None:
+    if not isinstance(arms, Mapping) or not arms or not all(isinstance(run, Run) for run in arms.values()):
+        raise BadInput("Arms are a dict from names to Runs, such as {'ZeRO-2': run}.")

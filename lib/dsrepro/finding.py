@@ -1,0 +1,57 @@
+"""A question, its verdict, and the evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+import pandas as pd
+
+from dsrepro.errors import unknown
+from dsrepro.record import Record, notes_of
+from dsrepro.tables import table_html
+
+VERDICTS = ("agrees", "differs", "crashed", "inconclusive", "cannot_test", "slower", "faster", "same")
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    question: str
+    verdict: str
+    summary: str
+    first_step: int | None = None
+    cause: str | None = None
+    interval: tuple[float, float, float] | None = None
+    """Low end, estimate and high end of the difference or ratio that was judged."""
+    table: pd.DataFrame | None = field(default=None, repr=False)
+    records: list[Record] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.verdict not in VERDICTS:
+            raise unknown("verdict", self.verdict, VERDICTS)
+
+    @property
+    def notes(self) -> list[str]:
+        """The device, the patches, and how the config was understood."""
+        return notes_of(self.records)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("question", "verdict", "summary", "first_step", "cause", "interval")
+        return {name: getattr(self, name) for name in names}
+
+    def _repr_html_(self) -> str:
+        cause = f"<p><b>Cause.</b> {escape(self.cause)}</p>" if self.cause else ""
+        return (
+            f'<div class="finding tex2jax_ignore mathjax_ignore"><p><b>{escape(self.question)}</b></p>'
+            f'<p><b class="badge {self.verdict}">{self.verdict.replace("_", " ")}</b> {escape(self.summary)}</p>'
+            f"{cause}{'' if self.table is None else table_html(self.table)}</div>"
+        )
+
+
+def unfinished(question: str, records: Iterable[Record]) -> Finding | None:
+    """The finding for a comparison in which some run did not finish. A crash comes first."""
+    records = list(records)
+    failed = sorted((record for record in records if not record.finished), key=lambda r: r.status != "crashed")
+    return Finding(question, failed[0].status, failed[0].error or "", records=records) if failed else None

@@ -1,0 +1,1 @@
+"""Text that people give us, read into typed facts. Knows nothing of training."""

@@ -1,0 +1,97 @@
+"""What the ranks are told: a run with every default and name resolved, as plain data."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Code:
+    """A function, with all the source that is needed to define it."""
+
+    name: str
+    source: str
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a DeepSpeed config asks for, in plain PyTorch's terms."""
+
+    micro_batch: int
+    accumulation: int
+    precision: str
+    accumulation_precision: str
+    communication_precision: str
+    buffer_precision: str | None
+    clipping: float
+    optimizer: str
+    optimizer_settings: dict[str, Any]
+    scheduler: str | None
+    scheduler_settings: dict[str, Any]
+    loss_scaling: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything about one run that can change its result."""
+
+    engine: str
+    ranks: int
+    device: str
+    config: dict[str, Any]
+    recipe: Recipe
+    workload: Code
+    options: dict[str, Any]
+    files: dict[str, str]
+    hooks: list[Code]
+    reference_hooks: list[Code]
+    steps: int
+    epochs: int | None
+    eval_every: int | None
+    seed: int
+    replay: int
+    noise: int
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.engine == "pytorch" else self.ranks
+
+
+@dataclass(frozen=True)
+class TurnTaking:
+    """One arm's place among arms that are timed together."""
+
+    folder: str
+    arm: int
+    order: list[int]
+    processes: list[int]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and for how long a job runs."""
+
+    cwd: str
+    import_path: list[str]
+    time_limit: float
+    gpus: list[str] = field(default_factory=list)
+    turns: TurnTaking | None = None
+
+
+def write_order(folder: Path, job: Job, placement: Placement) -> None:
+    (folder / "order.json").write_text(json.dumps([asdict(job), asdict(placement)]))
+
+
+def read_order(folder: Path) -> tuple[Job, Placement]:
+    job, placement = json.loads((folder / "order.json").read_text())
+    job["recipe"] = Recipe(**job["recipe"])
+    job["workload"] = Code(**job["workload"])
+    for key in ("hooks", "reference_hooks"):
+        job[key] = [Code(**code) for code in job[key]]
+    if placement["turns"]:
+        placement["turns"] = TurnTaking(**placement["turns"])
+    return Job(**job), Placement(**placement)

@@ -1,0 +1,1 @@
+"""Runs in, Records out: devices, processes, and the store of finished runs."""

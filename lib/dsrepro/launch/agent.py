@@ -1,0 +1,101 @@
+"""Starts one job's ranks with torch's elastic agent, which is torchrun's engine."""
+
+import ctypes
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import HashStore
+from torch.distributed.elastic.agent.server.api import WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
+
+from dsrepro.job import read_order
+from dsrepro.worker.main import run_rank
+
+_PR_SET_PDEATHSIG = 1
+_LOOPBACK = "127.0.0.1"
+
+
+class OneMachine(RendezvousHandler):
+    """With one agent there is nobody to meet. torch's own handlers listen on every interface."""
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        # The ranks meet through a file, so this port is never opened.
+        return RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo(_LOOPBACK, 29500))
+
+    def get_backend(self) -> str:
+        return "one-machine"
+
+    def get_run_id(self) -> str:
+        return "dsrepro"
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        return None
+
+    def num_nodes_waiting(self) -> int:
+        return 0
+
+    def shutdown(self) -> bool:
+        return True
+
+
+def run_agent(folder: Path) -> None:
+    os.setsid()
+    _die_with_parent()
+    with (folder / "log").open("w") as log, Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    job, placement = read_order(folder)
+    if placement.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
+    os.environ["LOCAL_SIZE"] = str(job.processes)
+    # Not `elastic_launch`: its LaunchConfig asks whether CUDA is available, which can start the driver.
+    spec = WorkerSpec(
+        role="rank",
+        local_world_size=job.processes,
+        entrypoint=_rank,
+        args=(str(folder),),
+        rdzv_handler=OneMachine(),
+        max_restarts=0,
+        monitor_interval=0.02,
+        local_addr=_LOOPBACK,
+    )
+    start_method = "fork" if safe_to_fork() else "spawn"
+    result: Any = LocalElasticAgent(spec, DefaultLogsSpecs(str(folder / "elastic")), start_method).run()
+    for rank, failure in result.failures.items():
+        if failure.exitcode < 0:
+            (folder / "killed").write_text(f"Rank {rank} was killed by {failure.signal_name()}.")
+    sys.exit(1 if result.is_failed() else 0)
+
+
+def safe_to_fork() -> bool:
+    """False once CUDA may have started. The driver can be running before torch calls it initialized."""
+    if torch.cuda.is_initialized():
+        return False
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if str(descriptor.readlink()).startswith(("/dev/nvidia", "/dev/dxg")):
+                return False
+    return True
+
+
+def _rank(folder: str) -> None:
+    _die_with_parent()
+    # The agent's handlers were inherited, and would turn being stopped into an error of this rank's.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    run_rank(folder)
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

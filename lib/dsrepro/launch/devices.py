@@ -1,0 +1,76 @@
+"""Which GPUs and cores there are, and which device a comparison gets."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
+# Asked in a process of its own: whatever starts CUDA cannot fork ranks afterwards.
+_LIST_GPUS = (
+    "import json, torch; count = torch.cuda.device_count() if torch.cuda.is_available() else 0; "
+    "print(json.dumps([torch.cuda.get_device_name(index) for index in range(count)]))"
+)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str
+    """How CUDA_VISIBLE_DEVICES names it: an index or a UUID."""
+    name: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    device: str
+    note: str | None = None
+    refusal: str | None = None
+
+
+def gpus() -> list[Gpu]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return name_gpus(_gpu_names(visible), visible)
+
+
+def name_gpus(names: list[str], visible: str | None) -> list[Gpu]:
+    """CUDA numbers the visible devices from 0, and stops at the first entry that is not one."""
+    ids = map(str, range(len(names))) if visible is None else visible.split(",")
+    return [Gpu(each.strip(), name) for each, name in zip(ids, names, strict=False)]
+
+
+@cache
+def _gpu_names(visible: str | None) -> list[str]:
+    if visible == "" or not any(Path(path).exists() for path in _DRIVER_FILES):
+        return []
+    answer = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, check=False)
+    return json.loads(answer.stdout.splitlines()[-1]) if answer.returncode == 0 else []
+
+
+def choose(wanted: str, needed: int, available: int) -> Choice:
+    """One device for all the arms of a comparison, the largest of which needs `needed` GPUs."""
+    if wanted == "cpu":
+        return Choice("cpu", "Ran on the CPU, as asked.")
+    if available >= needed:
+        return Choice("cuda")
+    shortage = f"this needs {needed} GPU{'s' * (needed > 1)} and the machine has {available}"
+    if wanted == "cuda":
+        return Choice("cuda", refusal=f"CUDA was asked for, but {shortage}.")
+    reason = shortage if available else "the machine has no usable GPU"
+    return Choice("cpu", f"Ran on the CPU, because {reason}.")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def processor() -> tuple[str, str]:
+    """The processor's name and its instruction sets, which decide the kernels that torch picks."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return facts.get("model name", platform.machine()), facts.get("flags", facts.get("Features", ""))

@@ -1,0 +1,76 @@
+"""Runs what the store lacks, side by side where there are free cores or GPUs."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsrepro.launch import devices, outcome, server_link, store
+from dsrepro.launch.planning import Plan
+from dsrepro.launch.progress import Progress
+from dsrepro.record import Record
+
+# Each rank holds its own copy of the model, so a machine with many cores could run out of memory.
+MOST_CPU_RANKS_AT_ONCE = 16
+
+
+@dataclass
+class _Started:
+    key: str
+    slots: list[str]
+    at: float
+
+
+def run_all(plans: list[Plan]) -> list[Record]:
+    keys = [store.key_of([plan.job], plan.environment) for plan in plans]
+    stored = {key: store.load(key) for key in keys}
+    missing = {key: plan for key, plan in zip(keys, plans, strict=True) if not (plan.refusal or stored[key])}
+    fresh = _run(missing) if missing else {}
+    records = []
+    for key, plan in zip(keys, plans, strict=True):
+        if plan.refusal:
+            records.append(plan.record("cannot_test", error=plan.refusal))
+        elif results := stored[key]:
+            records.append(plan.record("finished", raw=results[0], from_store=True))
+        else:
+            made = fresh[key]
+            records.append(plan.record(made.status, raw=made.raw, error=made.error, traceback=made.traceback))
+    return records
+
+
+def _run(plans: dict[str, Plan]) -> dict[str, Record]:
+    on_cuda = next(iter(plans.values())).job.device == "cuda"
+    cpu_slots = [""] * min(devices.cores(), MOST_CPU_RANKS_AT_ONCE)
+    free = [gpu.id for gpu in devices.gpus()] if on_cuda else cpu_slots
+    capacity = len(free)
+    waiting = sorted(plans, key=lambda key: plans[key].job.processes)
+    running: dict[Path, _Started] = {}
+    records: dict[str, Record] = {}
+    link = server_link.link_to(next(iter(plans.values())).environment)
+    try:
+        with Progress(len(plans)) as progress:
+            while waiting or running:
+                while waiting and (needed := min(plans[waiting[0]].job.processes, capacity)) <= len(free):
+                    key, slots, free = waiting.pop(0), free[:needed], free[needed:]
+                    plan = plans[key]
+                    placement = plan.placement(gpus=slots if on_cuda else [])
+                    running[link.submit(plan.job, placement, plan.environment)] = _Started(key, slots, time.time())
+                for answer in link.ended(timeout=0.25):
+                    started = running.pop(Path(answer["folder"]))
+                    plan = plans[started.key]
+                    free += started.slots
+                    record = records[started.key] = outcome.collect(plan, Path(answer["folder"]), answer["timed_out"])
+                    if record.finished:
+                        store.save(started.key, [plan.job], [record.raw], started.at)
+                    progress.finish(plan.label)
+                progress.show([plans[each.key].label for each in running.values()], sum(map(_fraction, running)))
+    except BaseException:
+        server_link.close_all()
+        raise
+    return records
+
+
+def _fraction(folder: Path) -> float:
+    with suppress(OSError, ValueError):
+        return float((folder / "progress").read_text())
+    return 0.0

@@ -1,0 +1,66 @@
+"""Runs a timed comparison: arms alive together, stepping in turn, stored as one unit."""
+
+import os
+import random
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from dsrepro.job import TurnTaking
+from dsrepro.launch import devices, outcome, server_link, store
+from dsrepro.launch.planning import Plan
+from dsrepro.launch.progress import Progress
+from dsrepro.record import Record
+
+
+def run_in_turns(plans: list[Plan], launches: int) -> list[list[Record]]:
+    """For each launch, a record of each arm. All the plans have the same number of steps."""
+    if refusal := next((plan.refusal for plan in plans if plan.refusal), None):
+        return [[plan.record("cannot_test", error=refusal) for plan in plans]]
+    jobs = [plan.job for plan in plans]
+    key = store.key_of(jobs, plans[0].environment, launches=launches, cores=devices.cores())
+    if stored := store.load(key):
+        results = iter(stored)
+        return [[plan.record("finished", raw=next(results), from_store=True) for plan in plans] for _ in range(launches)]
+    started, done = time.time(), []
+    with Progress(launches) as progress:
+        for launch in range(launches):
+            label = f"timing {', '.join(plan.label for plan in plans)}"
+            progress.show([label], 0)
+            done.append(_launch(plans, random.Random(launch)))
+            if not all(record.finished for record in done[-1]):
+                return done[-1:]
+            progress.finish(label)
+    store.save(key, jobs, [record.raw for records in done for record in records], started)
+    return done
+
+
+def _launch(plans: list[Plan], shuffler: random.Random) -> list[Record]:
+    link = server_link.link_to(plans[0].environment)
+    processes = [plan.job.processes for plan in plans]
+    arms = range(len(plans))
+    order = [arm for _ in range(plans[0].job.steps) for arm in shuffler.sample(arms, len(plans))]
+    pipes = Path(tempfile.mkdtemp(dir=link.scratch))
+    gpus = [gpu.id for gpu in devices.gpus()] if plans[0].job.device == "cuda" else []
+    records: dict[int, Record] = {}
+    try:
+        for arm in arms:
+            for rank in range(processes[arm]):
+                os.mkfifo(pipes / f"{arm}.{rank}")
+        folders = {}
+        for arm, plan in enumerate(plans):
+            turns = TurnTaking(str(pipes), arm, order, processes)
+            placement = plan.placement(gpus=gpus[: processes[arm]], turns=turns)
+            folders[link.submit(plan.job, placement, plan.environment)] = arm
+        while len(records) < len(plans) and all(record.finished for record in records.values()):
+            for answer in link.ended(timeout=60):
+                arm = folders[Path(answer["folder"])]
+                records[arm] = outcome.collect(plans[arm], Path(answer["folder"]), answer["timed_out"])
+    finally:
+        # The other arms would wait for ever for a turn from one that has failed.
+        if len(records) < len(plans):
+            server_link.close_all()
+        shutil.rmtree(pipes, ignore_errors=True)
+    stopped = "Stopped, because another arm of the timed comparison failed."
+    return [records.get(arm) or plans[arm].record("cannot_test", error=stopped) for arm in arms]

@@ -1,0 +1,187 @@
+"""What finished runs measured."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dsrepro.errors import unknown
+from dsrepro.job import Job
+from dsrepro.run import Run
+from dsrepro.tables import pairs_html, table_html
+
+PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
+STEP_COLUMNS = ["step", "epoch", "loss", "rank0_loss", "grad_norm", "lr", "skipped", *PHASES, "step_ms"]
+EVALUATION_COLUMNS = ["step", "epoch", "split", "loss", "accuracy"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Record:
+    """One run's measurements. `status` is `finished`, `crashed` or `cannot_test`."""
+
+    run: Run
+    status: str
+    error: str | None = None
+    traceback: str | None = None
+    notes: list[str] = field(default_factory=list)
+    from_store: bool = False
+    job: Job | None = None
+    raw: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "finished"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the running engine was set to."""
+        return self.raw[0]["settings"] if self.raw else {}
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return self.raw[0]["provenance"] if self.raw else {}
+
+    @property
+    def peak_memory(self) -> float:
+        """Bytes on the rank that used most: tensors on a GPU, the whole process on a CPU."""
+        return max((rank["peak_memory"] for rank in self.raw), default=math.nan)
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """A row for each optimizer step. Loss is the mean over ranks; times are the slowest rank's."""
+        rows = []
+        for step, ranks in enumerate(zip(*(rank["steps"] for rank in self.raw), strict=True), 1):
+            losses = [loss for rank in ranks for loss in rank["losses"]]
+            slowest = max(ranks, key=lambda rank: sum(rank[phase] for phase in PHASES))
+            times = {phase: slowest[phase] for phase in PHASES}
+            rows.append(
+                {**ranks[0], **times, "step": step, "epoch": step / self.settings["steps per epoch"]}
+                | {"loss": sum(losses) / len(losses), "rank0_loss": losses[0], "step_ms": sum(times.values())}
+            )
+        return pd.DataFrame(rows, columns=STEP_COLUMNS).astype({"grad_norm": float, "loss": float})
+
+    @cached_property
+    def evaluations(self) -> pd.DataFrame:
+        """Loss and accuracy (0 to 1) on the `evaluation` and `test` splits."""
+        rows = []
+        for shares in zip(*(rank["evaluations"] for rank in self.raw), strict=True):
+            count = sum(share["count"] for share in shares) or math.nan
+            means = {key: sum(share[key] for share in shares) / count for key in ("loss", "accuracy")}
+            rows.append(shares[0] | means | {"epoch": shares[0]["step"] / self.settings["steps per epoch"]})
+        return pd.DataFrame(rows, columns=EVALUATION_COLUMNS)
+
+    @cached_property
+    def watched(self) -> pd.DataFrame:
+        """What a hook's `training.watch` returned, by rank and step."""
+        rows = [
+            {"rank": rank, "step": step, **row["watched"]}
+            for rank, result in enumerate(self.raw)
+            for step, row in enumerate(result["steps"], 1)
+        ]
+        return pd.DataFrame(rows, columns=None if rows else ["rank", "step"]).set_index(["rank", "step"])
+
+    def final(self, metric: str, split: str = "evaluation") -> float:
+        """The last `loss` or `accuracy` on a split, or NaN if there is none."""
+        values = self.evaluations.loc[self.evaluations["split"] == split, metric]
+        return float(values.iloc[-1]) if len(values) else math.nan
+
+    def summary(self) -> dict[str, Any]:
+        steps = self.steps
+        return {
+            "steps": len(steps),
+            "skipped": int(steps["skipped"].sum()),
+            "last loss": steps["loss"].iloc[-1] if len(steps) else math.nan,
+            "evaluation loss": self.final("loss"),
+            "accuracy (%)": 100 * self.final("accuracy"),
+            **{name.replace("_ms", " (ms)"): round(float(steps[name].median()), 2) for name in PHASES},
+            "peak memory (MB)": float(np.round(self.peak_memory / 1e6)),
+        }
+
+    def __repr__(self) -> str:
+        return f"<Record: {self.run.engine}, {self.run.ranks} rank(s), {self.error or self.status}>"
+
+    def _repr_html_(self) -> str:
+        outcome = self.summary() if self.finished else {"error": self.error}
+        return _notes_html([self]) + pairs_html({"status": self.status, "device": self.run.device} | outcome)
+
+
+@dataclass(frozen=True, eq=False)
+class Arms:
+    """The records of one comparison: for each arm's name, one record per seed."""
+
+    records: dict[str, list[Record]]
+
+    def __getitem__(self, arm: str) -> Record:
+        """The arm's record for the first seed."""
+        if arm not in self.records:
+            raise unknown("arm", arm, self.records)
+        return self.records[arm][0]
+
+    @property
+    def all(self) -> list[Record]:
+        return [record for records in self.records.values() for record in records]
+
+    def only(self, *arms: str) -> Arms:
+        return Arms({arm: self.records[arm] for arm in arms if self[arm]})
+
+    def per_seed(self, measure: Callable[[Record], float]) -> pd.DataFrame:
+        """`measure` of each record, as seeds by arms. A run that did not finish gives NaN."""
+        return pd.DataFrame(
+            {
+                arm: {record.run.seed: measure(record) if record.finished else math.nan for record in records}
+                for arm, records in self.records.items()
+            }
+        )
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        return self._stacked(lambda record: record.steps)
+
+    @property
+    def evaluations(self) -> pd.DataFrame:
+        return self._stacked(lambda record: record.evaluations)
+
+    def table(self) -> pd.DataFrame:
+        """A row for each arm, with means over the seeds that finished."""
+        rows = []
+        for arm, records in self.records.items():
+            done = [record.summary() for record in records if record.finished]
+            row = {"arm": arm, "runs": f"{len(done)} of {len(records)}", **pd.DataFrame(done).mean().to_dict()}
+            failed = next((record for record in records if not record.finished), None)
+            rows.append(row | ({"problem": f"{failed.status}: {failed.error}"} if failed else {}))
+        return pd.DataFrame(rows)
+
+    def _stacked(self, part: Callable[[Record], pd.DataFrame]) -> pd.DataFrame:
+        frames = [
+            part(record).assign(arm=arm, seed=record.run.seed)
+            for arm, records in self.records.items()
+            for record in records
+        ]
+        return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+
+    def __repr__(self) -> str:
+        return self.table().to_string(index=False)
+
+    def _repr_html_(self) -> str:
+        return _notes_html(self.all) + table_html(self.table())
+
+
+FELL_BACK = "Ran on the CPU"
+
+
+def notes_of(records: Iterable[Record]) -> list[str]:
+    """Each note once, starting with why a CPU was used."""
+    notes = dict.fromkeys(note for record in records for note in record.notes)
+    return sorted(notes, key=lambda note: not note.startswith(FELL_BACK))
+
+
+def _notes_html(records: Iterable[Record]) -> str:
+    reasons = [note for note in notes_of(records) if note.startswith(FELL_BACK)]
+    return "".join(f'<p class="device">{escape(reason)}</p>' for reason in reasons)

@@ -1,0 +1,1 @@
+"""What runs inside a rank. Imports only the standard library, torch and what the run needs."""

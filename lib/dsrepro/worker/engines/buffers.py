@@ -1,0 +1,57 @@
+"""How the reference treats buffers, such as BatchNorm's running statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dsrepro.worker.training import DTYPES, Training
+
+
+class RankBuffers:
+    """Each rank has buffers of its own, so one process that stands for several keeps a set for each."""
+
+    def __init__(self, model: nn.Module, ranks: int) -> None:
+        self._places = [
+            (module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)
+        ]
+        own = [getattr(module, name) for module, name in self._places]
+        self._sets = [own] + [[buffer.clone() for buffer in own] for _ in range(ranks - 1)]
+        self._rank = 0
+
+    def use(self, rank: int) -> None:
+        if rank != self._rank:
+            self._remember()
+            self._rank = rank
+            self._install()
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        self._remember()
+        saved = [[buffer.clone() for buffer in buffers] for buffers in self._sets]
+        yield
+        self._sets = saved
+        self._install()
+
+    def _remember(self) -> None:
+        self._sets[self._rank] = [getattr(module, name) for module, name in self._places]
+
+    def _install(self) -> None:
+        for (module, name), buffer in zip(self._places, self._sets[self._rank], strict=True):
+            setattr(module, name, buffer)
+
+
+def cast_buffers(training: Training) -> None:
+    """Buffers keep their type, unless the config says otherwise or the CPU's BatchNorm needs it."""
+    recipe = training.job.recipe
+    if recipe.precision == "fp32":
+        return
+    for module in training.model.modules():
+        needs_cast = isinstance(module, _BatchNorm) and training.device.type == "cpu"
+        precision = recipe.buffer_precision or (recipe.precision if needs_cast else None)
+        for buffer in module.buffers(recurse=False):
+            if precision and buffer.is_floating_point():
+                buffer.data = buffer.data.to(DTYPES[precision])

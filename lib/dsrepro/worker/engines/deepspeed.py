@@ -1,0 +1,91 @@
+"""DeepSpeed, used as its documentation shows: `initialize`, then `backward` and `step`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor
+
+from dsrepro.worker import patches
+from dsrepro.worker.engines import layout
+from dsrepro.worker.engines.base import Engine, Outcome, Shard, fp32_norm
+from dsrepro.worker.training import Batch, Training
+
+
+class DeepSpeed(Engine):
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
+        patches.apply(training)
+        config = dict(training.job.config)
+        own_optimizer = None
+        if "optimizer" not in config:
+            kind = getattr(torch.optim, self.recipe.optimizer)
+            own_optimizer = kind(self.parameters.values(), **self.recipe.optimizer_settings)
+            config["zero_force_ds_cpu_optimizer"] = False
+        self.module = self.scored_module = self.initialize(config, own_optimizer)
+        self.optimizer = getattr(self.module.optimizer, "optimizer", self.module.optimizer)
+        self.partitioned = layout.is_partitioned(self.module.optimizer)
+        self._outcome = Outcome(None, 0.0, skipped=True)
+        # accelerate calls `step` from inside `backward`, so it is observed where it runs.
+        self._step, self.module.step = self.module.step, self._observed_step
+
+    def initialize(self, config: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> Any:
+        parameters = None if optimizer else list(self.parameters.values())
+        return deepspeed.initialize(
+            model=self.training.model, model_parameters=parameters, optimizer=optimizer, config_params=config
+        )[0]
+
+    def train_step(self, batches: list[list[Batch]]) -> Outcome:
+        (micro_batches,) = batches
+        self._outcome = Outcome(None, self.optimizer.param_groups[0]["lr"], skipped=True)
+        for batch in micro_batches:
+            loss = self.training.forward(self.module, batch)
+            self.backward_and_step(loss, last=batch is micro_batches[-1])
+        return self._outcome
+
+    def backward_and_step(self, loss: Tensor, last: bool) -> None:
+        with self.training.timer("backward"):
+            self.module.backward(loss)
+        self.module.step()
+
+    def _observed_step(self) -> None:
+        engine = self.module
+        updating, skipped_before = engine.is_gradient_accumulation_boundary(), engine.skipped_steps
+        lr, grad_norm = float(self.optimizer.param_groups[0]["lr"]), None
+        with self.training.timer("optimizer"):
+            # With no wrapper DeepSpeed keeps no norm. The reference pays for one in this phase too.
+            if updating and engine.optimizer is self.optimizer:
+                grad_norm = fp32_norm([p.grad for p in self.parameters.values() if p.grad is not None])
+            self._step()
+        if updating:
+            skipped = engine.skipped_steps > skipped_before
+            if grad_norm is None and not skipped:
+                grad_norm = getattr(engine.optimizer, "_global_grad_norm", None)
+            self._outcome = Outcome(grad_norm, lr, skipped)
+
+    def shards(self) -> list[Shard]:
+        return self._shards
+
+    @cached_property
+    def _shards(self) -> list[Shard]:
+        return layout.find_shards(self.module.optimizer, self.parameters, self.shapes, self.training.device)
+
+    def own_settings(self) -> dict[str, Any]:
+        engine = self.module
+        return {
+            "ZeRO stage": int(engine.zero_optimization_stage()),
+            "micro-batch": engine.train_micro_batch_size_per_gpu(),
+            "accumulation": engine.gradient_accumulation_steps(),
+            "clipping": float(engine.gradient_clipping()),
+        }
+
+    @property
+    def loss_scale(self) -> float:
+        wrapper = self.module.optimizer
+        return float(getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1))
+
+
+build = DeepSpeed

@@ -1,0 +1,85 @@
+"""The training loop that every engine shares, and what it records."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsrepro.job import Job, Placement
+from dsrepro.worker.evaluation import evaluate
+from dsrepro.worker.provenance import peak_memory
+from dsrepro.worker.replay import Replay
+from dsrepro.worker.timer import PhaseTimer
+from dsrepro.worker.training import Training, make_workload
+from dsrepro.worker.turns import Turns
+
+# Reading a value waits for the device, so values are read many steps at a time.
+READ_EVERY = 200
+PROGRESS_SECONDS = 0.25
+
+
+def train(job: Job, placement: Placement, device: torch.device, folder: Path) -> dict[str, Any]:
+    training = Training(job, make_workload(job, device), int(os.environ["RANK"]), device)
+    replay = Replay(training) if job.replay else None
+    training.start(job.hooks)
+    settings = training.engine.settings()
+    turns = Turns(placement.turns, training.rank, device) if placement.turns else None
+    per_epoch = training.sampler.steps_per_epoch
+    total = job.epochs * per_epoch if job.epochs else job.steps
+    eval_every = job.eval_every or (per_epoch if job.epochs else total)
+    steps: list[dict[str, Any]] = []
+    unread: list[dict[str, Any]] = []
+    evaluations = []
+    told = 0.0
+
+    for step in range(1, total + 1):
+        with turns.turn() if turns else nullcontext():
+            batches = training.batches(step)
+            if turns:
+                turns.line_up()
+            if replay and step <= job.replay:
+                outcome = replay.step(step, batches)
+            else:
+                outcome = training.engine.train_step(batches)
+        unread.append(
+            {
+                "losses": training.take_losses(),
+                "grad_norm": outcome.grad_norm,
+                "lr": outcome.lr,
+                "skipped": outcome.skipped,
+                "marks": training.timer.take(),
+                "watched": training.watch(),
+            }
+        )
+        if step == total or (step % READ_EVERY == 0 and not turns):
+            steps += [_read(row, training.timer) for row in unread]
+            unread.clear()
+        if (step % eval_every == 0 or step == total) and not turns:
+            evaluations += evaluate(training, "evaluation", step)
+        if training.rank == 0 and not turns and time.monotonic() - told > PROGRESS_SECONDS:
+            told = time.monotonic()
+            (folder / "progress").write_text(str(step / total))
+
+    if not turns:
+        evaluations += evaluate(training, "test", total)
+    return {
+        "steps": steps,
+        "evaluations": evaluations,
+        "replay": replay.rows if replay else [],
+        "settings": settings | {"steps per epoch": per_epoch},
+        "notes": training.notes,
+        "peak_memory": peak_memory(device),
+    }
+
+
+def _read(row: dict[str, Any], timer: PhaseTimer) -> dict[str, Any]:
+    marks = row.pop("marks")
+    row["losses"] = row["losses"].tolist()
+    row["grad_norm"] = None if row["grad_norm"] is None else float(row["grad_norm"])
+    row["watched"] = {name: float(value) for name, value in row["watched"].items()}
+    return row | timer.milliseconds(marks)

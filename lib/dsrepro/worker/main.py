@@ -1,0 +1,99 @@
+"""A rank's life: read the order, set the process up, train, and write what happened."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dsrepro.errors import BadInput
+from dsrepro.job import Job, Placement, read_order
+from dsrepro.worker import loop, provenance
+from dsrepro.worker.engines.base import UnreadableState
+
+
+def run_rank(order_folder: str) -> None:
+    folder, rank = Path(order_folder), int(os.environ["RANK"])
+    try:
+        job, placement = read_order(folder)
+        os.chdir(placement.cwd)
+        sys.path += placement.import_path
+        # A cached .pyc would hide an edit made within the same second.
+        sys.dont_write_bytecode = True
+        device = _set_up(job, placement, folder, rank)
+        files = provenance.FileWatch()
+        result = loop.train(job, placement, device, folder)
+        result |= {"inputs": files.read(), "provenance": provenance.describe(device)}
+        _write(folder / f"rank{rank}.json", result)
+        if job.engine != "pytorch":
+            # A rank that left early would break the connection under one that is still using it.
+            dist.barrier()
+            dist.destroy_process_group()
+    except BaseException as error:
+        _write(folder / f"error{rank}.json", _failure(error, rank))
+        raise
+
+
+def _set_up(job: Job, placement: Placement, folder: Path, rank: int) -> torch.device:
+    if placement.turns and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        share = max(1, len(cores) // max(placement.turns.processes))
+        os.sched_setaffinity(0, {cores[(rank * share + each) % len(cores)] for each in range(share)})
+    torch.set_num_threads(1)
+    device = torch.device("cpu")
+    if job.device == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        _make_cuda_repeatable()
+    # The reference needs no process group. The file store opens no port, unlike torch's TCP store.
+    if job.engine != "pytorch":
+        dist.init_process_group(
+            "nccl" if job.device == "cuda" else "gloo",
+            init_method=f"file://{folder / 'group'}",
+            rank=rank,
+            world_size=job.processes,
+            # Ranks wait in a collective while rank 0 replays or a kernel compiles.
+            timeout=timedelta(seconds=placement.time_limit),
+        )
+    return device
+
+
+def _make_cuda_repeatable() -> None:
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    # Otherwise every torch.empty is filled, which DeepSpeed's large buckets would pay for.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _failure(error: BaseException, rank: int) -> dict[str, Any]:
+    frames = traceback.extract_tb(error.__traceback__)
+    status, message = "crashed", f"{type(error).__name__}: {error}"
+    if isinstance(error, BadInput):
+        status, message = "bad_input", str(error)
+    elif isinstance(error, UnreadableState):
+        status, message = "cannot_test", str(error)
+    elif any("op_builder" in Path(frame.filename).parts for frame in frames):
+        status = "cannot_test"
+        message = (
+            "DeepSpeed could not build a kernel that this config needs; `dsrepro doctor` shows what is "
+            f"missing, and torch_adam avoids the Adam kernels. {message}"
+        )
+    details = "".join(traceback.format_exception(error))
+    return {"rank": rank, "time": time.time(), "status": status, "message": message, "details": details}
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(content))
+    partial.replace(path)

@@ -1,0 +1,261 @@
+"""Gives the reference the engine's own state before a step, and measures how the two steps differ.
+
+Each measurement is an error in units of what rounding can explain. docs/method.md derives the units;
+`analysis.replay` turns them into a verdict.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsrepro.worker.engines.base import Outcome, Tensors, norm, total_norm
+from dsrepro.worker.engines.reference import Reference, clip_factor
+from dsrepro.worker.training import DTYPES, Batch, Training
+
+EPS32 = torch.finfo(torch.float32).eps
+# Any scale that is not a power of two makes every rounding in the backward pass fall differently.
+OTHER_SCALE = 11 / 16
+FP16_SAFELY_FINITE = torch.finfo(torch.float16).max / 2
+
+
+@dataclasses.dataclass
+class Observed:
+    """One step of the engine, as rank 0 sees it."""
+
+    weights: Tensors
+    moments: dict[str, Tensors]
+    loss_scale: float
+    gradient: Tensors
+    outcome: Outcome
+    new_weights: Tensors
+    new_moments: dict[str, Tensors]
+    ranks: list[dict[str, Any]]
+
+
+class Replay:
+    def __init__(self, training: Training) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self._training = training
+        self._judge = _Judge(training, self.rows) if training.rank == 0 else None
+
+    def step(self, step: int, batches: list[list[Batch]]) -> Outcome:
+        training, engine = self._training, self._training.engine
+        weights, moments, loss_scale = engine.weights(), engine.moments(), engine.loss_scale
+        fingerprints: list[float] = []
+        training.on_outputs = lambda outputs: fingerprints.append(_fingerprint(outputs))
+        outcome, gradient = engine.train_step_and_catch_gradient(batches)
+        training.on_outputs = lambda outputs: None
+        new_weights = engine.weights()
+        own = {
+            "samples": [batch.samples for micro_batches in batches for batch in micro_batches],
+            "losses": [float(loss) for rank in sorted(training.losses) for loss in training.losses[rank]],
+            "fingerprints": fingerprints,
+            "stale": _stalest(engine.module_weights(), new_weights),
+        }
+        ranks: list[Any] = [own] * training.job.processes
+        if dist.is_initialized():
+            dist.all_gather_object(ranks, own)
+        seen = Observed(weights, moments, loss_scale, gradient, outcome, new_weights, engine.moments(), ranks)
+        if self._judge:
+            self._judge.measure(step, seen)
+        return outcome
+
+
+class _Judge:
+    """The reference's side. Its model is copied before any hook or engine can touch it."""
+
+    def __init__(self, judged: Training, rows: list[dict[str, Any]]) -> None:
+        job = dataclasses.replace(judged.job, engine="pytorch", noise=0)
+        workload = dataclasses.replace(judged.workload, model=copy.deepcopy(judged.model))
+        self._training = Training(job, workload, 0, judged.device)
+        self._training.start(job.reference_hooks)
+        assert isinstance(self._training.engine, Reference)
+        self._reference = self._training.engine
+        self._rows, self._step, self._same_forward = rows, 0, True
+        recipe = job.recipe
+        used = (recipe.precision, recipe.accumulation_precision, recipe.communication_precision)
+        self._coarsest = max((torch.finfo(DTYPES[name]) for name in used), key=lambda info: info.eps)
+        # Kernels hold 1 - beta in fp32, which costs Adam's update this much precision.
+        self._update_eps = EPS32 / (1 - max(recipe.optimizer_settings.get("betas", [0])))
+
+    def measure(self, step: int, seen: Observed) -> None:
+        self._step = step
+        if step == 1:
+            self._initial_state(seen)
+        self._reference.load(seen.weights, seen.moments)
+        batches = self._training.batches(step)
+        gradient, spread, units = self._gradient_with_units(batches, seen)
+        overflowed = not math.isfinite(total_norm(gradient))
+        if seen.outcome.skipped or overflowed:
+            self._skip(seen, spread, overflowed)
+            return
+        self._gradient(seen, gradient, spread, units)
+        self._update(seen, gradient.keys())
+
+    def _initial_state(self, seen: Observed) -> None:
+        expected = self._reference.weights()
+        self._worst("initial weights", seen.weights, expected, _scaled_norms(expected, EPS32))
+        for key, tensors in seen.moments.items():
+            expected = self._reference.moments().get(key) or _zeros(tensors)
+            self._worst("initial optimizer state", tensors, expected, _scaled_norms(expected, EPS32))
+
+    def _gradient_with_units(
+        self, batches: list[list[Batch]], seen: Observed
+    ) -> tuple[Tensors, Tensors, dict[str, float]]:
+        """The gradient, the sum of its micro-batch terms' magnitudes, and each tensor's unit of error."""
+        training, reference = self._training, self._reference
+        with reference.buffers.preserved():
+            rerun = reference.gradient(batches, seen.loss_scale * OTHER_SCALE)
+        training.losses.clear()
+
+        fingerprints: list[float] = []
+        training.on_outputs = lambda outputs: fingerprints.append(_fingerprint(outputs))
+        spread: Tensors = {}
+        gradient = reference.gradient(batches, seen.loss_scale, spread)
+        training.on_outputs = lambda outputs: None
+        training.timer.take()
+        self._forward(batches, seen, fingerprints)
+
+        info, terms = self._coarsest, sum(map(len, batches))
+        underflow = terms * info.smallest_normal * info.eps / seen.loss_scale
+        units = {}
+        for name, value in gradient.items():
+            summation = info.eps * norm(spread[name]) + underflow * math.sqrt(value.numel())
+            measured = norm(rerun[name] - value) / 2
+            units[name] = max(summation, measured) if math.isfinite(measured) else summation
+        return gradient, spread, units
+
+    def _forward(self, batches: list[list[Batch]], seen: Observed, fingerprints: list[float]) -> None:
+        def of_all_ranks(key: str) -> list[Any]:
+            return [value for rank in seen.ranks for value in rank[key]]
+
+        expected = [batch.samples for micro_batches in batches for batch in micro_batches]
+        wrong = sum(ours != theirs for ours, theirs in zip(expected, of_all_ranks("samples"), strict=False))
+        self._add("batch", wrong, 0, wrong / len(expected), engine=wrong, reference=len(expected))
+
+        losses, self._training.losses = self._training.losses, {}
+        ours = torch.tensor([float(loss) for rank in sorted(losses) for loss in losses[rank]])
+        theirs = torch.tensor(of_all_ranks("losses"))
+        self._same_forward = fingerprints == of_all_ranks("fingerprints")
+        if ours.isfinite().all() and len(ours) == len(theirs):
+            error, size = norm(theirs - ours), norm(ours)
+            unit = self._coarsest.eps * size
+            means = {"engine": float(theirs.mean()), "reference": float(ours.mean())}
+            self._add("loss", error, unit, _ratio(error, size), **means)
+
+    def _skip(self, seen: Observed, spread: Tensors, overflowed: bool) -> None:
+        """Near the top of fp16's range either side may overflow first, so only a clear case is judged."""
+        largest = max(float(value.max()) for value in spread.values()) * seen.loss_scale
+        could_overflow = self._coarsest.dtype == "float16" and not (
+            largest * self._training.job.ranks < FP16_SAFELY_FINITE
+        )
+        needless = not overflowed and not could_overflow
+        self._add("skipped step", needless, 0, float(needless))
+        if not seen.outcome.skipped:
+            self._reference.update({name: value.clone() for name, value in seen.gradient.items()})
+
+    def _gradient(self, seen: Observed, gradient: Tensors, spread: Tensors, units: dict[str, float]) -> None:
+        expected_norm = total_norm(gradient)
+        factor = float(clip_factor(torch.tensor(expected_norm), self._training.job.recipe.clipping))
+        # A norm is a long fp32 sum, and engines add it up in different orders.
+        summing = EPS32 * math.sqrt(sum(value.numel() for value in gradient.values()))
+        used = sum(float(torch.sum(seen.gradient[name].double() * value)) for name, value in gradient.items())
+        scale = used / expected_norm**2 if expected_norm else 1.0
+        if factor < 1:
+            if seen.outcome.grad_norm is not None:
+                engine_norm = float(seen.outcome.grad_norm)
+                error = abs(engine_norm - expected_norm)
+                unit = math.hypot(*units.values()) + summing * expected_norm
+                values = {"engine": engine_norm, "reference": expected_norm}
+                self._add("norm before clipping", error, unit, error / expected_norm, **values)
+            factor = min(max(scale, factor * (1 - 8 * summing)), factor * (1 + 8 * summing))
+        expected = _zeros(seen.gradient) | {name: value * factor for name, value in gradient.items()}
+        self._worst(
+            "gradient",
+            seen.gradient,
+            expected,
+            {name: units.get(name, 0) * factor for name in expected},
+            engine=total_norm(seen.gradient),
+            reference=expected_norm * factor,
+            scale=scale / factor,
+            loss_scale=seen.loss_scale,
+            resolution=_ratio(math.hypot(*units.values()), expected_norm),
+        )
+
+    def _update(self, seen: Observed, names: Iterable[str]) -> None:
+        reference = self._reference
+        lr = reference.update({name: seen.gradient[name].clone() for name in names})
+        error = abs(seen.outcome.lr - lr)
+        self._add("learning rate", error, EPS32 * lr, _ratio(error, lr), engine=seen.outcome.lr, reference=lr)
+
+        for key, expected in reference.moments().items():
+            if key in seen.new_moments:
+                before = seen.moments.get(key, {})
+                units = {
+                    name: self._update_eps * (norm(value) + norm(before.get(name, value)))
+                    + torch.finfo(torch.float32).smallest_normal * math.sqrt(value.numel())
+                    for name, value in expected.items()
+                }
+                self._worst("optimizer state", seen.new_moments[key], expected, units)
+
+        ours = {name: value - seen.weights[name] for name, value in reference.weights().items()}
+        theirs = {name: value - seen.weights[name] for name, value in seen.new_weights.items()}
+        units = {
+            name: EPS32 * norm(seen.weights[name]) + self._update_eps * norm(change)
+            for name, change in ours.items()
+        }
+        self._worst("update", theirs, ours, units, engine=total_norm(theirs), reference=total_norm(ours))
+        error, name = max(rank["stale"] for rank in seen.ranks)
+        self._add("model weights", error, 1, error * torch.finfo(self._training.dtype).eps, tensor=name)
+
+    def _worst(
+        self, quantity: str, theirs: Tensors, ours: Tensors, units: dict[str, float], **facts: float
+    ) -> None:
+        errors = {name: norm(theirs[name] - value) for name, value in ours.items()}
+        name = max(errors, key=lambda each: _ratio(errors[each], units[each]))
+        relative = _ratio(errors[name], norm(ours[name]))
+        self._add(quantity, errors[name], units[name], relative, tensor=name, **facts)
+
+    def _add(self, quantity: str, error: float, unit: float, relative: float, **facts: Any) -> None:
+        row = {"step": self._step, "quantity": quantity, "units": _ratio(error, unit), "relative": relative}
+        self._rows.append(row | {"same_forward": self._same_forward} | facts)
+
+
+def _ratio(error: float, unit: float) -> float:
+    if error == 0:
+        return 0.0
+    return error / unit if unit and math.isfinite(error) else math.inf
+
+
+def _zeros(like: Tensors) -> Tensors:
+    return {name: torch.zeros_like(value) for name, value in like.items()}
+
+
+def _scaled_norms(tensors: Tensors, factor: float) -> dict[str, float]:
+    return {name: factor * norm(value) for name, value in tensors.items()}
+
+
+def _fingerprint(outputs: Any) -> float:
+    """A number that changes if any bit of the outputs does."""
+    if isinstance(outputs, Tensor):
+        return float(outputs.detach().double().sum())
+    parts = outputs.values() if hasattr(outputs, "values") else outputs
+    return sum(map(_fingerprint, parts)) if isinstance(outputs, dict | list | tuple) else 0.0
+
+
+def _stalest(in_model: Tensors, masters: Tensors) -> tuple[float, str]:
+    """How far this rank's model is from rank 0's master weights, in roundings of the worst element."""
+    worst = (0.0, "")
+    for name, weight in in_model.items():
+        info, master = torch.finfo(weight.dtype), masters[name]
+        roundings = (weight.float() - master).abs() / (info.eps * (master.abs() + info.smallest_normal))
+        worst = max(worst, (float(roundings.nan_to_num(0).max()), name))
+    return worst

@@ -1,0 +1,161 @@
+"""One rank's training state. Hooks are given this object."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import random
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset, default_collate
+
+from dsrepro.errors import BadInput
+from dsrepro.job import Code, Job
+from dsrepro.worker.sampler import Sampler, mix
+from dsrepro.worker.timer import PhaseTimer
+from dsrepro.workload import Workload
+
+if TYPE_CHECKING:
+    from dsrepro.worker.engines.base import Engine
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ENGINE_MODULES = {"pytorch": "reference", "ddp": "ddp", "deepspeed": "deepspeed", "accelerate": "accelerate"}
+
+
+@dataclass
+class Batch:
+    step: int
+    micro: int
+    rank: int
+    samples: list[int]
+    inputs: Any
+    targets: Any
+
+
+class Training:
+    engine: Engine
+
+    def __init__(self, job: Job, workload: Workload, rank: int, device: torch.device) -> None:
+        self.job, self.workload, self.rank, self.device = job, workload, rank, device
+        self.model = workload.model
+        self.dtype = DTYPES[job.recipe.precision]
+        self.timer = PhaseTimer(device)
+        self.sampler = Sampler(
+            len(workload.train), job.ranks, job.recipe.micro_batch, job.recipe.accumulation, job.seed
+        )
+        if not self.sampler.steps_per_epoch:
+            raise BadInput(
+                f"Impossible batch size: one step takes {self.sampler.global_batch} samples, and the "
+                f"workload has {self.sampler.size} to train on. Use a smaller batch or more data."
+            )
+        self.before_backward: Callable[[Tensor, Batch], Tensor] = lambda loss, batch: loss
+        self.watch: Callable[[], dict[str, Any]] = dict
+        self.on_outputs: Callable[[Any], None] = lambda outputs: None
+        self.losses: dict[int, list[Tensor]] = {}
+        self.notes: list[str] = []
+
+    def start(self, hooks: list[Code]) -> None:
+        """Builds the engine. A hook runs after that, except for what it does before a `yield`."""
+        functions = [load(code) for code in hooks]
+        paused = {hook: hook(self) for hook in functions if inspect.isgeneratorfunction(hook)}
+        for generator in paused.values():
+            next(generator, None)
+        self.engine = import_module(f"dsrepro.worker.engines.{ENGINE_MODULES[self.job.engine]}").build(self)
+        for hook in functions:
+            if hook in paused:
+                next(paused[hook], None)
+            else:
+                hook(self)
+
+    def batches(self, step: int) -> list[list[Batch]]:
+        """The step's micro-batches, for each rank that this process stands for."""
+        micros = range(self.job.recipe.accumulation)
+        return [[self._batch(step, micro, rank) for micro in micros] for rank in self.engine.ranks]
+
+    def forward(self, module: nn.Module, batch: Batch) -> Tensor:
+        """The loss of one micro-batch. Its random draws depend on its place, never on the engine."""
+        seed_all(mix(self.job.seed, batch.step, batch.micro, batch.rank, 1), self.device)
+        with self.timer("forward"):
+            outputs = call(module, batch.inputs)
+            loss = self.workload.loss(outputs, batch.targets)
+        self.on_outputs(outputs)
+        self.losses.setdefault(batch.rank, []).append(loss.detach())
+        return self.before_backward(loss, batch)
+
+    def take_losses(self) -> Tensor:
+        """Each rank's mean loss since the last call."""
+        losses, self.losses = self.losses, {}
+        return torch.stack([torch.stack(losses[rank]).float().mean() for rank in sorted(losses)])
+
+    def fetch(self, dataset: Any, samples: list[int]) -> tuple[Any, Any]:
+        if type(dataset) is TensorDataset:
+            parts = dataset[torch.tensor(samples)]
+        else:
+            parts = default_collate([dataset[index] for index in samples])
+        if not isinstance(parts, list | tuple) or len(parts) != 2:
+            raise BadInput("Each sample of a workload's data must be a pair: (inputs, target).")
+        return _moved(parts[0], self.device, self.dtype), _moved(parts[1], self.device, None)
+
+    def _batch(self, step: int, micro: int, rank: int) -> Batch:
+        samples = self.engine.samples(step, micro, rank)
+        seed_all(mix(self.job.seed, step, micro, rank, 0), self.device)
+        return Batch(step, micro, rank, samples, *self.fetch(self.workload.train, samples))
+
+
+def call(module: nn.Module, inputs: Any) -> Any:
+    return module(**inputs) if isinstance(inputs, dict) else module(inputs)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+
+
+def load(code: Code) -> Callable[..., Any]:
+    """Defines the function from the very source that was hashed."""
+    module = types.ModuleType(f"dsrepro_loaded_{len(sys.modules)}")
+    sys.modules[module.__name__] = module
+    filename = code.path or f"<{code.name}>"
+    if code.path:
+        module.__file__ = code.path
+        sys.path.insert(0, str(Path(code.path).parent))
+    linecache.cache[filename] = (len(code.source), None, code.source.splitlines(keepends=True), filename)
+    exec(compile(code.source, filename, "exec", dont_inherit=True), vars(module))
+    return getattr(module, code.name)
+
+
+def make_workload(job: Job, device: torch.device) -> Workload:
+    options = job.options | {name: Path(path) for name, path in job.files.items()}
+    try:
+        seed_all(job.seed, device)
+        function = load(job.workload)
+        # Again, as imports may draw numbers, and whether they run depends on what was preloaded.
+        seed_all(job.seed, device)
+        workload = function(**options)
+    except Exception as error:
+        raise BadInput(f"The workload {job.workload.name} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(workload, Workload):
+        raise BadInput(f"{job.workload.name} must return a dsrepro.Workload, not {type(workload).__name__}.")
+    return workload
+
+
+def _moved(value: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device, dtype if value.is_floating_point() else None)
+    if hasattr(value, "items"):
+        return {key: _moved(inner, device, dtype) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_moved(inner, device, dtype) for inner in value]
+    return value

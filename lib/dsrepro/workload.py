@@ -1,0 +1,37 @@
+"""What a workload function returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    from torch.nn import functional
+
+    return functional.cross_entropy(logits.float(), targets)
+
+
+def top_one(logits: Tensor, targets: Tensor) -> Tensor:
+    return (logits.argmax(-1) == targets).float().mean()
+
+
+@dataclass
+class Workload:
+    """A model with its data and loss.
+
+    Each data set has a length and gives `(inputs, target)` by index. Inputs that are a dict reach the
+    model as keyword arguments. `loss` and `accuracy` take `(outputs, targets)` and give the batch's
+    mean. `evaluation` is scored during training and `test` once, at the end.
+    """
+
+    model: nn.Module
+    train: Any
+    evaluation: Any = None
+    test: Any = None
+    loss: Callable[[Any, Any], Tensor] = cross_entropy
+    accuracy: Callable[[Any, Any], Tensor] | None = top_one

@@ -1,0 +1,57 @@
+"""A small GPT-2 with random weights, learning a generated language."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from dsrepro import Workload
+
+VOCABULARY, HELD_OUT, SUCCESSORS = 64, 256, 4
+
+
+def next_token_loss(outputs: Any, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(outputs.logits.float().flatten(0, 1), targets.flatten())
+
+
+def next_token_accuracy(outputs: Any, targets: Tensor) -> Tensor:
+    return (outputs.logits.argmax(-1) == targets).float().mean()
+
+
+def sentences(count: int, length: int) -> Tensor:
+    """Walks in which each token is followed by one of a few others."""
+    successors = torch.randint(VOCABULARY, (VOCABULARY, SUCCESSORS))
+    tokens = [torch.randint(VOCABULARY, (count,))]
+    for _ in range(length):
+        tokens.append(successors[tokens[-1], torch.randint(SUCCESSORS, (count,))])
+    return torch.stack(tokens, 1)
+
+
+def transformer(
+    width: int = 32, layers: int = 2, length: int = 16, samples: int = 4096, dropout: float = 0.0
+) -> Workload:
+    config = GPT2Config(
+        vocab_size=VOCABULARY,
+        n_positions=length,
+        n_embd=width,
+        n_layer=layers,
+        n_head=4,
+        resid_pdrop=dropout,
+        embd_pdrop=dropout,
+        attn_pdrop=dropout,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+    )
+    model = GPT2LMHeadModel(config)
+    tokens = sentences(samples + HELD_OUT, length)
+    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    return Workload(
+        model=model,
+        train=torch.utils.data.TensorDataset(inputs[:samples], targets[:samples]),
+        evaluation=torch.utils.data.TensorDataset(inputs[samples:], targets[samples:]),
+        loss=next_token_loss,
+        accuracy=next_token_accuracy,
+    )
