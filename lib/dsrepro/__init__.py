@@ -23,7 +23,7 @@ _HOMES = {
     "time_steps": "experiments",
     "train": "experiments",
 }
-__all__ = [*_HOMES, "plots"]  # noqa: F822
+__all__ = [*_HOMES, "plots"]
 
 
 def __getattr__(name: str) -> Any:

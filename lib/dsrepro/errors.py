@@ -11,7 +11,7 @@ class PlainError(Exception):
         return [f"{type(self).__name__}: {self}"]
 
 
-class BadInput(PlainError, ValueError):
+class BadInput(PlainError):
     """Something the user gave is wrong. The message names the cause and the fix."""
 
 

@@ -51,9 +51,13 @@ def time_steps(arms: Mapping[str, Run], pairs: int | None = None, launches: int 
     if pairs is None:
         pairs = 100 if all(run.ranks == 1 for run in arms.values()) else 300
     if not 2 <= launches <= pairs:
-        raise BadInput(f"Timing needs at least 2 launches and a pair in each, not {pairs} pairs in {launches}.")
+        raise BadInput(
+            f"Timing needs at least 2 launches and a pair in each, not {pairs} pairs in {launches}."
+        )
     steps = WARM_UP + math.ceil(pairs / launches) + COOL_DOWN
-    plans = plan([(arm, run.but(steps=steps, epochs=None, eval_every=None, replay=0)) for arm, run in arms.items()])
+    plans = plan(
+        [(arm, run.but(steps=steps, epochs=None, eval_every=None, replay=0)) for arm, run in arms.items()]
+    )
     by_launch = run_in_turns(plans, launches)
     return Timing(Arms({arm: [records[index] for records in by_launch] for index, arm in enumerate(arms)}))
 

@@ -45,7 +45,8 @@ class Finding:
         cause = f"<p><b>Cause.</b> {escape(self.cause)}</p>" if self.cause else ""
         return (
             f'<div class="finding tex2jax_ignore mathjax_ignore"><p><b>{escape(self.question)}</b></p>'
-            f'<p><b class="badge {self.verdict}">{self.verdict.replace("_", " ")}</b> {escape(self.summary)}</p>'
+            f'<p><b class="badge {self.verdict}">{self.verdict.replace("_", " ")}</b> '
+            f"{escape(self.summary)}</p>"
             f"{cause}{'' if self.table is None else table_html(self.table)}</div>"
         )
 
@@ -53,5 +54,7 @@ class Finding:
 def unfinished(question: str, records: Iterable[Record]) -> Finding | None:
     """The finding for a comparison in which some run did not finish. A crash comes first."""
     records = list(records)
-    failed = sorted((record for record in records if not record.finished), key=lambda r: r.status != "crashed")
+    failed = sorted(
+        (record for record in records if not record.finished), key=lambda r: r.status != "crashed"
+    )
     return Finding(question, failed[0].status, failed[0].error or "", records=records) if failed else None

@@ -17,6 +17,7 @@ from dsrepro.job import Job
 from dsrepro.run import Run
 from dsrepro.tables import pairs_html, table_html
 
+ON_CPU = "Ran on the CPU"
 PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
 STEP_COLUMNS = ["step", "epoch", "loss", "rank0_loss", "grad_norm", "lr", "skipped", *PHASES, "step_ms"]
 EVALUATION_COLUMNS = ["step", "epoch", "split", "loss", "accuracy"]
@@ -153,7 +154,11 @@ class Arms:
         rows = []
         for arm, records in self.records.items():
             done = [record.summary() for record in records if record.finished]
-            row = {"arm": arm, "runs": f"{len(done)} of {len(records)}", **pd.DataFrame(done).mean().to_dict()}
+            row = {
+                "arm": arm,
+                "runs": f"{len(done)}/{len(records)}",
+                **pd.DataFrame(done).mean().to_dict(),
+            }
             failed = next((record for record in records if not record.finished), None)
             rows.append(row | ({"problem": f"{failed.status}: {failed.error}"} if failed else {}))
         return pd.DataFrame(rows)
@@ -173,15 +178,15 @@ class Arms:
         return _notes_html(self.all) + table_html(self.table())
 
 
-FELL_BACK = "Ran on the CPU"
-
-
 def notes_of(records: Iterable[Record]) -> list[str]:
     """Each note once, starting with why a CPU was used."""
     notes = dict.fromkeys(note for record in records for note in record.notes)
-    return sorted(notes, key=lambda note: not note.startswith(FELL_BACK))
+    # A follow-up run asks for the device that an earlier one fell back to.
+    if any(note.startswith(f"{ON_CPU}, because") for note in notes):
+        notes.pop(f"{ON_CPU}, as asked.", None)
+    return sorted(notes, key=lambda note: not note.startswith(ON_CPU))
 
 
 def _notes_html(records: Iterable[Record]) -> str:
-    reasons = [note for note in notes_of(records) if note.startswith(FELL_BACK)]
+    reasons = [note for note in notes_of(records) if note.startswith(ON_CPU)]
     return "".join(f'<p class="device">{escape(reason)}</p>' for reason in reasons)

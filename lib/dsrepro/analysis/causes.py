@@ -48,7 +48,9 @@ def explain(finding: Finding, train: Callable[[dict[str, Run]], list[Record]]) -
         confirming = train(
             {
                 "optimizer state cleared": run.but(hooks=[*run.hooks, forget_steps_before_training]),
-                "reference steps too": run.but(reference_hooks=[*run.reference_hooks, step_once_on_zero_gradients]),
+                "reference steps too": run.but(
+                    reference_hooks=[*run.reference_hooks, step_once_on_zero_gradients]
+                ),
             }
         )
         causes.append(_early_step(record, confirming))
@@ -66,13 +68,18 @@ def _early_step(record: Record, confirming: list[Record]) -> str | None:
         return None
     before, *after = ({row["quantity"] for row in departures(each)} for each in [record, *confirming])
     if removed := sorted(before.difference(*after)):
-        return f"The difference in the {' and '.join(removed)} is consistent with this: {what}. More remains without it."
+        affected = " and ".join(removed)
+        return f"The difference in the {affected} is consistent with this: {what}. More remains without it."
     return None
 
 
 def _unapplied_loss_scale(record: Record) -> str | None:
-    row = next((row for row in departures(record) if row["quantity"] == "gradient"), None)
-    if row is None or row["loss_scale"] == 1 or not math.isclose(row["scale"] * row["loss_scale"], 1, rel_tol=0.02):
+    row = next((row for row in departures(record) if row["quantity"] == "gradient scale"), None)
+    if (
+        row is None
+        or row["loss_scale"] == 1
+        or not math.isclose(row["scale"] * row["loss_scale"], 1, rel_tol=0.02)
+    ):
         return None
     return (
         f"The gradient is too small by the loss scale, {row['loss_scale']:g}: consistent with dividing by a "

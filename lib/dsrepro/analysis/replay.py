@@ -22,6 +22,7 @@ QUANTITIES = (
     "skipped step",
     "norm before clipping",
     "gradient",
+    "gradient scale",
     "learning rate",
     "optimizer state",
     "update",
@@ -52,7 +53,11 @@ def _verdict(record: Record) -> tuple[str, str, int | None]:
     if found:
         first = found[0]
         if _misread(found):
-            return "cannot_test", "The weights read from the engine are not the ones that it computes with.", None
+            return (
+                "cannot_test",
+                "The weights read from the engine are not the ones that it computes with.",
+                None,
+            )
         summary = f"At step {first['step']}, {describe(first)}."
         effects = [row for row in found if row["step"] == first["step"] and row is not first]
         if effect := next((row for row in effects if row["quantity"] in ("gradient", "update")), None):
@@ -72,24 +77,29 @@ def _verdict(record: Record) -> tuple[str, str, int | None]:
         if _may_be_a_flip(worst):
             doubt = "The two forward passes differ in their last bits, which can do that."
         return "inconclusive", f"At step {worst['step']}, {describe(worst)}. {doubt}", None
-    coarsest = max(row["resolution"] for row in rows if row["quantity"] == "gradient") * AGREES_UP_TO
+    tensors, scale = (
+        _percent(AGREES_UP_TO * max(row["resolution"] for row in rows if row["quantity"] == quantity))
+        for quantity in ("gradient", "gradient scale")
+    )
     summary = (
-        f"Loss, gradient and update match plain PyTorch in each of {len(updates)} replayed updates. The largest "
-        f"error is {worst['units']:.2g} units of rounding, where up to {AGREES_UP_TO} is allowed"
-        f" (about {_percent(coarsest)} of the gradient)."
+        f"Loss, gradient and update match plain PyTorch in each of {len(updates)} replayed updates. "
+        f"The largest error is {worst['units']:.2f} units of rounding. The limit is {AGREES_UP_TO}, which "
+        f"here lets through up to {tensors} of the gradient, or {scale} of its scale."
     )
     return "agrees", summary, None
 
 
 def describe(row: Row) -> str:
     quantity, size = row["quantity"], _percent(row["relative"])
-    units = f"{row['units']:.3g} units of rounding" if row["units"] < 1e12 else "far beyond rounding"
+    units = f"{row['units']:,.0f} units of rounding" if row["units"] < 1e12 else "far beyond rounding"
     if quantity == "batch":
         return f"{row['engine']} of {row['reference']} micro-batches hold other samples than the reference's"
     if quantity == "skipped step":
         return "the engine skipped the update although the reference's gradient is far from overflowing"
     if quantity in ("loss", "learning rate", "norm before clipping"):
         return f"the {quantity} is {row['engine']:.6g} against the reference's {row['reference']:.6g}"
+    if quantity == "gradient scale":
+        return f"the gradient is {row['scale']:.3g} times the reference's ({units})"
     if quantity == "model weights":
         return f"a rank's {row['tensor']} is not the master weight rounded ({units})"
     if quantity in ("gradient", "update") and row["reference"]:
@@ -101,7 +111,7 @@ def describe(row: Row) -> str:
 
 
 def _may_be_a_flip(row: Row) -> bool:
-    sensitive = row["quantity"] in ("gradient", "norm before clipping")
+    sensitive = row["quantity"] in ("gradient", "gradient scale", "norm before clipping")
     return sensitive and not row["same_forward"] and row["relative"] < ONE_FLIP
 
 
@@ -124,6 +134,8 @@ def _table(record: Record) -> pd.DataFrame:
         if own := [row for row in measurements(record) if row["quantity"] == quantity]:
             worst = max(own, key=lambda row: row["units"])
             over = next((str(row["step"]) for row in own if row["units"] > AGREES_UP_TO), "")
-            rows.append([quantity, float(f"{worst['units']:.3g}"), over, worst.get("tensor") if over else ""])
-    table = pd.DataFrame(rows, columns=["quantity", "largest error (units)", "first step over the limit", "tensor"])
+            rows.append([quantity, round(worst["units"], 2), over, worst.get("tensor") if over else ""])
+    table = pd.DataFrame(
+        rows, columns=["quantity", "largest error (units)", "first step over the limit", "tensor"]
+    )
     return table.loc[:, (table != "").any()]

@@ -16,7 +16,9 @@ def mean_interval(values: ArrayLike, confidence: float) -> tuple[float, float, f
     """The low end, mean and high end of Student's interval."""
     sample = np.asarray(values, dtype=float)
     mean = float(sample.mean())
-    half = float(stats.t.ppf((1 + confidence) / 2, len(sample) - 1) * sample.std(ddof=1)) / math.sqrt(len(sample))
+    half = float(stats.t.ppf((1 + confidence) / 2, len(sample) - 1) * sample.std(ddof=1)) / math.sqrt(
+        len(sample)
+    )
     return mean - half, mean, mean + half
 
 
@@ -49,11 +51,15 @@ def compare_seeds(
     if -margin <= low and high <= margin:
         verdict, reading = "agrees", f"That rules out a gap of more than {margin:.3g}."
     elif (low > 0 or high < 0) and abs(mean) > margin:
-        verdict, reading = "differs", f"It is {'higher' if mean > 0 else 'lower'}, by more than {margin:.3g} on average."
+        verdict, reading = (
+            "differs",
+            f"It is {'higher' if mean > 0 else 'lower'}, by more than {margin:.3g} on average.",
+        )
     else:
         verdict, reading = "inconclusive", f"These seeds neither show nor rule out a gap of {margin:.3g}."
     summary = (
-        f"Over {len(values)} paired seeds, {name} is {values[arm].mean():.4g} against {values[baseline].mean():.4g}: "
-        f"a difference of {mean:+.2g} ({confidence:.0%} interval {low:+.2g} to {high:+.2g}). {reading}"
+        f"Over {len(values)} paired seeds, {name} is {values[arm].mean():.4g} against "
+        f"{values[baseline].mean():.4g}: a difference of {mean:+.3g} ({confidence:.0%} interval {low:+.3g} "
+        f"to {high:+.3g}). {reading}"
     )
     return Finding(question, verdict, summary, interval=(low, mean, high), records=pair.all)

@@ -47,9 +47,10 @@ class Timing:
         times = self.steps.pivot(index=["launch", "step"], columns="arm", values="step_ms")
         verdict, (low, ratio, high) = judge_ratios(times[arm] / times[baseline])
         summary = (
-            f"A step takes {ratio:.2f} times as long ({CONFIDENCE:.0%} interval {low:.2f} to {high:.2f}): median "
-            f"{times[arm].median():.3g} ms against {times[baseline].median():.3g} ms, over {len(times)} "
-            f"alternating pairs in {len(records) // 2} launches."
+            f"On {'GPUs' if records[0].run.device == 'cuda' else 'this CPU'} a step takes {ratio:.2f} times "
+            f"as long (median of {len(times)} alternating pairs in {len(self.arms.records[arm])} launches; "
+            f"{CONFIDENCE:.0%} interval {low:.3f} to {high:.3f}). Typical steps are "
+            f"{times[arm].median():.4g} ms and {times[baseline].median():.4g} ms."
         )
         return Finding(question, verdict, summary, interval=(low, ratio, high), records=records)
 

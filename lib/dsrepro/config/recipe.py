@@ -15,7 +15,7 @@ CLIPS_BY_DEFAULT_FROM = Version("0.19.3")
 _SPELLINGS = {"float": "fp32", "float32": "fp32", "bfloat16": "bf16", "bfp16": "bf16"}
 _SPELLINGS |= {"half": "fp16", "float16": "fp16"}
 # Optimizer settings that pick a kernel, or restate a default, with the values that do so.
-_HARMLESS = {
+_HARMLESS: dict[str, list[bool | None]] = {
     "amsgrad": [False],
     "bias_correction": [True],
     "foreach": [True, False, None],

@@ -16,7 +16,9 @@ MAX_DEPTH = 32
 _FENCED = re.compile(r"^[ \t]*```[^\n`{]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 _REPLY_MARKS = re.compile(r"^[ \t]*(?:> ?)+", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"\A\s*\w+\s*=\s*(?=\{)")
-_STRINGS_AND_COMMENTS = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|(?:#|//)[^\n]*""")
+_STRINGS_AND_COMMENTS = re.compile(
+    r""""(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|(?:#|//)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"""
+)
 _TYPOGRAPHY = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"})
 _INVISIBLE = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None})
 
@@ -33,10 +35,10 @@ def parse_config(text: str) -> dict[str, Any]:
     text = _unwrapped(text.translate(_INVISIBLE))
     if not text.strip():
         raise BadInput("the file is empty.")
-    bare = _STRINGS_AND_COMMENTS.sub("", text)
+    bare = _bare(text)
     if bare != bare.translate(_TYPOGRAPHY):
         text = text.translate(_TYPOGRAPHY)
-        bare = _STRINGS_AND_COMMENTS.sub("", text)
+        bare = _bare(text)
     _check_brackets(bare)
     config = _parse(text)
     if not isinstance(config, dict):
@@ -53,11 +55,18 @@ def _unwrapped(text: str) -> str:
     return "\n" * text.count("\n", 0, blocks[0].start(1)) + blocks[0][1] if blocks else text
 
 
+def _bare(text: str) -> str:
+    """The text without its strings and comments, on the same lines."""
+    return _STRINGS_AND_COMMENTS.sub(lambda match: "\n" * match[0].count("\n"), text)
+
+
 def _check_brackets(bare: str) -> None:
     depth = 0
     for number, line in enumerate(bare.split("\n"), 1):
         if line.strip(" \t,") in ("...", "\u2026"):
-            raise BadInput(f"line {number} is an ellipsis. Give the whole config: missing keys are not defaults.")
+            raise BadInput(
+                f"line {number} is an ellipsis. Give the whole config: missing keys are not defaults."
+            )
         for bracket in re.findall(r"[][{}()]", line):
             depth += 1 if bracket in "[{(" else -1
             if depth > MAX_DEPTH:
@@ -69,7 +78,7 @@ def _check_brackets(bare: str) -> None:
 def _parse(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
-    except json.JSONDecodeError:
+    except ValueError:
         pass
     if (tree := _python_dict(text)) is not None:
         return _literal(tree, "the config")
@@ -77,7 +86,7 @@ def _parse(text: str) -> Any:
         return hjson.loads(text, object_pairs_hook=_without_duplicates)
     except hjson.HjsonDecodeError as error:
         raise BadInput(f"line {error.lineno} is not JSON, Hjson or a Python dict: {error.msg}.") from None
-    except (IndexError, RecursionError, OverflowError):
+    except (IndexError, RecursionError, OverflowError, ValueError):
         raise BadInput("this is not JSON, Hjson or a Python dict.") from None
 
 

@@ -67,7 +67,7 @@ def run_agent(folder: Path) -> None:
         args=(str(folder),),
         rdzv_handler=OneMachine(),
         max_restarts=0,
-        monitor_interval=0.02,
+        monitor_interval=0.1,
         local_addr=_LOOPBACK,
     )
     start_method = "fork" if safe_to_fork() else "spawn"

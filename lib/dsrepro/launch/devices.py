@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from dsrepro.record import ON_CPU
+
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 # Asked in a process of its own: whatever starts CUDA cannot fork ranks afterwards.
 _LIST_GPUS = (
@@ -53,14 +55,14 @@ def _gpu_names(visible: str | None) -> list[str]:
 def choose(wanted: str, needed: int, available: int) -> Choice:
     """One device for all the arms of a comparison, the largest of which needs `needed` GPUs."""
     if wanted == "cpu":
-        return Choice("cpu", "Ran on the CPU, as asked.")
+        return Choice("cpu", f"{ON_CPU}, as asked.")
     if available >= needed:
         return Choice("cuda")
     shortage = f"this needs {needed} GPU{'s' * (needed > 1)} and the machine has {available}"
     if wanted == "cuda":
         return Choice("cuda", refusal=f"CUDA was asked for, but {shortage}.")
     reason = shortage if available else "the machine has no usable GPU"
-    return Choice("cpu", f"Ran on the CPU, because {reason}.")
+    return Choice("cpu", f"{ON_CPU}, because {reason}.")
 
 
 def cores() -> int:

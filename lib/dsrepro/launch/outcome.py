@@ -41,7 +41,9 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
         status, details = first["status"], first["details"]
         message = f"Rank {first['rank']}: {first['message']}" if status == "crashed" else first["message"]
     elif timed_out:
-        message = f"Stopped at the time limit of {plan.run.time_limit:g} s. Raise time_limit if it needs more."
+        message = (
+            f"Stopped at the time limit of {plan.run.time_limit:g} s. Raise time_limit if it needs more."
+        )
     else:
         message = "The ranks ended without a result or an error."
     message = " ".join(scrub(message).split())

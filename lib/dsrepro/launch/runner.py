@@ -54,16 +54,22 @@ def _run(plans: dict[str, Plan]) -> dict[str, Record]:
                     key, slots, free = waiting.pop(0), free[:needed], free[needed:]
                     plan = plans[key]
                     placement = plan.placement(gpus=slots if on_cuda else [])
-                    running[link.submit(plan.job, placement, plan.environment)] = _Started(key, slots, time.time())
+                    running[link.submit(plan.job, placement, plan.environment)] = _Started(
+                        key, slots, time.time()
+                    )
                 for answer in link.ended(timeout=0.25):
                     started = running.pop(Path(answer["folder"]))
                     plan = plans[started.key]
                     free += started.slots
-                    record = records[started.key] = outcome.collect(plan, Path(answer["folder"]), answer["timed_out"])
+                    record = records[started.key] = outcome.collect(
+                        plan, Path(answer["folder"]), answer["timed_out"]
+                    )
                     if record.finished:
                         store.save(started.key, [plan.job], [record.raw], started.at)
                     progress.finish(plan.label)
-                progress.show([plans[each.key].label for each in running.values()], sum(map(_fraction, running)))
+                progress.show(
+                    [plans[each.key].label for each in running.values()], sum(map(_fraction, running))
+                )
     except BaseException:
         server_link.close_all()
         raise

@@ -46,7 +46,7 @@ class ServerLink:
         write_order(folder, job, placement)
         request = {
             "folder": str(folder),
-            "preload": _preload(job),
+            "preload": preload_for(job),
             "time_limit": placement.time_limit,
             "variables": environment.variables,
         }
@@ -103,16 +103,25 @@ def close_all() -> None:
         _links.popitem()[1][1].close()
 
 
-def _preload(job: Job) -> list[str]:
+def preload_for(job: Job) -> list[str]:
+    # Optimizers import torch's tracer, and `deepspeed.initialize` imports its whole compiler.
     statements = ["import torch._dynamo"]
+    uses_deepspeed = job.engine in ("deepspeed", "accelerate")
+    if uses_deepspeed:
+        statements.append("import torch._inductor.compile_fx")
     if job.device == "cuda":
         return statements  # Some releases start CUDA in `import deepspeed`, and transformers imports that.
-    if job.engine in ("deepspeed", "accelerate"):
+    if uses_deepspeed:
         statements.append(f"import dsrepro.worker.engines.{job.engine}")
+        statements.append("import deepspeed.runtime.zero.muon.muon_optimizer")
+    if job.engine == "accelerate":
+        statements.append("import transformers.integrations.deepspeed")
     for code in [job.workload, *job.hooks]:
         for node in ast.parse(code.source).body:
             if isinstance(node, ast.Import | ast.ImportFrom):
-                modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+                modules = (
+                    [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+                )
                 if all(module.split(".")[0] in _PRELOADABLE for module in modules):
                     statements.append(ast.unparse(node))
     return statements

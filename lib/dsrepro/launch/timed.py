@@ -22,7 +22,10 @@ def run_in_turns(plans: list[Plan], launches: int) -> list[list[Record]]:
     key = store.key_of(jobs, plans[0].environment, launches=launches, cores=devices.cores())
     if stored := store.load(key):
         results = iter(stored)
-        return [[plan.record("finished", raw=next(results), from_store=True) for plan in plans] for _ in range(launches)]
+        return [
+            [plan.record("finished", raw=next(results), from_store=True) for plan in plans]
+            for _ in range(launches)
+        ]
     started, done = time.time(), []
     with Progress(launches) as progress:
         for launch in range(launches):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import deepspeed
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -9,11 +11,11 @@ from dsrepro.worker.training import Training
 
 
 def skip_shared_memory_op(training: Training) -> str | None:
-    ops = getattr(deepspeed.ops, "__compatible_ops__", {})
-    if not ops.get("deepspeed_shm_comm"):
+    backend = sys.modules["deepspeed.comm.torch"]
+    if not hasattr(backend, "build_shm_op"):
         return None
-    ops["deepspeed_shm_comm"] = False
-    return "DeepSpeed's shared-memory op, which training does not use, is not compiled."
+    backend.build_shm_op = lambda: None  # type: ignore[attr-defined]
+    return "DeepSpeed's shared-memory op for CPUs is not compiled, so gloo carries every collective."
 
 
 def allow_fp16(training: Training) -> str | None:

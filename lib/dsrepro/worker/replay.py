@@ -18,9 +18,9 @@ from torch import Tensor
 
 from dsrepro.worker.engines.base import Outcome, Tensors, norm, total_norm
 from dsrepro.worker.engines.reference import Reference, clip_factor
-from dsrepro.worker.training import DTYPES, Batch, Training
+from dsrepro.worker.rounding import EPS32, Rounding, coarsest_type, dot
+from dsrepro.worker.training import Batch, Training
 
-EPS32 = torch.finfo(torch.float32).eps
 # Any scale that is not a power of two makes every rounding in the backward pass fall differently.
 OTHER_SCALE = 11 / 16
 FP16_SAFELY_FINITE = torch.finfo(torch.float16).max / 2
@@ -81,8 +81,7 @@ class _Judge:
         self._reference = self._training.engine
         self._rows, self._step, self._same_forward = rows, 0, True
         recipe = job.recipe
-        used = (recipe.precision, recipe.accumulation_precision, recipe.communication_precision)
-        self._coarsest = max((torch.finfo(DTYPES[name]) for name in used), key=lambda info: info.eps)
+        self._coarsest = coarsest_type(recipe)
         # Kernels hold 1 - beta in fp32, which costs Adam's update this much precision.
         self._update_eps = EPS32 / (1 - max(recipe.optimizer_settings.get("betas", [0])))
 
@@ -92,12 +91,12 @@ class _Judge:
             self._initial_state(seen)
         self._reference.load(seen.weights, seen.moments)
         batches = self._training.batches(step)
-        gradient, spread, units = self._gradient_with_units(batches, seen)
+        gradient, spread, rerun = self._gradients(batches, seen)
         overflowed = not math.isfinite(total_norm(gradient))
         if seen.outcome.skipped or overflowed:
             self._skip(seen, spread, overflowed)
             return
-        self._gradient(seen, gradient, spread, units)
+        self._gradient(seen, gradient, Rounding(self._training.job, seen.loss_scale, gradient, spread, rerun))
         self._update(seen, gradient.keys())
 
     def _initial_state(self, seen: Observed) -> None:
@@ -107,10 +106,8 @@ class _Judge:
             expected = self._reference.moments().get(key) or _zeros(tensors)
             self._worst("initial optimizer state", tensors, expected, _scaled_norms(expected, EPS32))
 
-    def _gradient_with_units(
-        self, batches: list[list[Batch]], seen: Observed
-    ) -> tuple[Tensors, Tensors, dict[str, float]]:
-        """The gradient, the sum of its micro-batch terms' magnitudes, and each tensor's unit of error."""
+    def _gradients(self, batches: list[list[Batch]], seen: Observed) -> tuple[Tensors, Tensors, Tensors]:
+        """The gradient, the same mean over its terms' magnitudes, and the gradient rounded another way."""
         training, reference = self._training, self._reference
         with reference.buffers.preserved():
             rerun = reference.gradient(batches, seen.loss_scale * OTHER_SCALE)
@@ -123,15 +120,7 @@ class _Judge:
         training.on_outputs = lambda outputs: None
         training.timer.take()
         self._forward(batches, seen, fingerprints)
-
-        info, terms = self._coarsest, sum(map(len, batches))
-        underflow = terms * info.smallest_normal * info.eps / seen.loss_scale
-        units = {}
-        for name, value in gradient.items():
-            summation = info.eps * norm(spread[name]) + underflow * math.sqrt(value.numel())
-            measured = norm(rerun[name] - value) / 2
-            units[name] = max(summation, measured) if math.isfinite(measured) else summation
-        return gradient, spread, units
+        return gradient, spread, rerun
 
     def _forward(self, batches: list[list[Batch]], seen: Observed, fingerprints: list[float]) -> None:
         def of_all_ranks(key: str) -> list[Any]:
@@ -162,32 +151,28 @@ class _Judge:
         if not seen.outcome.skipped:
             self._reference.update({name: value.clone() for name, value in seen.gradient.items()})
 
-    def _gradient(self, seen: Observed, gradient: Tensors, spread: Tensors, units: dict[str, float]) -> None:
-        expected_norm = total_norm(gradient)
-        factor = float(clip_factor(torch.tensor(expected_norm), self._training.job.recipe.clipping))
-        # A norm is a long fp32 sum, and engines add it up in different orders.
-        summing = EPS32 * math.sqrt(sum(value.numel() for value in gradient.values()))
-        used = sum(float(torch.sum(seen.gradient[name].double() * value)) for name, value in gradient.items())
-        scale = used / expected_norm**2 if expected_norm else 1.0
+    def _gradient(self, seen: Observed, gradient: Tensors, rounding: Rounding) -> None:
+        size = total_norm(gradient)
+        factor = float(clip_factor(torch.tensor(size), self._training.job.recipe.clipping))
+        scale = dot(seen.gradient, gradient) / (factor * size**2) if size else 1.0
         if factor < 1:
+            # Clipping hides a wrong scale from the optimizer, but not from the norm.
             if seen.outcome.grad_norm is not None:
-                engine_norm = float(seen.outcome.grad_norm)
-                error = abs(engine_norm - expected_norm)
-                unit = math.hypot(*units.values()) + summing * expected_norm
-                values = {"engine": engine_norm, "reference": expected_norm}
-                self._add("norm before clipping", error, unit, error / expected_norm, **values)
-            factor = min(max(scale, factor * (1 - 8 * summing)), factor * (1 + 8 * summing))
+                theirs = float(seen.outcome.grad_norm)
+                error = abs(theirs / size - 1)
+                unit = rounding.of_scale + rounding.of_norm
+                self._add("norm before clipping", error, unit, error, engine=theirs, reference=size)
+            slack = 8 * rounding.of_norm
+            allowed = min(max(scale, 1 - slack), 1 + slack)
+            factor, scale = factor * allowed, scale / allowed
         expected = _zeros(seen.gradient) | {name: value * factor for name, value in gradient.items()}
-        self._worst(
-            "gradient",
-            seen.gradient,
-            expected,
-            {name: units.get(name, 0) * factor for name in expected},
-            engine=total_norm(seen.gradient),
-            reference=expected_norm * factor,
-            scale=scale / factor,
-            loss_scale=seen.loss_scale,
-            resolution=_ratio(math.hypot(*units.values()), expected_norm),
+        units = {name: rounding.of_tensors.get(name, 0) * factor for name in expected}
+        resolution = _ratio(math.hypot(*rounding.of_tensors.values()), size)
+        sizes = {"engine": total_norm(seen.gradient), "reference": size * factor}
+        self._worst("gradient", seen.gradient, expected, units, resolution=resolution, **sizes)
+        error, unit = abs(scale - 1), rounding.of_scale
+        self._add(
+            "gradient scale", error, unit, error, scale=scale, loss_scale=seen.loss_scale, resolution=unit
         )
 
     def _update(self, seen: Observed, names: Iterable[str]) -> None:

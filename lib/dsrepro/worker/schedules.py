@@ -47,7 +47,9 @@ class LossScale:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         self._dynamic = bool(settings) and not settings["loss_scale"]
-        self.value = 2.0 ** settings["initial_scale_power"] if self._dynamic else settings.get("loss_scale", 1)
+        self.value = (
+            2.0 ** settings["initial_scale_power"] if self._dynamic else settings.get("loss_scale", 1)
+        )
         self._patience = settings.get("hysteresis", 0)
         self._calm_steps = 0
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.swa_utils import update_bn
 
 from dsrepro import Workload
 
@@ -65,9 +66,13 @@ def resnet(
     # One split for every seed: 15% to evaluate on, 15% to test on, the rest to train on.
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)).tolist()
     held = max(1, len(order) * 15 // 100)
+    train = Images(pixels, labels, order[2 * held :][:train_images])
+    net = network(model, weights, stages, int(labels.max()) + 1)
+    # Otherwise a short run's accuracy mostly shows how far BatchNorm has got from ImageNet's statistics.
+    update_bn([torch.stack([train[index][0] for index in range(min(len(train), 32))])], net)
     return Workload(
-        model=network(model, weights, stages, int(labels.max()) + 1),
-        train=Images(pixels, labels, order[2 * held :][:train_images]),
+        model=net,
+        train=train,
         evaluation=Images(pixels, labels, order[:held]),
         test=Images(pixels, labels, order[held : 2 * held]),
     )

@@ -31,7 +31,7 @@ class Outcome:
 
 @dataclass
 class Shard:
-    """Elements `start` to `start + length` of a parameter sit at `offset` in one of the optimizer's tensors."""
+    """`length` elements of a parameter, from `start`, sit at `offset` in one of the optimizer's tensors."""
 
     name: str
     start: int

@@ -110,7 +110,11 @@ class Reference(Engine):
 
     def own_settings(self) -> dict[str, Any]:
         recipe = self.recipe
-        return {"micro-batch": recipe.micro_batch, "accumulation": recipe.accumulation, "clipping": recipe.clipping}
+        return {
+            "micro-batch": recipe.micro_batch,
+            "accumulation": recipe.accumulation,
+            "clipping": recipe.clipping,
+        }
 
     @property
     def loss_scale(self) -> float:

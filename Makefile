@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROFILE ?= quick
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: reports test test-kernels test-gpu lint lab doctor install
+
+reports: $(READY)
+	$(BIN)/dsrepro report $(ONLY) --profile $(PROFILE) $(if $(DEVICE),--device $(DEVICE))
+
+test: $(READY)
+	$(BIN)/pytest
+
+# Compiles DeepSpeed's own Adam kernels, which takes minutes.
+test-kernels: $(READY)
+	$(BIN)/pytest -m kernels
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: $(READY)
+	$(BIN)/jupyter lab
+
+doctor: $(READY)
+	$(BIN)/dsrepro doctor
+
+install: $(READY)
+
+$(READY): requirements.txt pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements.txt --editable .
+	touch $@

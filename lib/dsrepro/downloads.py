@@ -1,0 +1,66 @@
+"""Fetches data and weights once, and checks them against their checksums."""
+
+import shutil
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from dsrepro import digests
+from dsrepro.cache import cache_folder
+from dsrepro.errors import DownloadFailed, unknown
+
+# timm's ImageNet weights (Apache-2.0), which load into torchvision's models as they are.
+RESNET_WEIGHTS = {
+    "resnet18": ("timm/resnet18.a1_in1k", "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"),
+    "resnet50": ("timm/resnet50.a1_in1k", "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb"),
+}
+
+
+def fetch(url: str, md5: str) -> Path:
+    target = cache_folder("downloads") / url.rpartition("/")[2]
+    with FileLock(f"{target}.lock"):
+        if target.exists() and digests.of_file(target, "md5") == md5:
+            return target
+        partial = Path(f"{target}.partial")
+        try:
+            with urllib.request.urlopen(url, timeout=60) as response, partial.open("wb") as stream:
+                size = int(response.headers.get("Content-Length") or 0) or None
+                with tqdm.wrapattr(
+                    response, "read", size, desc=target.name, leave=False, disable=None
+                ) as source:
+                    shutil.copyfileobj(source, stream, 1 << 20)
+            if (found := digests.of_file(partial, "md5")) != md5:
+                raise DownloadFailed(f"{url} has MD5 {found}, not {md5}. Run again to fetch it anew.")
+            return partial.replace(target)
+        except (OSError, HTTPException) as error:
+            raise DownloadFailed(f"Cannot fetch {url}: {error}. You can put a copy at {target}.") from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def resnet_weights(model: str) -> Path:
+    """Pretrained weights for torchvision's `resnet18` or `resnet50`."""
+    from huggingface_hub import hf_hub_download
+
+    if model not in RESNET_WEIGHTS:
+        raise unknown("pretrained model", model, RESNET_WEIGHTS)
+    repository, sha256 = RESNET_WEIGHTS[model]
+    target = cache_folder("downloads") / f"{model}.safetensors"
+    with FileLock(f"{target}.lock"):
+        if target.exists() and digests.of_file(target) == sha256:
+            return target
+        try:
+            fetched = Path(hf_hub_download(repository, "model.safetensors"))
+            if digests.of_file(fetched) != sha256:
+                fetched = Path(hf_hub_download(repository, "model.safetensors", force_download=True))
+        except Exception as error:  # The hub client's errors share no base but this.
+            raise DownloadFailed(
+                f"Cannot fetch {repository} from huggingface.co ({type(error).__name__}). "
+                f"You can put its model.safetensors at {target}."
+            ) from None
+        if digests.of_file(fetched) != sha256:
+            raise DownloadFailed(f"{repository} does not have the checksum of the weights that were tested.")
+        return Path(shutil.copyfile(fetched, target))

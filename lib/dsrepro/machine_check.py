@@ -1,0 +1,108 @@
+"""`doctor`: what this machine can run, and what is missing."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+import psutil
+
+from dsrepro.cache import cache_folder
+from dsrepro.errors import BadInput
+from dsrepro.launch import devices, environment
+
+Row = tuple[str, str, str]
+_ASK_TORCH = (
+    "import json, torch, torch.distributed as d; from torch.utils.cpp_extension import CUDA_HOME; "
+    "print(json.dumps({'cuda': torch.version.cuda, 'home': CUDA_HOME, "
+    "'gloo': d.is_gloo_available(), 'nccl': d.is_nccl_available()}))"
+)
+_WITHOUT_KERNELS = "Configs that use DeepSpeed's own Adam cannot be tested; torch_adam still can."
+
+
+def doctor() -> pd.DataFrame:
+    """A row for each thing that runs need. `state` is `ok`, `limited` or `missing`."""
+    return pd.DataFrame(
+        [*_packages(), *_devices(), _compiler(), _cache()], columns=["what", "state", "detail"]
+    )
+
+
+def _packages() -> Iterator[Row]:
+    yield "python", "ok", sys.version.split()[0]
+    for name in (*environment.VERSIONED, "papermill"):
+        version = environment.version(name)
+        yield name, "ok" if version else "missing", version or f"Run `pip install {name}`."
+
+
+def _devices() -> Iterator[Row]:
+    answer = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, text=True, check=False)
+    if answer.returncode:
+        yield "import torch", "missing", (answer.stderr.strip().splitlines() or ["failed"])[-1]
+        return
+    torch = json.loads(answer.stdout.splitlines()[-1])
+    memory = psutil.virtual_memory().total / 2**30
+    cpu = f"{devices.cores()} cores, {memory:.0f} GiB. Any number of ranks can share them through gloo."
+    yield ("CPU", "ok", cpu) if torch["gloo"] else ("CPU", "missing", "This torch was built without gloo.")
+    gpus = devices.gpus()
+    if not gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        reason = "None found" if visible is None else f"None found with CUDA_VISIBLE_DEVICES={visible!r}"
+        reason = reason if torch["cuda"] else "This torch was built without CUDA"
+        yield "GPUs", "limited", f"{reason}. Runs use the CPU, and findings are not confirmed on CUDA."
+    else:
+        names = ", ".join(sorted({gpu.name for gpu in gpus}))
+        yield "GPUs", "ok", f"{len(gpus)} ({names}). Comparisons with more ranks than that use the CPU."
+        yield ("NCCL", "ok", "in torch") if torch["nccl"] else ("NCCL", "missing", "This torch lacks it.")
+    yield ("nvcc", *compare_cuda(nvcc_version(torch["home"]), torch["cuda"]))
+
+
+def nvcc_version(cuda_home: str | None) -> str | None:
+    """The version of the compiler that DeepSpeed would use: the one under torch's CUDA_HOME."""
+    try:
+        said = subprocess.check_output([Path(cuda_home or "/usr/local/cuda", "bin", "nvcc"), "-V"], text=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    found = re.search(r"release (\d+\.\d+)", said)
+    return found[1] if found else None
+
+
+def compare_cuda(nvcc: str | None, torch_cuda: str | None) -> tuple[str, str]:
+    """DeepSpeed builds its kernels when the major versions match."""
+    if torch_cuda is None:
+        return "ok", "Not needed, as this torch was built without CUDA."
+    if nvcc is None:
+        return (
+            "limited",
+            f"Not found. On a GPU, install CUDA {torch_cuda} and set CUDA_HOME. {_WITHOUT_KERNELS}",
+        )
+    if nvcc.split(".")[0] != torch_cuda.split(".")[0]:
+        return (
+            "limited",
+            f"{nvcc}, but torch has CUDA {torch_cuda}: point CUDA_HOME at that. {_WITHOUT_KERNELS}",
+        )
+    if nvcc != torch_cuda:
+        return "ok", f"{nvcc}, and torch has CUDA {torch_cuda}. Older DeepSpeed releases may want them equal."
+    return "ok", f"{nvcc}, the same as torch's CUDA."
+
+
+def _compiler() -> Row:
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    tools = (os.environ.get("CXX", "c++"), "ninja")
+    if missing := [tool for tool in tools if not shutil.which(tool, path=path)]:
+        return "C++ compiler", "limited", f"No {' or '.join(missing)}. {_WITHOUT_KERNELS}"
+    return "C++ compiler", "ok", "DeepSpeed's Adam kernels are built on first use, in a minute or two."
+
+
+def _cache() -> Row:
+    try:
+        folder = cache_folder("runs").parent
+    except BadInput as error:
+        return "cache", "missing", str(error)
+    if not os.access(folder, os.W_OK):
+        return "cache", "missing", f"{folder} is not writable. Set DSREPRO_CACHE to another folder."
+    return "cache", "ok", f"{folder}, {shutil.disk_usage(folder).free / 1e9:.0f} GB free."

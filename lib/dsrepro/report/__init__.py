@@ -1,0 +1,1 @@
+"""Plots, papermill, HTML and Markdown."""

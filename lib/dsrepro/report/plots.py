@@ -1,0 +1,172 @@
+"""The figures of a report."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from dsrepro.analysis.noise import Noise, loss_gap
+from dsrepro.analysis.timing import WARM_UP, Timing
+from dsrepro.finding import Finding
+from dsrepro.record import PHASES, Arms
+from dsrepro.report.chart import Chart, canvas, colours
+
+__all__ = ["Chart", "accuracy", "gaps", "intervals", "lines", "loss", "timing"]
+
+_NOISE: dict[str, Any] = {"color": "#9aa0a6", "alpha": 0.35, "linewidth": 0, "label": "rounding noise"}
+_NUMBERS = FuncFormatter(lambda value, position: f"{value:g}")
+
+
+def loss(arms: Arms, noise: Noise | None = None) -> Chart:
+    """Training loss for the first seed. With `noise`, also each arm's gap to the first arm."""
+    first = Arms({arm: records[:1] for arm, records in arms.records.items()})
+    by_epoch = all(record.run.epochs for record in first.all)
+    x, xlabel = ("epoch", "epoch") if by_epoch and not noise else ("step", "optimizer step")
+    with canvas(2, 5.6) if noise else canvas(height=4) as (figure, axes):
+        top = axes[0] if noise else axes
+        _lines(top, first.steps, x, "loss", xlabel, "training loss")
+        caption = "Training loss for the first seed, as the mean over ranks."
+        if noise and len(band := noise.band()):
+            baseline, *others = first.records
+            centre = noise.reference.steps.set_index("step")["loss"]
+            top.fill_between(band.index, centre - band, centre + band, **_NOISE)
+            distances = {arm: loss_gap(first[arm], first[baseline]) for arm in others}
+            _gaps(axes[1], distances, band, "gap in loss")
+            caption += f" Below, each arm's distance from {baseline}. {_about(noise)}"
+        _legend(figure)
+    return Chart(figure, caption)
+
+
+def gaps(distances: Mapping[str, pd.Series], band: pd.Series, label: str, caption: str) -> Chart:
+    """Distances by step on logarithmic axes, over a band of noise."""
+    with canvas(height=4) as (figure, axes):
+        _gaps(axes, distances, band, label)
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(_NUMBERS)
+        _legend(figure)
+    return Chart(figure, caption)
+
+
+def accuracy(arms: Arms) -> Chart:
+    scores = arms.evaluations.query("split == 'evaluation'")
+    by_epoch = all(record.run.epochs for record in arms.all)
+    x, xlabel = ("epoch", "epoch") if by_epoch else ("step", "optimizer step")
+    caption = "Accuracy on the evaluation split. Lines are means over seeds, and shading is their range."
+    return lines(
+        scores.assign(accuracy=100 * scores["accuracy"]), x, "accuracy", xlabel, "accuracy (%)", caption
+    )
+
+
+def lines(frame: pd.DataFrame, x: str, y: str, xlabel: str, ylabel: str, caption: str) -> Chart:
+    """`y` by `x` for each value of the column `arm`, with the range of repeated rows shaded."""
+    with canvas(height=4) as (figure, axes):
+        _lines(axes, frame, x, y, xlabel, ylabel)
+        _legend(figure)
+    return Chart(figure, caption)
+
+
+def timing(measured: Timing | Arms) -> Chart:
+    if isinstance(measured, Timing):
+        steps, how = measured.steps, "The arms took turns, with nothing else running."
+    else:
+        steps = measured.steps.query(f"step > {WARM_UP}")
+        how = "These runs shared the machine, so this shows where time goes and decides nothing."
+    long = steps.melt("arm", PHASES, "phase", "ms").assign(phase=lambda rows: rows["phase"].str[:-3])
+    with canvas() as (figure, axes):
+        if len(long):
+            palette = colours(long["arm"].unique())
+            style = {
+                "estimator": "median",
+                "errorbar": ("pi", 50),
+                "saturation": 1,
+                "err_kws": {"linewidth": 1},
+            }
+            sns.barplot(long, x="phase", y="ms", hue="arm", palette=palette, ax=axes, **style)
+        axes.set(xlabel="phase (backward includes reducing gradients)", ylabel="time per step (ms)")
+        _legend(figure)
+    return Chart(figure, f"Median time in each phase, with its quartiles. {how}")
+
+
+def intervals(
+    findings: Mapping[str, Finding], label: str, caption: str, reported: float | None = None
+) -> Chart:
+    """Each arm's difference with its interval, beside the difference that the thread reported."""
+    with canvas(height=1.5 + 0.33 * len(findings)) as (figure, axes):
+        axes.axvline(0, color="#444444", linewidth=1)
+        if reported is not None:
+            axes.axvline(reported, color="#222222", linestyle="--", label="reported in the thread")
+        for row, (arm, colour) in enumerate(colours(findings).items()):
+            if interval := findings[arm].interval:
+                axes.plot(interval[::2], [row, row], color=colour, linewidth=2.5)
+                axes.plot(interval[1], row, "o", color=colour, markersize=8)
+            else:
+                axes.text(0, row, f" {findings[arm].verdict.replace('_', ' ')}", va="center")
+        axes.set_yticks(range(len(findings)), list(findings))
+        axes.set(xlabel=label, ylim=(len(findings) - 0.5, -0.5))
+        _legend(figure)
+    return Chart(figure, caption)
+
+
+def outcomes(arms: Arms) -> Chart:
+    finished = {arm: sum(record.finished for record in records) for arm, records in arms.records.items()}
+    with canvas(height=1.2 + 0.35 * len(finished)) as (figure, axes):
+        axes.barh(list(finished), list(finished.values()), color=list(colours(finished).values()))
+        axes.set(xlabel="runs that finished", xlim=(0, max(map(len, arms.records.values()))))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.invert_yaxis()
+    return Chart(figure, "How many runs of each arm finished.")
+
+
+def _lines(axes: Axes, frame: pd.DataFrame, x: str, y: str, xlabel: str, ylabel: str) -> None:
+    if len(frame):
+        arms, few = frame["arm"].unique(), frame[x].nunique() <= 12
+        spread: Callable[[Any], Any] | None = None
+        if frame.duplicated(["arm", x]).any():
+            spread = lambda values: (values.min(), values.max())  # noqa: E731
+        # Arms often coincide, so each has its own dashes as well as its own colour.
+        style = {"style": "arm", "markers": few, "linewidth": 1.8 if few else 1.1, "err_kws": {"alpha": 0.12}}
+        sns.lineplot(frame, x=x, y=y, hue="arm", palette=colours(arms), errorbar=spread, ax=axes, **style)
+        if few:
+            axes.set_xticks(sorted(frame[x].unique()))
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+
+
+def _gaps(axes: Axes, distances: Mapping[str, pd.Series], band: pd.Series, label: str) -> None:
+    axes.fill_between(band.index, 0, band, **_NOISE)
+    for arm, colour in colours(distances).items():
+        sns.lineplot(
+            x=distances[arm].index, y=distances[arm], color=colour, label=arm, linewidth=1.3, ax=axes
+        )
+    # Linear near zero, so that a gap of exactly nothing can be drawn.
+    axes.set_yscale("symlog", linthresh=1e-8, linscale=0.5)
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(
+            lambda value, position: f"{value:.0e}".replace("e-0", "e-") if 0 < value < 0.01 else f"{value:g}"
+        )
+    )
+    axes.set(xlabel="optimizer step", ylabel=label)
+    axes.set_ylim(bottom=-2e-9)
+
+
+def _about(noise: Noise) -> str:
+    reruns = f"{len(noise.reruns)} reruns of plain PyTorch"
+    return f"Grey is the largest gap so far among {reruns} that differ only in rounding."
+
+
+def _legend(figure: Figure) -> None:
+    """One legend above all the panels, where it hides no data."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True):
+            entries.setdefault(label, handle)
+        if legend := axes.get_legend():
+            legend.remove()
+    if entries:
+        columns = max(1, 75 // (max(map(len, entries)) + 6))
+        figure.legend(
+            entries.values(), list(entries), loc="outside upper center", ncols=columns, frameon=False
+        )

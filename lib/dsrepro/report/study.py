@@ -1,0 +1,164 @@
+"""`Study`: gathers a notebook's experiments and findings into its result."""
+
+import base64
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+from functools import cached_property
+from typing import Any, TypeVar
+
+import pandas as pd
+from IPython.display import display
+
+import dsrepro
+from dsrepro.analysis.fairness import fairness
+from dsrepro.analysis.timing import Timing
+from dsrepro.errors import BadInput, PlainError, unknown
+from dsrepro.finding import Finding, unfinished
+from dsrepro.record import Arms, Record, notes_of
+from dsrepro.report import catalog, pages, plots
+from dsrepro.report.chart import Chart, forget_colours
+from dsrepro.tables import cell
+
+FORMAT = 1
+VERDICTS = ("reproduced", "partly_reproduced", "not_reproduced", "cannot_test")
+CPU_LIMIT = (
+    "What ran on the CPU is not confirmed on CUDA. It cannot speak for CUDA kernels, NCCL, streams and "
+    "overlap_comm, host transfers, or speed on a GPU."
+)
+Experiment = TypeVar("Experiment", Arms, Timing)
+
+
+class Concluded(PlainError):
+    """Ends a notebook early, after its result has been given."""
+
+
+class Study:
+    def __init__(self, issue: int, title: str) -> None:
+        self.issue, self.title = issue, title
+        self._experiments: dict[str, Arms] = {}
+        self._findings: dict[str, Finding] = {}
+        forget_colours()
+
+    @cached_property
+    def reported(self) -> dict[str, Any]:
+        """What the thread reported, from `data/NUMBER.json`."""
+        return catalog.reported(self.issue)
+
+    def experiment(self, title: str, outcome: Experiment) -> Experiment:
+        """Lists these arms in the fairness tables, and gives them back."""
+        self._experiments[title] = outcome.arms if isinstance(outcome, Timing) else outcome
+        return outcome
+
+    def finding(self, finding: Finding, question: str | None = None) -> Finding:
+        """Lists a finding, under `question` if given. One with the same question is replaced."""
+        if question:
+            finding = replace(finding, question=question)
+        self._findings[finding.question] = finding
+        return finding
+
+    def require(self, arms: Arms) -> None:
+        """Concludes `cannot_test` and ends the notebook unless all these runs finished."""
+        if failed := unfinished("Do the runs that the claim needs finish here?", arms.all):
+            self.finding(failed)
+            crashed = failed.verdict == "crashed"
+            self.conclude(
+                "cannot_test",
+                f"The claim cannot be tested here{', as a run crashed' * crashed}. {failed.summary}",
+                next_action="Run `dsrepro doctor`, supply what is missing, and run this again.",
+                figure=plots.outcomes(arms),
+                table=arms.table(),
+            )
+            raise Concluded(failed.summary)
+
+    def conclude(
+        self,
+        verdict: str,
+        headline: str,
+        *,
+        next_action: str,
+        figure: Chart,
+        table: pd.DataFrame,
+        limits: Sequence[str] = (),
+    ) -> None:
+        """Gives the report its first screen. `table` sets what was reported beside what was measured."""
+        if verdict not in VERDICTS:
+            raise unknown("verdict", verdict, VERDICTS)
+        if not isinstance(figure, Chart):
+            raise BadInput("figure takes a chart from dsrepro.plots, or plots.Chart(your_figure, caption).")
+        records = self._records()
+        devices = sorted({record.run.device for record in records if record.status != "cannot_test"})
+        result = {
+            "format": FORMAT,
+            "issue": self.issue,
+            "title": self.title,
+            "url": f"https://github.com/deepspeedai/DeepSpeed/issues/{self.issue}",
+            "verdict": verdict,
+            "headline": headline,
+            "next_action": next_action,
+            "scope": _scope(records, devices),
+            "figure": base64.b64encode(figure.png).decode(),
+            "caption": figure.caption,
+            "table": _as_text(table),
+            "findings": [finding.to_dict() for finding in self._findings.values()],
+            "fairness": [_fairness(title, arms) for title, arms in self._experiments.items()],
+            "limits": [*limits, *([CPU_LIMIT] if "cpu" in devices else [])],
+            "notes": notes_of(records),
+            "hooks": {
+                hook.name: hook.source
+                for record in records
+                if record.job
+                for hook in [*record.job.hooks, *record.job.reference_hooks]
+            },
+            "provenance": _provenance(records, devices),
+        }
+        result = json.loads(json.dumps(result, default=float), parse_constant=lambda not_finite: None)
+        display(
+            {pages.RESULT_TYPE: result, "text/html": pages.first_screen(result), "text/plain": headline},
+            raw=True,
+        )
+
+    def _records(self) -> list[Record]:
+        listed = [record for arms in self._experiments.values() for record in arms.all]
+        return list(
+            dict.fromkeys([*listed, *(r for finding in self._findings.values() for r in finding.records)])
+        )
+
+
+def _as_text(table: pd.DataFrame) -> dict[str, Any]:
+    if not isinstance(table.index, pd.RangeIndex):
+        table = table.rename_axis(table.index.name or "").reset_index()
+    rows = [[cell(value) for value in row] for row in table.astype(object).to_numpy()]
+    return {"columns": [str(name) for name in table.columns], "rows": rows}
+
+
+def _fairness(title: str, arms: Arms) -> dict[str, Any]:
+    shared, rest = fairness(arms)
+    return {"experiment": title, "shared": shared, "table": _as_text(rest)}
+
+
+def _provenance(records: list[Record], devices: list[str]) -> dict[str, Any]:
+    seen: dict[str, dict[str, None]] = {}
+    for record in records:
+        for name, value in record.provenance.items():
+            seen.setdefault(name, {})[str(value)] = None
+    return {
+        "dsrepro": dsrepro.__version__,
+        **{name: ", ".join(values) for name, values in seen.items()},
+        "device": " and ".join(devices) or "none",
+        "date": datetime.now(timezone.utc).date().isoformat(),
+    }
+
+
+def _scope(records: list[Record], devices: list[str]) -> str:
+    facts = _provenance(records, devices)
+    versions = " and ".join(
+        f"{name} {facts[name.lower()]}" for name in ("DeepSpeed", "torch") if name.lower() in facts
+    )
+    if not versions:
+        return "No run finished."
+    if devices == ["cpu"]:
+        return f"Measured on a CPU with {versions}; not confirmed on CUDA."
+    partly = " Experiments that needed more GPUs ran on the CPU, and say so." * ("cpu" in devices)
+    return f"Measured on {facts.get('gpu', 'a GPU')} with {versions}.{partly}"

@@ -1,0 +1,46 @@
+import os
+import shutil
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_cache(tmp_path_factory):
+    """Every test session starts with no stored runs, and leaves the user's cache alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DSREPRO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def browser():
+    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if path is None:
+        assert not os.environ.get("CI"), "CI must install Chromium"
+        pytest.skip("no chromium on PATH; install it to check that reports load nothing from the network")
+    from playwright.sync_api import sync_playwright
+
+    quiet = [
+        "--disable-gpu",
+        "--disable-quic",
+        "--disable-background-networking",
+        "--disable-component-update",
+    ]
+
+    def inspect(file, width):
+        """Opens the page, and gives its requests, refusals by its policy, text and width."""
+        # Started for each page, because Playwright's event loop would get in papermill's way.
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=path, args=quiet).new_page()
+            page.set_viewport_size({"width": width, "height": 800})
+            seen = {"requests": [], "console": []}
+            page.on("request", lambda request: seen["requests"].append(request.url))
+            page.on("console", lambda message: seen["console"].append(message.text))
+            page.goto(file.absolute().as_uri(), wait_until="load")
+            seen["text"] = page.inner_text("body")
+            seen["width"] = page.evaluate("document.documentElement.scrollWidth")
+            seen["broken"] = page.evaluate("[...document.images].filter(image => !image.naturalWidth).length")
+            seen["active"] = page.locator("script, iframe, link, object, embed").count()
+            return seen
+
+    return inspect

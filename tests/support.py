@@ -1,0 +1,55 @@
+"""What several test files share."""
+
+import json
+import subprocess
+import sys
+
+import nbformat
+
+from dsrepro import Run
+
+ADAM = {"type": "Adam", "params": {"lr": 1e-3, "weight_decay": 0.0, "torch_adam": True}}
+CONFIG = {
+    "train_micro_batch_size_per_gpu": 4,
+    "gradient_accumulation_steps": 4,
+    "gradient_clipping": 0.0,
+    "optimizer": ADAM,
+    "zero_optimization": {"stage": 2},
+    "zero_allow_untested_optimizer": True,
+}
+BASE = Run(config=CONFIG, ranks=2, steps=4, device="cpu")
+PLAIN = BASE.but(engine="pytorch")
+
+
+def stage(number, **fields):
+    return BASE.with_config({"zero_optimization.stage": number}, **fields)
+
+
+def dsrepro(*arguments, cwd=None):
+    command = [sys.executable, "-m", "dsrepro", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=500, check=False)
+
+
+def write_notebook(path, *sources, parameters="seed: int = 0"):
+    cells = [nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})]
+    cells += [nbformat.v4.new_code_cell(source) for source in sources]
+    path.parent.mkdir(exist_ok=True)
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
+    return path
+
+
+def result_in(folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads((folder / "result.json").read_text(), parse_constant=refuse)
+
+
+def assert_self_contained(browser, file):
+    """The page asks for nothing but itself, and fits a desktop and a phone. Gives its text."""
+    for width in (1280, 390):
+        seen = browser(file, width)
+        assert [url for url in seen["requests"] if not url.startswith("data:")] == [file.absolute().as_uri()]
+        assert (seen["console"], seen["broken"], seen["active"]) == ([], 0, 0)
+        assert seen["width"] <= width
+    return seen["text"]

@@ -1,0 +1,76 @@
+"""What needs a GPU. Run with `make test-gpu`; each test skips if there are too few."""
+
+import pytest
+import torch
+
+from dsrepro import check, time_steps, train
+from dsrepro.launch import devices
+from support import BASE, PLAIN, stage
+from test_planted_faults import doubled_gradients, wrong_learning_rate
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpus(run, ranks):
+    if len(devices.gpus()) < ranks:
+        pytest.skip(f"needs {ranks} GPU(s), and this machine has {len(devices.gpus())}")
+    return run.but(device="cuda", ranks=ranks)
+
+
+@pytest.fixture(params=[1, 2])
+def ranks(request):
+    return request.param
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_zero_stages_agree(number, precision, ranks):
+    finding = check(on_gpus(stage(number, precision=precision), ranks))
+    assert finding.verdict == "agrees", finding.summary
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        BASE.but(engine="ddp"),
+        BASE.but(engine="accelerate"),
+        BASE.but(workload="resnet", steps=2),
+        BASE.but(workload="transformer", options={"dropout": 0.1}, precision="bf16"),
+        BASE.with_config({"optimizer.params.torch_adam": None}),
+        BASE.with_config(
+            {"optimizer.params.torch_adam": None, "zero_optimization.offload_optimizer.device": "cpu"}
+        ),
+    ],
+    ids=["ddp", "accelerate", "resnet", "transformer", "fused adam", "offload"],
+)
+def test_other_set_ups_agree(run, ranks):
+    finding = check(on_gpus(run, ranks))
+    assert finding.verdict == "agrees", finding.summary
+
+
+@pytest.mark.parametrize("fault", [wrong_learning_rate, doubled_gradients])
+def test_faults_are_caught(fault, ranks):
+    assert check(on_gpus(BASE.but(hooks=[fault], precision="bf16"), ranks)).verdict == "differs"
+
+
+def watch_cuda(training):
+    facts = {"tf32": torch.backends.cudnn.allow_tf32, "visible": torch.cuda.device_count()}
+    training.watch = lambda: facts | {"device": torch.cuda.current_device()}
+
+
+def test_each_rank_has_its_own_gpu_and_is_measured_on_it(ranks):
+    record = train(on_gpus(BASE.but(hooks=[watch_cuda]), ranks))
+    first = record.watched.xs(1, level="step")
+    assert first["device"].tolist() == list(range(ranks))
+    assert (first["visible"] == ranks).all()
+    assert not first["tf32"].any()
+    assert (record.steps[["forward_ms", "backward_ms", "optimizer_ms"]] > 0).all(axis=None)
+    assert record.peak_memory > 0
+    assert record.provenance["gpu"] == devices.gpus()[0].name
+    assert not any(note.startswith("Patch") for note in record.notes)
+
+
+def test_arms_take_turns_on_the_same_gpus(ranks):
+    timing = time_steps({"plain": on_gpus(PLAIN, 1), "engine": on_gpus(BASE, ranks)}, pairs=30)
+    low, ratio, high = timing.compare("plain", "engine").interval
+    assert 0 < low <= ratio <= high

@@ -1,0 +1,70 @@
+"""Faults planted in real DeepSpeed runs must be caught, at the step where they start."""
+
+import dataclasses
+
+import pytest
+
+from dsrepro import check
+from dsrepro.analysis.replay import departures
+from support import BASE
+
+
+def wrong_learning_rate(training):
+    training.engine.optimizer.param_groups[0]["lr"] *= 1.05
+
+
+def dropped_micro_batch(training):
+    training.before_backward = lambda loss, batch: loss * ((batch.rank, batch.micro) != (1, 2))
+
+
+def doubled_gradients(training):
+    training.before_backward = lambda loss, batch: loss * 2
+
+
+def identical_data(training):
+    training.sampler = dataclasses.replace(training.sampler, ranks=1)
+
+
+def slightly_scaled_from_step_3(training):
+    training.before_backward = lambda loss, batch: loss * (1.05 if batch.step >= 3 else 1)
+
+
+def wrong_beta(training):
+    training.engine.optimizer.param_groups[0]["betas"] = (0.9, 0.99)
+
+
+def first_quantities(finding):
+    return {row["quantity"] for row in departures(finding.records[0]) if row["step"] == finding.first_step}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("fault", "step", "quantities"),
+    [
+        (wrong_learning_rate, 1, {"learning rate", "update"}),
+        (dropped_micro_batch, 1, {"gradient"}),
+        (doubled_gradients, 1, {"gradient", "gradient scale"}),
+        (identical_data, 1, {"batch", "gradient"}),
+        (slightly_scaled_from_step_3, 3, {"gradient scale"}),
+        (wrong_beta, 1, {"optimizer state"}),
+    ],
+)
+def test_fault_is_caught(fault, step, quantities, precision):
+    finding = check(BASE.but(hooks=[fault], precision=precision))
+    assert (finding.verdict, finding.first_step) == ("differs", step), finding.summary
+    assert quantities <= first_quantities(finding)
+    assert finding.cause is None
+
+
+@pytest.mark.parametrize("number", [0, 2])
+def test_clipping_does_not_hide_a_wrong_scale(number):
+    changes = {"gradient_clipping": 0.01, "zero_optimization.stage": number}
+    finding = check(BASE.with_config(changes, hooks=[doubled_gradients]))
+    assert finding.verdict == "differs"
+    assert first_quantities(finding) == {"norm before clipping"}
+
+
+def test_a_difference_under_an_unknown_setting_is_not_called_a_defect():
+    finding = check(BASE.with_config({"some_new_feature": True}, hooks=[doubled_gradients]))
+    assert finding.verdict == "inconclusive"
+    assert "some_new_feature" in finding.summary
