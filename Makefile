@@ -10,7 +10,7 @@ reports: $(READY)
 	$(BIN)/dsrepro report $(ONLY) --profile $(PROFILE) $(if $(DEVICE),--device $(DEVICE))
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Compiles DeepSpeed's own Adam kernels, which takes minutes.
 test-kernels: $(READY)

@@ -81,7 +81,8 @@ study = Study(1, text)
 display(study.finding(Finding(text, "agrees", text, cause=text, table=pd.DataFrame({text: [text]}))))
 print(text)
 figure = plots.lines(pd.DataFrame({"arm": text, "x": [1, 2], "y": [1, 2]}), "x", "y", text, text, text)
-study.conclude("cannot_test", text, next_action=text, figure=figure, table=pd.DataFrame({text: [text]}), limits=[text])
+table = pd.DataFrame({text: [text]})
+study.conclude("cannot_test", text, next_action=text, figure=figure, table=table, limits=[text])
 """
 
 

@@ -97,7 +97,7 @@ def test_a_workload_edited_in_a_cell_gives_the_new_result_in_the_same_kernel(tmp
         "from dsrepro import Run, train\nFACTOR = 1",
         helper.format(10),
         in_cell.format(1),
-        "run = Run(workload=constant, engine='pytorch', device='cpu', config={'train_batch_size': 4}, steps=1)",
+        "run = Run(workload=constant, engine='pytorch', device='cpu', config={'train_batch_size': 4})",
         *(show, show),
         *(in_cell.format(2), show),
         *(helper.format(20), show),

@@ -20,6 +20,7 @@ _HOMES = {
     "make_reports": "report.build",
     "measure_noise": "experiments",
     "new_notebook": "report.catalog",
+    "reported": "report.catalog",
     "time_steps": "experiments",
     "train": "experiments",
 }

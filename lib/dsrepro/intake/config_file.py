@@ -39,8 +39,7 @@ def parse_config(text: str) -> dict[str, Any]:
     if bare != bare.translate(_TYPOGRAPHY):
         text = text.translate(_TYPOGRAPHY)
         bare = _bare(text)
-    _check_brackets(bare)
-    config = _parse(text)
+    config = _parse(text, _open_brackets(bare))
     if not isinstance(config, dict):
         raise BadInput("a config is an object in braces, and this is not.")
     return config
@@ -60,7 +59,7 @@ def _bare(text: str) -> str:
     return _STRINGS_AND_COMMENTS.sub(lambda match: "\n" * match[0].count("\n"), text)
 
 
-def _check_brackets(bare: str) -> None:
+def _open_brackets(bare: str) -> int:
     depth = 0
     for number, line in enumerate(bare.split("\n"), 1):
         if line.strip(" \t,") in ("...", "\u2026"):
@@ -71,17 +70,18 @@ def _check_brackets(bare: str) -> None:
             depth += 1 if bracket in "[{(" else -1
             if depth > MAX_DEPTH:
                 raise BadInput(f"line {number} is nested deeper than the limit of {MAX_DEPTH}.")
-    if depth > 0:
-        raise BadInput(f"the config is cut off: {depth} bracket{'s' * (depth > 1)} never closed.")
+    return depth
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str, unclosed: int) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except ValueError:
         pass
     if (tree := _python_dict(text)) is not None:
         return _literal(tree, "the config")
+    if unclosed > 0:
+        raise BadInput(f"the config is cut off: {unclosed} bracket{'s' * (unclosed > 1)} never closed.")
     try:
         return hjson.loads(text, object_pairs_hook=_without_duplicates)
     except hjson.HjsonDecodeError as error:

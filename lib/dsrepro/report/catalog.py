@@ -52,6 +52,7 @@ def find_notebooks(names: list[str]) -> list[Path]:
 
 
 def reported(issue: int) -> dict[str, Any]:
+    """What the thread reported, from `data/NUMBER.json`."""
     for folder in _folders("data"):
         if (path := folder / f"{issue}.json").is_file():
             try:

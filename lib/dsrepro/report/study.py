@@ -5,7 +5,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
-from functools import cached_property
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -17,7 +16,7 @@ from dsrepro.analysis.timing import Timing
 from dsrepro.errors import BadInput, PlainError, unknown
 from dsrepro.finding import Finding, unfinished
 from dsrepro.record import Arms, Record, notes_of
-from dsrepro.report import catalog, pages, plots
+from dsrepro.report import pages, plots
 from dsrepro.report.chart import Chart, forget_colours
 from dsrepro.tables import cell
 
@@ -40,11 +39,6 @@ class Study:
         self._experiments: dict[str, Arms] = {}
         self._findings: dict[str, Finding] = {}
         forget_colours()
-
-    @cached_property
-    def reported(self) -> dict[str, Any]:
-        """What the thread reported, from `data/NUMBER.json`."""
-        return catalog.reported(self.issue)
 
     def experiment(self, title: str, outcome: Experiment) -> Experiment:
         """Lists these arms in the fairness tables, and gives them back."""
