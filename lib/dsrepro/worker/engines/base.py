@@ -94,11 +94,11 @@ class Engine(ABC):
         caught: dict[Tensor, Tensor] = {}
 
         def catch(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-            # DeepSpeedCPUAdam can be handed the unscaling to do itself.
-            divisor = kwargs.get("grad_scale") or 1.0
+            # DeepSpeedCPUAdam can be handed a factor for unscaling and clipping, to apply itself.
+            factor = kwargs.get("grad_scale", 1.0)
             for holder in (holder for group in optimizer.param_groups for holder in group["params"]):
                 if holder.grad is not None:
-                    caught[holder] = holder.grad.detach().float() / divisor
+                    caught[holder] = holder.grad.detach().float() * factor
 
         with self.optimizer.register_step_pre_hook(catch):
             outcome = self.train_step(batches)
