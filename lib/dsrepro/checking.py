@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.analysis.causes import explain
+from dsrepro.analysis.control import control_run, cross_checked, guarded, judge_control, needs_control
 from dsrepro.analysis.replay import judge
+from dsrepro.errors import BadInput
 from dsrepro.experiments import train
 from dsrepro.finding import Finding
 from dsrepro.intake.config_file import read_config
@@ -16,17 +18,29 @@ Subject = Run | Mapping[str, Any] | str | PathLike[str]
 MOST_STEPS = 24
 
 
-def check(subject: Subject, **fields: Any) -> Finding:
-    """Replays the first steps of a run, a config or a config file. `fields` replace the run's.
-
-    A config is run on 2 ranks with the `mlp` workload, unless `fields` say otherwise.
-    """
+def as_run(subject: Subject, **fields: Any) -> Run:
+    """A config is run on 2 ranks with the `mlp` workload, unless `fields` say otherwise."""
     if isinstance(subject, Run):
-        run = subject.but(**fields)
-    else:
-        config = subject if isinstance(subject, Mapping) else read_config(Path(subject))
-        ranks = fields.pop("ranks", 2)
-        run = Run(config=config, ranks=ranks).but(**fields)
+        return subject.but(**fields)
+    if not isinstance(subject, Mapping | str | PathLike):
+        raise BadInput(f"Give a Run, a config or a config file's path, not {type(subject).__name__}.")
+    config = subject if isinstance(subject, Mapping) else read_config(Path(subject))
+    # The batch keys are checked against these, so they cannot wait for `but`.
+    sizes = {"ranks": fields.pop("ranks", 2), "pipeline_stages": fields.pop("pipeline_stages", 1)}
+    return Run(config=config, **sizes).but(**fields)
+
+
+def check(subject: Subject, **fields: Any) -> Finding:
+    """Replays the first steps of a run, a config or a config file. `fields` replace the run's."""
+    run = as_run(subject, **fields)
     steps = run.replay or (run.steps if "steps" in fields else min(run.steps, MOST_STEPS))
-    record = train(run.but(steps=steps, replay=steps, epochs=None, eval_every=None))
-    return explain(judge(record), lambda runs: train(runs).all)
+    record = train(run.but(steps=steps, replay=steps, epochs=None, eval_every=None, count=False))
+    finding = judge(record)
+    if needs_control(run) and record.status != "cannot_test":
+        finding = guarded(finding, control(record.run))
+    return cross_checked(explain(finding, lambda runs: train(runs).all), train)
+
+
+def control(run: Run) -> Finding:
+    """`agrees` if the run's release and interpreter get the simplest training right on its ranks."""
+    return judge_control(train(control_run(run)))

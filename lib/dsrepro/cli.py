@@ -5,11 +5,14 @@ import signal
 import sys
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dsrepro.errors import BadInput, PlainError
+
+if TYPE_CHECKING:
+    from dsrepro.finding import Finding
 
 app = typer.Typer(
     help="Reproduce reported DeepSpeed training issues.",
@@ -33,6 +36,23 @@ class Profile(str, Enum):
 
 
 DEVICE_HELP = "auto uses the GPUs for a comparison if there are enough for all its arms."
+
+
+class JudgeName(str, Enum):
+    VERDICT = "verdict"
+    COUNT = "count"
+    TIME = "time"
+
+
+ConfigFile = Annotated[Path, typer.Argument(help="A DeepSpeed config: JSON, Hjson or a Python dict.")]
+Workload = Annotated[str, typer.Option(help="mlp, resnet, transformer, llama or FILE.py:FUNCTION.")]
+Stages = Annotated[int, typer.Option(help="Split the model over this many of the ranks.")]
+Python = Annotated[str | None, typer.Option(help="Another interpreter, with its own torch and packages.")]
+DeviceOption = Annotated[Device, typer.Option(help=DEVICE_HELP)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Repo = Annotated[Path | None, typer.Option(help="A DeepSpeed clone. The ends are then its commits or tags.")]
+JudgeOption = Annotated[JudgeName, typer.Option(help="check's verdict, operator calls, or time per step.")]
+Operators = Annotated[list[str] | None, typer.Option("--operator", help="Count only these, such as zero_.")]
 
 
 @app.command()
@@ -64,35 +84,87 @@ def report(
 
 @app.command()
 def check(
-    config: Annotated[Path, typer.Argument(help="A DeepSpeed config: JSON, Hjson or a Python dict.")],
+    config: ConfigFile,
+    release: Annotated[str | None, typer.Option(help="A version, a checkout, or FOLDER@COMMIT.")] = None,
+    python: Python = None,
     ranks: int = 2,
-    workload: Annotated[str, typer.Option(help="mlp, resnet, transformer or FILE.py:FUNCTION.")] = "mlp",
-    device: Annotated[Device, typer.Option(help=DEVICE_HELP)] = Device.auto,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    pipeline_stages: Stages = 1,
+    workload: Workload = "mlp",
+    device: DeviceOption = Device.auto,
+    as_json: AsJson = False,
 ) -> None:
     """Does DeepSpeed with this config train as plain PyTorch would with what the config says?"""
     from dsrepro import checking
-    from dsrepro.record import ON_CPU
 
-    finding = checking.check(config, ranks=ranks, workload=workload, device=device.value)
-    record = finding.records[0]
-    if as_json:
-        print(
-            json.dumps(
-                {"format": 1, **finding.to_dict(), "notes": finding.notes, "provenance": record.provenance}
-            )
-        )
-    else:
-        first = [note for note in finding.notes if note.startswith(ON_CPU)]
-        lines = [f"{note} Not confirmed on CUDA." for note in first]
-        lines.append(f"{finding.verdict}: {finding.summary}")
-        lines += [f"Cause: {finding.cause}"] if finding.cause else []
-        lines += ["", finding.table.to_string(index=False), ""] if finding.table is not None else []
-        lines += ["", record.traceback] if record.traceback and finding.verdict == "crashed" else []
-        lines += [f"Note: {note}" for note in finding.notes if note not in first]
-        lines += [", ".join(f"{name} {value}" for name, value in record.provenance.items())]
-        _say("\n".join(lines).rstrip())
+    fields = _fields(python, ranks, pipeline_stages, workload, device)
+    finding = checking.check(config, release=release, **fields)
+    _show(finding, as_json)
     raise typer.Exit(CHECK_EXIT_CODES[finding.verdict])
+
+
+@app.command()
+def bisect(
+    config: ConfigFile,
+    good: Annotated[str, typer.Option(help="May be the newer end, to find a fix.")],
+    bad: Annotated[str, typer.Option()],
+    repo: Repo = None,
+    judge: JudgeOption = JudgeName.VERDICT,
+    operator: Operators = None,
+    python: Python = None,
+    ranks: int = 2,
+    pipeline_stages: Stages = 1,
+    workload: Workload = "mlp",
+    device: DeviceOption = Device.auto,
+    as_json: AsJson = False,
+) -> None:
+    """Find two neighbouring releases or commits between which the answer changes."""
+    from dsrepro import searching
+
+    fields = _fields(python, ranks, pipeline_stages, workload, device)
+    found = searching.bisect(config, good, bad, judge=_judge(judge, operator), repo=repo, **fields)
+    _show(found, as_json)
+    raise typer.Exit(0 if found.verdict == "differs" else 3)
+
+
+@app.command()
+def sweep(
+    config: ConfigFile,
+    first: Annotated[str, typer.Option("--from")],
+    last: Annotated[str, typer.Option("--to")],
+    repo: Repo = None,
+    judge: JudgeOption = JudgeName.VERDICT,
+    operator: Operators = None,
+    python: Python = None,
+    ranks: int = 2,
+    pipeline_stages: Stages = 1,
+    workload: Workload = "mlp",
+    device: DeviceOption = Device.auto,
+    as_json: AsJson = False,
+) -> None:
+    """Show every change of the answer along a range of releases or commits."""
+    from dsrepro import searching
+
+    fields = _fields(python, ranks, pipeline_stages, workload, device)
+    releases = searching.releases_between(first, last, repo)
+    found = searching.sweep(config, releases, judge=_judge(judge, operator), **fields)
+    _show(found, as_json)
+    raise typer.Exit(3 if found.verdict == "cannot_test" else 0)
+
+
+@app.command()
+def releases(
+    first: Annotated[str | None, typer.Option("--from", help="Default: the oldest.")] = None,
+    last: Annotated[str | None, typer.Option("--to", help="Default: the newest.")] = None,
+    device: DeviceOption = Device.auto,
+) -> None:
+    """Install each release, run the control on it, and print a Markdown table."""
+    from dsrepro.launch.releases.index import published
+    from dsrepro.release_table import release_table
+    from dsrepro.report.summary import markdown_table
+    from dsrepro.searching import releases_between
+
+    table = release_table(releases_between(first or published()[0], last or published()[-1]), device.value)
+    _say(markdown_table({"columns": list(table.columns), "rows": table.astype(str).to_numpy().tolist()}))
 
 
 @app.command()
@@ -112,6 +184,33 @@ def doctor() -> None:
     for row in rows.itertuples():
         _say(f"{row.what:<13} {row.state:<8} {row.detail}")
     raise typer.Exit(int((rows["state"] == "missing").any()))
+
+
+def _fields(python: str | None, ranks: int, stages: int, workload: str, device: Device) -> dict[str, Any]:
+    return {
+        "python": python,
+        "ranks": ranks,
+        "pipeline_stages": stages,
+        "workload": workload,
+        "device": device.value,
+    }
+
+
+def _judge(name: JudgeName, operators: list[str] | None) -> Any:
+    from dsrepro.judges import calls_of
+
+    if operators and name != JudgeName.COUNT:
+        raise BadInput("--operator goes with --judge count.")
+    return calls_of(*operators) if operators else name.value
+
+
+def _show(finding: "Finding", as_json: bool) -> None:
+    from dsrepro.report import terminal
+
+    if as_json:
+        print(json.dumps(terminal.as_object(finding), allow_nan=False))
+    else:
+        _say(terminal.as_text(finding))
 
 
 def _say(text: str, err: bool = False) -> None:

@@ -13,6 +13,9 @@ from dsrepro.launch.timed import run_in_turns
 from dsrepro.record import Arms, Record
 from dsrepro.run import Run
 
+# One arm wins every one of this many launches by chance less than once in a hundred.
+FEWEST_LAUNCHES_APART = 8
+
 
 @overload
 def train(runs: Run) -> Record: ...
@@ -40,14 +43,23 @@ def train(runs: Run | Mapping[str, Run], seeds: Iterable[int] | None = None) -> 
 
 def measure_noise(record: Record, reruns: int = 4) -> Noise:
     """Reruns the reference for `record`'s run, on its device, with the rounding changed."""
-    reference = record.run.but(engine="pytorch", replay=0)
+    reference = record.run.but(engine="pytorch", replay=0, count=False)
     records = train({f"noise {number}": reference.but(noise=number) for number in range(reruns + 1)}).all
     return Noise(records[0], records[1:])
 
 
-def time_steps(arms: Mapping[str, Run], pairs: int | None = None, launches: int = 3) -> Timing:
-    """Times `pairs` steps of each arm, in turns. The default is 100 on one rank and 300 on more."""
+def time_steps(
+    arms: Mapping[str, Run], pairs: int | None = None, launches: int | None = None, together: bool = True
+) -> Timing:
+    """Times `pairs` steps of each arm, in turns. The default is 100 on one rank and 300 on more.
+
+    Arms that do not fit in memory `together` take turns by launch, which needs more launches.
+    """
     _check_arms(arms)
+    if launches is None:
+        launches = 3 if together else FEWEST_LAUNCHES_APART
+    if not together and launches < FEWEST_LAUNCHES_APART:
+        raise BadInput(f"Arms that are timed apart need {FEWEST_LAUNCHES_APART} launches or more.")
     if pairs is None:
         pairs = 100 if all(run.ranks == 1 for run in arms.values()) else 300
     if not 2 <= launches <= pairs:
@@ -56,9 +68,12 @@ def time_steps(arms: Mapping[str, Run], pairs: int | None = None, launches: int 
         )
     steps = WARM_UP + math.ceil(pairs / launches) + COOL_DOWN
     plans = plan(
-        [(arm, run.but(steps=steps, epochs=None, eval_every=None, replay=0)) for arm, run in arms.items()]
+        [
+            (arm, run.but(steps=steps, epochs=None, eval_every=None, replay=0, count=False))
+            for arm, run in arms.items()
+        ]
     )
-    by_launch = run_in_turns(plans, launches)
+    by_launch = run_in_turns(plans, launches, together)
     return Timing(Arms({arm: [records[index] for records in by_launch] for index, arm in enumerate(arms)}))
 
 

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+DEEPSPEED_ENGINES = ("deepspeed", "accelerate")
+
 
 @dataclass(frozen=True)
 class Code:
@@ -41,6 +43,8 @@ class Job:
 
     engine: str
     ranks: int
+    """How many ranks share the data. Each is a whole pipeline, if there are stages."""
+    pipeline_stages: int
     device: str
     config: dict[str, Any]
     recipe: Recipe
@@ -55,10 +59,15 @@ class Job:
     seed: int
     replay: int
     noise: int
+    count: bool
 
     @property
     def processes(self) -> int:
-        return 1 if self.engine == "pytorch" else self.ranks
+        return 1 if self.engine == "pytorch" else self.ranks * self.pipeline_stages
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.engine in DEEPSPEED_ENGINES
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import psutil
 
 from dsrepro.cache import cache_folder
 from dsrepro.errors import BadInput
-from dsrepro.launch import devices, environment
+from dsrepro.launch import devices, interpreter
 
 Row = tuple[str, str, str]
 _ASK_TORCH = (
@@ -34,8 +34,8 @@ def doctor() -> pd.DataFrame:
 
 def _packages() -> Iterator[Row]:
     yield "python", "ok", sys.version.split()[0]
-    for name in (*environment.VERSIONED, "papermill"):
-        version = environment.version(name)
+    for name in (*interpreter.VERSIONED, "papermill"):
+        version = interpreter.version(name)
         yield name, "ok" if version else "missing", version or f"Run `pip install {name}`."
 
 

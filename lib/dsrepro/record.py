@@ -20,6 +20,7 @@ from dsrepro.tables import pairs_html, table_html
 ON_CPU = "Ran on the CPU"
 PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
 STEP_COLUMNS = ["step", "epoch", "loss", "rank0_loss", "grad_norm", "lr", "skipped", *PHASES, "step_ms"]
+COUNT_COLUMNS = ["rank", "step", "phase", "operator", "collective", "dtype", "calls", "bytes"]
 EVALUATION_COLUMNS = ["step", "epoch", "split", "loss", "accuracy"]
 
 
@@ -35,6 +36,7 @@ class Record:
     from_store: bool = False
     job: Job | None = None
     raw: list[dict[str, Any]] = field(default_factory=list)
+    patches: dict[str, str] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:
@@ -87,6 +89,17 @@ class Record:
             for step, row in enumerate(result["steps"], 1)
         ]
         return pd.DataFrame(rows, columns=None if rows else ["rank", "step"]).set_index(["rank", "step"])
+
+    @cached_property
+    def counts(self) -> pd.DataFrame:
+        """For a run with `count=True`, calls and bytes by rank, step, phase, operator and data type."""
+        rows = [
+            [rank, step, *counted]
+            for rank, result in enumerate(self.raw)
+            for step, row in enumerate(result["steps"], 1)
+            for counted in row["counts"]
+        ]
+        return pd.DataFrame(rows, columns=COUNT_COLUMNS).astype({"collective": bool})
 
     def final(self, metric: str, split: str = "evaluation") -> float:
         """The last `loss` or `accuracy` on a split, or NaN if there is none."""
@@ -185,6 +198,15 @@ def notes_of(records: Iterable[Record]) -> list[str]:
     if any(note.startswith(f"{ON_CPU}, because") for note in notes):
         notes.pop(f"{ON_CPU}, as asked.", None)
     return sorted(notes, key=lambda note: not note.startswith(ON_CPU))
+
+
+def provenance_of(records: Iterable[Record]) -> dict[str, str]:
+    """Each fact, with every value that it had."""
+    seen: dict[str, dict[str, None]] = {}
+    for record in records:
+        for name, value in record.provenance.items():
+            seen.setdefault(name, {})[str(value)] = None
+    return {name: ", ".join(values) for name, values in seen.items()}
 
 
 def _notes_html(records: Iterable[Record]) -> str:

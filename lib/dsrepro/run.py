@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import json
+import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +14,13 @@ from typing import Any
 
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
 from dsrepro.errors import BadInput, unknown
+from dsrepro.release_name import normal_release, short_name
 
 ENGINES = ("pytorch", "ddp", "deepspeed", "accelerate")
 DEVICES = ("auto", "cpu", "cuda")
 MAX_RANKS = 256
-_SMALLEST = {"ranks": 1, "steps": 1, "epochs": 1, "eval_every": 1, "seed": 0, "replay": 0, "noise": 0}
+_SMALLEST = dict.fromkeys(("ranks", "pipeline_stages", "steps", "epochs", "eval_every"), 1)
+_SMALLEST |= dict.fromkeys(("seed", "replay", "noise"), 0)
 
 Function = str | Callable[..., Any]
 
@@ -51,7 +55,10 @@ class Run:
     workload: Function = "mlp"
     options: Mapping[str, Any] = field(default_factory=dict)
     engine: str = "deepspeed"
+    release: str | None = None
+    python: str | None = None
     ranks: int = 1
+    pipeline_stages: int = 1
     device: str = "auto"
     precision: str | None = None
     steps: int = 24
@@ -62,6 +69,7 @@ class Run:
     replay: int = 0
     reference_hooks: Sequence[Function] = ()
     noise: int = 0
+    count: bool = False
     time_limit: float = 1800
 
     def __post_init__(self) -> None:
@@ -72,9 +80,18 @@ class Run:
             if not isinstance(hooks, list | tuple):
                 raise BadInput(f"{name} takes a list of functions, such as {name}=[my_hook].")
             object.__setattr__(self, name, tuple(hooks))
+        if self.release is not None:
+            object.__setattr__(self, "release", normal_release(self.release))
+        if self.python is not None:
+            object.__setattr__(self, "python", _interpreter(self.python))
         self._check_choices()
         self._check_numbers()
-        read_recipe(self.full_config(), self.ranks)
+        read_recipe(self.full_config(), self.data_ranks)
+
+    @property
+    def data_ranks(self) -> int:
+        """How many ranks, or whole pipelines, share each batch."""
+        return self.ranks // self.pipeline_stages
 
     def but(self, **changes: Any) -> Run:
         """This run with some fields replaced."""
@@ -111,6 +128,10 @@ class Run:
             raise unknown("device", self.device, DEVICES)
         if self.precision not in (None, *PRECISIONS):
             raise unknown("precision", self.precision, PRECISIONS)
+        if type(self.count) is not bool:
+            raise BadInput(f"count is True or False, not {self.count!r}.")
+        if self.count and self.replay:
+            raise BadInput("Replay's own work would be counted, so use count and replay in separate runs.")
         if self.noise and self.engine != "pytorch":
             raise BadInput("Noise is measured on the reference: use engine='pytorch' with noise.")
 
@@ -123,6 +144,12 @@ class Run:
                 raise BadInput(f"{name} must be a whole number from {smallest} to 2**31, not {value!r}.")
         if self.ranks > MAX_RANKS:
             raise BadInput(f"ranks is {self.ranks}; the limit is {MAX_RANKS}.")
+        if self.ranks % self.pipeline_stages:
+            raise BadInput(
+                f"ranks is {self.ranks}, and must be a multiple of {self.pipeline_stages} pipeline stages."
+            )
+        if self.pipeline_stages > 1 and self.engine not in ("deepspeed", "pytorch"):
+            raise BadInput(f"The {self.engine} engine has no pipeline. Use engine='deepspeed'.")
         if type(self.time_limit) not in (int, float) or not 0 < self.time_limit < 1e9:
             raise BadInput(f"time_limit must be a positive number of seconds, not {self.time_limit!r}.")
 
@@ -136,7 +163,17 @@ class Run:
 
         values = {each.name: shown(getattr(self, each.name)) for each in dataclasses.fields(self)}
         values["options"] = {k: v.name if isinstance(v, Path) else v for k, v in self.options.items()}
+        values["release"] = self.release and short_name(self.release)
         return pairs_html({name: value for name, value in values.items() if value not in (None, "", {})})
+
+
+def _interpreter(python: Any) -> str:
+    """Not resolved: an environment's python is a link, and its place decides which packages it sees."""
+    if isinstance(python, str | os.PathLike):
+        given = os.path.expanduser(python)  # noqa: PTH111
+        if found := "\0" not in given and (shutil.which(given) or shutil.which(f"{given}/bin/python")):
+            return str(Path(found).absolute())
+    raise BadInput(f"python is {str(python)!r:.80}, which is not an interpreter or an environment's folder.")
 
 
 def _frozen(name: str, settings: Any) -> Frozen:

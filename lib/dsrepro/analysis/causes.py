@@ -54,7 +54,9 @@ def explain(finding: Finding, train: Callable[[dict[str, Run]], list[Record]]) -
             }
         )
         causes.append(_early_step(record, confirming))
-    return replace(finding, cause=" ".join(filter(None, causes)) or None, records=[record, *confirming])
+    return replace(
+        finding, cause=" ".join(filter(None, causes)) or None, records=[*finding.records, *confirming]
+    )
 
 
 def _early_step(record: Record, confirming: list[Record]) -> str | None:

@@ -3,15 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from packaging.version import Version
-
 from dsrepro.config import screen, sections
+from dsrepro.config.defaults import Defaults
 from dsrepro.config.sections import Config, Named, parse
 from dsrepro.errors import BadInput, unknown
 from dsrepro.job import Recipe
 
 PRECISIONS = ("fp32", "bf16", "fp16")
-CLIPS_BY_DEFAULT_FROM = Version("0.19.3")
 _SPELLINGS = {"float": "fp32", "float32": "fp32", "bfloat16": "bf16", "bfp16": "bf16"}
 _SPELLINGS |= {"half": "fp16", "float16": "fp16"}
 # Optimizer settings that pick a kernel, or restate a default, with the values that do so.
@@ -41,8 +39,22 @@ def with_precision(config: dict[str, Any], precision: str) -> dict[str, Any]:
     return changed
 
 
-def read_recipe(values: dict[str, Any], ranks: int, release: str = "0") -> tuple[Recipe, Remarks]:
-    """What `values` asks for on `ranks` ranks, with the defaults that `release` documents."""
+def with_torch_adam(config: dict[str, Any]) -> dict[str, Any] | None:
+    """The same optimizer from torch, if the config asks for DeepSpeed's Adam only by saying nothing."""
+    section = config.get("optimizer") or {}
+    given = section.get("params", {})
+    if section.get("type", "").lower() not in ("adam", "adamw") or "torch_adam" in given:
+        return None
+    kept = {key: value for key, value in given.items() if value not in _HARMLESS.get(key, [])}
+    params = kept | {"weight_decay": given.get("weight_decay") or 0.0, "torch_adam": True}
+    return config | {"optimizer": section | {"params": params}}
+
+
+def read_recipe(
+    values: dict[str, Any], ranks: int, defaults: Defaults | None = None
+) -> tuple[Recipe, Remarks]:
+    """What `values` asks for on `ranks` ranks, with one release's defaults."""
+    defaults = defaults or Defaults()
     if auto := list(screen.auto_keys(values)):
         raise BadInput(
             f'"auto" is filled in by Trainer or accelerate, not by DeepSpeed. Give the values that were '
@@ -59,12 +71,12 @@ def read_recipe(values: dict[str, Any], ranks: int, release: str = "0") -> tuple
         precision=precision,
         accumulation_precision=_dtype(config.data_types.grad_accum_dtype) or precision,
         communication_precision=_dtype(config.communication_data_type) or precision,
-        buffer_precision=_dtype(config.data_types.buffer_dtype),
-        clipping=_clipping(config, release, remarks),
+        buffer_precision=precision if defaults.casts_buffers else _dtype(config.data_types.buffer_dtype),
+        clipping=_clipping(config, defaults, remarks),
         optimizer=optimizer,
         optimizer_settings=optimizer_settings,
         scheduler=config.scheduler.type if config.scheduler else None,
-        scheduler_settings=_scheduler(config.scheduler, remarks) if config.scheduler else {},
+        scheduler_settings=_scheduler(config.scheduler, defaults, remarks) if config.scheduler else {},
         loss_scaling=_declared(config.fp16) if precision == "fp16" else {},
     )
     return recipe, remarks
@@ -117,16 +129,15 @@ def _dtype(spelling: str | None) -> str | None:
     return _SPELLINGS.get(name, name)
 
 
-def _clipping(config: Config, release: str, remarks: Remarks) -> float:
+def _clipping(config: Config, defaults: Defaults, remarks: Remarks) -> float:
     if config.gradient_clipping is not None:
         return config.gradient_clipping
-    if Version(release).release < CLIPS_BY_DEFAULT_FROM.release:
-        return 0.0
-    remarks.notes.append(
-        f"gradient_clipping is omitted, which means 1.0 from DeepSpeed {CLIPS_BY_DEFAULT_FROM}. "
-        "The reference clips too."
-    )
-    return 1.0
+    if defaults.clipping:
+        remarks.notes.append(
+            f"gradient_clipping is omitted, which means {defaults.clipping} from DeepSpeed 0.19.3. "
+            "The reference clips too."
+        )
+    return defaults.clipping
 
 
 def _optimizer(section: Named | None, remarks: Remarks) -> tuple[str, dict[str, Any]]:
@@ -134,15 +145,15 @@ def _optimizer(section: Named | None, remarks: Remarks) -> tuple[str, dict[str, 
         remarks.notes.append("The config has no optimizer, so every engine is given torch's default AdamW.")
         return "AdamW", {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01}
     kind = section.type.lower()
-    if kind not in ("adam", "adamw", "sgd"):
+    if kind not in sections.OPTIMIZERS:
         remarks.unmirrored.append(f"optimizer {section.type}")
         return section.type, {}
-    given = parse(sections.Sgd if kind == "sgd" else sections.Adam, section.params, "optimizer.params.")
+    given = parse(sections.OPTIMIZERS[kind], section.params, "optimizer.params.")
     for key, value in (given.model_extra or {}).items():
         if value not in _HARMLESS.get(key, []):
             remarks.unmirrored.append(f"optimizer.params.{key}")
     if not isinstance(given, sections.Adam):
-        return "SGD", _declared(given)
+        return "SGD" if kind == "sgd" else "Lamb", _declared(given)
     name = "AdamW" if kind == "adamw" or given.adam_w_mode else "Adam"
     decay = given.weight_decay
     if decay is None and name == "AdamW" and given.torch_adam:
@@ -153,7 +164,7 @@ def _optimizer(section: Named | None, remarks: Remarks) -> tuple[str, dict[str, 
     return name, {"lr": given.lr, "betas": given.betas, "eps": given.eps, "weight_decay": decay or 0.0}
 
 
-def _scheduler(section: Named, remarks: Remarks) -> dict[str, Any]:
+def _scheduler(section: Named, defaults: Defaults, remarks: Remarks) -> dict[str, Any]:
     if section.type not in sections.SCHEDULERS:
         remarks.unmirrored.append(f"scheduler {section.type}")
         return {}
@@ -161,7 +172,10 @@ def _scheduler(section: Named, remarks: Remarks) -> dict[str, Any]:
     for key, value in (given.model_extra or {}).items():
         if value and (key, value) != ("last_batch_iteration", -1):
             remarks.unmirrored.append(f"scheduler.params.{key}")
-    return _declared(given)
+    settings = _declared(given)
+    if settings.get("warmup_max_lr", 0) is None:
+        settings["warmup_max_lr"] = defaults.warmup_max_lr
+    return settings
 
 
 def _declared(section: sections.Section) -> dict[str, Any]:

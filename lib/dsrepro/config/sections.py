@@ -59,13 +59,23 @@ class Config(Section):
     data_types: DataTypes = DataTypes()
 
 
-class Adam(Section):
+class Moments(Section):
     lr: Amount = 1e-3
     betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     eps: Amount = 1e-8
+
+
+class Adam(Moments):
     weight_decay: Amount | None = None
     adam_w_mode: bool = True
     torch_adam: bool = False
+
+
+class Lamb(Moments):
+    weight_decay: Amount = 0
+    bias_correction: bool = True
+    min_coeff: Amount = 0.01
+    max_coeff: Amount = 10
 
 
 class Sgd(Section):
@@ -105,6 +115,7 @@ class LRRangeTest(Section):
     lr_range_test_staircase: bool = False
 
 
+OPTIMIZERS: dict[str, type[Section]] = {"adam": Adam, "adamw": Adam, "lamb": Lamb, "sgd": Sgd}
 SCHEDULERS: dict[str, type[Section]] = {
     kind.__name__: kind for kind in (WarmupLR, WarmupDecayLR, WarmupCosineLR, LRRangeTest)
 }

@@ -1,6 +1,5 @@
 """Starts one job's ranks with torch's elastic agent, which is torchrun's engine."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -10,24 +9,26 @@ from typing import Any
 
 import torch
 from torch.distributed import HashStore
+from torch.distributed.elastic import multiprocessing, rendezvous
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
 from dsrepro.job import read_order
+from dsrepro.launch.release_server import end_with_parent
 from dsrepro.worker.main import run_rank
 
-_PR_SET_PDEATHSIG = 1
 _LOOPBACK = "127.0.0.1"
+# The ranks meet through a file, so this port is never opened.
+_PORT = 29500
 
 
-class OneMachine(RendezvousHandler):
+class OneMachine(rendezvous.RendezvousHandler):
     """With one agent there is nobody to meet. torch's own handlers listen on every interface."""
 
-    def next_rendezvous(self) -> RendezvousInfo:
-        # The ranks meet through a file, so this port is never opened.
-        return RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo(_LOOPBACK, 29500))
+    def next_rendezvous(self) -> Any:
+        if not hasattr(rendezvous, "RendezvousInfo"):  # Before torch 2.4.
+            return HashStore(), 0, 1
+        return rendezvous.RendezvousInfo(HashStore(), 0, 1, rendezvous.RendezvousStoreInfo(_LOOPBACK, _PORT))
 
     def get_backend(self) -> str:
         return "one-machine"
@@ -50,7 +51,7 @@ class OneMachine(RendezvousHandler):
 
 def run_agent(folder: Path) -> None:
     os.setsid()
-    _die_with_parent()
+    end_with_parent(signal.SIGKILL)
     with (folder / "log").open("w") as log, Path(os.devnull).open() as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(log.fileno(), 1)
@@ -68,10 +69,14 @@ def run_agent(folder: Path) -> None:
         rdzv_handler=OneMachine(),
         max_restarts=0,
         monitor_interval=0.1,
-        local_addr=_LOOPBACK,
+        master_addr=_LOOPBACK,
+        master_port=_PORT,
     )
     start_method = "fork" if safe_to_fork() else "spawn"
-    result: Any = LocalElasticAgent(spec, DefaultLogsSpecs(str(folder / "elastic")), start_method).run()
+    logs: dict[str, Any] = {"log_dir": str(folder / "elastic")}
+    if hasattr(multiprocessing, "DefaultLogsSpecs"):  # From torch 2.3.
+        logs = {"logs_specs": multiprocessing.DefaultLogsSpecs(**logs)}
+    result: Any = LocalElasticAgent(spec, start_method=start_method, **logs).run()
     for rank, failure in result.failures.items():
         if failure.exitcode < 0:
             (folder / "killed").write_text(f"Rank {rank} was killed by {failure.signal_name()}.")
@@ -90,12 +95,7 @@ def safe_to_fork() -> bool:
 
 
 def _rank(folder: str) -> None:
-    _die_with_parent()
+    end_with_parent(signal.SIGKILL)
     # The agent's handlers were inherited, and would turn being stopped into an error of this rank's.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     run_rank(folder)
-
-
-def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

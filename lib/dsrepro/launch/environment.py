@@ -1,20 +1,17 @@
 """The software and hardware that ranks run on."""
 
 import os
-import platform
 import sys
 from dataclasses import dataclass
-from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
 from dsrepro import digests
 from dsrepro.cache import cache_folder
 from dsrepro.errors import BadInput
-from dsrepro.launch import devices
+from dsrepro.launch import devices, interpreter
 
 PACKAGE = Path(__file__).parents[1]
-VERSIONED = ("torch", "deepspeed", "accelerate", "torchvision", "transformers", "numpy", "scikit-learn")
 # Variables that can change which kernels run, or how they round.
 _NUMERIC = ("ATEN_", "CUBLAS", "CUDNN_", "DNNL_", "DS_", "MKL_", "NCCL_", "NVIDIA_TF32", "ONEDNN_", "TORCH_")
 # A shell left over from another launcher must not reconfigure the ranks.
@@ -25,48 +22,57 @@ _SOURCES = (".py", ".cpp", ".cu", ".h")
 @dataclass(frozen=True)
 class Environment:
     device: str
-    release: str
+    interpreter: dict[str, Any]
+    release: Path | None
+    """A folder to put first on the import path, or None for the interpreter's own DeepSpeed."""
     identity: dict[str, Any]
     """All of it that can change a result."""
     variables: dict[str, str]
 
+    @property
+    def deepspeed(self) -> Path | None:
+        own = self.interpreter["deepspeed"]
+        return self.release / "deepspeed" if self.release else Path(own) if own else None
 
-def version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    @property
+    def is_own_python(self) -> bool:
+        return self.interpreter["executable"] == sys.executable
 
 
-def current(device: str) -> Environment:
-    release, spec = version("deepspeed"), util.find_spec("deepspeed")
-    if not (release and spec and spec.origin):
+def find(device: str, python: str | None = None, release: Path | None = None) -> Environment:
+    facts = interpreter.describe(python)
+    if not (release or facts["deepspeed"] or python):
         raise BadInput("DeepSpeed is not installed in this Python. Run `pip install deepspeed`.")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(_FOREIGN)}
     builds_on = {
-        "python": platform.python_version(),
-        "versions": {package: version(package) for package in VERSIONED},
+        "python": facts["python"],
+        "interpreter": python,
+        "versions": facts["versions"],
         "device": device,
         "processor": devices.processor(),
         "gpus": sorted({gpu.name for gpu in devices.gpus()}) if device == "cuda" else [],
     }
+    package = release / "deepspeed" if release else facts["deepspeed"]
     identity = builds_on | {
         # By content, since a maintainer edits an installed DeepSpeed without changing its version.
-        "deepspeed": digests.of_path(Path(spec.origin).parent, _SOURCES),
+        "deepspeed": package and digests.of_path(Path(package), _SOURCES),
         "worker": [digests.of_path(PACKAGE / part, _SOURCES) for part in ("worker", "job.py", "workload.py")],
         "variables": {key: value for key, value in inherited.items() if key.startswith(_NUMERIC)},
     }
-    kernels = cache_folder("kernels") / f"{release}-{device}-{digests.of_value(builds_on)[:12]}"
-    return Environment(device, release, identity, _variables(inherited, device, kernels))
+    name = release.name if release else "installed"
+    kernels = cache_folder("kernels") / f"{name}-{device}-{digests.of_value(builds_on)[:12]}"
+    return Environment(
+        device, facts, release, identity, _variables(inherited, device, facts["executable"], kernels)
+    )
 
 
-def _variables(inherited: dict[str, str], device: str, kernels: Path) -> dict[str, str]:
+def _variables(inherited: dict[str, str], device: str, python: str, kernels: Path) -> dict[str, str]:
+    programs = [str(Path(python).parent), str(Path(sys.executable).parent), inherited.get("PATH", os.defpath)]
     defaults = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_SOCKET_IFNAME": "lo"}
     fixed = {
-        "DS_ACCELERATOR": device,
         "TORCH_EXTENSIONS_DIR": str(kernels),
         # ninja is beside the interpreter, whose environment need not be activated.
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{inherited.get('PATH', os.defpath)}",
+        "PATH": os.pathsep.join(programs),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
@@ -77,4 +83,6 @@ def _variables(inherited: dict[str, str], device: str, kernels: Path) -> dict[st
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
     }
-    return defaults | inherited | fixed | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    # CUDA is left for DeepSpeed to detect: naming it sends 0.12.4 and 0.12.5 into endless recursion.
+    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    return defaults | inherited | fixed | (on_cpu if device == "cpu" else {})

@@ -29,6 +29,7 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
     """Names the rank that failed first: the others fail only because it has gone."""
     errors = [json.loads(path.read_text()) for path in folder.glob("error*.json")]
     log = folder / "log"
+    patches = {}
     status, details = "crashed", log.read_text(errors="replace")[-4000:] if log.exists() else ""
     if (folder / "killed").exists():
         message = (folder / "killed").read_text()
@@ -38,7 +39,7 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
         first = min(errors, key=lambda error: error["time"])
         if first["status"] == "bad_input":
             raise BadInput(first["message"])
-        status, details = first["status"], first["details"]
+        status, details, patches = first["status"], first["details"], first["patches"]
         message = f"Rank {first['rank']}: {first['message']}" if status == "crashed" else first["message"]
     elif timed_out:
         message = (
@@ -48,4 +49,4 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
         message = "The ranks ended without a result or an error."
     message = " ".join(scrub(message).split())
     shortened = message if len(message) <= MESSAGE_LIMIT else message[:MESSAGE_LIMIT] + "..."
-    return plan.record(status, error=shortened, traceback=scrub(details))
+    return plan.record(status, error=shortened, traceback=scrub(details), patches=patches)

@@ -4,18 +4,26 @@ import ast
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from dsrepro.config import screen
-from dsrepro.config.recipe import read_recipe
+from dsrepro.config.defaults import read_defaults
+from dsrepro.config.recipe import read_recipe, with_torch_adam
 from dsrepro.errors import BadInput, unknown
-from dsrepro.job import Code, Job, Placement
+from dsrepro.job import DEEPSPEED_ENGINES, Code, Job, Placement
 from dsrepro.launch import devices, environment
 from dsrepro.launch.environment import Environment
+from dsrepro.launch.releases.install import install_all
 from dsrepro.record import Record
 from dsrepro.run import Run
 from dsrepro.source import find_code
+
+TORCH_ADAM = (
+    "On a CPU, a named release runs torch's Adam with the same settings in place of its own kernel, which "
+    'takes minutes to compile for each release. "torch_adam": false keeps the kernel.'
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +37,16 @@ class Plan:
     """Why the run cannot be tested here, if it cannot."""
 
     def placement(self, **more: Any) -> Placement:
-        import_path = [str(Path(entry).absolute()) for entry in sys.path]
+        folders = [Path(entry).absolute() for entry in sys.path]
+        if not self.environment.is_own_python:
+            folders = [Path.cwd()]
+        import_path = list(map(str, folders))
         return replace(Placement(str(Path.cwd()), import_path, self.run.time_limit), **more)
 
     def record(self, status: str, **more: Any) -> Record:
-        patches = more["raw"][0]["notes"] if more.get("raw") else []
+        if more.get("raw"):
+            more["patches"] = more["raw"][0]["patches"]
+        patches = [f"Patch {name}: {effect}" for name, effect in more.get("patches", {}).items()]
         return Record(self.run, status, job=self.job, notes=[*self.notes, *patches], **more)
 
 
@@ -47,13 +60,30 @@ def plan(runs: Sequence[tuple[str, Run]]) -> list[Plan]:
     needed = max(1 if run.engine == "pytorch" else run.ranks for _, run in runs)
     available = 0 if wanted == {"cpu"} else len(devices.gpus())
     choice = devices.choose(wanted.pop() if wanted else "auto", needed, available)
-    where = environment.current(choice.device)
-    return [_plan_one(label, run.but(device=choice.device), where, choice) for label, run in runs]
+    folders = install_all(run.release for _, run in runs if run.release and not choice.refusal)
+    find = cache(environment.find)
+    plans = []
+    for label, run in runs:
+        folder = folders.get(run.release or "")
+        trouble = str(folder) if isinstance(folder, Exception) else None
+        named = find(choice.device, run.python, folder if isinstance(folder, Path) else None)
+        one = _plan_one(label, run.but(device=choice.device), named, choice)
+        # Plain PyTorch takes only its defaults from a release, so its runs serve for other releases too.
+        where = named if one.job.uses_deepspeed else find(choice.device, run.python, None)
+        plans.append(replace(one, environment=where, refusal=trouble or one.refusal))
+    return plans
 
 
 def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) -> Plan:
-    config = run.full_config()
-    recipe, remarks = read_recipe(config, run.ranks, where.release)
+    config, uses_deepspeed = run.full_config(), run.engine in DEEPSPEED_ENGINES
+    if uses_deepspeed and not (where.deepspeed or run.release):
+        raise BadInput(f"{run.python} has no DeepSpeed. Install it there, or name a release as well.")
+    recipe, remarks = read_recipe(
+        config, run.data_ranks, read_defaults(where.deepspeed) if where.deepspeed else None
+    )
+    if uses_deepspeed and run.release and run.device == "cpu" and (substituted := with_torch_adam(config)):
+        config = substituted
+        remarks.notes.append(TORCH_ADAM)
     files = {name: value.absolute() for name, value in run.options.items() if isinstance(value, Path)}
     for name, path in files.items():
         if not path.exists():
@@ -62,11 +92,12 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
     _check_options(workload, list(run.options))
     job = Job(
         engine=run.engine,
-        ranks=run.ranks,
+        ranks=run.data_ranks,
+        pipeline_stages=run.pipeline_stages,
         device=run.device,
         # The other engines follow the recipe alone, so one reference serves every ZeRO stage.
         config={key: value for key, value in config.items() if key not in screen.DROPPED}
-        if run.engine in ("deepspeed", "accelerate")
+        if uses_deepspeed
         else {},
         recipe=recipe,
         workload=workload,
@@ -80,6 +111,7 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
         seed=run.seed,
         replay=run.replay,
         noise=run.noise,
+        count=run.count,
     )
     refusal = choice.refusal
     if remarks.unmirrored and (run.replay or not job.config):

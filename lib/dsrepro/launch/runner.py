@@ -22,7 +22,7 @@ class _Started:
 
 
 def run_all(plans: list[Plan]) -> list[Record]:
-    keys = [store.key_of([plan.job], plan.environment) for plan in plans]
+    keys = [store.key_of([plan]) for plan in plans]
     stored = {key: store.load(key) for key in keys}
     missing = {key: plan for key, plan in zip(keys, plans, strict=True) if not (plan.refusal or stored[key])}
     fresh = _run(missing) if missing else {}
@@ -34,7 +34,8 @@ def run_all(plans: list[Plan]) -> list[Record]:
             records.append(plan.record("finished", raw=results[0], from_store=True))
         else:
             made = fresh[key]
-            records.append(plan.record(made.status, raw=made.raw, error=made.error, traceback=made.traceback))
+            failure = {"error": made.error, "traceback": made.traceback, "patches": made.patches}
+            records.append(plan.record(made.status, raw=made.raw, **failure))
     return records
 
 
@@ -46,7 +47,6 @@ def _run(plans: dict[str, Plan]) -> dict[str, Record]:
     waiting = sorted(plans, key=lambda key: plans[key].job.processes)
     running: dict[Path, _Started] = {}
     records: dict[str, Record] = {}
-    link = server_link.link_to(next(iter(plans.values())).environment)
     try:
         with Progress(len(plans)) as progress:
             while waiting or running:
@@ -54,10 +54,9 @@ def _run(plans: dict[str, Plan]) -> dict[str, Record]:
                     key, slots, free = waiting.pop(0), free[:needed], free[needed:]
                     plan = plans[key]
                     placement = plan.placement(gpus=slots if on_cuda else [])
-                    running[link.submit(plan.job, placement, plan.environment)] = _Started(
-                        key, slots, time.time()
-                    )
-                for answer in link.ended(timeout=0.25):
+                    folder = server_link.submit(plan.job, placement, plan.environment)
+                    running[folder] = _Started(key, slots, time.time())
+                for answer in server_link.ended(list(running), timeout=0.25):
                     started = running.pop(Path(answer["folder"]))
                     plan = plans[started.key]
                     free += started.slots
@@ -65,7 +64,7 @@ def _run(plans: dict[str, Plan]) -> dict[str, Record]:
                         plan, Path(answer["folder"]), answer["timed_out"]
                     )
                     if record.finished:
-                        store.save(started.key, [plan.job], [record.raw], started.at)
+                        store.save(started.key, [plan], [record.raw], started.at)
                     progress.finish(plan.label)
                 progress.show(
                     [plans[each.key].label for each in running.values()], sum(map(_fraction, running))

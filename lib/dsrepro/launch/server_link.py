@@ -1,25 +1,21 @@
-"""The caller's end of a fork server. There is one server for each environment."""
+"""The caller's end of the fork servers. There is one for each interpreter and device."""
 
-import ast
 import atexit
 import json
 import os
 import select
 import shutil
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dsrepro import digests
-from dsrepro.cache import cache_folder
+from dsrepro.cache import cache_folder, cache_root
 from dsrepro.job import Job, Placement, write_order
-from dsrepro.launch.environment import Environment
-
-# Slow to import, and safe to import before a fork. A user's own modules are loaded after it.
-_PRELOADABLE = ("safetensors", "sklearn", "torchvision", "transformers")
+from dsrepro.launch import preloads
+from dsrepro.launch.environment import PACKAGE, Environment
 
 
 class ServerLink:
@@ -27,12 +23,18 @@ class ServerLink:
         self.scratch = Path(tempfile.mkdtemp(dir=cache_folder("scratch")))
         self._unread = b""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        variables = environment.variables
+        if not environment.is_own_python:
+            # That Python must see dsrepro, and none of the packages that are installed beside it.
+            (self.scratch / "dsrepro").symlink_to(PACKAGE)
+            paths = filter(None, [str(self.scratch), variables.get("PYTHONPATH")])
+            variables = variables | {"PYTHONPATH": os.pathsep.join(paths)}
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "dsrepro.launch.fork_server", str(self.scratch)],
+            [environment.interpreter["executable"], "-m", "dsrepro.launch.fork_server", str(self.scratch)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=environment.variables,
+            env=variables,
             cwd=self.scratch,
             start_new_session=True,
         )
@@ -46,21 +48,24 @@ class ServerLink:
         write_order(folder, job, placement)
         request = {
             "folder": str(folder),
-            "preload": preload_for(job),
+            "release": environment.release and str(environment.release),
+            "branch": digests.of_value([str(environment.release), environment.identity["deepspeed"]]),
+            "shared_preload": preloads.shared(job),
+            "preload": preloads.of_release(job),
             "time_limit": placement.time_limit,
-            "variables": environment.variables,
+            "variables": {key: value for key, value in environment.variables.items() if key != "PYTHONPATH"},
         }
         assert self._process.stdin
         self._process.stdin.write(json.dumps(request).encode() + b"\n")
         self._process.stdin.flush()
         return folder
 
-    def ended(self, timeout: float) -> list[dict[str, Any]]:
-        """Waits up to `timeout` seconds, and gives an answer for each job that has ended."""
+    def fileno(self) -> int:
         assert self._process.stdout
-        if not select.select([self._process.stdout], [], [], timeout)[0]:
-            return []
-        if not (received := os.read(self._process.stdout.fileno(), 1 << 16)):
+        return self._process.stdout.fileno()
+
+    def read_answers(self) -> list[dict[str, Any]]:
+        if not (received := os.read(self.fileno(), 1 << 16)):
             self._log.seek(0)
             said = self._log.read()[-2000:].decode(errors="replace")
             raise RuntimeError(f"The process that starts ranks has died.\n{said}")
@@ -82,46 +87,33 @@ class ServerLink:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-_links: dict[str, tuple[str, ServerLink]] = {}
+_links: dict[tuple[str, str], tuple[str, ServerLink]] = {}
 
 
-def link_to(environment: Environment) -> ServerLink:
-    """A server keeps the code that it started with, so it is replaced when that changes."""
-    state = digests.of_value([environment.identity, environment.variables["TORCH_EXTENSIONS_DIR"]])
-    known_state, link = _links.get(environment.device, (None, None))
+def submit(job: Job, placement: Placement, environment: Environment) -> Path:
+    """Starts a job, and gives the folder that its results will be in."""
+    # A server keeps the code that it started with, so it is replaced when that changes.
+    state = digests.of_value([environment.identity | {"deepspeed": None}, str(cache_root())])
+    place = (environment.interpreter["executable"], environment.device)
+    known_state, link = _links.get(place, (None, None))
     if link is None or known_state != state or not link.alive:
         if link:
             link.close()
         link = ServerLink(environment)
-        _links[environment.device] = (state, link)
-    return link
+        _links[place] = (state, link)
+    return link.submit(job, placement, environment)
+
+
+def ended(folders: list[Path], timeout: float) -> list[dict[str, Any]]:
+    """Waits up to `timeout` seconds, and gives an answer for each of these jobs that has ended."""
+    scratches = {folder.parent for folder in folders}
+    links = [link for _, link in _links.values() if link.scratch in scratches]
+    if len(links) < len(scratches):
+        raise RuntimeError("The process that starts ranks has died.")
+    return [answer for link in select.select(links, [], [], timeout)[0] for answer in link.read_answers()]
 
 
 @atexit.register
 def close_all() -> None:
     while _links:
         _links.popitem()[1][1].close()
-
-
-def preload_for(job: Job) -> list[str]:
-    # Optimizers import torch's tracer, and `deepspeed.initialize` imports its whole compiler.
-    statements = ["import torch._dynamo"]
-    uses_deepspeed = job.engine in ("deepspeed", "accelerate")
-    if uses_deepspeed:
-        statements.append("import torch._inductor.compile_fx")
-    if job.device == "cuda":
-        return statements  # Some releases start CUDA in `import deepspeed`, and transformers imports that.
-    if uses_deepspeed:
-        statements.append(f"import dsrepro.worker.engines.{job.engine}")
-        statements.append("import deepspeed.runtime.zero.muon.muon_optimizer")
-    if job.engine == "accelerate":
-        statements.append("import transformers.integrations.deepspeed")
-    for code in [job.workload, *job.hooks]:
-        for node in ast.parse(code.source).body:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                modules = (
-                    [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
-                )
-                if all(module.split(".")[0] in _PRELOADABLE for module in modules):
-                    statements.append(ast.unparse(node))
-    return statements

@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from dsrepro.cache import cache_folder
 from dsrepro.job import TurnTaking
 from dsrepro.launch import devices, outcome, server_link, store
 from dsrepro.launch.planning import Plan
@@ -14,12 +15,14 @@ from dsrepro.launch.progress import Progress
 from dsrepro.record import Record
 
 
-def run_in_turns(plans: list[Plan], launches: int) -> list[list[Record]]:
-    """For each launch, a record of each arm. All the plans have the same number of steps."""
+def run_in_turns(plans: list[Plan], launches: int, together: bool) -> list[list[Record]]:
+    """For each launch, a record of each arm. All the plans have the same number of steps.
+
+    Arms that are not alive `together` take turns by launch.
+    """
     if refusal := next((plan.refusal for plan in plans if plan.refusal), None):
         return [[plan.record("cannot_test", error=refusal) for plan in plans]]
-    jobs = [plan.job for plan in plans]
-    key = store.key_of(jobs, plans[0].environment, launches=launches, cores=devices.cores())
+    key = store.key_of(plans, launches=launches, together=together, cores=devices.cores())
     if stored := store.load(key):
         results = iter(stored)
         return [
@@ -31,20 +34,25 @@ def run_in_turns(plans: list[Plan], launches: int) -> list[list[Record]]:
         for launch in range(launches):
             label = f"timing {', '.join(plan.label for plan in plans)}"
             progress.show([label], 0)
-            done.append(_launch(plans, random.Random(launch)))
+            done.append((_launch if together else _launch_apart)(plans, random.Random(launch)))
             if not all(record.finished for record in done[-1]):
                 return done[-1:]
             progress.finish(label)
-    store.save(key, jobs, [record.raw for records in done for record in records], started)
+    store.save(key, plans, [record.raw for records in done for record in records], started)
     return done
 
 
+def _launch_apart(plans: list[Plan], shuffler: random.Random) -> list[Record]:
+    arms = range(len(plans))
+    records = {arm: _launch([plans[arm]], shuffler)[0] for arm in shuffler.sample(arms, len(plans))}
+    return [records[arm] for arm in arms]
+
+
 def _launch(plans: list[Plan], shuffler: random.Random) -> list[Record]:
-    link = server_link.link_to(plans[0].environment)
     processes = [plan.job.processes for plan in plans]
     arms = range(len(plans))
     order = [arm for _ in range(plans[0].job.steps) for arm in shuffler.sample(arms, len(plans))]
-    pipes = Path(tempfile.mkdtemp(dir=link.scratch))
+    pipes = Path(tempfile.mkdtemp(dir=cache_folder("scratch")))
     gpus = [gpu.id for gpu in devices.gpus()] if plans[0].job.device == "cuda" else []
     records: dict[int, Record] = {}
     try:
@@ -55,9 +63,9 @@ def _launch(plans: list[Plan], shuffler: random.Random) -> list[Record]:
         for arm, plan in enumerate(plans):
             turns = TurnTaking(str(pipes), arm, order, processes)
             placement = plan.placement(gpus=gpus[: processes[arm]], turns=turns)
-            folders[link.submit(plan.job, placement, plan.environment)] = arm
+            folders[server_link.submit(plan.job, placement, plan.environment)] = arm
         while len(records) < len(plans) and all(record.finished for record in records.values()):
-            for answer in link.ended(timeout=60):
+            for answer in server_link.ended(list(folders), timeout=60):
                 arm = folders[Path(answer["folder"])]
                 records[arm] = outcome.collect(plans[arm], Path(answer["folder"]), answer["timed_out"])
     finally:

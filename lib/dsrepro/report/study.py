@@ -15,7 +15,7 @@ from dsrepro.analysis.fairness import fairness
 from dsrepro.analysis.timing import Timing
 from dsrepro.errors import BadInput, PlainError, unknown
 from dsrepro.finding import Finding, unfinished
-from dsrepro.record import Arms, Record, notes_of
+from dsrepro.record import Arms, Record, notes_of, provenance_of
 from dsrepro.report import pages, plots
 from dsrepro.report.chart import Chart, forget_colours
 from dsrepro.tables import cell
@@ -133,13 +133,9 @@ def _fairness(title: str, arms: Arms) -> dict[str, Any]:
 
 
 def _provenance(records: list[Record], devices: list[str]) -> dict[str, Any]:
-    seen: dict[str, dict[str, None]] = {}
-    for record in records:
-        for name, value in record.provenance.items():
-            seen.setdefault(name, {})[str(value)] = None
     return {
         "dsrepro": dsrepro.__version__,
-        **{name: ", ".join(values) for name, values in seen.items()},
+        **provenance_of(records),
         "device": " and ".join(devices) or "none",
         "date": datetime.now(timezone.utc).date().isoformat(),
     }

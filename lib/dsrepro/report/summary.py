@@ -34,7 +34,7 @@ def markdown(result: dict[str, Any]) -> str:
         f"*{text(result['scope'])}*",
         f"**Next:** {prose(result['next_action'])}",
         f"![{text(result['caption'])}](summary.png)",
-        _table(result["table"]),
+        markdown_table(result["table"]),
         "### Findings",
         "\n".join(map(_finding, result["findings"])),
         "### Limits",
@@ -53,7 +53,7 @@ def _finding(finding: dict[str, Any]) -> str:
     return f"- {text(finding['question'])} **{verdict}.** {text(finding['summary'])}{cause}"
 
 
-def _table(table: dict[str, Any]) -> str:
+def markdown_table(table: dict[str, Any]) -> str:
     rows = [
         [*map(text, table["columns"])],
         ["---"] * len(table["columns"]),

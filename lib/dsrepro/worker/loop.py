@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from dsrepro.job import Job, Placement
+from dsrepro.worker.counts import Counter
 from dsrepro.worker.evaluation import evaluate
 from dsrepro.worker.provenance import peak_memory
 from dsrepro.worker.replay import Replay
@@ -29,6 +30,7 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path) ->
     training.start(job.hooks)
     settings = training.engine.settings()
     turns = Turns(placement.turns, training.rank, device) if placement.turns else None
+    counter = Counter(training.timer) if job.count else None
     per_epoch = training.sampler.steps_per_epoch
     total = job.epochs * per_epoch if job.epochs else job.steps
     eval_every = job.eval_every or (per_epoch if job.epochs else total)
@@ -45,7 +47,8 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path) ->
             if replay and step <= job.replay:
                 outcome = replay.step(step, batches)
             else:
-                outcome = training.engine.train_step(batches)
+                with counter or nullcontext():
+                    outcome = training.engine.train_step(batches)
         unread.append(
             {
                 "losses": training.take_losses(),
@@ -54,6 +57,7 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path) ->
                 "skipped": outcome.skipped,
                 "marks": training.timer.take(),
                 "watched": training.watch(),
+                "counts": counter.take() if counter else [],
             }
         )
         if step == total or (step % READ_EVERY == 0 and not turns):
@@ -72,7 +76,6 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path) ->
         "evaluations": evaluations,
         "replay": replay.rows if replay else [],
         "settings": settings | {"steps per epoch": per_epoch},
-        "notes": training.notes,
         "peak_memory": peak_memory(device),
     }
 

@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from dsrepro.errors import BadInput
 from dsrepro.job import Job, Placement, read_order
-from dsrepro.worker import loop, provenance
-from dsrepro.worker.engines.base import UnreadableState
+from dsrepro.worker import loop, patches, provenance
+from dsrepro.worker.engines.base import CannotJudge
+from dsrepro.worker.patches import applied
 
 
 def run_rank(order_folder: str) -> None:
@@ -31,7 +32,11 @@ def run_rank(order_folder: str) -> None:
         device = _set_up(job, placement, folder, rank)
         files = provenance.FileWatch()
         result = loop.train(job, placement, device, folder)
-        result |= {"inputs": files.read(), "provenance": provenance.describe(device)}
+        result |= {
+            "inputs": files.read(),
+            "provenance": provenance.describe(device),
+            "patches": applied.patches(),
+        }
         _write(folder / f"rank{rank}.json", result)
         if job.engine != "pytorch":
             # A rank that left early would break the connection under one that is still using it.
@@ -53,6 +58,8 @@ def _set_up(job: Job, placement: Placement, folder: Path, rank: int) -> torch.de
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         _make_cuda_repeatable()
+    if job.uses_deepspeed:
+        patches.import_deepspeed(job.device)
     # The reference needs no process group. The file store opens no port, unlike torch's TCP store.
     if job.engine != "pytorch":
         dist.init_process_group(
@@ -73,7 +80,8 @@ def _make_cuda_repeatable() -> None:
     torch.backends.cudnn.deterministic = True
     torch.use_deterministic_algorithms(True, warn_only=True)
     # Otherwise every torch.empty is filled, which DeepSpeed's large buckets would pay for.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if hasattr(torch.utils, "deterministic"):
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def _failure(error: BaseException, rank: int) -> dict[str, Any]:
@@ -81,7 +89,7 @@ def _failure(error: BaseException, rank: int) -> dict[str, Any]:
     status, message = "crashed", f"{type(error).__name__}: {error}"
     if isinstance(error, BadInput):
         status, message = "bad_input", str(error)
-    elif isinstance(error, UnreadableState):
+    elif isinstance(error, CannotJudge):
         status, message = "cannot_test", str(error)
     elif any("op_builder" in Path(frame.filename).parts for frame in frames):
         status = "cannot_test"
@@ -90,7 +98,8 @@ def _failure(error: BaseException, rank: int) -> dict[str, Any]:
             f"missing, and torch_adam avoids the Adam kernels. {message}"
         )
     details = "".join(traceback.format_exception(error))
-    return {"rank": rank, "time": time.time(), "status": status, "message": message, "details": details}
+    failure = {"rank": rank, "time": time.time(), "status": status, "message": message}
+    return failure | {"details": details, "patches": applied.patches()}
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

@@ -55,7 +55,9 @@ class Replay:
         training.on_outputs = lambda outputs: None
         new_weights = engine.weights()
         own = {
-            "samples": [batch.samples for micro_batches in batches for batch in micro_batches],
+            "samples": [
+                batch.samples for micro_batches in batches for batch in micro_batches if training.losses
+            ],
             "losses": [float(loss) for rank in sorted(training.losses) for loss in training.losses[rank]],
             "fingerprints": fingerprints,
             "stale": _stalest(engine.module_weights(), new_weights),

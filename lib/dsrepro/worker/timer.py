@@ -22,12 +22,12 @@ class PhaseTimer:
 
     def __init__(self, device: torch.device) -> None:
         self._on_cuda = device.type == "cuda"
-        self._phase: str | None = None
+        self.phase: str | None = None
         self._marks: Marks = []
 
     @contextmanager
     def __call__(self, phase: str | None) -> Iterator[None]:
-        outer = self._phase
+        outer = self.phase
         self._enter(phase)
         try:
             yield
@@ -48,7 +48,7 @@ class PhaseTimer:
         return {f"{phase}_ms": value for phase, value in spent.items()}
 
     def _enter(self, phase: str | None) -> None:
-        self._phase = phase
+        self.phase = phase
         if self._on_cuda:
             event = torch.cuda.Event(enable_timing=True)
             event.record()

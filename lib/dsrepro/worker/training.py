@@ -9,6 +9,7 @@ import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,6 +43,8 @@ class Batch:
 
 class Training:
     engine: Engine
+    batch: Batch
+    """The micro-batch of the latest forward pass."""
 
     def __init__(self, job: Job, workload: Workload, rank: int, device: torch.device) -> None:
         self.job, self.workload, self.rank, self.device = job, workload, rank, device
@@ -60,15 +63,20 @@ class Training:
         self.watch: Callable[[], dict[str, Any]] = dict
         self.on_outputs: Callable[[Any], None] = lambda outputs: None
         self.losses: dict[int, list[Tensor]] = {}
-        self.notes: list[str] = []
 
     def start(self, hooks: list[Code]) -> None:
         """Builds the engine. A hook runs after that, except for what it does before a `yield`."""
         functions = [load(code) for code in hooks]
+        module = ENGINE_MODULES[self.job.engine]
+        if self.job.pipeline_stages > 1:
+            self._seed_each_layer()
+            module = "pipeline" if module == "deepspeed" else module
+        if module != "pipeline":
+            self.fill_layers(range(len(list(self.model.children()))))
         paused = {hook: hook(self) for hook in functions if inspect.isgeneratorfunction(hook)}
         for generator in paused.values():
             next(generator, None)
-        self.engine = import_module(f"dsrepro.worker.engines.{ENGINE_MODULES[self.job.engine]}").build(self)
+        self.engine = import_module(f"dsrepro.worker.engines.{module}").build(self)
         for hook in functions:
             if hook in paused:
                 next(paused[hook], None)
@@ -81,19 +89,44 @@ class Training:
         return [[self._batch(step, micro, rank) for micro in micros] for rank in self.engine.ranks]
 
     def forward(self, module: nn.Module, batch: Batch) -> Tensor:
-        """The loss of one micro-batch. Its random draws depend on its place, never on the engine."""
-        seed_all(mix(self.job.seed, batch.step, batch.micro, batch.rank, 1), self.device)
+        self.begin(batch)
         with self.timer("forward"):
-            outputs = call(module, batch.inputs)
-            loss = self.workload.loss(outputs, batch.targets)
+            return self.loss_of(call(module, batch.inputs), batch)
+
+    def begin(self, batch: Batch) -> None:
+        """A micro-batch's random draws depend on its place, never on the engine."""
+        self.batch = batch
+        seed_all(mix(self.job.seed, batch.step, batch.micro, batch.rank, 1), self.device)
+
+    def loss_of(self, outputs: Any, batch: Batch) -> Tensor:
+        loss = self.workload.loss(outputs, batch.targets)
         self.on_outputs(outputs)
         self.losses.setdefault(batch.rank, []).append(loss.detach())
         return self.before_backward(loss, batch)
 
     def take_losses(self) -> Tensor:
-        """Each rank's mean loss since the last call."""
+        """Each rank's mean loss since the last call. Only a pipeline's last stage has one."""
         losses, self.losses = self.losses, {}
-        return torch.stack([torch.stack(losses[rank]).float().mean() for rank in sorted(losses)])
+        means = [torch.stack(losses[rank]).float().mean() for rank in sorted(losses)]
+        return torch.stack(means) if means else torch.empty(0)
+
+    def fill_layers(self, indices: range) -> None:
+        if self.workload.fill_layer:
+            layers = list(self.model.children())
+            for index in indices:
+                seed_all(mix(self.job.seed, index), self.device)
+                self.workload.fill_layer(layers[index])
+
+    def _seed_each_layer(self) -> None:
+        """A stage cannot continue the draws of the stage before it, so every layer starts afresh."""
+
+        def seed(index: int, layer: nn.Module, inputs: Any) -> None:
+            if layer.training:
+                batch = self.batch
+                seed_all(mix(self.job.seed, batch.step, batch.micro, batch.rank, 2 + index), self.device)
+
+        for index, layer in enumerate(self.model.children()):
+            layer.register_forward_pre_hook(partial(seed, index))
 
     def fetch(self, dataset: Any, samples: list[int]) -> tuple[Any, Any]:
         if type(dataset) is TensorDataset:
@@ -110,7 +143,7 @@ class Training:
         return Batch(step, micro, rank, samples, *self.fetch(self.workload.train, samples))
 
 
-def call(module: nn.Module, inputs: Any) -> Any:
+def call(module: Callable[..., Any], inputs: Any) -> Any:
     return module(**inputs) if isinstance(inputs, dict) else module(inputs)
 
 

@@ -5,21 +5,26 @@ from __future__ import annotations
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dsrepro.job import Recipe
+from dsrepro.worker.lamb import Lamb
 from dsrepro.worker.training import DTYPES, Batch, Training
 
 Tensors = dict[str, Tensor]
+# A model that is spread over many devices does not fit on one.
+DIGEST_ELEMENTS = 1 << 26
 
 
-class UnreadableState(Exception):
-    """The engine keeps its weights in a way that is not understood, so it cannot be judged."""
+class CannotJudge(Exception):
+    """The release lacks what the run asks for, or keeps its weights in a way that is not understood."""
 
 
 @dataclass
@@ -46,14 +51,25 @@ class Shard:
 class Engine(ABC):
     optimizer: torch.optim.Optimizer
     """The optimizer that updates the fp32 master weights."""
-    scored_module: nn.Module
     partitioned = False
 
     def __init__(self, training: Training) -> None:
         self.training, self.recipe = training, training.job.recipe
         self.ranks: Sequence[int] = [training.rank]
-        self.parameters = {name: p for name, p in training.model.named_parameters() if p.requires_grad}
-        self.shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
+        self.scoring_share: tuple[int, int] | None = (training.rank, training.job.processes)
+        """This rank's place among those that score held-out data, and their number."""
+        trained = {name: p for name, p in training.model.named_parameters() if p.requires_grad}
+        self.shapes = {name: parameter.shape for name, parameter in trained.items()}
+        held = set(self.own_model().parameters())
+        self.parameters = {name: parameter for name, parameter in trained.items() if parameter in held}
+
+    def own_model(self) -> nn.Module:
+        """The part of the model that this rank runs."""
+        return self.training.model
+
+    @property
+    def scored_module(self) -> Callable[..., Any]:
+        return self.training.model
 
     @abstractmethod
     def train_step(self, batches: list[list[Batch]]) -> Outcome: ...
@@ -92,30 +108,39 @@ class Engine(ABC):
     def train_step_and_catch_gradient(self, batches: list[list[Batch]]) -> tuple[Outcome, Tensors]:
         """Also gives the gradient that reached the optimizer, after reduction, unscaling and clipping."""
         caught: dict[Tensor, Tensor] = {}
+        step = self.optimizer.step
 
-        def catch(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
-            # DeepSpeedCPUAdam can be handed a factor for unscaling and clipping, to apply itself.
-            factor = kwargs.get("grad_scale", 1.0)
-            for holder in (holder for group in optimizer.param_groups for holder in group["params"]):
-                if holder.grad is not None:
-                    caught[holder] = holder.grad.detach().float() * factor
+        def catch(*args: Any, **kwargs: Any) -> Any:
+            # DeepSpeed's kernels can be handed the unscaling to do, and its LAMB the gradients as well.
+            factor = kwargs.get("grad_scale", 1.0) / kwargs.get("scale", 1.0)
+            for index, group in enumerate(self.optimizer.param_groups):
+                given = kwargs["grads"][index] if kwargs.get("grads") else [p.grad for p in group["params"]]
+                for holder, gradient in zip(group["params"], given, strict=True):
+                    if gradient is not None:
+                        caught[holder] = gradient.detach().float() * factor
+            return step(*args, **kwargs)
 
-        with self.optimizer.register_step_pre_hook(catch):
-            outcome = self.train_step(batches)
+        vars(catch).update(getattr(step, "__dict__", {}))  # torch's schedulers mark the method.
+        vars(self.optimizer)["step"] = catch
+        outcome = self.train_step(batches)
+        vars(self.optimizer)["step"] = step
         return outcome, self.gather(caught.get)
 
-    def gather(self, pick: Callable[[Tensor], Tensor | None], own: bool = False) -> Tensors:
-        sizes = [shape.numel() for shape in self.shapes.values()]
+    def gather(
+        self, pick: Callable[[Tensor], Tensor | None], own: bool = False, names: Sequence[str] = ()
+    ) -> Tensors:
+        shapes = {name: self.shapes[name] for name in names or self.shapes}
+        sizes = [shape.numel() for shape in shapes.values()]
         flat = torch.zeros(sum(sizes), device=self.training.device)
-        whole = dict(zip(self.shapes, flat.split(sizes), strict=True))
+        whole = dict(zip(shapes, flat.split(sizes), strict=True))
         for shard in self.shards():
-            if (picked := pick(shard.holder)) is not None:
+            if shard.name in whole and (picked := pick(shard.holder)) is not None:
                 whole[shard.name][shard.start : shard.start + shard.length] = shard.within(picked)
         if self.partitioned:
             dist.all_reduce(flat)
         elif self.training.job.processes > 1 and not own:
             dist.broadcast(flat, 0)
-        return {name: whole[name].view(shape) for name, shape in self.shapes.items()}
+        return {name: whole[name].view(shape) for name, shape in shapes.items()}
 
     def settings(self) -> dict[str, Any]:
         """What the running engine is really set to, for the fairness table."""
@@ -139,14 +164,24 @@ class Engine(ABC):
         return len({sample for micro, rank in places for sample in sampler.samples(1, micro, rank)})
 
     def _weights_digest(self) -> str:
-        try:
-            weights = self.weights()
-        except UnreadableState:
-            return "unreadable"
+        pieces: dict[int, list[str]] = {}
+        for name, end in zip(
+            self.shapes, accumulate(shape.numel() for shape in self.shapes.values()), strict=True
+        ):
+            pieces.setdefault(end // DIGEST_ELEMENTS, []).append(name)
         digest = hashlib.sha256()
-        for value in weights.values():
-            digest.update(value.cpu().numpy().data)
+        try:
+            for names in pieces.values():
+                for value in self.gather(lambda holder: holder, names=names).values():
+                    digest.update(value.cpu().numpy().data)
+        except CannotJudge:
+            return "unreadable"
         return digest.hexdigest()[:8]
+
+
+def make_optimizer(recipe: Recipe, weights: Iterable[Tensor]) -> torch.optim.Optimizer:
+    kind = Lamb if recipe.optimizer == "Lamb" else getattr(torch.optim, recipe.optimizer)
+    return kind(weights, **recipe.optimizer_settings)
 
 
 def _is_moment(key: str, value: Any) -> bool:

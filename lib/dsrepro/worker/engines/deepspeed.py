@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +10,9 @@ import deepspeed
 import torch
 from torch import Tensor
 
-from dsrepro.worker import patches
 from dsrepro.worker.engines import layout
-from dsrepro.worker.engines.base import Engine, Outcome, Shard, fp32_norm
+from dsrepro.worker.engines.base import CannotJudge, Engine, Outcome, Shard, fp32_norm, make_optimizer
+from dsrepro.worker.patches import engine as patches
 from dsrepro.worker.training import Batch, Training
 
 
@@ -22,29 +23,32 @@ class DeepSpeed(Engine):
         config = dict(training.job.config)
         own_optimizer = None
         if "optimizer" not in config:
-            kind = getattr(torch.optim, self.recipe.optimizer)
-            own_optimizer = kind(self.parameters.values(), **self.recipe.optimizer_settings)
+            own_optimizer = make_optimizer(self.recipe, self.parameters.values())
             config["zero_force_ds_cpu_optimizer"] = False
-        self.module = self.scored_module = self.initialize(config, own_optimizer)
+        self.module = self.initialize(config, own_optimizer)
+        if self.recipe.precision == "bf16" and not hasattr(self.module, "bfloat16_enabled"):
+            raise CannotJudge(f"DeepSpeed {deepspeed.__version__} has no bf16, and ignores it in a config.")
         self.optimizer = getattr(self.module.optimizer, "optimizer", self.module.optimizer)
         self.partitioned = layout.is_partitioned(self.module.optimizer)
-        self._outcome = Outcome(None, 0.0, skipped=True)
+        self.outcome = Outcome(None, 0.0, skipped=True)
         # accelerate calls `step` from inside `backward`, so it is observed where it runs.
         self._step, self.module.step = self.module.step, self._observed_step
 
     def initialize(self, config: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> Any:
         parameters = None if optimizer else list(self.parameters.values())
-        return deepspeed.initialize(
-            model=self.training.model, model_parameters=parameters, optimizer=optimizer, config_params=config
-        )[0]
+        return deepspeed.initialize(None, self.own_model(), optimizer, parameters, config_params=config)[0]
+
+    @property
+    def scored_module(self) -> Callable[..., Any]:
+        return self.module
 
     def train_step(self, batches: list[list[Batch]]) -> Outcome:
         (micro_batches,) = batches
-        self._outcome = Outcome(None, self.optimizer.param_groups[0]["lr"], skipped=True)
+        self.outcome = Outcome(None, self.optimizer.param_groups[0]["lr"], skipped=True)
         for batch in micro_batches:
             loss = self.training.forward(self.module, batch)
             self.backward_and_step(loss, last=batch is micro_batches[-1])
-        return self._outcome
+        return self.outcome
 
     def backward_and_step(self, loss: Tensor, last: bool) -> None:
         with self.training.timer("backward"):
@@ -52,26 +56,40 @@ class DeepSpeed(Engine):
         self.module.step()
 
     def _observed_step(self) -> None:
+        if self.module.is_gradient_accumulation_boundary():
+            self.observe_update(self._step)
+        else:
+            with self.training.timer("optimizer"):
+                self._step()
+
+    def observe_update(self, update: Callable[[], None]) -> None:
         engine = self.module
-        updating, skipped_before = engine.is_gradient_accumulation_boundary(), engine.skipped_steps
-        lr, grad_norm = float(self.optimizer.param_groups[0]["lr"]), None
+        lr, skipped_before, grad_norm = (
+            float(self.optimizer.param_groups[0]["lr"]),
+            engine.skipped_steps,
+            None,
+        )
         with self.training.timer("optimizer"):
             # With no wrapper DeepSpeed keeps no norm. The reference pays for one in this phase too.
-            if updating and engine.optimizer is self.optimizer:
-                grad_norm = fp32_norm([p.grad for p in self.parameters.values() if p.grad is not None])
-            self._step()
-        if updating:
-            skipped = engine.skipped_steps > skipped_before
-            if grad_norm is None and not skipped:
-                grad_norm = getattr(engine.optimizer, "_global_grad_norm", None)
-            self._outcome = Outcome(grad_norm, lr, skipped)
+            if engine.optimizer is self.optimizer:
+                gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+                grad_norm = self.whole_norm(fp32_norm(gradients))
+            update()
+        skipped = engine.skipped_steps > skipped_before
+        if grad_norm is None and not skipped:
+            grad_norm = getattr(engine.optimizer, "_global_grad_norm", None)
+        self.outcome = Outcome(grad_norm, lr, skipped)
+
+    def whole_norm(self, norm: Tensor) -> Tensor:
+        """The whole model's gradient norm, from that of this rank's part."""
+        return norm
 
     def shards(self) -> list[Shard]:
         return self._shards
 
     @cached_property
     def _shards(self) -> list[Shard]:
-        return layout.find_shards(self.module.optimizer, self.parameters, self.shapes, self.training.device)
+        return layout.find_shards(self, self.module.optimizer)
 
     def own_settings(self) -> dict[str, Any]:
         engine = self.module

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsrepro.worker.engines.base import Shard, UnreadableState
+from dsrepro.worker.engines.base import CannotJudge, Engine, Shard
 
 # A parameter, its first element in the holder's coordinates, how many of its elements are kept together
 # from there, where those start within the parameter, and the holder.
@@ -24,9 +24,8 @@ def is_partitioned(wrapper: Any) -> bool:
     return hasattr(wrapper, "dp_process_group")
 
 
-def find_shards(
-    wrapper: Any, parameters: Mapping[str, Tensor], shapes: Mapping[str, torch.Size], device: torch.device
-) -> list[Shard]:
+def find_shards(engine: Engine, wrapper: Any) -> list[Shard]:
+    parameters, shapes = engine.parameters, engine.shapes
     names = {id(parameter): name for name, parameter in parameters.items()}
     problem = f"dsrepro cannot read the master weights of this release's {type(wrapper).__name__}."
     shards = []
@@ -38,22 +37,33 @@ def find_shards(
             if first < last:
                 shards.append(Shard(name, start + first, last - first, holder, offset + first))
     except (AttributeError, KeyError) as error:
-        raise UnreadableState(problem) from error
-    covered = torch.tensor(sum(shard.length for shard in shards), device=device)
-    if is_partitioned(wrapper):
+        raise CannotJudge(problem) from error
+    if engine.partitioned and not is_partitioned(wrapper) and engine.ranks[0]:
+        shards = []  # Every pipeline has the same weights, and the first stands for them all.
+    covered = torch.tensor(sum(shard.length for shard in shards), device=engine.training.device)
+    if engine.partitioned:
         dist.all_reduce(covered)
     if int(covered) != sum(shape.numel() for shape in shapes.values()):
-        raise UnreadableState(problem)
+        raise CannotJudge(problem)
     return shards
 
 
 def _placings(wrapper: Any, parameters: Mapping[str, Tensor]) -> Iterator[Placing]:
+    part = dist.get_rank(wrapper.dp_process_group) if is_partitioned(wrapper) else 0
     if hasattr(wrapper, "fp32_partitioned_groups_flat"):
         yield from _stage_3(wrapper)
     elif hasattr(wrapper, "single_partition_of_fp32_groups"):
-        yield from _flat(wrapper.bit16_groups, wrapper.single_partition_of_fp32_groups, dist.get_rank())
+        groups = wrapper.bit16_groups if hasattr(wrapper, "bit16_groups") else wrapper.fp16_groups
+        yield from _flat(groups, wrapper.single_partition_of_fp32_groups, part)
+    elif hasattr(wrapper, "local_sub_partitions_of_fp32_groups"):
+        # The first ZeRO-1 deals the buffer out to the ranks in rounds.
+        for group, holders in zip(
+            wrapper.fp16_groups, wrapper.local_sub_partitions_of_fp32_groups, strict=True
+        ):
+            for turn, holder in enumerate(holders):
+                yield from _flat([group], [holder], turn * wrapper.partition_count + part)
     elif hasattr(wrapper, "fp32_groups_flat_partition"):
-        yield from _flat(wrapper.bf16_groups, wrapper.fp32_groups_flat_partition, dist.get_rank())
+        yield from _flat(wrapper.bf16_groups, wrapper.fp32_groups_flat_partition, part)
     elif hasattr(wrapper, "fp32_groups_flat"):
         yield from _flat(wrapper.fp16_groups, wrapper.fp32_groups_flat, 0)
     elif hasattr(wrapper, "optimizer"):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsrepro.worker.engines.base import Engine, Outcome, Shard, Tensors, fp32_norm
+from dsrepro.worker.engines.base import Engine, Outcome, Shard, Tensors, fp32_norm, make_optimizer
 from dsrepro.worker.engines.buffers import RankBuffers, cast_buffers
 from dsrepro.worker.schedules import LossScale, learning_rate
 from dsrepro.worker.training import DTYPES, Batch, Training
@@ -22,11 +22,9 @@ class Reference(Engine):
         _cast(training)
         super().__init__(training)
         self.ranks = range(training.job.ranks)
-        self.scored_module = training.model
         # Master weights are made from the rounded ones. In fp32 they are the model's own.
         self.masters = {name: p.detach().float() for name, p in self.parameters.items()}
-        kind = getattr(torch.optim, self.recipe.optimizer)
-        self.optimizer = kind(self.masters.values(), **self.recipe.optimizer_settings)
+        self.optimizer = make_optimizer(self.recipe, self.masters.values())
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.recipe, 0)
         self._updates = 0
         self._scaler = LossScale(self.recipe.loss_scaling)

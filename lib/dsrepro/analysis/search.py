@@ -1,0 +1,132 @@
+"""Searches a list of releases for where an answer changes. How the answer is found is up to the caller."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import pandas as pd
+
+from dsrepro.finding import Finding
+from dsrepro.record import Record
+from dsrepro.release_name import short_name
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One release's answer: a verdict, a count or a ratio. None means that it gave none."""
+
+    release: str | None
+    answer: str | float | None
+    detail: str
+    records: list[Record] = field(default_factory=list)
+    interval: tuple[float, float, float] | None = None
+
+    @property
+    def name(self) -> str:
+        return short_name(self.release)
+
+    @property
+    def shown(self) -> str:
+        return f"{self.answer:,.10g}" if isinstance(self.answer, float) else self.answer or "no answer"
+
+
+@dataclass(frozen=True, eq=False)
+class Search(Finding):
+    """`differs` if the answer changes, and `agrees` if it does not. A sweep has only `changes`."""
+
+    good: str | None = None
+    bad: str | None = None
+    skipped: list[str] = field(default_factory=list)
+    changes: list[tuple[str, str]] = field(default_factory=list)
+    answers: dict[str, str | float | None] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("good", "bad", "skipped", "changes", "answers")
+        return super().to_dict() | {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True)
+class Judge:
+    question: str
+    read: Callable[[str | None], Reading]
+    is_bad: Callable[[Reading, Reading, Reading], bool | None]
+    """Of a reading, given the good and the bad end. None skips it."""
+    differ: Callable[[Reading, Reading], bool]
+    wrong_way: Callable[[Reading, Reading], bool] = lambda good, bad: False
+
+
+def bisect_over(releases: Sequence[str], judge: Judge) -> Search:
+    """`releases` runs from the good end to the bad one."""
+    low, high = 0, len(releases) - 1
+    read = {end: judge.read(releases[end]) for end in (low, high)}
+    good, bad = read[low], read[high]
+    if problem := _problem_with_ends(good, bad, judge):
+        return _search(judge, *problem, [good, bad])
+    skipped: set[int] = set()
+    while untried := [index for index in range(low + 1, high) if index not in skipped]:
+        middle = min(untried, key=lambda index: abs(2 * index - low - high))
+        read[middle] = judge.read(releases[middle])
+        is_bad = None if read[middle].answer is None else judge.is_bad(read[middle], good, bad)
+        if is_bad is None:
+            skipped.add(middle)
+        else:
+            low, high = (low, middle) if is_bad else (middle, high)
+    good, bad = read[low], read[high]
+    summary = f"The answer changes between {good.name} ({good.shown}) and {bad.name} ({bad.shown})."
+    if gap := [read[index].name for index in range(low + 1, high)]:
+        summary += f" That is a range and not a pair, as what lies between was skipped: {', '.join(gap)}."
+    return _search(
+        judge,
+        "inconclusive" if gap else "differs",
+        summary,
+        [read[index] for index in sorted(read)],
+        good=good.name,
+        bad=bad.name,
+        changes=[(good.name, bad.name)],
+        skipped=[read[index].name for index in sorted(skipped)],
+    )
+
+
+def sweep_over(releases: Sequence[str | None], judge: Judge) -> Search:
+    readings = [judge.read(release) for release in releases]
+    answered = [reading for reading in readings if reading.answer is not None]
+    skipped = [reading.name for reading in readings if reading.answer is None]
+    changes = [(one, other) for one, other in pairwise(answered) if judge.differ(one, other)]
+    if len(answered) < 2:
+        verdict, summary = "cannot_test", "Fewer than two releases gave an answer."
+    elif changes:
+        steps = [f"from {one.name} ({one.shown}) to {other.name} ({other.shown})" for one, other in changes]
+        verdict, summary = "differs", f"The answer changes {', then '.join(steps)}."
+    else:
+        verdict, summary = "agrees", f"No change was found in {len(answered)} releases."
+    summary += f" Skipped: {', '.join(skipped)}." if skipped else ""
+    named = [(one.name, other.name) for one, other in changes]
+    return _search(judge, verdict, summary, readings, changes=named, skipped=skipped)
+
+
+def _problem_with_ends(good: Reading, bad: Reading, judge: Judge) -> tuple[str, str] | None:
+    for end in (good, bad):
+        if end.answer is None:
+            return "cannot_test", f"The end {end.name} gives no answer, so choose another. {end.detail}"
+    ends = f"{good.name} ({good.shown}) and {bad.name} ({bad.shown})"
+    if not judge.differ(good, bad):
+        return "agrees", f"No difference shows between the two ends, {ends}, so there is nothing to bisect."
+    if judge.wrong_way(good, bad):
+        return "cannot_test", f"The end given as good is not good: {ends}. Swap or move the ends."
+    return None
+
+
+def _search(judge: Judge, verdict: str, summary: str, readings: list[Reading], **found: Any) -> Search:
+    return Search(
+        judge.question,
+        verdict,
+        summary,
+        table=pd.DataFrame(
+            [(each.name, each.shown, each.detail) for each in readings],
+            columns=["release", "answer", "detail"],
+        ),
+        records=[record for reading in readings for record in reading.records],
+        answers={reading.name: reading.answer for reading in readings},
+        **found,
+    )

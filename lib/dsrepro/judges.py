@@ -1,0 +1,109 @@
+"""The answers that `bisect` and `sweep` can follow: a verdict, a count or a timing ratio."""
+
+import math
+from collections.abc import Callable
+
+from dsrepro.analysis.control import needs_control
+from dsrepro.analysis.search import Judge, Reading
+from dsrepro.analysis.timing import SMALLEST_EFFECT
+from dsrepro.checking import check, control
+from dsrepro.errors import unknown
+from dsrepro.experiments import time_steps, train
+from dsrepro.record import Record
+from dsrepro.release_name import short_name
+from dsrepro.run import Run
+
+Measure = Callable[[Record], float]
+JUDGES = ("verdict", "count", "time")
+# The first step allocates, and the second can still differ from all later ones.
+COUNTED_STEP = 3
+
+
+def find_judge(judge: str | Measure, run: Run, baseline: str | None) -> Judge:
+    if callable(judge):
+        return _by_count(run, judge)
+    if judge not in JUDGES:
+        raise unknown("judge", judge, JUDGES)
+    if judge == "time":
+        return _by_time(run, baseline)
+    return _by_verdict(run) if judge == "verdict" else _by_count(run, calls_of())
+
+
+def calls_of(*operators: str) -> Measure:
+    """Calls of these operators, or of all, in a record's last step on all ranks."""
+
+    def calls(record: Record) -> float:
+        last = record.counts[record.counts["step"] == len(record.steps)]
+        return last.loc[last["operator"].isin(operators) | (not operators), "calls"].sum()
+
+    return calls
+
+
+def _by_verdict(run: Run) -> Judge:
+    def read(release: str | None) -> Reading:
+        finding = check(run.but(release=release))
+        answer = finding.verdict if finding.verdict in ("agrees", "differs", "crashed") else None
+        return Reading(release, answer, "" if answer == "agrees" else finding.summary, finding.records)
+
+    return Judge(
+        "Where does DeepSpeed stop or start training as plain PyTorch would?",
+        read,
+        is_bad=lambda reading, good, bad: {good.answer: False, bad.answer: True}.get(reading.answer),
+        differ=lambda one, other: one.answer != other.answer,
+        wrong_way=lambda good, bad: good.answer != "agrees",
+    )
+
+
+def _by_count(run: Run, measure: Measure) -> Judge:
+    def read(release: str | None) -> Reading:
+        counted = run.but(
+            release=release, count=True, replay=0, steps=COUNTED_STEP, epochs=None, eval_every=None
+        )
+        if untrusted := _failed_control(counted):
+            return untrusted
+        record = train(counted)
+        return Reading(
+            release, float(measure(record)) if record.finished else None, record.error or "", [record]
+        )
+
+    def is_bad(reading: Reading, good: Reading, bad: Reading) -> bool | None:
+        to_good, to_bad = (abs(_number(reading) - _number(end)) for end in (good, bad))
+        return None if to_good == to_bad else to_bad < to_good
+
+    return Judge("Where does the count change?", read, is_bad, lambda one, other: one.answer != other.answer)
+
+
+def _by_time(run: Run, baseline: str | None) -> Judge:
+    def read(release: str | None) -> Reading:
+        if untrusted := _failed_control(run.but(release=release)):
+            return untrusted
+        if release == baseline:
+            return Reading(release, 1.0, "The baseline.", interval=(1, 1, 1))
+        timing = time_steps({"baseline": run.but(release=baseline), "other": run.but(release=release)})
+        finding = timing.compare("baseline", "other")
+        ratio = finding.interval and round(finding.interval[1], 3)
+        return Reading(release, ratio, finding.summary, finding.records, finding.interval)
+
+    def is_bad(reading: Reading, good: Reading, bad: Reading) -> bool | None:
+        assert reading.interval
+        halfway = math.sqrt(_number(bad))
+        return True if reading.interval[0] > halfway else False if reading.interval[2] < halfway else None
+
+    def differ(one: Reading, other: Reading) -> bool:
+        assert one.interval and other.interval
+        faster, slower = sorted([one.interval, other.interval], key=lambda interval: interval[1])
+        return slower[0] > faster[2] and slower[1] > (1 + SMALLEST_EFFECT) * faster[1]
+
+    question = f"Where does a step's time change, as a multiple of {short_name(baseline)}'s?"
+    return Judge(question, read, is_bad, differ, wrong_way=lambda good, bad: _number(bad) < 1)
+
+
+def _failed_control(run: Run) -> Reading | None:
+    if needs_control(run) and (finding := control(run)).verdict != "agrees":
+        return Reading(run.release, None, finding.summary, finding.records)
+    return None
+
+
+def _number(reading: Reading) -> float:
+    assert isinstance(reading.answer, float)
+    return reading.answer

@@ -1,0 +1,76 @@
+"""A process that imports one DeepSpeed release, and forks an agent for each job."""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class Running:
+    folder: str
+    agent: BaseProcess
+    deadline: float
+
+
+def serve(connection: Connection, release: str | None) -> None:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    end_with_parent(signal.SIGTERM)
+    if release:
+        sys.path.insert(0, release)
+    running: list[Running] = []
+    try:
+        while True:
+            if connection in wait([connection, *(job.agent.sentinel for job in running)], timeout=0.2):
+                running.append(_start(connection.recv()))
+            for job in list(running):
+                alive = job.agent.is_alive()
+                if not alive or time.monotonic() > job.deadline:
+                    _kill(job)
+                    running.remove(job)
+                    connection.send({"folder": job.folder, "timed_out": alive})
+    finally:
+        for job in running:
+            _kill(job)
+
+
+def preload(statements: list[str]) -> None:
+    for statement in statements:
+        # The rank repeats the import, and reports the error as the job's.
+        with suppress(Exception):
+            exec(statement, {})
+    gc.freeze()
+
+
+def end_with_parent(by: signal.Signals) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
+
+
+def _start(request: dict[str, Any]) -> Running:
+    from dsrepro.launch.agent import run_agent
+
+    os.environ.update(request["variables"])
+    preload([*request["shared_preload"], *request["preload"]])
+    agent = multiprocessing.get_context("fork").Process(target=run_agent, args=(Path(request["folder"]),))
+    agent.start()
+    return Running(request["folder"], agent, time.monotonic() + request["time_limit"])
+
+
+def _kill(job: Running) -> None:
+    assert job.agent.pid
+    job.agent.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(job.agent.pid, signal.SIGKILL)
+    job.agent.join()

@@ -1,0 +1,1 @@
+"""Finds and installs DeepSpeed releases, checkouts and commits, each in a folder of its own."""

@@ -1,0 +1,84 @@
+"""Reads a user's own DeepSpeed checkout. Nothing here writes to it."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from dsrepro import digests
+from dsrepro.errors import BadInput
+
+# Everything that setup.py reads, apart from the files beside it.
+_FOLDERS = ("accelerator", "bin", "csrc", "deepspeed", "op_builder", "requirements")
+_SOURCES = (".py", ".cpp", ".cu", ".cuh", ".h")
+
+
+def digest(folder: Path) -> str:
+    if not ((folder / "setup.py").is_file() and (folder / "deepspeed").is_dir()):
+        raise BadInput(f"{folder} is not a DeepSpeed checkout: that has setup.py and a deepspeed folder.")
+    parts = [folder / name for name in (*_FOLDERS, "setup.py", "version.txt")]
+    return digests.of_value([digests.of_path(part, _SOURCES) for part in parts if part.exists()])
+
+
+def copy_work_tree(folder: Path, target: Path) -> None:
+    target.mkdir()
+    for entry in folder.iterdir():
+        if entry.name in _FOLDERS:
+            ignore = shutil.ignore_patterns("__pycache__", "*.so")
+            shutil.copytree(entry, target / entry.name, symlinks=True, ignore=ignore)
+        elif entry.is_file() and not entry.name.startswith(".") and entry.stat().st_size < 1e6:
+            shutil.copy(entry, target)
+
+
+def copy_commit(folder: Path, commit: str, target: Path) -> None:
+    target.mkdir()
+    # An index of our own leaves the clone's index and work tree as they are.
+    index = {"GIT_INDEX_FILE": str(target.parent / "index")}
+    _git(folder, "read-tree", commit, variables=index)
+    _git(folder, "checkout-index", "--all", f"--prefix={target}/", variables=index)
+
+
+def commit_id(folder: Path, revision: str) -> str:
+    try:
+        return _git(folder, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    except BadInput as error:
+        raise BadInput(f"{revision!r:.80} is not a commit in {folder}. {error}") from None
+
+
+def commits_between(folder: Path, first: str, last: str) -> list[str]:
+    """The commits from `first` to `last`, both included, along first parents, in that direction."""
+    ends = [commit_id(folder, first), commit_id(folder, last)]
+    for older, newer in (ends, ends[::-1]):
+        if _git(folder, "merge-base", older, newer) == older:
+            newest_first = _git(folder, "rev-list", "--first-parent", f"{older}..{newer}").split()
+            descendants = set(_git(folder, "rev-list", "--ancestry-path", f"{older}..{newer}").split())
+            path = [older, *(commit for commit in reversed(newest_first) if commit in descendants)]
+            return path if older == ends[0] else path[::-1]
+    raise BadInput(f"Neither of {first} and {last} is an ancestor of the other. Start from their merge base.")
+
+
+def _git(folder: Path, *arguments: str, variables: dict[str, str] | None = None) -> str:
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+    try:
+        ran = subprocess.run(
+            [
+                "git",
+                "-C",
+                folder,
+                "-c",
+                "core.splitIndex=false",
+                "-c",
+                "core.sparseCheckout=false",
+                *arguments,
+            ],
+            env=inherited | (variables or {}),
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+    except (OSError, ValueError) as error:
+        raise BadInput(f"Commits are read with git, which could not be run: {error}.") from None
+    if ran.returncode:
+        raise BadInput(f"git {arguments[0]} said: {ran.stderr.strip()[:200] or 'nothing was found'}")
+    return ran.stdout.strip()

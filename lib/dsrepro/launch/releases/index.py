@@ -1,0 +1,62 @@
+"""Which releases have been published."""
+
+import re
+import time
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from packaging.version import Version
+
+from dsrepro.cache import cache_folder
+from dsrepro.errors import BadInput
+from dsrepro.launch.releases.pip import NotInstalled, pip
+from dsrepro.release_name import is_version
+
+FRESH_SECONDS = 24 * 3600
+
+
+def published(*needed: str) -> list[str]:
+    """Every version on the package index, oldest first. Refuses any of `needed` that is not among them."""
+    saved = cache_folder("releases") / "published.txt"
+    known = (
+        [word for word in saved.read_text(errors="replace").split() if is_version(word)]
+        if saved.exists()
+        else []
+    )
+    complete = bool(known) and set(needed) <= set(known)
+    if not complete or time.time() - saved.stat().st_mtime > FRESH_SECONDS:
+        try:
+            known = _ask_index(saved)
+        except NotInstalled:
+            if not complete:
+                raise
+    for version in needed:
+        if version not in known:
+            older = [each for each in known if Version(each) < Version(version)][-1:]
+            newer = [each for each in known if Version(each) > Version(version)][:1]
+            raise BadInput(f"There is no DeepSpeed {version}. Nearest to it: {' and '.join(older + newer)}.")
+    return known
+
+
+def between(first: str, last: str) -> list[str]:
+    """The releases from `first` to `last`, both included, in that direction."""
+    known = published(first, last)
+    start, end = known.index(first), known.index(last)
+    return known[start : end + 1] if start <= end else known[end : start + 1][::-1]
+
+
+def _ask_index(saved: Path) -> list[str]:
+    try:
+        said = pip("index", "versions", "--retries", "1", "deepspeed", cwd=saved.parent)
+    except NotInstalled as error:
+        raise NotInstalled(
+            f"The package index could not be asked for DeepSpeed's releases. {error}"
+        ) from None
+    listed = re.search(r"^Available versions: (.*)", said, re.MULTILINE)
+    versions = sorted(filter(is_version, listed[1].split(", ") if listed else []), key=Version)
+    if not versions:
+        raise NotInstalled("The package index lists no DeepSpeed release.")
+    with NamedTemporaryFile("w", dir=saved.parent, suffix=".partial", delete=False) as stream:
+        stream.write("\n".join(versions))
+    Path(stream.name).replace(saved)
+    return versions

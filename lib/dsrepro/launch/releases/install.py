@@ -1,0 +1,90 @@
+"""Installs a release into the cache. Its folder appears whole, or not at all."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from dsrepro.cache import cache_folder
+from dsrepro.launch import devices
+from dsrepro.launch.releases import checkout, index
+from dsrepro.launch.releases.pip import NotInstalled, pip
+from dsrepro.release_name import is_version, short_name, split_commit
+
+MOST_AT_ONCE = 4
+
+
+def install_all(releases: Iterable[str]) -> dict[str, Path | NotInstalled]:
+    """Each release's folder, or why it has none."""
+
+    def attempt(release: str) -> Path | NotInstalled:
+        try:
+            return install(release)
+        except NotInstalled as error:
+            return NotInstalled(f"DeepSpeed {short_name(release)} could not be installed. {error}")
+
+    distinct = list(dict.fromkeys(releases))
+    pool = ThreadPoolExecutor(min(devices.cores(), MOST_AT_ONCE))
+    try:
+        return dict(zip(distinct, pool.map(attempt, distinct), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def install(release: str) -> Path:
+    """The folder that goes first on the ranks' import path."""
+    name, copy_source = _source(release)
+    target = cache_folder("releases") / name
+    if _is_whole(target):
+        return target
+    if copy_source is None:
+        index.published(release)
+    with FileLock(f"{target}.lock"):
+        if _is_whole(target):
+            return target
+        print(f"Installing DeepSpeed {short_name(release)} into the cache.", file=sys.stderr, flush=True)
+        for leftover in [target, *target.parent.glob(f"{name}.unfinished-*")]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{name}.unfinished-") as work:
+            requirement, variables = f"deepspeed=={release}", {}
+            if copy_source:
+                copy_source(Path(work, "source"))
+                requirement, variables = str(Path(work, "source")), {"DS_BUILD_STRING": f"+{name}"}
+            _build(requirement, Path(work), variables).replace(target)
+    return target
+
+
+def _source(release: str) -> tuple[str, Callable[[Path], None] | None]:
+    """The folder's name, and for a checkout what copies its source."""
+    if is_version(release):
+        return release, None
+    folder, revision = split_commit(release)
+    if revision is None:
+        return f"local.{checkout.digest(folder)[:12]}", partial(checkout.copy_work_tree, folder)
+    commit = checkout.commit_id(folder, revision)
+    return f"git.{commit[:12]}", partial(checkout.copy_commit, folder, commit)
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / "deepspeed/__init__.py").is_file() and any(folder.glob("deepspeed-*.dist-info"))
+
+
+def _build(requirement: str, work: Path, variables: dict[str, str]) -> Path:
+    built, hidden = work / "built", work / "without-torch"
+    hidden.mkdir()
+    (hidden / "torch.py").write_text("raise ImportError")
+    variables = variables | {"DS_BUILD_OPS": "0", "TMPDIR": str(work), "GIT_CEILING_DIRECTORIES": str(work)}
+    arguments = ["install", "--no-deps", "--no-build-isolation", "--target", str(built), requirement]
+    try:
+        # setup.py runs twice, and importing torch is most of its time. Few releases insist on it.
+        pip(*arguments, cwd=work, variables=variables | {"PYTHONPATH": str(hidden), "DS_ACCELERATOR": "cuda"})
+    except NotInstalled:
+        pip(*arguments, cwd=work, variables=variables)
+    if not _is_whole(built):
+        raise NotInstalled("What was built holds no deepspeed package.")
+    return built

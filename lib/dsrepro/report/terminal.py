@@ -1,0 +1,33 @@
+"""A finding as a command prints it."""
+
+from typing import Any
+
+from dsrepro.finding import Finding
+from dsrepro.record import ON_CPU, provenance_of
+
+FORMAT = 1
+_CELL_WIDTH = 100
+
+
+def as_object(finding: Finding) -> dict[str, Any]:
+    return {"format": FORMAT, **finding.to_dict(), "notes": finding.notes, "provenance": _provenance(finding)}
+
+
+def as_text(finding: Finding) -> str:
+    first = [note for note in finding.notes if note.startswith(ON_CPU)]
+    lines = [f"{note} Not confirmed on CUDA." for note in first]
+    lines.append(f"{finding.verdict}: {finding.summary}")
+    if finding.cause:
+        lines.append(f"Cause: {finding.cause}")
+    if finding.table is not None:
+        lines += ["", finding.table.to_string(index=False, max_colwidth=_CELL_WIDTH), ""]
+    if finding.verdict == "crashed" and (traceback := finding.records[0].traceback):
+        lines += ["", traceback]
+    lines += [f"Note: {note}" for note in finding.notes if note not in first]
+    lines.append("; ".join(f"{name} {value}" for name, value in _provenance(finding).items()))
+    return "\n".join(lines).rstrip()
+
+
+def _provenance(finding: Finding) -> dict[str, str]:
+    """A check is about its first run. The others are its control and its experiments."""
+    return provenance_of(finding.records[:1] if type(finding) is Finding else finding.records)

@@ -1,0 +1,63 @@
+"""Small changes that let a release run on this torch and device. The report lists each that was made.
+
+None edits DeepSpeed's files or its arithmetic. A patch is chosen by what the release's source contains,
+which also holds for a commit between two releases.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module, util
+from pathlib import Path
+
+from dsrepro.worker.patches import cuda_on_cpu, intel_cpu, missing_names
+from dsrepro.worker.patches.applied import note
+
+# The patch, the devices that it is for, and a file of the release with the text that calls for it.
+Rule = tuple[Callable[[], str | None], tuple[str, ...], str, str]
+ANY, CPU = ("cpu", "cuda"), ("cpu",)
+BEFORE_IMPORT: list[Rule] = [
+    (missing_names.torch_six, ANY, "runtime/utils.py", "\nfrom torch._six"),
+    (missing_names.global_rank, ANY, "runtime/engine.py", "distributed_c10d import _get_global_rank"),
+    (missing_names.tensorboard_x, ANY, "runtime/engine.py", "\nfrom tensorboardX"),
+    (missing_names.tensorboard_x, ANY, "monitor/tensorboard.py", "\nfrom tensorboardX"),
+    (missing_names.collections_abc, ANY, "runtime/config_utils.py", "collections.Mapping"),
+    (missing_names.pydantic_v1, ANY, "runtime/zero/config.py", "from pydantic import Field, validator"),
+    (missing_names.elastic_agent, ANY, "elasticity/elastic_agent.py", "agent.server.api import log"),
+    (missing_names.elastic_agent, ANY, "elasticity/elastic_agent.py", "api import _get_socket_with_port"),
+    (missing_names.numpy_bufsize, ANY, "autotuning/scheduler.py", "import BUFSIZE"),
+    (missing_names.cxx_standard, ANY, "ops/op_builder/builder.py", "-std=c++1"),
+    (cuda_on_cpu.map_cuda_to_cpu, CPU, "runtime/engine.py", "torch.cuda.set_device"),
+    (intel_cpu.intel_extensions, CPU, "accelerator/cpu_accelerator.py", "\nimport oneccl_bindings"),
+    (intel_cpu.type_names, CPU, "runtime/engine.py", "torch.{}.HalfTensor"),
+]
+AFTER_IMPORT: list[Rule] = [
+    (missing_names.torch_flatten, ANY, "runtime/engine.py", "UtilsBuilder()"),
+    (intel_cpu.gloo_for_ccl, CPU, "accelerator/cpu_accelerator.py", "\nimport oneccl_bindings"),
+    (intel_cpu.detached_all_gather, CPU, "comm/torch.py", "def all_gather_into_tensor"),
+    (intel_cpu.skip_shared_memory_op, CPU, "comm/torch.py", "def build_shm_op"),
+]
+
+
+def import_deepspeed(device: str) -> None:
+    _apply("before", device)
+    import_module("deepspeed")
+    _apply("after", device)
+
+
+@cache
+def _apply(when: str, device: str) -> None:
+    spec = util.find_spec("deepspeed")
+    assert spec and spec.origin
+    rules = BEFORE_IMPORT if when == "before" else AFTER_IMPORT
+    for patch in dict.fromkeys(chosen(rules, Path(spec.origin).parent, device)):
+        note(patch, patch())
+
+
+def chosen(rules: list[Rule], package: Path, device: str) -> list[Callable[[], str | None]]:
+    return [
+        patch
+        for patch, devices, file, text in rules
+        if device in devices and (package / file).is_file() and text.encode() in (package / file).read_bytes()
+    ]

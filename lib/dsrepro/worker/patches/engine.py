@@ -1,0 +1,50 @@
+"""Patches that depend on what a run asks of the engine. All are for the CPU."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import Any
+
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dsrepro.worker.lamb import Lamb
+from dsrepro.worker.patches.applied import note
+from dsrepro.worker.training import Training
+
+
+def allow_fp16(training: Training) -> str | None:
+    module = sys.modules.get("deepspeed.accelerator")
+    if training.job.recipe.precision != "fp16" or module is None:
+        return None
+    accelerator = module.get_accelerator()
+    if accelerator._name != "cpu" or accelerator.is_fp16_supported():
+        return None
+    accelerator.is_fp16_supported = lambda: True
+    if hasattr(accelerator, "supported_dtypes"):
+        supported = [*accelerator.supported_dtypes(), training.dtype]
+        accelerator.supported_dtypes = lambda: supported
+    return "DeepSpeed refuses fp16 on this CPU. The refusal is lifted, and torch's generic kernels run."
+
+
+def cast_batch_norm_buffers(training: Training) -> str | None:
+    recipe = training.job.recipe
+    layers = [module for module in training.model.modules() if isinstance(module, _BatchNorm)]
+    if recipe.precision == "fp32" or recipe.buffer_precision or not layers:
+        return None
+    for layer in layers:
+        layer.to(training.dtype)
+    return f"BatchNorm's statistics are cast to {recipe.precision}: the CPU kernel refuses mixed types."
+
+
+def lamb_on_cpu(training: Training) -> str | None:
+    if training.job.recipe.optimizer != "Lamb":
+        return None
+    package: Any = import_module("deepspeed.ops.lamb")
+    package.FusedLamb = Lamb
+    return "DeepSpeed's LAMB kernel needs CUDA, so a LAMB written in torch stands in for it."
+
+
+def apply(training: Training) -> None:
+    for patch in (allow_fp16, cast_batch_norm_buffers, lamb_on_cpu) if training.device.type == "cpu" else ():
+        note(patch, patch(training))
