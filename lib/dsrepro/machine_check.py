@@ -32,6 +32,17 @@ def doctor() -> pd.DataFrame:
     )
 
 
+def compare_needs(gpus: int, gpu_gb: float, memory_gb: float, disk_gb: float) -> pd.DataFrame:
+    """What a study needs, beside what this machine has. Disk is what is free for the cache."""
+    large_enough = sum(gpu.memory >= gpu_gb * 1e9 for gpu in devices.gpus()) if gpus else 0
+    rows = [
+        (f"GPUs with {gpu_gb:g} GB" if gpu_gb else "GPUs", gpus, large_enough),
+        ("GB of memory", memory_gb, psutil.virtual_memory().total // 10**9),
+        ("GB of free disk", disk_gb, shutil.disk_usage(cache_folder("runs")).free // 10**9),
+    ]
+    return pd.DataFrame([row for row in rows if row[1]], columns=["what", "needed", "here"])
+
+
 def _packages() -> Iterator[Row]:
     yield "python", "ok", sys.version.split()[0]
     for name in (*interpreter.VERSIONED, "papermill"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -206,7 +207,11 @@ def provenance_of(records: Iterable[Record]) -> dict[str, str]:
     for record in records:
         for name, value in record.provenance.items():
             seen.setdefault(name, {})[str(value)] = None
-    return {name: ", ".join(values) for name, values in seen.items()}
+    return {name: ", ".join(sorted(values, key=_in_version_order)) for name, values in seen.items()}
+
+
+def _in_version_order(text: str) -> list[int]:
+    return [int(number) for number in re.findall("[0-9]+", text)]
 
 
 def _notes_html(records: Iterable[Record]) -> str:

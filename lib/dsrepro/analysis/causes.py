@@ -23,8 +23,10 @@ def forget_steps_before_training(training: Any) -> None:
             shard.within(shard.holder).copy_(in_model[shard.name].flatten()[shard.start :][: shard.length])
 
 
-def step_once_on_zero_gradients(training: Any) -> None:
-    """Makes the reference take an optimizer step before training, with all gradients zero."""
+def mirror_early_step(training: Any) -> None:
+    """If the engine took an optimizer step on zero gradients while it started, so does the reference."""
+    if not training.judged_settings["optimizer steps before training"]:
+        return
     optimizer = training.engine.optimizer
     (group,) = optimizer.param_groups
     # No scheduler exists yet at that point, so the rate is the optimizer's own.
@@ -43,14 +45,15 @@ def explain(finding: Finding, train: Callable[[dict[str, Run]], list[Record]]) -
     record = finding.records[0]
     causes = [_unapplied_loss_scale(record)]
     confirming: list[Record] = []
-    if record.settings["optimizer steps before training"] == 1:
+    if (
+        record.settings["optimizer steps before training"] == 1
+        and mirror_early_step not in record.run.reference_hooks
+    ):
         run = record.run
         confirming = train(
             {
                 "optimizer state cleared": run.but(hooks=[*run.hooks, forget_steps_before_training]),
-                "reference steps too": run.but(
-                    reference_hooks=[*run.reference_hooks, step_once_on_zero_gradients]
-                ),
+                "reference steps too": run.but(reference_hooks=[*run.reference_hooks, mirror_early_step]),
             }
         )
         causes.append(_early_step(record, confirming))

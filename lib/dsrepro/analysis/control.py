@@ -57,15 +57,14 @@ def cross_checked(finding: Finding, train: Callable[[Run], Record]) -> Finding:
     shown = "both ways" in (finding.cause or "")
     if _MAPPING not in record.patches or finding.verdict not in ("differs", "crashed") or shown:
         return finding
+    unmapped = train(record.run.but(release=None, python=None))
+    if unmapped.status == record.status and _symptoms(record) <= _symptoms(unmapped):
+        summary = f"{finding.summary} The installed release, with no mapping, does the same."
+        return replace(finding, summary=summary, records=[*finding.records, unmapped])
     neighbour = train(record.run.but(release=_neighbour(record.run.release)))
     records, name = [*finding.records, neighbour], neighbour.run.release
     if neighbour.finished and _symptoms(record) - _symptoms(neighbour):
         summary = f"{finding.summary} {name} does not do this under the same patches."
-        return replace(finding, summary=summary, records=records)
-    unmapped = train(record.run.but(release=None, python=None))
-    records.append(unmapped)
-    if unmapped.status == record.status and _symptoms(unmapped) & _symptoms(record):
-        summary = f"{finding.summary} The installed release, with no mapping, departs in the same way."
         return replace(finding, summary=summary, records=records)
     summary = f"{finding.summary} Running {name} did not rule out that mapping CUDA to the CPU causes this."
     return Finding(finding.question, "inconclusive", summary, table=finding.table, records=records)

@@ -15,7 +15,13 @@ def settings_of(record: Record) -> dict[str, str]:
     settings["applied learning rate"] = " to ".join(dict.fromkeys(map(cell, [rates.min(), rates.max()])))
     settings["clipping"] = settings["clipping"] or "off"
     hooks = ", ".join(hook.name for hook in record.job.hooks) if record.job else ""
-    shown = {"engine": record.run.engine, "device": record.run.device, **settings, "hooks": hooks}
+    shown = {
+        "engine": record.run.engine,
+        "DeepSpeed": record.provenance.get("deepspeed"),
+        "device": record.run.device,
+        **settings,
+        "hooks": hooks,
+    }
     return {name: cell(value) for name, value in shown.items()}
 
 

@@ -134,7 +134,7 @@ def _table(record: Record) -> pd.DataFrame:
         if own := [row for row in measurements(record) if row["quantity"] == quantity]:
             worst = max(own, key=lambda row: row["units"])
             over = next((str(row["step"]) for row in own if row["units"] > AGREES_UP_TO), "")
-            rows.append([quantity, round(worst["units"], 2), over, worst.get("tensor") if over else ""])
+            rows.append([quantity, round(worst["units"], 2), over, worst.get("tensor", "") if over else ""])
     table = pd.DataFrame(
         rows, columns=["quantity", "largest error (units)", "first step over the limit", "tensor"]
     )

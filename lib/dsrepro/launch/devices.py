@@ -15,7 +15,8 @@ _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 # Asked in a process of its own: whatever starts CUDA cannot fork ranks afterwards.
 _LIST_GPUS = (
     "import json, torch; count = torch.cuda.device_count() if torch.cuda.is_available() else 0; "
-    "print(json.dumps([torch.cuda.get_device_name(index) for index in range(count)]))"
+    "cards = map(torch.cuda.get_device_properties, range(count)); "
+    "print(json.dumps([(card.name, card.total_memory) for card in cards]))"
 )
 
 
@@ -24,6 +25,7 @@ class Gpu:
     id: str
     """How CUDA_VISIBLE_DEVICES names it: an index or a UUID."""
     name: str
+    memory: int
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,17 @@ class Choice:
 
 def gpus() -> list[Gpu]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return name_gpus(_gpu_names(visible), visible)
+    return name_gpus(_cards(visible), visible)
 
 
-def name_gpus(names: list[str], visible: str | None) -> list[Gpu]:
+def name_gpus(cards: list[tuple[str, int]], visible: str | None) -> list[Gpu]:
     """CUDA numbers the visible devices from 0, and stops at the first entry that is not one."""
-    ids = map(str, range(len(names))) if visible is None else visible.split(",")
-    return [Gpu(each.strip(), name) for each, name in zip(ids, names, strict=False)]
+    ids = map(str, range(len(cards))) if visible is None else visible.split(",")
+    return [Gpu(each.strip(), *card) for each, card in zip(ids, cards, strict=False)]
 
 
 @cache
-def _gpu_names(visible: str | None) -> list[str]:
+def _cards(visible: str | None) -> list[tuple[str, int]]:
     if visible == "" or not any(Path(path).exists() for path in _DRIVER_FILES):
         return []
     answer = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, check=False)

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from dsrepro.analysis.noise import Noise, loss_gap
@@ -15,9 +17,10 @@ from dsrepro.finding import Finding
 from dsrepro.record import PHASES, Arms
 from dsrepro.report.chart import Chart, canvas, colours
 
-__all__ = ["Chart", "accuracy", "gaps", "intervals", "lines", "loss", "timing"]
+__all__ = ["Chart", "accuracy", "bars", "gaps", "grid", "intervals", "lines", "loss", "timing"]
 
 _NOISE: dict[str, Any] = {"color": "#9aa0a6", "alpha": 0.35, "linewidth": 0, "label": "rounding noise"}
+_VERDICT_FILLS = {"agrees": "#d3ebdc", "differs": "#f5b9ae", "crashed": "#d9b8e6", "inconclusive": "#fbe7b0"}
 _NUMBERS = FuncFormatter(lambda value, position: f"{value:g}")
 
 
@@ -109,6 +112,46 @@ def intervals(
         axes.set(xlabel=label, ylim=(len(findings) - 0.5, -0.5))
         _legend(figure)
     return Chart(figure, caption)
+
+
+def bars(values: Mapping[str, float | None], label: str, caption: str) -> Chart:
+    """One quantity for each name, such as a count for each release. None keeps its row."""
+    with canvas(height=1.1 + 0.26 * len(values)) as (figure, axes):
+        drawn = axes.barh(list(values), [value or 0 for value in values.values()], color="#5b6b7a")
+        axes.bar_label(drawn, ["no answer" if v is None else f"{v:,.4g}" for v in values.values()], padding=3)
+        axes.set(xlabel=label, ylim=(len(values) - 0.4, -0.6))
+        axes.margins(x=0.12)
+        axes.grid(axis="y", visible=False)
+    return Chart(figure, caption)
+
+
+def grid(verdicts: pd.DataFrame, caption: str, labels: pd.DataFrame | None = None) -> Chart:
+    """A table of verdicts as coloured cells. Each shows its verdict, over its text from `labels`."""
+    with canvas(height=0.9 + (0.3 if labels is None else 0.42) * len(verdicts)) as (figure, axes):
+        for (row, column), verdict in np.ndenumerate(verdicts.to_numpy()):
+            if isinstance(verdict, str):
+                fill = _VERDICT_FILLS.get(verdict, "#e4e4e4")
+                axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, facecolor=fill, linewidth=2))
+                text = verdict.replace("_", " ") + ("" if labels is None else f"\n{labels.iat[row, column]}")
+                axes.text(column, row, text.strip(), ha="center", va="center", fontsize=8.5)
+        axes.set_xticks(range(verdicts.shape[1]), map(_joined, verdicts.columns), fontsize=9)
+        axes.set_yticks(range(len(verdicts)), map(_joined, verdicts.index), fontsize=9)
+        axes.set(xlim=(-0.5, verdicts.shape[1] - 0.5), ylim=(len(verdicts) - 0.5, -0.5))
+        axes.xaxis.tick_top()
+        axes.tick_params(length=0)
+        axes.grid(visible=False)
+        axes.spines[:].set_visible(False)
+    return Chart(figure, caption)
+
+
+def _joined(label: Any) -> str:
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def needs(table: pd.DataFrame) -> Chart:
+    shares = (100 * table["here"] / table["needed"]).clip(upper=100).round()
+    caption = "How much of each need this machine meets."
+    return bars(dict(zip(table["what"], shares, strict=True)), "share of what is needed (%)", caption)
 
 
 def outcomes(arms: Arms) -> Chart:

@@ -11,10 +11,13 @@ import pandas as pd
 from IPython.display import display
 
 import dsrepro
+from dsrepro.analysis.control import needs_control
 from dsrepro.analysis.fairness import fairness
 from dsrepro.analysis.timing import Timing
+from dsrepro.checking import control
 from dsrepro.errors import BadInput, PlainError, unknown
 from dsrepro.finding import Finding, unfinished
+from dsrepro.machine_check import compare_needs
 from dsrepro.record import Arms, Record, notes_of, provenance_of
 from dsrepro.report import pages, plots
 from dsrepro.report.chart import Chart, forget_colours
@@ -26,6 +29,7 @@ CPU_LIMIT = (
     "What ran on the CPU is not confirmed on CUDA. It cannot speak for CUDA kernels, NCCL, streams and "
     "overlap_comm, host transfers, or speed on a GPU."
 )
+MOST_NAMED_RELEASES = 3
 Experiment = TypeVar("Experiment", Arms, Timing)
 
 
@@ -52,9 +56,27 @@ class Study:
         self._findings[finding.question] = finding
         return finding
 
+    def needs(self, *, gpus: int = 0, gpu_gb: float = 0, memory_gb: float = 0, disk_gb: float = 0) -> None:
+        """Concludes `cannot_test` and ends the notebook unless the machine has all this."""
+        table = compare_needs(gpus, gpu_gb, memory_gb, disk_gb)
+        short = [
+            f"{row.needed:g} {row.what} (it has {row.here})"
+            for row in table.query("here < needed").itertuples()
+        ]
+        if short:
+            headline = f"With these parameters the machine needs {' and '.join(short)}."
+            self.finding(Finding("Does this machine have what the runs need?", "cannot_test", headline))
+            action = "Run this on a larger machine, or with `--profile quick`."
+            self.conclude("cannot_test", headline, next_action=action, figure=plots.needs(table), table=table)
+            raise Concluded(headline)
+
     def require(self, arms: Arms) -> None:
-        """Concludes `cannot_test` and ends the notebook unless all these runs finished."""
-        if failed := unfinished("Do the runs that the claim needs finish here?", arms.all):
+        """Concludes `cannot_test` and ends the notebook unless these runs finished and their controls agree."""
+        failed = unfinished("Do the runs that the claim needs finish here?", arms.all)
+        for run in (arms[arm].run for arm in arms.records):
+            if not failed and needs_control(run) and (controlled := control(run)).verdict != "agrees":
+                failed = controlled
+        if failed:
             self.finding(failed)
             crashed = failed.verdict == "crashed"
             self.conclude(
@@ -143,6 +165,8 @@ def _provenance(records: list[Record], devices: list[str]) -> dict[str, Any]:
 
 def _scope(records: list[Record], devices: list[str]) -> str:
     facts = _provenance(records, devices)
+    if len(releases := facts.get("deepspeed", "").split(", ")) > MOST_NAMED_RELEASES:
+        facts["deepspeed"] = f"{releases[0]} to {releases[-1]} ({len(releases)} releases)"
     versions = " and ".join(
         f"{name} {facts[name.lower()]}" for name in ("DeepSpeed", "torch") if name.lower() in facts
     )

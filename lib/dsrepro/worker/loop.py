@@ -29,6 +29,8 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path) ->
     replay = Replay(training) if job.replay else None
     training.start(job.hooks)
     settings = training.engine.settings()
+    if replay:
+        replay.start(settings)
     turns = Turns(placement.turns, training.rank, device) if placement.turns else None
     counter = Counter(training.timer) if job.count else None
     per_epoch = training.sampler.steps_per_epoch

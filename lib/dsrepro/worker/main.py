@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 import time
 import traceback
@@ -34,7 +35,7 @@ def run_rank(order_folder: str) -> None:
         result = loop.train(job, placement, device, folder)
         result |= {
             "inputs": files.read(),
-            "provenance": provenance.describe(device),
+            "provenance": provenance.describe(device, job.uses_deepspeed),
             "patches": applied.patches(),
         }
         _write(folder / f"rank{rank}.json", result)
@@ -91,6 +92,8 @@ def _failure(error: BaseException, rank: int) -> dict[str, Any]:
         status, message = "bad_input", str(error)
     elif isinstance(error, CannotJudge):
         status, message = "cannot_test", str(error)
+    elif re.search(r"no support for \w+ in Gloo|ProcessGroupGloo does not support", message):
+        status, message = "cannot_test", f"This torch's gloo lacks a collective that the run needs. {message}"
     elif any("op_builder" in Path(frame.filename).parts for frame in frames):
         status = "cannot_test"
         message = (

@@ -14,9 +14,11 @@ import torch
 PACKAGES = ("torch", "deepspeed", "accelerate", "torchvision", "transformers")
 
 
-def describe(device: torch.device) -> dict[str, Any]:
+def describe(device: torch.device, uses_deepspeed: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {"python": platform.python_version()}
     facts |= {name: str(sys.modules[name].__version__) for name in PACKAGES if name in sys.modules}
+    if not uses_deepspeed:
+        facts.pop("deepspeed", None)  # Another run may have had it imported before the fork.
     if device.type == "cuda":
         facts |= {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda}
         if torch.distributed.is_initialized():

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsrepro.worker.engines.base import Outcome, Tensors, norm, total_norm
 from dsrepro.worker.engines.reference import Reference, clip_factor
@@ -44,7 +44,13 @@ class Replay:
     def __init__(self, training: Training) -> None:
         self.rows: list[dict[str, Any]] = []
         self._training = training
-        self._judge = _Judge(training, self.rows) if training.rank == 0 else None
+        self._model = copy.deepcopy(training.model) if training.rank == 0 else None
+        self._judge: _Judge | None = None
+
+    def start(self, settings: dict[str, Any]) -> None:
+        """The model was copied before any hook or engine could touch it."""
+        if self._model is not None:
+            self._judge = _Judge(self._training, self._model, settings, self.rows)
 
     def step(self, step: int, batches: list[list[Batch]]) -> Outcome:
         training, engine = self._training, self._training.engine
@@ -72,12 +78,15 @@ class Replay:
 
 
 class _Judge:
-    """The reference's side. Its model is copied before any hook or engine can touch it."""
+    """The reference's side."""
 
-    def __init__(self, judged: Training, rows: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, judged: Training, model: nn.Module, settings: dict[str, Any], rows: list[dict[str, Any]]
+    ) -> None:
         job = dataclasses.replace(judged.job, engine="pytorch", noise=0)
-        workload = dataclasses.replace(judged.workload, model=copy.deepcopy(judged.model))
+        workload = dataclasses.replace(judged.workload, model=model)
         self._training = Training(job, workload, 0, judged.device)
+        self._training.judged_settings = settings
         self._training.start(job.reference_hooks)
         assert isinstance(self._training.engine, Reference)
         self._reference = self._training.engine

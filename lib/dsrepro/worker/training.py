@@ -62,6 +62,8 @@ class Training:
         self.before_backward: Callable[[Tensor, Batch], Tensor] = lambda loss, batch: loss
         self.watch: Callable[[], dict[str, Any]] = dict
         self.on_outputs: Callable[[Any], None] = lambda outputs: None
+        self.judged_settings: dict[str, Any] = {}
+        """For a reference that replays, what was read back from the engine that it judges."""
         self.losses: dict[int, list[Tensor]] = {}
 
     def start(self, hooks: list[Code]) -> None:

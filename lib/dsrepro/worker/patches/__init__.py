@@ -35,7 +35,8 @@ BEFORE_IMPORT: list[Rule] = [
 AFTER_IMPORT: list[Rule] = [
     (missing_names.torch_flatten, ANY, "runtime/engine.py", "UtilsBuilder()"),
     (intel_cpu.gloo_for_ccl, CPU, "accelerator/cpu_accelerator.py", "\nimport oneccl_bindings"),
-    (intel_cpu.detached_all_gather, CPU, "comm/torch.py", "def all_gather_into_tensor"),
+    # Only where gloo is our choice. On a release that supports gloo itself, that crash is its own.
+    (intel_cpu.detached_all_gather, CPU, "accelerator/cpu_accelerator.py", "\nimport oneccl_bindings"),
     (intel_cpu.skip_shared_memory_op, CPU, "comm/torch.py", "def build_shm_op"),
 ]
 
@@ -48,16 +49,18 @@ def import_deepspeed(device: str) -> None:
 
 @cache
 def _apply(when: str, device: str) -> None:
-    spec = util.find_spec("deepspeed")
-    assert spec and spec.origin
-    rules = BEFORE_IMPORT if when == "before" else AFTER_IMPORT
-    for patch in dict.fromkeys(chosen(rules, Path(spec.origin).parent, device)):
+    for patch in chosen(BEFORE_IMPORT if when == "before" else AFTER_IMPORT, device):
         note(patch, patch())
 
 
-def chosen(rules: list[Rule], package: Path, device: str) -> list[Callable[[], str | None]]:
-    return [
-        patch
-        for patch, devices, file, text in rules
-        if device in devices and (package / file).is_file() and text.encode() in (package / file).read_bytes()
-    ]
+def chosen(rules: list[Rule], device: str) -> list[Callable[[], str | None]]:
+    return list(
+        dict.fromkeys(patch for patch, devices, *mark in rules if device in devices and contains(*mark))
+    )
+
+
+def contains(file: str, text: str) -> bool:
+    spec = util.find_spec("deepspeed")
+    assert spec and spec.origin
+    path = Path(spec.origin).parent / file
+    return path.is_file() and text.encode() in path.read_bytes()

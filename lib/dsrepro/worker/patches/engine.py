@@ -9,6 +9,7 @@ from typing import Any
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dsrepro.worker.lamb import Lamb
+from dsrepro.worker.patches import contains
 from dsrepro.worker.patches.applied import note
 from dsrepro.worker.training import Training
 
@@ -45,6 +46,25 @@ def lamb_on_cpu(training: Training) -> str | None:
     return "DeepSpeed's LAMB kernel needs CUDA, so a LAMB written in torch stands in for it."
 
 
+def smaller_bucket(training: Training) -> str | None:
+    zero = training.job.config.get("zero_optimization")
+    if not (training.job.replay and isinstance(zero, dict) and zero.get("stage") in (1, 2)):
+        return None
+    enough = max(1_000_000, 8 * sum(parameter.numel() for parameter in training.model.parameters()))
+    asked = zero.get("reduce_bucket_size", 5e8)
+    whole = "self.average_tensor(self.ipg_buffer[self.ipg_index])"
+    if not (
+        isinstance(asked, int | float) and asked > enough and contains("runtime/zero/stage_1_and_2.py", whole)
+    ):
+        return None
+    zero["reduce_bucket_size"] = enough
+    return (
+        "This release reduces its whole gradient bucket however little is in it, so the bucket is cut to "
+        f"{enough:,} elements for replay. The model still fits in it many times."
+    )
+
+
 def apply(training: Training) -> None:
-    for patch in (allow_fp16, cast_batch_norm_buffers, lamb_on_cpu) if training.device.type == "cpu" else ():
-        note(patch, patch(training))
+    if training.device.type == "cpu":
+        for patch in (allow_fp16, cast_batch_norm_buffers, lamb_on_cpu, smaller_bucket):
+            note(patch, patch(training))
