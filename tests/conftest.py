@@ -3,12 +3,17 @@ import shutil
 
 import pytest
 
+from dsrepro.cache import cache_folder
+
 
 @pytest.fixture(scope="session", autouse=True)
 def empty_cache(tmp_path_factory):
-    """Every test session starts with no stored runs, and leaves the user's cache alone."""
+    """Every test session starts with no stored runs. It shares only installed releases and built kernels."""
+    cache = tmp_path_factory.mktemp("cache")
+    for slow in ("releases", "kernels"):
+        (cache / slow).symlink_to(cache_folder(slow))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DSREPRO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("DSREPRO_CACHE", str(cache))
         yield
 
 

@@ -23,6 +23,7 @@ _HOMES = {
     "measure_noise": "experiments",
     "mirror_early_step": "analysis.causes",
     "new_notebook": "report.catalog",
+    "read": "intake.paste",
     "releases_between": "searching",
     "reported": "report.catalog",
     "sweep": "searching",

@@ -1,6 +1,7 @@
 """`check`: does an engine train as plain PyTorch would with what the config says?"""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,34 +12,34 @@ from dsrepro.analysis.replay import judge
 from dsrepro.errors import BadInput
 from dsrepro.experiments import train
 from dsrepro.finding import Finding
-from dsrepro.intake.config_file import read_config
 from dsrepro.run import Run
+from dsrepro.triage.setup import config_to_check
 
 Subject = Run | Mapping[str, Any] | str | PathLike[str]
 MOST_STEPS = 24
 
 
-def as_run(subject: Subject, **fields: Any) -> Run:
-    """A config is run on 2 ranks with the `mlp` workload, unless `fields` say otherwise."""
+def as_run(subject: Subject, line: int | None = None, **fields: Any) -> tuple[Run, list[str]]:
+    """The run, and notes on how a file was read. A config gets 2 ranks unless `fields` say otherwise."""
     if isinstance(subject, Run):
-        return subject.but(**fields)
+        return subject.but(**fields), []
     if not isinstance(subject, Mapping | str | PathLike):
         raise BadInput(f"Give a Run, a config or a config file's path, not {type(subject).__name__}.")
-    config = subject if isinstance(subject, Mapping) else read_config(Path(subject))
+    config, notes = (subject, []) if isinstance(subject, Mapping) else config_to_check(Path(subject), line)
     # The batch keys are checked against these, so they cannot wait for `but`.
     sizes = {"ranks": fields.pop("ranks", 2), "pipeline_stages": fields.pop("pipeline_stages", 1)}
-    return Run(config=config, **sizes).but(**fields)
+    return Run(config=config, **sizes).but(**fields), notes
 
 
 def check(subject: Subject, **fields: Any) -> Finding:
-    """Replays the first steps of a run, a config or a config file. `fields` replace the run's."""
-    run = as_run(subject, **fields)
+    """Replays the first steps of a run, a config or a pasted file. `fields` replace the run's."""
+    run, notes = as_run(subject, **fields)
     steps = run.replay or (run.steps if "steps" in fields else min(run.steps, MOST_STEPS))
     record = train(run.but(steps=steps, replay=steps, epochs=None, eval_every=None, count=False))
     finding = judge(record)
     if needs_control(run) and record.status != "cannot_test":
         finding = guarded(finding, control(record.run))
-    return cross_checked(explain(finding, lambda runs: train(runs).all), train)
+    return replace(cross_checked(explain(finding, lambda runs: train(runs).all), train), remarks=notes)
 
 
 def control(run: Run) -> Finding:

@@ -44,7 +44,8 @@ class JudgeName(str, Enum):
     TIME = "time"
 
 
-ConfigFile = Annotated[Path, typer.Argument(help="A DeepSpeed config: JSON, Hjson or a Python dict.")]
+ConfigFile = Annotated[Path, typer.Argument(help="A DeepSpeed config, or pasted text that holds one.")]
+Line = Annotated[int | None, typer.Option(help="Where the config starts, if the file has several.")]
 Workload = Annotated[str, typer.Option(help="mlp, resnet, transformer, llama or FILE.py:FUNCTION.")]
 Stages = Annotated[int, typer.Option(help="Split the model over this many of the ranks.")]
 Python = Annotated[str | None, typer.Option(help="Another interpreter, with its own torch and packages.")]
@@ -86,6 +87,7 @@ def report(
 def check(
     config: ConfigFile,
     release: Annotated[str | None, typer.Option(help="A version, a checkout, or FOLDER@COMMIT.")] = None,
+    line: Line = None,
     python: Python = None,
     ranks: int = 2,
     pipeline_stages: Stages = 1,
@@ -96,7 +98,7 @@ def check(
     """Does DeepSpeed with this config train as plain PyTorch would with what the config says?"""
     from dsrepro import checking
 
-    fields = _fields(python, ranks, pipeline_stages, workload, device)
+    fields = _fields(python, ranks, pipeline_stages, workload, device) | {"line": line}
     finding = checking.check(config, release=release, **fields)
     _show(finding, as_json)
     raise typer.Exit(CHECK_EXIT_CODES[finding.verdict])
@@ -110,6 +112,7 @@ def bisect(
     repo: Repo = None,
     judge: JudgeOption = JudgeName.VERDICT,
     operator: Operators = None,
+    line: Line = None,
     python: Python = None,
     ranks: int = 2,
     pipeline_stages: Stages = 1,
@@ -120,7 +123,7 @@ def bisect(
     """Find two neighbouring releases or commits between which the answer changes."""
     from dsrepro import searching
 
-    fields = _fields(python, ranks, pipeline_stages, workload, device)
+    fields = _fields(python, ranks, pipeline_stages, workload, device) | {"line": line}
     found = searching.bisect(config, good, bad, judge=_judge(judge, operator), repo=repo, **fields)
     _show(found, as_json)
     raise typer.Exit(0 if found.verdict == "differs" else 3)
@@ -134,6 +137,7 @@ def sweep(
     repo: Repo = None,
     judge: JudgeOption = JudgeName.VERDICT,
     operator: Operators = None,
+    line: Line = None,
     python: Python = None,
     ranks: int = 2,
     pipeline_stages: Stages = 1,
@@ -144,7 +148,7 @@ def sweep(
     """Show every change of the answer along a range of releases or commits."""
     from dsrepro import searching
 
-    fields = _fields(python, ranks, pipeline_stages, workload, device)
+    fields = _fields(python, ranks, pipeline_stages, workload, device) | {"line": line}
     releases = searching.releases_between(first, last, repo)
     found = searching.sweep(config, releases, judge=_judge(judge, operator), **fields)
     _show(found, as_json)
@@ -165,6 +169,29 @@ def releases(
 
     table = release_table(releases_between(first or published()[0], last or published()[-1]), device.value)
     _say(markdown_table({"columns": list(table.columns), "rows": table.astype(str).to_numpy().tolist()}))
+
+
+@app.command()
+def read(
+    files: Annotated[list[Path] | None, typer.Argument(help="Pasted text. Default: standard input.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what was understood from pasted configs, logs or a whole thread."""
+    from dsrepro.intake import paste
+    from dsrepro.privacy import scrub_foreign
+
+    if not files and sys.stdin.isatty():
+        raise BadInput("Name a file, or pipe text in.")
+    found = paste.read(*files or [Path("-")])
+    if as_json:
+        print(json.dumps(found.to_dict(), allow_nan=False))
+    else:
+        _say(str(found))
+    understood = {item.source for item in found.items if not item.problem}
+    if failed := [item for item in found.problems if item.problem and item.source not in understood]:
+        raise BadInput(
+            scrub_foreign(" ".join(f"{i.source}: {i.problem[1]}" for i in failed[:5] if i.problem))
+        )
 
 
 @app.command()

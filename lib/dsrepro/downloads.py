@@ -19,10 +19,10 @@ RESNET_WEIGHTS = {
 }
 
 
-def fetch(url: str, md5: str) -> Path:
+def fetch(url: str, md5: str | None) -> Path:
     target = cache_folder("downloads") / url.rpartition("/")[2]
     with FileLock(f"{target}.lock"):
-        if target.exists() and digests.of_file(target, "md5") == md5:
+        if target.exists() and md5 in (None, digests.of_file(target, "md5")):
             return target
         partial = Path(f"{target}.partial")
         try:
@@ -32,13 +32,29 @@ def fetch(url: str, md5: str) -> Path:
                     response, "read", size, desc=target.name, leave=False, disable=None
                 ) as source:
                     shutil.copyfileobj(source, stream, 1 << 20)
-            if (found := digests.of_file(partial, "md5")) != md5:
+            if size and partial.stat().st_size != size:
+                raise DownloadFailed(f"The download of {url} stopped early. Run again to fetch it anew.")
+            if md5 and (found := digests.of_file(partial, "md5")) != md5:
                 raise DownloadFailed(f"{url} has MD5 {found}, not {md5}. Run again to fetch it anew.")
             return partial.replace(target)
         except (OSError, HTTPException) as error:
             raise DownloadFailed(f"Cannot fetch {url}: {error}. You can put a copy at {target}.") from None
         finally:
             partial.unlink(missing_ok=True)
+
+
+def pretrained(repository: str) -> Path:
+    """The folder with a Hugging Face model's config, vocabulary and weights."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(repository, allow_patterns=["*.json", "*.txt", "*.safetensors", "*.bin"])
+        )
+    except Exception as error:  # The hub client's errors share no base but this.
+        raise DownloadFailed(
+            f"Cannot fetch {repository} from huggingface.co ({type(error).__name__})."
+        ) from None
 
 
 def resnet_weights(model: str) -> Path:

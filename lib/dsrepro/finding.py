@@ -27,6 +27,7 @@ class Finding:
     """Low end, estimate and high end of the difference or ratio that was judged."""
     table: pd.DataFrame | None = field(default=None, repr=False)
     records: list[Record] = field(default_factory=list, repr=False)
+    remarks: list[str] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         if self.verdict not in VERDICTS:
@@ -35,7 +36,7 @@ class Finding:
     @property
     def notes(self) -> list[str]:
         """The device, the patches, and how the config was understood."""
-        return notes_of(self.records)
+        return [*notes_of(self.records), *self.remarks]
 
     def to_dict(self) -> dict[str, Any]:
         names = ("question", "verdict", "summary", "first_step", "cause", "interval")

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-DEEPSPEED_ENGINES = ("deepspeed", "accelerate")
+DEEPSPEED_ENGINES = ("deepspeed", "accelerate", "trainer_deepspeed")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,18 @@ from dsrepro.tables import pairs_html, table_html
 
 ON_CPU = "Ran on the CPU"
 PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
-STEP_COLUMNS = ["step", "epoch", "loss", "rank0_loss", "grad_norm", "lr", "skipped", *PHASES, "step_ms"]
+STEP_COLUMNS = [
+    "step",
+    "epoch",
+    "loss",
+    "rank0_loss",
+    "grad_norm",
+    "lr",
+    "skipped",
+    *PHASES,
+    "allreduce_ms",
+    "step_ms",
+]
 COUNT_COLUMNS = ["rank", "step", "phase", "operator", "collective", "dtype", "calls", "bytes"]
 EVALUATION_COLUMNS = ["step", "epoch", "split", "loss", "accuracy"]
 
@@ -67,6 +78,7 @@ class Record:
             times = {phase: slowest[phase] for phase in PHASES}
             rows.append(
                 {**ranks[0], **times, "step": step, "epoch": step / self.settings["steps per epoch"]}
+                | {"allreduce_ms": slowest["allreduce_ms"]}
                 | {"loss": sum(losses) / len(losses), "rank0_loss": losses[0], "step_ms": sum(times.values())}
             )
         return pd.DataFrame(rows, columns=STEP_COLUMNS).astype({"grad_norm": float, "loss": float})
@@ -77,19 +89,17 @@ class Record:
         rows = []
         for shares in zip(*(rank["evaluations"] for rank in self.raw), strict=True):
             count = sum(share["count"] for share in shares) or math.nan
-            means = {key: sum(share[key] for share in shares) / count for key in ("loss", "accuracy")}
+            loss, score, out_of = (sum(share[key] for share in shares) for key in ("loss", "score", "out_of"))
+            means = {"loss": loss / count, "accuracy": score / (out_of or math.nan)}
             rows.append(shares[0] | means | {"epoch": shares[0]["step"] / self.settings["steps per epoch"]})
         return pd.DataFrame(rows, columns=EVALUATION_COLUMNS)
 
     @cached_property
     def watched(self) -> pd.DataFrame:
         """What a hook's `training.watch` returned, by rank and step."""
-        rows = [
-            {"rank": rank, "step": step, **row["watched"]}
-            for rank, result in enumerate(self.raw)
-            for step, row in enumerate(result["steps"], 1)
-        ]
-        return pd.DataFrame(rows, columns=None if rows else ["rank", "step"]).set_index(["rank", "step"])
+        places = [(rank, step + 1) for rank, result in enumerate(self.raw) for step in range(len(result["steps"]))]
+        rows = [row["watched"] for result in self.raw for row in result["steps"]]
+        return pd.DataFrame(rows, index=pd.MultiIndex.from_tuples(places, names=["rank", "step"]))
 
     @cached_property
     def counts(self) -> pd.DataFrame:

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
+from dsrepro.config.screen import assign
 from dsrepro.errors import BadInput, unknown
 from dsrepro.release_name import normal_release, short_name
 
-ENGINES = ("pytorch", "ddp", "deepspeed", "accelerate")
+ENGINES = ("pytorch", "ddp", "deepspeed", "accelerate", "trainer", "trainer_deepspeed")
 DEVICES = ("auto", "cpu", "cuda")
 MAX_RANKS = 256
 _SMALLEST = dict.fromkeys(("ranks", "pipeline_stages", "steps", "epochs", "eval_every"), 1)
@@ -104,16 +105,7 @@ class Run:
         """This run with config keys set by dotted name (None removes one), and fields replaced."""
         config = dict(self.config)
         for dotted, value in changes.items():
-            *parents, last = dotted.split(".")
-            section = config
-            for parent in parents:
-                section = section.setdefault(parent, {})
-                if not isinstance(section, dict):
-                    raise BadInput(f"Cannot set {dotted}: {parent} is not a section of the config.")
-            if value is None:
-                section.pop(last, None)
-            else:
-                section[last] = value
+            assign(config, dotted, value)
         return self.but(config=config, **fields)
 
     def full_config(self) -> dict[str, Any]:
@@ -130,6 +122,10 @@ class Run:
             raise unknown("precision", self.precision, PRECISIONS)
         if type(self.count) is not bool:
             raise BadInput(f"count is True or False, not {self.count!r}.")
+        if self.engine.startswith("trainer") and self.count:
+            raise BadInput("Trainer's loop runs in a thread of its own, where operators cannot be counted.")
+        if self.engine == "trainer" and self.ranks != 1:
+            raise BadInput("The trainer engine runs on one rank. For more, use ddp or trainer_deepspeed.")
         if self.count and self.replay:
             raise BadInput("Replay's own work would be counted, so use count and replay in separate runs.")
         if self.noise and self.engine != "pytorch":

@@ -1,6 +1,7 @@
 """`bisect` and `sweep`: where along DeepSpeed's releases, or a clone's commits, does an answer change?"""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -38,19 +39,19 @@ def bisect(
     **fields: Any,
 ) -> Search:
     """Finds two neighbours between which the answer changes. `good` may be the newer end."""
-    run = as_run(subject, **fields)
+    run, notes = as_run(subject, **fields)
     releases = releases_between(good, bad, repo)
     if len(releases) < 2:
         raise BadInput(f"good and bad are both {good}. Give two different ends.")
-    return bisect_over(releases, find_judge(judge, run, releases[0]))
+    return replace(bisect_over(releases, find_judge(judge, run, releases[0])), remarks=notes)
 
 
 def sweep(
     subject: Subject, releases: Iterable[str | None], *, judge: str | Measure = "verdict", **fields: Any
 ) -> Search:
     """Gives the answer for each of `releases`, where None is the installed one, and every change."""
-    run = as_run(subject, **fields)
+    run, notes = as_run(subject, **fields)
     listed = [] if isinstance(releases, str) else [run.but(release=each).release for each in releases]
     if len(chosen := list(dict.fromkeys(listed))) < 2:
         raise BadInput("A sweep takes two releases or more, such as releases_between('0.17.1', '0.18.2').")
-    return sweep_over(chosen, find_judge(judge, run, chosen[0]))
+    return replace(sweep_over(chosen, find_judge(judge, run, chosen[0])), remarks=notes)

@@ -26,7 +26,8 @@ class Workload:
 
     Each data set has a length and gives `(inputs, target)` by index. Inputs that are a dict reach the
     model as keyword arguments. `loss` and `accuracy` take `(outputs, targets)` and give the batch's
-    mean. `evaluation` is scored during training and `test` once, at the end.
+    mean. A metric that is no mean, such as F1, gives a numerator and a denominator, and each is summed.
+    `evaluation` is scored during training and `test` once, at the end.
 
     A model too large for one rank can be an `nn.Sequential` with its weights on the meta device.
     `fill_layer` then gives one layer real weights, and is called for the layers that a rank holds.
@@ -37,5 +38,5 @@ class Workload:
     evaluation: Any = None
     test: Any = None
     loss: Callable[[Any, Any], Tensor] = cross_entropy
-    accuracy: Callable[[Any, Any], Tensor] | None = top_one
+    accuracy: Callable[[Any, Any], Any] | None = top_one
     fill_layer: Callable[[nn.Module], None] | None = None

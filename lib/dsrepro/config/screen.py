@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from dsrepro.config.sections import Config
+from dsrepro.errors import BadInput
 
 # These change speed, memory or logging, and should leave the arithmetic alone.
 NEUTRAL = {
@@ -14,6 +15,7 @@ NEUTRAL = {
     "disable_allgather",
     "disable_python_gc",
     "dump_state",
+    "fp32_allreduce",
     "gradient_predivide_factor",
     "log_level",
     "memory_breakdown",
@@ -67,6 +69,19 @@ def lookup(config: Any, dotted: str) -> Any:
     for key in dotted.split("."):
         config = config.get(key) if isinstance(config, dict) else None
     return config
+
+
+def assign(config: dict[str, Any], dotted: str, value: Any) -> None:
+    """None removes the key."""
+    *parents, last = dotted.split(".")
+    for parent in parents:
+        config = config.setdefault(parent, {})
+        if not isinstance(config, dict):
+            raise BadInput(f"Cannot set {dotted}: {parent} is not a section of the config.")
+    if value is None:
+        config.pop(last, None)
+    else:
+        config[last] = value
 
 
 def auto_keys(value: Any, key: str = "") -> Iterator[str]:

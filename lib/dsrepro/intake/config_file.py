@@ -1,128 +1,189 @@
-"""Reads a DeepSpeed config saved as JSON, Hjson or a Python dict. Nothing in it is evaluated."""
+"""Parses a DeepSpeed config written as JSON, Hjson or a Python dict. Nothing in it is evaluated."""
 
 import ast
 import json
 import re
-from pathlib import Path
+import warnings
+from dataclasses import dataclass, field
 from typing import Any
 
 import hjson
 
 from dsrepro.errors import BadInput
-from dsrepro.intake.text import read_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
-_FENCED = re.compile(r"^[ \t]*```[^\n`{]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
-_REPLY_MARKS = re.compile(r"^[ \t]*(?:> ?)+", re.MULTILINE)
-_ASSIGNMENT = re.compile(r"\A\s*\w+\s*=\s*(?=\{)")
-_STRINGS_AND_COMMENTS = re.compile(
-    r""""(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|(?:#|//)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"""
-)
-_TYPOGRAPHY = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"})
-_INVISIBLE = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None})
+STRINGS_AND_COMMENTS = r""""(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|(?:#|//)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"""
+STRAIGHT_QUOTES = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"})
+_ELLIPSIS = re.compile(r"\.\.\.|\u2026")
+_PLACEHOLDER = re.compile(r"\$\{?\w|\{\{")
+_UNKNOWN = object()
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_BYTES)
-    try:
-        return parse_config(text)
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from None
+class ConfigProblem(BadInput):
+    def __init__(self, code: str, message: str, certain: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.code, self.certain = code, certain or {}
 
 
-def parse_config(text: str) -> dict[str, Any]:
-    text = _unwrapped(text.translate(_INVISIBLE))
+@dataclass
+class Parsed:
+    config: dict[str, Any]
+    notes: list[str] = field(default_factory=list)
+
+
+def parse_config(text: str, first_line: int = 1) -> Parsed:
     if not text.strip():
-        raise BadInput("the file is empty.")
-    bare = _bare(text)
-    if bare != bare.translate(_TYPOGRAPHY):
-        text = text.translate(_TYPOGRAPHY)
-        bare = _bare(text)
-    config = _parse(text, _open_brackets(bare))
+        raise ConfigProblem("no_data", "the file is empty.")
+    notes = []
+    if (bare := _bare(text)) != bare.translate(STRAIGHT_QUOTES):
+        text = text.translate(STRAIGHT_QUOTES)
+        notes.append(
+            "Curly quotes were repaired. DeepSpeed would not know these keys, so this is not the file that ran."
+        )
+    reader = _Reader(text, first_line, notes)
+    config = reader.read()
     if not isinstance(config, dict):
-        raise BadInput("a config is an object in braces, and this is not.")
-    return config
-
-
-def _unwrapped(text: str) -> str:
-    """The config without Markdown around it, on the lines where it stood."""
-    text = _REPLY_MARKS.sub("", text)
-    blocks = list(_FENCED.finditer(text)) if text.count("```") < 100 else []
-    if len(blocks) > 1:
-        raise BadInput(f"there are {len(blocks)} code blocks. Keep only the one with the config.")
-    return "\n" * text.count("\n", 0, blocks[0].start(1)) + blocks[0][1] if blocks else text
+        raise ConfigProblem("not_a_config", "a config is an object in braces, and this is not.")
+    return Parsed(config, notes)
 
 
 def _bare(text: str) -> str:
     """The text without its strings and comments, on the same lines."""
-    return _STRINGS_AND_COMMENTS.sub(lambda match: "\n" * match[0].count("\n"), text)
+    return re.sub(STRINGS_AND_COMMENTS, lambda match: "\n" * match[0].count("\n"), text)
 
 
-def _open_brackets(bare: str) -> int:
-    depth = 0
-    for number, line in enumerate(bare.split("\n"), 1):
-        if line.strip(" \t,") in ("...", "\u2026"):
-            raise BadInput(
-                f"line {number} is an ellipsis. Give the whole config: missing keys are not defaults."
+class _Reader:
+    def __init__(self, text: str, first_line: int, notes: list[str]) -> None:
+        self._text, self._first_line, self._notes = text, first_line, notes
+        self._expressions: list[str] = []
+
+    def read(self) -> Any:
+        unclosed, elided = self._survey()
+        try:
+            return json.loads(self._text, object_pairs_hook=self._without_duplicates)
+        except ValueError:
+            pass
+        if not elided and (tree := self._python_dict()) is not None:
+            return self._complete(self._literal(tree, ""))
+        if elided or unclosed > 0:
+            faults = [f"line {number} is an ellipsis" for number in elided[:3]]
+            faults += [f"it is cut off, with {unclosed} bracket{'s' * (unclosed > 1)} never closed"] * (
+                unclosed > 0
             )
-        for bracket in re.findall(r"[][{}()]", line):
-            depth += 1 if bracket in "[{(" else -1
-            if depth > MAX_DEPTH:
-                raise BadInput(f"line {number} is nested deeper than the limit of {MAX_DEPTH}.")
-    return depth
+            ask = "Ask for the whole config: missing keys are not defaults."
+            raise ConfigProblem("incomplete", f"{' and '.join(faults)}. {ask}")
+        return self._complete(self._checked(self._hjson(), ""))
+
+    def _survey(self) -> tuple[int, list[int]]:
+        depth, elided = 0, []
+        for number, line in enumerate(_bare(self._text).split("\n"), self._first_line):
+            elided += [number] * bool(_ELLIPSIS.search(line))
+            for bracket in re.finditer(r"[][{}()]", line):
+                depth += 1 if bracket[0] in "[{(" else -1
+                if depth > MAX_DEPTH:
+                    raise ConfigProblem(
+                        "too_deep", f"line {number} is nested deeper than the limit of {MAX_DEPTH}."
+                    )
+        return depth, elided
+
+    def _hjson(self) -> Any:
+        try:
+            config = hjson.loads(self._text, object_pairs_hook=self._without_duplicates)
+        except hjson.HjsonDecodeError as error:
+            line = error.lineno + self._first_line - 1
+            raise ConfigProblem("syntax", f"line {line} is not JSON, Hjson or a Python dict.") from None
+        except (IndexError, RecursionError, OverflowError, ValueError):
+            raise ConfigProblem("syntax", "this is not JSON, Hjson or a Python dict.") from None
+        self._notes.append("Comments and loose commas are Hjson, which DeepSpeed accepts from 0.8.1.")
+        return config
+
+    def _checked(self, value: Any, name: str) -> Any:
+        """Hjson takes whatever it does not understand, to the end of the line, as a string."""
+        if isinstance(value, dict):
+            return _known({key: self._checked(inner, key) for key, inner in value.items()})
+        if not isinstance(value, str) or not (_PLACEHOLDER.search(value) or self._is_unquoted(value)):
+            return value
+        word = value.rstrip(", ")
+        if word in ("True", "False", "None"):
+            self._notes.append(
+                f"{name} is Python's {word}. In a file, DeepSpeed would read that as a string."
+            )
+            return ast.literal_eval(word)
+        if value.isidentifier() or not value:
+            return value
+        self._expressions.append(f"{name} on line {self._lines_of(name)[0]}")
+        return _UNKNOWN
+
+    def _is_unquoted(self, value: str) -> bool:
+        return f'"{value}"' not in self._text and f"'{value}'" not in self._text and value in self._text
+
+    def _python_dict(self) -> ast.Dict | None:
+        """The tree, if the text reads as Python with quoted keys. A `//` comment does so only by accident."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse(f"({self._text}\n)", mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+        if not isinstance(tree, ast.Dict) or not all(
+            isinstance(key, ast.Constant | None) for key in tree.keys
+        ):
+            return None
+        divisions = [n for n in ast.walk(tree) if isinstance(n, ast.BinOp) and isinstance(n.op, ast.FloorDiv)]
+        commented = (isinstance(n.left, ast.Constant | ast.Dict) or _is_json_word(n.left) for n in divisions)
+        return None if any(commented) else tree
+
+    def _literal(self, node: ast.expr, name: str) -> Any:
+        if isinstance(node, ast.Dict):
+            pairs = []
+            for key, value in zip(node.keys, node.values, strict=True):
+                if isinstance(key, ast.Constant):
+                    pairs.append((str(key.value), self._literal(value, str(key.value))))
+                else:
+                    self._expressions.append(f"a key on line {value.lineno + self._first_line - 1}")
+            return _known(self._without_duplicates(pairs))
+        if isinstance(node, ast.List | ast.Tuple):
+            values = [self._literal(each, name) for each in node.elts]
+            return _UNKNOWN if _UNKNOWN in values else values
+        if isinstance(node, ast.Name) and _is_json_word(node):
+            return json.loads(node.id)
+        signed = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd)
+        constant = node.operand if isinstance(node, ast.UnaryOp) and signed else node
+        allowed = (int, float) if signed else (int, float, str, type(None))
+        if isinstance(constant, ast.Constant) and isinstance(constant.value, allowed):
+            plain = constant.value if isinstance(constant.value, bool) else ast.literal_eval(node)
+            if not isinstance(plain, int) or plain.bit_length() < 200:
+                return plain
+        self._expressions.append(f"{name} on line {node.lineno + self._first_line - 1}")
+        return _UNKNOWN
+
+    def _complete(self, config: Any) -> Any:
+        if named := list(dict.fromkeys(self._expressions))[:10]:
+            what = "is an expression" if len(named) == 1 else "are expressions"
+            message = f"{' and '.join(named)} {what}, and nothing is evaluated. Ask for the values."
+            raise ConfigProblem("unresolved_expression", message, config if isinstance(config, dict) else {})
+        return config
+
+    def _without_duplicates(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        seen: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in seen:
+                lines = " and ".join(map(str, dict.fromkeys(self._lines_of(key))))
+                message = f"the key {key!r:.60} appears twice (line {lines}). DeepSpeed refuses such a file."
+                raise ConfigProblem("duplicate_key", f"{message} Ask which one ran.")
+            seen[key] = value
+        return seen
+
+    def _lines_of(self, key: str) -> list[int]:
+        pattern = re.compile(rf"""(?<!\w){re.escape(key[:200])}["']?\s*:""")
+        lines = enumerate(self._text.split("\n"), self._first_line)
+        return [number for number, line in lines if pattern.search(line)][:5] or [self._first_line]
 
 
-def _parse(text: str, unclosed: int) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
-    except ValueError:
-        pass
-    if (tree := _python_dict(text)) is not None:
-        return _literal(tree, "the config")
-    if unclosed > 0:
-        raise BadInput(f"the config is cut off: {unclosed} bracket{'s' * (unclosed > 1)} never closed.")
-    try:
-        return hjson.loads(text, object_pairs_hook=_without_duplicates)
-    except hjson.HjsonDecodeError as error:
-        raise BadInput(f"line {error.lineno} is not JSON, Hjson or a Python dict: {error.msg}.") from None
-    except (IndexError, RecursionError, OverflowError, ValueError):
-        raise BadInput("this is not JSON, Hjson or a Python dict.") from None
+def _is_json_word(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) and node.id in ("true", "false", "null")
 
 
-def _python_dict(text: str) -> ast.Dict | None:
-    """The tree, if the text reads as Python with quoted keys. A `//` comment does so only by accident."""
-    assigned = _ASSIGNMENT.search(text)
-    value = _ASSIGNMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
-    try:
-        tree = ast.parse(f"({value}\n)", mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-    if not isinstance(tree, ast.Dict):
-        return None
-    quoted_keys = all(isinstance(key, ast.Constant) for key in tree.keys)
-    has_comment = any(isinstance(node, ast.FloorDiv) for node in ast.walk(tree))
-    return tree if assigned or (quoted_keys and not has_comment) else None
-
-
-def _literal(node: ast.expr, name: str) -> Any:
-    if isinstance(node, ast.Dict) and all(isinstance(key, ast.Constant) for key in node.keys):
-        keys = [str(key.value) for key in node.keys if isinstance(key, ast.Constant)]
-        return _without_duplicates([(k, _literal(v, k)) for k, v in zip(keys, node.values, strict=True)])
-    if isinstance(node, ast.List | ast.Tuple):
-        return [_literal(each, name) for each in node.elts]
-    if isinstance(node, ast.Name) and node.id in ("true", "false", "null"):
-        return json.loads(node.id)
-    try:
-        return ast.literal_eval(node)
-    except (ValueError, TypeError, RecursionError):
-        raise BadInput(f"on line {node.lineno}, {name} is an expression. Write its value instead.") from None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    seen: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in seen:
-            raise BadInput(f"the key {key!r} appears twice. DeepSpeed refuses such a file; keep one.")
-        seen[key] = value
-    return seen
+def _known(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not _UNKNOWN}

@@ -48,5 +48,6 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
     else:
         message = "The ranks ended without a result or an error."
     message = " ".join(scrub(message).split())
+    message += "" if message.endswith((".", "!", "?")) else "."
     shortened = message if len(message) <= MESSAGE_LIMIT else message[:MESSAGE_LIMIT] + "..."
     return plan.record(status, error=shortened, traceback=scrub(details), patches=patches)

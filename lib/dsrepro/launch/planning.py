@@ -116,6 +116,8 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
     refusal = choice.refusal
     if remarks.unmirrored and (run.replay or not job.config):
         refusal = f"The reference cannot mirror {', '.join(remarks.unmirrored)}."
+    elif run.engine == "trainer" and run.replay and recipe.precision != "fp32":
+        refusal = "Without DeepSpeed, Trainer uses autocast, which the reference cannot mirror."
     elif nvme := screen.nvme_keys(job.config):
         refusal = f"NVMe offload writes where the config says, so it is not run: {', '.join(nvme)}."
     notes = [choice.note, *remarks.notes] if choice.note else remarks.notes

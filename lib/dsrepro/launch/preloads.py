@@ -17,6 +17,8 @@ def shared(job: Job) -> list[str]:
         return statements
     if job.engine == "accelerate":
         statements += ["import accelerate", "import transformers.integrations.deepspeed"]
+    if job.engine.startswith("trainer"):
+        statements.append("from transformers import Trainer")
     for code in [job.workload, *job.hooks]:
         for node in ast.parse(code.source).body:
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -25,8 +25,10 @@ _templates = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True, un
 _templates.filters |= {"words": lambda verdict: verdict.replace("_", " "), "prose": _prose}
 
 
-def first_screen(result: dict[str, Any]) -> str:
-    return _templates.get_template("first_screen.html").render(result=result, figure=result["figure"])
+def conclusion(result: dict[str, Any]) -> str:
+    """What a live notebook shows of its report."""
+    parts = (_templates.get_template(name) for name in ("first_screen.html", "lists.html"))
+    return "".join(part.render(result=result, figure=result["figure"]) for part in parts)
 
 
 def report(result: dict[str, Any], figure: str, executed: NotebookNode) -> str:
@@ -55,7 +57,7 @@ def index(out: Path) -> str:
 def _result_in(folder: Path) -> dict[str, str] | None:
     try:
         result = json.loads((folder / "result.json").read_text(encoding="utf-8"))
-        return {key: str(result[key]) for key in ("issue", "title", "verdict", "headline", "scope")}
+        return {key: str(result[key] or "") for key in ("issue", "title", "verdict", "headline", "scope")}
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -1,6 +1,7 @@
 """The figures of a report."""
 
 from collections.abc import Callable, Mapping
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,11 @@ from dsrepro.finding import Finding
 from dsrepro.record import PHASES, Arms
 from dsrepro.report.chart import Chart, canvas, colours
 
-__all__ = ["Chart", "accuracy", "bars", "gaps", "grid", "intervals", "lines", "loss", "timing"]
+__all__ = ["Chart", "accuracy", "bars", "gaps", "grid", "intervals", "lines", "loss", "phases", "timing"]
 
 _NOISE: dict[str, Any] = {"color": "#9aa0a6", "alpha": 0.35, "linewidth": 0, "label": "rounding noise"}
 _VERDICT_FILLS = {"agrees": "#d3ebdc", "differs": "#f5b9ae", "crashed": "#d9b8e6", "inconclusive": "#fbe7b0"}
+_PHASE_FILLS = ("#c3ccd5", "#8a99a8", "#e2a23b", "#33424f")
 _NUMBERS = FuncFormatter(lambda value, position: f"{value:g}")
 
 
@@ -54,13 +56,13 @@ def gaps(distances: Mapping[str, pd.Series], band: pd.Series, label: str, captio
     return Chart(figure, caption)
 
 
-def accuracy(arms: Arms) -> Chart:
+def accuracy(arms: Arms, name: str = "accuracy") -> Chart:
     scores = arms.evaluations.query("split == 'evaluation'")
     by_epoch = all(record.run.epochs for record in arms.all)
     x, xlabel = ("epoch", "epoch") if by_epoch else ("step", "optimizer step")
-    caption = "Accuracy on the evaluation split. Lines are means over seeds, and shading is their range."
+    caption = f"The {name} on the evaluation split. Lines are means over seeds, and shading is their range."
     return lines(
-        scores.assign(accuracy=100 * scores["accuracy"]), x, "accuracy", xlabel, "accuracy (%)", caption
+        scores.assign(accuracy=100 * scores["accuracy"]), x, "accuracy", xlabel, f"{name} (%)", caption
     )
 
 
@@ -92,6 +94,20 @@ def timing(measured: Timing | Arms) -> Chart:
         axes.set(xlabel="phase (backward includes reducing gradients)", ylabel="time per step (ms)")
         _legend(figure)
     return Chart(figure, f"Median time in each phase, with its quartiles. {how}")
+
+
+def phases(times: pd.DataFrame, caption: str, label: str = "time per step (ms)") -> Chart:
+    """A stacked bar for each row, whose columns are the phases of a step."""
+    with canvas(height=1.5 + 0.4 * len(times)) as (figure, axes):
+        starts = times.fillna(0).cumsum(axis=1) - times.fillna(0)
+        for phase, colour in zip(times, cycle(_PHASE_FILLS), strict=False):
+            axes.barh(
+                list(times.index), times[phase].fillna(0), left=starts[phase], color=colour, label=phase
+            )
+        axes.set(xlabel=label, ylim=(len(times) - 0.4, -0.6))
+        axes.grid(axis="y", visible=False)
+        _legend(figure)
+    return Chart(figure, caption)
 
 
 def intervals(

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, TypeVar
@@ -38,7 +38,7 @@ class Concluded(PlainError):
 
 
 class Study:
-    def __init__(self, issue: int, title: str) -> None:
+    def __init__(self, issue: int | None, title: str) -> None:
         self.issue, self.title = issue, title
         self._experiments: dict[str, Arms] = {}
         self._findings: dict[str, Finding] = {}
@@ -71,7 +71,7 @@ class Study:
             raise Concluded(headline)
 
     def require(self, arms: Arms) -> None:
-        """Concludes `cannot_test` and ends the notebook unless these runs finished and their controls agree."""
+        """Concludes `cannot_test` and ends the notebook unless these runs finish and pass the control."""
         failed = unfinished("Do the runs that the claim needs finish here?", arms.all)
         for run in (arms[arm].run for arm in arms.records):
             if not failed and needs_control(run) and (controlled := control(run)).verdict != "agrees":
@@ -97,8 +97,12 @@ class Study:
         figure: Chart,
         table: pd.DataFrame,
         limits: Sequence[str] = (),
+        lists: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        """Gives the report its first screen. `table` sets what was reported beside what was measured."""
+        """Gives the report its first screen. `table` sets what was reported beside what was measured.
+
+        `lists` are headings with their points, such as questions for the reporter. They end the report.
+        """
         if verdict not in VERDICTS:
             raise unknown("verdict", verdict, VERDICTS)
         if not isinstance(figure, Chart):
@@ -109,7 +113,7 @@ class Study:
             "format": FORMAT,
             "issue": self.issue,
             "title": self.title,
-            "url": f"https://github.com/deepspeedai/DeepSpeed/issues/{self.issue}",
+            "url": self.issue and f"https://github.com/deepspeedai/DeepSpeed/issues/{self.issue}",
             "verdict": verdict,
             "headline": headline,
             "next_action": next_action,
@@ -120,6 +124,7 @@ class Study:
             "findings": [finding.to_dict() for finding in self._findings.values()],
             "fairness": [_fairness(title, arms) for title, arms in self._experiments.items()],
             "limits": [*limits, *([CPU_LIMIT] if "cpu" in devices else [])],
+            "lists": [{"title": name, "points": list(each)} for name, each in (lists or {}).items() if each],
             "notes": notes_of(records),
             "hooks": {
                 hook.name: hook.source
@@ -131,7 +136,7 @@ class Study:
         }
         result = json.loads(json.dumps(result, default=float), parse_constant=lambda not_finite: None)
         display(
-            {pages.RESULT_TYPE: result, "text/html": pages.first_screen(result), "text/plain": headline},
+            {pages.RESULT_TYPE: result, "text/html": pages.conclusion(result), "text/plain": headline},
             raw=True,
         )
 

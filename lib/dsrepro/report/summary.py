@@ -28,8 +28,9 @@ def markdown(result: dict[str, Any]) -> str:
     command = provenance.pop("command")
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", command)), default=0))
     facts = [f"{name} {value}" for name, value in provenance.items() if name not in ("parameters", "seconds")]
+    link = f"[DeepSpeed issue {result['issue']}]({result['url']}): " if result["issue"] else ""
     lines = [
-        f"## [DeepSpeed issue {result['issue']}]({result['url']}): {text(result['title'])}",
+        f"## {link}{text(result['title'])}",
         f"**{result['verdict'].replace('_', ' ').capitalize()}.** {prose(result['headline'])}",
         f"*{text(result['scope'])}*",
         f"**Next:** {prose(result['next_action'])}",
@@ -43,6 +44,8 @@ def markdown(result: dict[str, Any]) -> str:
         f"{fence}\n{command}\n{fence}",
         text("; ".join(facts)) + ".",
     ]
+    for listed in result["lists"]:
+        lines += [f"### {text(listed['title'])}", "\n".join(f"- {text(point)}" for point in listed["points"])]
     whole = "\n\n".join(lines) + "\n"
     return whole if len(whole) <= COMMENT_LIMIT else whole[: COMMENT_LIMIT - len(_CUT)] + _CUT
 

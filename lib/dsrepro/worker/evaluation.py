@@ -24,7 +24,7 @@ def evaluate(training: Training, split: str, step: int) -> list[dict[str, Any]]:
     if dataset is None:
         return []
     starts = range(0, len(dataset), BATCH)
-    loss = accuracy = 0.0
+    loss = score = out_of = 0.0
     count = 0
     with _scoring(training.model, same_buffers=training.job.pipeline_stages == 1):
         # ZeRO-3 gathers weights in each forward pass, so every rank must make equally many.
@@ -39,9 +39,12 @@ def evaluate(training: Training, split: str, step: int) -> list[dict[str, Any]]:
                 count += len(samples)
                 loss += float(workload.loss(outputs, targets)) * len(samples)
                 if workload.accuracy:
-                    accuracy += float(workload.accuracy(outputs, targets)) * len(samples)
-    scores = {"loss": loss, "accuracy": accuracy if workload.accuracy else float("nan")}
-    return [{"step": step, "split": split, "count": count, **scores}]
+                    value = workload.accuracy(outputs, targets)
+                    part, whole = (
+                        value if isinstance(value, tuple) else (float(value) * len(samples), len(samples))
+                    )
+                    score, out_of = score + float(part), out_of + float(whole)
+    return [{"step": step, "split": split, "count": count, "loss": loss, "score": score, "out_of": out_of}]
 
 
 @contextmanager

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-PHASES = ("forward", "backward", "optimizer")
+PHASES = ("forward", "backward", "allreduce", "optimizer")
 Marks = list[tuple[str | None, Any]]
 
 
 class PhaseTimer:
     """Marks each change of phase: with the clock on a CPU, with an event on CUDA, so nothing waits.
 
-    Phases nest, and time in the inner one does not count for the outer one.
+    Phases nest, and time in the inner one does not count for the outer one. Only allreduce is
+    given both by itself and as part of backward.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -45,6 +46,7 @@ class PhaseTimer:
         for (phase, start), (_, end) in pairwise(marks):
             if phase:
                 spent[phase] += start.elapsed_time(end) if self._on_cuda else (end - start) * 1000
+        spent["backward"] += spent["allreduce"]
         return {f"{phase}_ms": value for phase, value in spent.items()}
 
     def _enter(self, phase: str | None) -> None:

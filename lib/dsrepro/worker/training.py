@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from dsrepro.worker.engines.base import Engine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-ENGINE_MODULES = {"pytorch": "reference", "ddp": "ddp", "deepspeed": "deepspeed", "accelerate": "accelerate"}
 
 
 @dataclass
@@ -69,7 +68,7 @@ class Training:
     def start(self, hooks: list[Code]) -> None:
         """Builds the engine. A hook runs after that, except for what it does before a `yield`."""
         functions = [load(code) for code in hooks]
-        module = ENGINE_MODULES[self.job.engine]
+        module = "reference" if self.job.engine == "pytorch" else self.job.engine
         if self.job.pipeline_stages > 1:
             self._seed_each_layer()
             module = "pipeline" if module == "deepspeed" else module

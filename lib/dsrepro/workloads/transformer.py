@@ -1,4 +1,4 @@
-"""A small GPT-2 with random weights, learning a generated language."""
+"""A small GPT-2 with random weights, learning generated sentences of unequal lengths."""
 
 from typing import Any
 
@@ -9,15 +9,15 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from dsrepro import Workload
 
-VOCABULARY, HELD_OUT, SUCCESSORS = 64, 256, 4
+VOCABULARY, HELD_OUT, SUCCESSORS, IGNORED = 64, 256, 4, -100
 
 
 def next_token_loss(outputs: Any, targets: Tensor) -> Tensor:
     return functional.cross_entropy(outputs.logits.float().flatten(0, 1), targets.flatten())
 
 
-def next_token_accuracy(outputs: Any, targets: Tensor) -> Tensor:
-    return (outputs.logits.argmax(-1) == targets).float().mean()
+def next_token_accuracy(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return (outputs.logits.argmax(-1) == targets).sum(), (targets != IGNORED).sum()
 
 
 def sentences(count: int, length: int) -> Tensor:
@@ -48,6 +48,9 @@ def transformer(
     model = GPT2LMHeadModel(config)
     tokens = sentences(samples + HELD_OUT, length)
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    # Attention is causal, so what follows a sentence's end needs no mask, only no target.
+    ends = torch.randint((length + 3) // 4, length + 1, (len(tokens), 1))
+    targets = targets.masked_fill(torch.arange(length) >= ends, IGNORED)
     return Workload(
         model=model,
         train=torch.utils.data.TensorDataset(inputs[:samples], targets[:samples]),

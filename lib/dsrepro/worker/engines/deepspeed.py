@@ -31,6 +31,8 @@ class DeepSpeed(Engine):
         self.optimizer = getattr(self.module.optimizer, "optimizer", self.module.optimizer)
         self.partitioned = layout.is_partitioned(self.module.optimizer)
         self.outcome = Outcome(None, 0.0, skipped=True)
+        # The call that DeepSpeed's own allreduce timer surrounds.
+        self.module.allreduce_gradients = training.timer("allreduce")(self.module.allreduce_gradients)
         # accelerate calls `step` from inside `backward`, so it is observed where it runs.
         self._step, self.module.step = self.module.step, self._observed_step
 

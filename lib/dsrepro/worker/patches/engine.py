@@ -38,6 +38,14 @@ def cast_batch_norm_buffers(training: Training) -> str | None:
     return f"BatchNorm's statistics are cast to {recipe.precision}: the CPU kernel refuses mixed types."
 
 
+def allow_bf16_in_trainer(training: Training) -> str | None:
+    if training.job.engine != "trainer_deepspeed" or training.job.recipe.precision != "bf16":
+        return None
+    arguments: Any = import_module("transformers.training_args")
+    arguments.is_torch_bf16_gpu_available = lambda: True
+    return "Trainer refuses bf16 with DeepSpeed where it finds no GPU. The refusal is lifted."
+
+
 def lamb_on_cpu(training: Training) -> str | None:
     if training.job.recipe.optimizer != "Lamb":
         return None
@@ -66,5 +74,11 @@ def smaller_bucket(training: Training) -> str | None:
 
 def apply(training: Training) -> None:
     if training.device.type == "cpu":
-        for patch in (allow_fp16, cast_batch_norm_buffers, lamb_on_cpu, smaller_bucket):
+        for patch in (
+            allow_fp16,
+            allow_bf16_in_trainer,
+            cast_batch_norm_buffers,
+            lamb_on_cpu,
+            smaller_bucket,
+        ):
             note(patch, patch(training))

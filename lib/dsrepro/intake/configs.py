@@ -1,0 +1,104 @@
+"""Turns text in braces into config items, with what a reader should know about each."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from dsrepro.intake.config_file import ConfigProblem, parse_config
+from dsrepro.intake.items import Item, flattened
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+# Keys that only a DeepSpeed config has. Trainer's arguments share others, such as fp16.
+_OWN_KEYS = (
+    *_BATCH_KEYS[:2],
+    "zero_optimization",
+    "gradient_clipping",
+    "steps_per_print",
+    "wall_clock_breakdown",
+)
+_SECTIONS = (
+    "zero_optimization",
+    "offload_optimizer",
+    "offload_param",
+    "fp16",
+    "bf16",
+    "optimizer",
+    "scheduler",
+)
+_MENTION = re.compile(rf"""(?:{"|".join(_OWN_KEYS)})\W{{0,3}}:|(?:{"|".join(_SECTIONS)})\W{{0,2}}:\s*\{{""")
+_OLD_NAMES = {
+    "bfloat16.enabled": "bf16.enabled",
+    "fp32_allreduce": "communication_data_type fp32",
+    "zero_optimization.cpu_offload": "offload_optimizer to the CPU",
+    "zero_optimization.cpu_offload_param": "offload_param to the CPU",
+    "zero_optimization.cpu_offload_params": "offload_param to the CPU",
+    "zero_optimization.cpu_offload_use_pin_memory": "pin_memory in the offload sections",
+    "zero_optimization.stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
+}
+
+
+def mentions_config(text: str) -> bool:
+    return bool(_MENTION.search(text))
+
+
+def read_block(text: str, line: int, owner: str | None) -> Iterator[Item]:
+    """`owner` is the key or variable that stands before the brace."""
+    is_part = owner in _SECTIONS[:5] and re.search(r"stage|enabled|device", text)
+    if not (is_part or mentions_config(text)):
+        return
+    try:
+        parsed = parse_config(text, line)
+    except ConfigProblem as error:
+        sentence = f"In the config at line {line}, {error}"
+        yield Item("ds_config", line, error.certain, problem=(error.code, sentence))
+        return
+    if is_part:
+        sentence = f"Line {line} has only the {owner} section. Ask for the whole config."
+        yield Item("ds_config", line, {str(owner): parsed.config}, problem=("incomplete", sentence))
+    else:
+        yield from (config_item(config, line, parsed.notes) for config in _configs_in(parsed.config))
+
+
+def _configs_in(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """A config can sit inside other settings, such as Trainer's arguments."""
+    inner = [found for value in settings.values() if isinstance(value, dict) for found in _configs_in(value)]
+    has_section = any(isinstance(settings.get(key), dict) for key in _SECTIONS)
+    is_foreign = any(key.startswith("per_device_") for key in settings)
+    return inner or [settings] * (not is_foreign and (has_section or bool(settings.keys() & set(_OWN_KEYS))))
+
+
+def config_item(config: dict[str, Any], line: int, notes: list[str]) -> Item:
+    flat = flattened(config)
+    item = Item("ds_config", line, config, [*notes, *_notes(flat)])
+    total, micro, accumulation = (
+        value if type(value := flat.get(key)) is int and value > 0 else None for key in _BATCH_KEYS
+    )
+    if total and total % (known := (micro or 1) * (accumulation or 1)):
+        item.problem = (
+            "batch_mismatch",
+            f"In the config at line {line}, train_batch_size {total} is not a multiple of {known} (micro-batch "
+            "x accumulation). DeepSpeed would stop on any number of ranks, so ask for the config that ran.",
+        )
+    item.implied = {"effective_batch": None if item.problem else total, "data_parallel_size": None}
+    if total and micro and accumulation and not item.problem:
+        item.implied["data_parallel_size"] = total // (micro * accumulation)
+    return item
+
+
+def _notes(flat: dict[str, Any]) -> Iterator[str]:
+    if auto := [key for key, value in flat.items() if value == "auto"]:
+        yield f'Unknown until the Trainer or accelerate arguments are given, being "auto": {", ".join(auto)}.'
+    if "gradient_clipping" not in flat:
+        yield "gradient_clipping is omitted: off through 0.19.2, and 1.0 from 0.19.3."
+    if (
+        str(flat.get("optimizer.type")).lower() == "adam"
+        and flat.get("optimizer.params.adam_w_mode") is not False
+    ):
+        yield '"Adam" runs as AdamW unless adam_w_mode is false.'
+    if flat.get("scheduler.type") == "WarmupLR" and "scheduler.params.warmup_max_lr" not in flat:
+        yield "With no warmup_max_lr, the learning rate becomes 0.001 through 0.17.1, whatever the optimizer says."
+    for old, meaning in _OLD_NAMES.items():
+        if old in flat:
+            yield f"{old} is an old name for {meaning}."
+    if flat.get("zero_optimization") is True:
+        yield "zero_optimization: true is the old way to ask for stage 1."

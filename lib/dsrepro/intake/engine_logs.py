@@ -1,0 +1,197 @@
+"""Reads DeepSpeed's own log lines: timers, throughput, pipeline steps and overflows."""
+
+import math
+import re
+from statistics import median
+from typing import Any
+
+from dsrepro.intake.items import Item, Series
+from dsrepro.intake.logs import NUMBER, Log
+
+_TIMER = re.compile(r" ?\| ([\w /-]{1,40}): ?(\d{1,12}\.\d\d)(?!\d)")
+_RANK = re.compile(r"(?:\[Rank |rank=| Rank )(\d{1,6})")
+_OLD_TIMERS = {f"backward{part}": f"bwd{part}" for part in ("", "_inner", "_allreduce")} | {"forward": "fwd"}
+_PHASES = ("fwd", "bwd", "bwd_inner", "bwd_allreduce", "step")
+_OPTIMIZER = ("optimizer_allgather", "optimizer_gradients", "optimizer_step")
+_PIPE = ("pipe_send_output", "pipe_send_grad", "pipe_recv_input", "pipe_recv_grad")
+_FOREIGN = {"optimizer", "batch generator", "batch-generator", "forward-compute", "data loader"}
+_THROUGHPUT = re.compile(
+    r"(?:epoch=\d+/micro_step=(\d{1,12})/global_step=(\d{1,12})|(?<!\d)\d{1,6}/(\d{1,12})), "
+    rf"(RunningAvg)?SamplesPerSec=({NUMBER})(?:, CurrSamplesPerSec=({NUMBER}))?"
+    rf"(?:, MemAllocated={NUMBER}GB, MaxMemAllocated=({NUMBER})GB)?"
+)
+_PIPELINE = re.compile(
+    rf"steps: (\d{{1,12}}) loss: ({NUMBER}) .{{0,400}}?iter time \(s\): ({NUMBER}) samples/sec: (\d{{1,12}}\.\d{{3}}|inf)"
+)
+_SCALES = re.compile(rf"Attempted loss scale: ({NUMBER}), (?:reducing to ({NUMBER})|but hysteresis)")
+_REDUCED = re.compile(rf"Reducing dynamic loss scale from {NUMBER} to ({NUMBER})")
+_ITERATION = re.compile(r"Grad overflow on iteration:? (\d{1,12})")
+_PROGRESS = re.compile(r"step=(\d{1,12}), skipped=(\d{1,12}), lr=\[([^\]]{0,400})\]")
+
+
+class _OneRank(Log):
+    """Some releases print from every rank. The first that is seen stands for all."""
+
+    def reset(self) -> None:
+        self._rank: str | None = None
+
+    def is_other_rank(self, text: str) -> bool:
+        if not (rank := _RANK.search(text)):
+            return False
+        self._rank = self._rank or rank[1]
+        return rank[1] != self._rank
+
+
+class Timers(_OneRank):
+    kind = "timer_log"
+
+    def reset(self) -> None:
+        super().reset()
+        self._micro_steps, self._old_names = 0, False
+        self._parts = {_OPTIMIZER: Series(), _PIPE: Series()}
+
+    def feed(self, number: int, line: str) -> None:
+        before, *prints = line.split("time (ms)")
+        for text in prints:
+            if text[:2].strip() in ("|", "") and not self.is_other_rank(before[-30:]):
+                self._read(number, text)
+            before = text
+
+    def _read(self, number: int, text: str) -> None:
+        times = dict(fields := _TIMER.findall(text))
+        if not _FOREIGN.isdisjoint(times):
+            sentence = f"Line {number} has Megatron's timers, not the engine's. Ask for wall_clock_breakdown's lines."
+            self._found.add(Item(self.kind, number, problem=("not_deepspeed_timers", sentence)))
+            return
+        if not fields:
+            if text.strip():
+                self.cut(number)
+            return
+        if fields[0][0].endswith("_microstep"):
+            self.begin(number)
+            self._micro_steps += 1
+            return
+        old = "forward" in times
+        row = {f"{_OLD_TIMERS.get(name, name)}_ms": float(value) for name, value in fields}
+        if "fwd_ms" not in row:
+            for names, series in self._parts.items():
+                if fields[0][0] in names:
+                    self.begin(number)
+                    series.add(row)
+        elif "bwd_ms" in row and "step_ms" in row:
+            self.begin(number, new_run=bool(self.series.count) and old != self._old_names)
+            self._old_names = old
+            row["total_ms"] = round(row["fwd_ms"] + row["bwd_ms"] + row["step_ms"], 2)
+            self.series.add(row)
+        else:
+            self.cut(number)
+
+    def describe(self) -> tuple[dict[str, Any], list[str]]:
+        values = self.series.columns(*(f"{name}_ms" for name in (*_PHASES, "total")))
+        for names, series in self._parts.items():
+            values |= {
+                k: v for k, v in series.columns(*(f"{name}_ms" for name in names)).items() if k != "position"
+            }
+        notes = [
+            "total is fwd + bwd + step: bwd holds bwd_inner and bwd_allreduce, and step the optimizer's parts."
+        ]
+        notes = [*notes, "The first step is usually warm-up, and is kept here."] * bool(self.series.count)
+        notes += ["_microstep lines are counted, and not added to these."] * bool(self._micro_steps)
+        notes += ["pipe_ times cover a whole print interval."] * bool(self._parts[_PIPE].count)
+        counts = {"optimizer_steps": self.series.count, "micro_steps": self._micro_steps or None}
+        return (counts | values if values or self._micro_steps else {}), notes
+
+
+class Throughput(Log):
+    kind = "throughput_log"
+
+    def reset(self) -> None:
+        self._form: tuple[bool, bool] | None = None
+
+    def feed(self, number: int, line: str) -> None:
+        if not (found := _THROUGHPUT.search(line)) or (found[4] and not found[7] and not found[6]):
+            if "SamplesPerSec=" in line:
+                self.cut(number)
+            return
+        micro, step, old_step, running, average, current, memory = found.groups()
+        form, step = (bool(micro), bool(running)), int(step or old_step)
+        self.begin(
+            number, new_run=bool(self._form) and (form != self._form or step < self.series.last["step"])
+        )
+        self._form = form
+        self.series.add(
+            {
+                "step": step,
+                "running_avg": float(average),
+                "current": current and float(current),
+                "max_mem_gb": memory and float(memory),
+                "micro_step": micro and int(micro),
+            }
+        )
+
+    def describe(self) -> tuple[dict[str, Any], list[str]]:
+        values = self.series.columns("step", "running_avg", "current", "max_mem_gb")
+        if values:
+            # micro_step starts again in each epoch, so only a whole ratio that holds throughout is believed.
+            ratios = {(row["micro_step"] or 0) / (row["step"] or math.inf) for row in self.series.rows}
+            ratio = ratios.pop()
+            values["implied_gas"] = int(ratio) if ratio and ratio.is_integer() and not ratios else None
+        return values, ["Another format, or a step that goes back, is another run. Runs are not pooled."]
+
+
+class PipelineSteps(Log):
+    kind = "pipeline_log"
+
+    def feed(self, number: int, line: str) -> None:
+        if found := _PIPELINE.search(line):
+            step = int(found[1])
+            self.begin(number, new_run=step <= self.series.last.get("steps", -1))
+            numbers = dict(
+                zip(("loss", "iter_time_s", "samples_per_s"), map(float, found.groups()[1:]), strict=True)
+            )
+            self.series.add({"steps": step, **numbers})
+        elif re.search(r"\bsteps: \d+ loss: ", line):
+            self.cut(number)
+
+    def describe(self) -> tuple[dict[str, Any], list[str]]:
+        values = self.series.columns("steps", "loss", "iter_time_s", "samples_per_s")
+        if values:
+            batch = median(row["iter_time_s"] * row["samples_per_s"] for row in self.series.rows)
+            values["implied_train_batch_size"] = round(batch) if math.isfinite(batch) else None
+        return values, [
+            "The first loss on a line is the total. In 0.6.2 and 0.6.3, iter time is really in ms."
+        ]
+
+
+class Overflows(_OneRank):
+    kind = "overflow_log"
+
+    def reset(self) -> None:
+        super().reset()
+        self._lines, self._iterations, self._iteration = 0, 0, ""
+        self._scale: float | None = None
+
+    def feed(self, number: int, line: str) -> None:
+        if progress := _PROGRESS.search(line):
+            step = int(progress[1])
+            self.begin(number, new_run=step < self.series.last.get("step", 0))
+            rates = [float(rate) for rate in re.findall(NUMBER, progress[3].replace("float64", ""))]
+            self.series.add({"step": step, "skipped": int(progress[2]), "lr": rates, "lines": self._lines})
+        elif iteration := _ITERATION.search(line):
+            self.begin(number)
+            self._iterations += iteration[1] != self._iteration
+            self._iteration = iteration[1]
+        elif reduced := _REDUCED.search(line):
+            self._scale = float(reduced[1])
+        elif "Skipping step" in line and not self.is_other_rank(line):
+            self.begin(number)
+            self._lines += 1
+            if scales := _SCALES.search(line):
+                self._scale = float(scales[2] or scales[1])
+
+    def describe(self) -> tuple[dict[str, Any], list[str]]:
+        last = self.series.last
+        counted = last.get("skipped", 0) + self._lines - last.get("lines", 0)
+        skipped = counted if last else self._iterations or self._lines
+        values = {"skipped_steps": skipped, "final_loss_scale": self._scale, "last_step": last.get("step")}
+        return values | {"lr": last.get("lr")}, ["A few early skips are normal in fp16."] * bool(skipped)

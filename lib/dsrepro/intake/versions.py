@@ -1,0 +1,103 @@
+"""Reads `ds_report`, and package versions however they are listed."""
+
+import re
+from typing import Any
+
+from dsrepro.intake.items import Found, Item
+
+_VERSION = (
+    r"(\d{1,4}\.\d{1,4}(?:\.\d{1,4})?(?:(?:a|b|rc|\.dev|\.post)\d{1,10})?(?:\+\w[\w.]{0,40}\w)?)(?![.\d]?\d)"
+)
+_ROWS = {
+    "deepspeed info": "deepspeed",
+    "torch version": "torch",
+    "torch cuda version": "cuda",
+    "torch hip version": "hip",
+    "nvcc version": "nvcc",
+    "deepspeed wheel compiled w.": "wheel_torch",
+}
+_ROW = re.compile(
+    rf"({'|'.join(map(re.escape, _ROWS))}) [.\u2026]{{2,40}} (?:torch )?(?:{_VERSION}(?:, (\w{{1,40}}))?)?"
+)
+_LISTED = re.compile(
+    r"(?<![\w/.-])(deepspeed|(?:py)?torch|transformers|accelerate)[`*\"']{0,2}"
+    r"(?: info: version=|[ _]version(?: \(GPU\?\))?(?: is)?[`*\"']{0,2}[:= ][ *]{0,3}|==?|-| ?: ?| {1,60}(?:[|=]=? {0,40})?)"
+    rf"[`\"'(]?v?{_VERSION}",
+    re.IGNORECASE,
+)
+_SHOWN = re.compile(r"Name: (deepspeed|torch|transformers|accelerate)\s*$")
+_HEADING = re.compile(r"^\W{0,10}ds_report(?: output)?\W{0,10}$")
+_MOST_VERSIONS = 20
+
+
+class Versions:
+    def __init__(self, found: Found) -> None:
+        self._found = found
+        self._report: Item | None = None
+        self._listed: dict[str, dict[str, None]] = {}
+        self._listed_at = self._heading_at = 0
+        self._has_report = False
+        self.shown: str | None = None
+        """The package whose version `pip show` gives on the next line."""
+
+    def feed(self, number: int, line: str) -> None:
+        rows = list(_ROW.finditer(line))
+        for row in rows:
+            self._add_row(number, _ROWS[row[1]], row[2], row[3])
+        if rows or "install path" in line:
+            return
+        if self.shown and (version := re.search(f"Version: {_VERSION}", line)):
+            self._add(number, self.shown, version[1])
+        self.shown = shown[1] if (shown := _SHOWN.search(line)) else None
+        for listed in _LISTED.finditer(line):
+            self._add(number, listed[1].lower().removeprefix("py"), listed[2])
+        if _HEADING.match(line):
+            self._heading_at = self._heading_at or number
+
+    def finish(self) -> None:
+        self._close_report()
+        if self._heading_at and not self._has_report:
+            sentence = (
+                f"The ds_report heading on line {self._heading_at} has no report under it. Ask for ds_report."
+            )
+            self._found.add(Item("ds_report", self._heading_at, problem=("no_ds_report", sentence)))
+        if self._listed:
+            item = Item("versions", self._listed_at)
+            for package, versions in self._listed.items():
+                item.values[package] = list(versions) if len(versions) > 1 else next(iter(versions))
+                if len(versions) > 1:
+                    item.notes.append(
+                        f"Several versions of {package} are named, so which one ran is not known."
+                    )
+            self._found.add(item)
+
+    def _add(self, number: int, package: str, version: str) -> None:
+        self._listed_at = self._listed_at or number
+        if len(versions := self._listed.setdefault(package, {})) < _MOST_VERSIONS:
+            versions[version] = None
+
+    def _add_row(self, number: int, name: str, version: str | None, git_hash: str | None) -> None:
+        if self._report and name in self._report.values:
+            self._close_report()
+        self._report = self._report or Item("ds_report", number)
+        values: dict[str, Any] = self._report.values
+        values[name] = version
+        if name == "deepspeed" and version:
+            values[name], _, build = version.partition("+")
+            values["git_hash"] = git_hash if git_hash not in (None, "unknown") else build or None
+
+    def _close_report(self) -> None:
+        report, self._report = self._report, None
+        if report is None:
+            return
+        self._has_report = True
+        if not report.values.get("deepspeed"):
+            sentence = f"The ds_report at line {report.line} has no deepspeed info row. Ask for all of it."
+            report.problem = ("no_ds_report", sentence)
+        elif report.values["git_hash"] not in (None, "unknown"):
+            report.notes.append("This was built from source, so it is not the release of the same number.")
+        if "wheel_torch" in report.values:
+            report.notes.append(
+                'wheel_torch is not the torch that ran. [NO] under "installed" only means built on demand.'
+            )
+        self._found.add(report)

@@ -1,0 +1,1 @@
+"""From what a reporter pasted to a run, leads and questions."""

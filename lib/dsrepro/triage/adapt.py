@@ -1,0 +1,180 @@
+"""Makes a stranger's config safe and possible to run here, and lists every change."""
+
+import re
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from dsrepro.config import screen
+from dsrepro.config.recipe import read_recipe, with_torch_adam
+from dsrepro.intake.items import flattened, printable
+
+# Trainer's defaults, apart from the batch, which has to suit a small workload.
+_FOR_AUTO: dict[str, Any] = {
+    "train_micro_batch_size_per_gpu": 4,
+    "gradient_accumulation_steps": 1,
+    "gradient_clipping": 1.0,
+    "bf16.enabled": False,
+    "bfloat16.enabled": False,
+    "fp16.enabled": False,
+    "optimizer.params.lr": 5e-5,
+    "optimizer.params.weight_decay": 0.0,
+    "scheduler.params.warmup_num_steps": 3,
+    "scheduler.params.total_num_steps": 1000,
+}
+_TOTAL, _MICRO, _ACCUMULATION = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+)
+_POINTS_ELSEWHERE = re.compile(r"(?:^|[._])(?:path|dir|folder|file|url|host|token|secret|backend)$")
+_PLAIN_WORD = re.compile(r"(?:torch\.)?[\w+-]{0,40}|[-+\d.e]{1,30}")
+_CUDA_ONLY = ("overlap_comm", "pin_memory", "offload_optimizer.device", "offload_param.device", "cpu_offload")
+LARGEST_BATCH_FACTOR = 8
+LARGEST_BUCKET = 5e8
+SAFE_SCALE_POWER = 12
+
+
+@dataclass(frozen=True)
+class Change:
+    setting: str
+    how: str
+    """`filled in`, `scaled`, `dropped`, `replaced` or `not tested`."""
+    why: str
+
+    def __str__(self) -> str:
+        return printable(f"{self.setting[:80]} is {self.how}: {self.why}")
+
+
+class Adapter:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
+        self.changes: list[Change] = []
+
+    def make_safe(self) -> None:
+        """Only known settings with plain values stay, so that nothing is written, read, imported or sent."""
+        for key in list(self.config):
+            if key in screen.DROPPED:
+                self._set(key, None, "dropped", "it writes files or contacts services.")
+            elif key not in screen.KNOWN:
+                close = get_close_matches(key[:80], screen.KNOWN, n=1)
+                guess = (
+                    f" It may be a misspelling of {close[0]}, which DeepSpeed would not follow."
+                    if close
+                    else ""
+                )
+                del self.config[key]
+                self.changes.append(
+                    Change(key, "dropped", f"it is not known here, and may be a plug-in.{guess}")
+                )
+        self._drop_pointers(self.config, "")
+        if isinstance(zero := self.config.get("zero_optimization"), bool):
+            self._set(
+                "zero_optimization", {"stage": int(zero)}, "replaced", f"{zero} means stage {int(zero)}."
+            )
+
+    def _drop_pointers(self, section: dict[str, Any], prefix: str) -> None:
+        for key, value in list(section.items()):
+            texts = [
+                each
+                for each in (value if isinstance(value, list) else [value])
+                if isinstance(each, str | dict | list)
+            ]
+            if isinstance(value, dict) and _PLAIN_WORD.fullmatch(key):
+                self._drop_pointers(value, f"{prefix}{key}.")
+            elif (value and _POINTS_ELSEWHERE.search(key)) or not all(
+                _PLAIN_WORD.fullmatch(str(t)) for t in [key, *texts]
+            ):
+                del section[key]
+                self.changes.append(
+                    Change(prefix + key, "dropped", "it may name a path, a host or a module.")
+                )
+
+    def fill_auto(self, resolved: dict[str, Any]) -> None:
+        auto = list(screen.auto_keys(self.config))
+        has_total = isinstance(self.config.get(_TOTAL), int)
+        for key in auto:
+            if key in resolved and key != _TOTAL:
+                self._set(key, resolved[key], "filled in", f"{resolved[key]}, from the pasted settings.")
+            elif key in _FOR_AUTO and not (has_total and key == _MICRO):
+                self._set(key, _FOR_AUTO[key], "filled in", f'{_FOR_AUTO[key]} is assumed for "auto".')
+            elif key != "scheduler.params.warmup_max_lr":
+                self._set(key, None, "filled in", '"auto" is left to DeepSpeed to derive or default.')
+        if "scheduler.params.warmup_max_lr" in auto:
+            lr = screen.lookup(self.config, "optimizer.params.lr") or _FOR_AUTO["optimizer.params.lr"]
+            self._set("scheduler.params.warmup_max_lr", lr, "filled in", f"{lr}, the learning rate.")
+        if auto and not self.config.keys() & {_TOTAL, _MICRO}:
+            self._set(_MICRO, _FOR_AUTO[_MICRO], "filled in", f"{_FOR_AUTO[_MICRO]} is assumed.")
+
+    def scale_batch(self, theirs: int | None, ranks: int) -> None:
+        if not self.config.keys() & {_TOTAL, _MICRO}:
+            self._set(
+                _MICRO,
+                _FOR_AUTO[_MICRO],
+                "filled in",
+                f"no batch is given, so {_FOR_AUTO[_MICRO]} is assumed.",
+            )
+        total, micro, accumulation = (self.config.get(key) for key in (_TOTAL, _MICRO, _ACCUMULATION))
+        if any(
+            value is not None and (type(value) is not int or value < 1)
+            for value in (total, micro, accumulation)
+        ):
+            return  # The run refuses these by name.
+        if total:
+            share = max(1, total // (theirs or ranks) // (micro or accumulation or 1))
+            micro, accumulation = micro or share, accumulation or (share if micro else 1)
+            why = f"{total} on {theirs or 'an unknown number of'} ranks is run on {ranks}"
+            self._set(
+                _TOTAL, None, "scaled", f"{why}, as micro-batch {micro} with accumulation {accumulation}."
+            )
+        for key, value in ((_MICRO, micro), (_ACCUMULATION, accumulation or 1)):
+            self.config[key] = value
+            self._cap(key, LARGEST_BATCH_FACTOR, "to suit a small workload")
+
+    def scale_to(self, steps: int) -> None:
+        self._cap("scheduler.params.warmup_num_steps", max(2, steps // 4), "to end within the run")
+        self._cap("scheduler.params.total_num_steps", max(3, steps), "to end with the run")
+        if screen.lookup(self.config, "fp16.enabled") is True:
+            self._cap("fp16.initial_scale_power", SAFE_SCALE_POWER, "so that steps are not all skipped")
+        for key in flattened(self.config):
+            if key.endswith("bucket_size"):
+                self._cap(key, int(LARGEST_BUCKET), "to fit in memory")
+
+    def remove_untestable(self, ranks: int) -> None:
+        for key in screen.nvme_keys(self.config):
+            self._set(key, "cpu", "not tested", "NVMe offload writes files, so the CPU stands in.")
+        for name in read_recipe(self.config, ranks)[1].unmirrored:
+            key = name.partition(" ")[0]
+            if key == "optimizer":
+                self._set(key, {"type": "AdamW"}, "not tested", "the reference lacks it, so AdamW stands in.")
+            else:
+                self._set(key, None, "not tested", "the reference cannot mirror it, so it is left out.")
+        untested = str(screen.lookup(self.config, "optimizer.type")).lower() in ("sgd", "lamb")
+        stage = screen.lookup(self.config, "zero_optimization.stage")
+        if untested and stage and not self.config.get("zero_allow_untested_optimizer"):
+            self._set("zero_allow_untested_optimizer", True, "filled in", "ZeRO needs it for this optimizer.")
+
+    def choose_kernels(self, own: bool) -> None:
+        if not (substituted := with_torch_adam(self.config)):
+            return
+        if own:
+            screen.assign(self.config, "optimizer.params.torch_adam", False)
+        else:
+            self.config = substituted
+            why = "torch's Adam stands in for DeepSpeed's kernel, which the full profile compiles."
+            self.changes.append(Change("The optimizer's kernel", "not tested", why))
+
+    def note_cpu_limits(self) -> None:
+        for key, value in flattened(self.config).items():
+            if key.endswith(_CUDA_ONLY) and value not in (False, None, "none"):
+                self.changes.append(
+                    Change(key, "not tested", "it is on, but a CPU has no streams or transfers.")
+                )
+
+    def _cap(self, key: str, largest: int, why: str) -> None:
+        if isinstance(value := screen.lookup(self.config, key), int | float) and value > largest:
+            self._set(key, largest, "scaled", f"from {value} to {largest}, {why}.")
+
+    def _set(self, key: str, value: Any, how: str, why: str) -> None:
+        screen.assign(self.config, key, value)
+        self.changes.append(Change(key, how, why))

@@ -1,0 +1,94 @@
+"""Which config, release and number of ranks a paste speaks of."""
+
+import copy
+from typing import Any
+
+from dsrepro.config.screen import assign
+from dsrepro.errors import BadInput
+from dsrepro.intake.items import Item
+from dsrepro.intake.paste import Paste
+from dsrepro.release_name import is_version
+
+CONFIG_KINDS = ("ds_config", "engine_config_dump", "accelerate_yaml")
+
+
+def config_items(paste: Paste) -> list[Item]:
+    """The configs themselves if there are any, else the engine's dumps, else accelerate's settings."""
+    for kind in CONFIG_KINDS:
+        items = paste.of_kind(kind)
+        if kind == "accelerate_yaml":
+            items = [item for item in items if item.values["zero_stage"] is not None]
+        if kind == "engine_config_dump":
+            items = [item for item in items if "zero_optimization.stage" in item.values]
+        if items:
+            return items
+    return []
+
+
+def item_at(paste: Paste, line: int) -> Item:
+    items = paste.of_kind(*CONFIG_KINDS)
+    for item in items:
+        if item.line == line:
+            return item
+    lines = ", ".join(str(item.line) for item in items) or "none"
+    raise BadInput(f"No whole config starts on line {line}. The lines on which one does: {lines}.")
+
+
+def as_config(item: Item) -> dict[str, Any]:
+    if item.kind == "ds_config":
+        return copy.deepcopy(item.values)
+    config: dict[str, Any] = {}
+    for key, value in _by_config_key(item).items():
+        assign(config, key, value)
+    if item.kind == "accelerate_yaml":
+        config |= {
+            "train_micro_batch_size_per_gpu": "auto",
+            "gradient_clipping": config.get("gradient_clipping", "auto"),
+        }
+    return config
+
+
+def resolved_values(paste: Paste) -> dict[str, Any]:
+    """What the engine's dump or accelerate's settings say, by config key, unless there are several."""
+    values: dict[str, Any] = {}
+    for kind in ("accelerate_yaml", "engine_config_dump"):
+        if len(items := [item for item in paste.items if item.kind == kind]) == 1:
+            values |= {key: value for key, value in _by_config_key(items[0]).items() if value != "auto"}
+    return values
+
+
+def _by_config_key(item: Item) -> dict[str, Any]:
+    given = item.values
+    if item.kind == "engine_config_dump":
+        values = {key: value for key, value in given.items() if key != "world_size"}
+    else:
+        values = {key: given[key] for key in ("gradient_accumulation_steps", "gradient_clipping")}
+        values["zero_optimization.stage"] = given["zero_stage"]
+        values |= {
+            f"zero_optimization.{k}.device": given[k] or None for k in ("offload_optimizer", "offload_param")
+        }
+        if given["precision"]:
+            values |= {f"{name}.enabled": given["precision"] == name for name in ("bf16", "fp16")}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def world_size(paste: Paste, item: Item) -> int | None:
+    if implied := item.implied.get("data_parallel_size"):
+        return implied
+    sizes = {other.values.get("world_size") for other in paste.items if other.kind in CONFIG_KINDS[1:]} - {
+        None
+    }
+    size = sizes.pop() if len(sizes) == 1 else None
+    return size if type(size) is int and size > 0 else None
+
+
+def releases_named(paste: Paste) -> list[str]:
+    """A ds_report outranks versions that are only mentioned."""
+    for kind in ("ds_report", "versions"):
+        given = [item.values.get("deepspeed") or [] for item in paste.of_kind(kind)]
+        names = [
+            name.partition("+")[0] for each in given for name in ([each] if isinstance(each, str) else each)
+        ]
+        if versions := list(dict.fromkeys(filter(is_version, names))):
+            return versions
+    return []

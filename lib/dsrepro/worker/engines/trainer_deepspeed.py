@@ -1,0 +1,34 @@
+"""Hugging Face's Trainer over DeepSpeed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dsrepro.worker.engines.base import Outcome
+from dsrepro.worker.engines.deepspeed import DeepSpeed
+from dsrepro.worker.engines.trainer import SteppedTrainer
+from dsrepro.worker.training import Batch
+
+
+class TrainerOverDeepSpeed(DeepSpeed):
+    def initialize(self, config: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> Any:
+        if optimizer:
+            # Trainer takes no optimizer of ours with DeepSpeed, and might choose another kernel for its own.
+            params = self.recipe.optimizer_settings | {"torch_adam": True}
+            config["optimizer"] = {"type": self.recipe.optimizer, "params": params}
+        config.setdefault("zero_optimization", {"stage": 0})
+        config["train_micro_batch_size_per_gpu"] = self.recipe.micro_batch
+        config["gradient_accumulation_steps"] = self.recipe.accumulation
+        config["gradient_clipping"] = self.recipe.clipping
+        self._trainer = SteppedTrainer(self.training, config, None)
+        self._trainer.begin()
+        return self._trainer.model_wrapped
+
+    def train_step(self, batches: list[list[Batch]]) -> Outcome:
+        self._trainer.take_step(batches[0])
+        return self.outcome
+
+
+build = TrainerOverDeepSpeed
