@@ -4,7 +4,7 @@ PROFILE ?= quick
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: reports test test-kernels test-gpu lint lab doctor install
+.PHONY: reports test test-kernels test-notebooks test-gpu lint lab doctor install
 
 reports: $(READY)
 	$(BIN)/dsrepro report $(ONLY) --profile $(PROFILE) $(if $(DEVICE),--device $(DEVICE))
@@ -15,6 +15,10 @@ test: $(READY)
 # Compiles DeepSpeed's own Adam kernels, which takes minutes.
 test-kernels: $(READY)
 	$(BIN)/pytest -m kernels
+
+# Runs the five issue notebooks at reduced size.
+test-notebooks: $(READY)
+	$(BIN)/pytest -m notebooks --numprocesses 2
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu

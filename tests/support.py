@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 
 from dsrepro import Run
 
+FILES = {"report.html", "summary.md", "summary.png", "result.json", "executed.ipynb"}
 ADAM = {"type": "Adam", "params": {"lr": 1e-3, "weight_decay": 0.0, "torch_adam": True}}
 CONFIG = {
     "train_micro_batch_size_per_gpu": 4,
@@ -25,9 +27,11 @@ def stage(number, **fields):
     return BASE.with_config({"zero_optimization.stage": number}, **fields)
 
 
-def dsrepro(*arguments, cwd=None):
+def dsrepro(*arguments, cwd=None, stdin=None):
     command = [sys.executable, "-m", "dsrepro", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=500, check=False)
+    return subprocess.run(
+        command, cwd=cwd, input=stdin, capture_output=True, text=True, timeout=500, check=False
+    )
 
 
 def write_notebook(path, *sources, parameters="seed: int = 0"):
@@ -43,6 +47,20 @@ def result_in(folder):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads((folder / "result.json").read_text(), parse_constant=refuse)
+
+
+def assert_report_is_whole(folder):
+    assert {path.name for path in folder.iterdir()} == FILES
+    result = result_in(folder)
+    assert result["format"] == 1
+    assert result["verdict"] in ("reproduced", "partly_reproduced", "not_reproduced", "cannot_test")
+    assert all({"question", "verdict", "summary"} <= finding.keys() for finding in result["findings"])
+    assert result["provenance"]["deepspeed"]
+    assert "not confirmed on CUDA" in (folder / "summary.md").read_text()
+    for file in FILES - {"summary.png"}:
+        text = (folder / file).read_text()
+        assert str(folder.parents[1]) not in text
+        assert str(Path(__file__).parents[1]) not in text
 
 
 def assert_self_contained(browser, file):

@@ -133,7 +133,7 @@ def test_no_applied_update_is_inconclusive():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"optimizer": {"type": "Lamb"}}, "optimizer Lamb"),
+        ({"optimizer": {"type": "Lion"}}, "optimizer Lion"),
         ({"optimizer.params.amsgrad": True}, "amsgrad"),
         ({"scheduler": {"type": "OneCycle"}}, "scheduler OneCycle"),
         ({"torch_autocast.enabled": True}, "torch_autocast"),

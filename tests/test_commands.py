@@ -42,10 +42,13 @@ def test_check_prints_one_json_object_and_exits_by_its_verdict(tmp_path, run, co
         (["report", "-p", "seeds"], "KEY=VALUE"),
         (["report", "--profile", "slow"], "quick"),
         (["report", "-p", "batch=12"], "multiple of 8"),
-        (["report", "2724", "-p", "batch=64"], "Use batch=24 or less"),
+        (["report", "2724", "-p", "batch=64"], "Use batch=60 or less"),
         (["check", "absent.json"], "Cannot read absent.json"),
         (["check", "config.json", "--ranks", "0"], "ranks must be"),
         (["check", "config.json", "--workload", "resnet50"], "Did you mean 'resnet'"),
+        (["check", "config.json", "--release", "latest"], "neither a version"),
+        (["bisect", "config.json", "--good", "0.18.2", "--bad", "0.18.2"], "two different ends"),
+        (["report", "triage"], "-p thread=FILE"),
         (["new", "4550"], "already has a notebook"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
@@ -97,7 +100,7 @@ def test_doctor_reports_versions_gpus_and_nvcc():
 
 def test_notebooks_are_committed_without_outputs():
     paths = list((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-    assert len(paths) >= 3
+    assert len(paths) >= 7
     for path in paths:
         assert not any(
             cell.get("outputs") or cell.get("execution_count") for cell in read_notebook(path).cells

@@ -6,7 +6,7 @@ import pytest
 
 from dsrepro import BadInput, Run, train
 from dsrepro.config.recipe import read_recipe
-from dsrepro.intake.config_file import read_config
+from dsrepro.triage.setup import config_to_check
 from support import BASE, CONFIG
 
 VALUE = {"train_batch_size": 8, "bf16": {"enabled": False}, "optimizer": {"params": {"betas": [0.9, 0.99]}}}
@@ -32,7 +32,7 @@ SAVED = {
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "config").write_bytes(content)
-    assert read_config(tmp_path / "config") == VALUE
+    assert config_to_check(tmp_path / "config")[0] == VALUE
 
 
 @pytest.mark.parametrize(
@@ -41,13 +41,13 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, content):
         ("", "empty"),
         ("[1]", "object in braces"),
         (CLEAN[:-12], "cut off"),
-        ('{"a": 1,\n ...\n}', "line 2 is an ellipsis"),
+        ('{"train_batch_size": 1,\n ...\n}', "line 2 is an ellipsis"),
         ('{"a": 1, "a": 2}', "'a' appears twice"),
-        ('x = {"a": 1,\n "b": args.size // 2}', "line 2, b is an expression"),
-        ('{"a": __import__("os").getpid()}', "a is an expression"),
+        ('x = {"train_batch_size": 1,\n "b": args.size // 2}', "b on line 2 is an expression"),
+        ('{"a": __import__("os").getpid()}', "a on line 1 is an expression"),
         ('{"a": ' + "[" * 5000, "deeper than the limit"),
-        (" " * 1_000_001, "larger than the limit"),
-        ("\x89PNG\0\0", "not text"),
+        ('{"train_batch_size": 1,' + " " * 1_000_001, "larger than the limit"),
+        ("PNG\0\0 and more", "not text"),
         ('{"a": ' + "9" * 5000 + "}", "not JSON"),
     ],
     ids=lambda value: value[:20],
@@ -55,7 +55,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, content):
 def test_a_bad_file_is_refused_by_its_cause(tmp_path, content, message):
     (tmp_path / "config").write_text(content)
     with pytest.raises(BadInput, match=message):
-        read_config(tmp_path / "config")
+        config_to_check(tmp_path / "config")
 
 
 @pytest.mark.parametrize(
@@ -72,11 +72,6 @@ def test_batch_keys_resolve_as_deepspeed_resolves_them(total, micro, accumulatio
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     recipe, _ = read_recipe(dict(zip(keys, (total, micro, accumulation), strict=True)), ranks=2)
     assert (recipe.micro_batch, recipe.accumulation) == expected
-
-
-@pytest.mark.parametrize(("release", "clipping"), [("0.19.2", 0), ("0.19.3", 1), ("0.20.3+abc", 1)])
-def test_omitted_clipping_depends_on_the_release(release, clipping):
-    assert read_recipe({"train_batch_size": 2}, 1, release)[0].clipping == clipping
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 from dsrepro import BadInput, check, time_steps, train
-from dsrepro.launch import devices
+from dsrepro.launch import devices, preloads
 from dsrepro.launch.planning import plan
-from dsrepro.launch.server_link import preload_for
 from dsrepro.machine_check import compare_cuda
 from support import BASE, PLAIN
 
@@ -113,7 +112,7 @@ def test_device_choice(wanted, needed, available, device, refused):
 
 
 def test_one_arm_that_does_not_fit_moves_the_whole_comparison(monkeypatch):
-    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("0", "one card")])
+    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("0", "one card", 1)])
     fits, too_wide = PLAIN.but(device="auto"), BASE.but(device="auto")
     assert [each.job.device for each in plan([("a", fits)])] == ["cuda"]
     plans = plan([("a", fits), ("b", too_wide)])
@@ -135,7 +134,7 @@ def test_arms_cannot_ask_for_different_devices():
     [(None, ["0", "1"]), ("5, 3", ["5", "3"]), ("GPU-ab,MIG-cd,-1,2", ["GPU-ab", "MIG-cd"])],
 )
 def test_gpus_keep_the_names_that_cuda_visible_devices_gave_them(visible, ids):
-    assert [gpu.id for gpu in devices.name_gpus(["card", "card"], visible)] == ids
+    assert [gpu.id for gpu in devices.name_gpus([("card", 1)] * 2, visible)] == ids
 
 
 def test_what_is_imported_before_a_fork_never_asks_for_cuda():
@@ -145,7 +144,8 @@ def test_what_is_imported_before_a_fork_never_asks_for_cuda():
         "def forbid(*arguments): sys.exit('CUDA was touched')",
         "torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = forbid",
         "import dsrepro.launch.fork_server, dsrepro.launch.agent",
-        *preload_for(each.job),
+        *preloads.shared(each.job),
+        *preloads.of_release(each.job),
         "assert dsrepro.launch.agent.safe_to_fork()",
         "assert not {'deepspeed', 'transformers', 'pandas', 'pydantic'} & set(sys.modules)",
     ]

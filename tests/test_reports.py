@@ -1,69 +1,33 @@
-"""Whole reports: the real notebooks at reduced size, failures, and hostile text."""
-
-from pathlib import Path
+"""Whole reports: a new notebook, failures, and hostile text."""
 
 import pytest
 
-from caltech_sample import write_archive
 from dsrepro import make_reports
 from dsrepro.report import summary
-from support import assert_self_contained, dsrepro, result_in, write_notebook
+from support import FILES, assert_report_is_whole, assert_self_contained, dsrepro, result_in, write_notebook
 
-FILES = {"report.html", "summary.md", "summary.png", "result.json", "executed.ipynb"}
-RESNET, ADAM, NEW = "2724_resnet_accuracy_and_speed", "4550_adam_on_two_gpus", "12_investigation"
+ADAM = "4550_adam_on_two_gpus"
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    home = tmp_path_factory.mktemp("work")
-    given = {"seeds": 2, "steps": 12, "rank_counts": 2, "transformer_steps": 2, "fused_adam": "false"}
-    given |= {"images": write_archive(home), "model": "resnet18", "stages": 1, "size": 16, "batch": 4}
-    given |= {"epochs": 1, "train_images": 16, "pairs": 9, "transformer_seeds": 2, "transformer_width": 8}
-    assert dsrepro("new", 12, cwd=home).returncode == 0
-    options = [word for name, value in given.items() for word in ("-p", f"{name}={value}")]
-    ran = dsrepro("report", *options, "--profile", "full", "--device", "cpu", cwd=home)
+def test_a_new_notebook_gives_a_report_that_loads_nothing(tmp_path, browser):
+    assert dsrepro("new", 12, cwd=tmp_path).returncode == 0
+    ran = dsrepro("report", 12, "-p", "steps=12", "--device", "cpu", cwd=tmp_path)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    return home / "reports"
-
-
-@pytest.mark.parametrize("name", [RESNET, ADAM, NEW])
-def test_a_report_has_its_files_and_nothing_private(reports, name):
-    assert {path.name for path in (reports / name).iterdir()} == FILES
-    result = result_in(reports / name)
-    assert result["format"] == 1
-    assert result["verdict"] in ("reproduced", "partly_reproduced", "not_reproduced", "cannot_test")
-    assert all({"question", "verdict", "summary"} <= finding.keys() for finding in result["findings"])
-    assert result["provenance"]["deepspeed"]
-    assert "not confirmed on CUDA" in (reports / name / "summary.md").read_text()
-    for file in FILES - {"summary.png"}:
-        text = (reports / name / file).read_text()
-        assert str(reports.parent) not in text
-        assert str(Path(__file__).parents[1]) not in text
-
-
-@pytest.mark.parametrize("name", [RESNET, ADAM, NEW])
-def test_no_request_leaves_a_report(reports, browser, name):
-    text = assert_self_contained(browser, reports / name / "report.html")
-    assert result_in(reports / name)["headline"] in text
+    folder = tmp_path / "reports/12_investigation"
+    assert_report_is_whole(folder)
+    result, text = result_in(folder), assert_self_contained(browser, folder / "report.html")
+    assert result["verdict"] == "not_reproduced"
+    assert result["headline"] in text
     assert "import pandas" not in text, "code is folded"
     assert "Was it fair?" in text
+    assert result["title"] in assert_self_contained(browser, tmp_path / "reports/index.html")
 
 
-def test_the_index_lists_every_report(reports, browser):
-    text = assert_self_contained(browser, reports / "index.html")
-    assert all(result_in(reports / name)["title"] in text for name in (RESNET, ADAM, NEW))
-
-
-def verdicts(folder):
-    return {finding["question"]: finding["verdict"] for finding in result_in(folder)["findings"]}
-
-
-def test_findings_come_from_the_runs(reports):
-    assert result_in(reports / NEW)["verdict"] == "not_reproduced"
-    assert verdicts(reports / RESNET)["Are DeepSpeed's steps the ones that plain PyTorch takes?"] == "agrees"
-    assert verdicts(reports / RESNET)["Does a faithful port learn as fast as plain PyTorch?"] == "agrees"
-    assert verdicts(reports / ADAM)["Do both ranks hold the same weights and Adam state?"] == "agrees"
-    assert "2 seeds" in result_in(reports / ADAM)["headline"]
+def test_a_full_profile_checks_the_hardware_before_it_starts(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    outcomes = make_reports(5175, profile="full", out=tmp_path)
+    assert outcomes["verdict"].tolist() == ["cannot_test"]
+    assert "needs 8 GPUs" in outcomes["summary"][0]
 
 
 def test_too_few_gpus_under_cuda_gives_a_cannot_test_report(tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ def constant(folder=None):
 
 def key(run):
     (each,) = plan([("arm", run)])
-    return store.key_of([each.job], each.environment)
+    return store.key_of([each])
 
 
 def loss_and_origin(run):

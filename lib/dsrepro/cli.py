@@ -78,7 +78,10 @@ def report(
         out=out,
     )
     for row in outcomes.itertuples():
-        _say(f"{row.notebook}: {row.verdict}. {row.summary}\n  {row.page}")
+        _say(
+            f"{row.notebook}: {row.verdict}. {row.summary}\n  {row.page}",
+            err=row.verdict in ("failed", "bad_input"),
+        )
     failed = set(outcomes["verdict"])
     raise typer.Exit(2 if "bad_input" in failed else 1 if "failed" in failed else 0)
 

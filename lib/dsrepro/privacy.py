@@ -15,7 +15,8 @@ _SECRET_NAME = re.compile(r"(?:^|[_.])(?:token|secret|password|passwd|api_?key|c
 _FOREIGN = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
-        r"(?<![\w.])(?:/[\w.-]{1,40}){0,4}?/(?:home\w{0,3}|[Uu]sers?)/[^\s/'\"]{1,80}|(?<![\w./])/root\b": "~",
+        r"(?<![\w.])(?:/[\w.-]{1,40}){0,4}?/(?:home\w{0,3}|[Uu]sers?)/[^\s/'\"]{1,80}|"
+        r"(?<![\w./])/root\b": "~",
         r"\b[A-Za-z]:(?:\\{1,2}|/)Users(?:\\{1,2}|/)[^\\/'\"\n]{1,80}": "~",
         r"\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|AKIA)(?=[\w-]{0,200}?[A-Z0-9])[\w-]{16,}": HIDDEN,
         r"(?<=://)[^\s/@'\"]{1,200}@": "",

@@ -97,7 +97,9 @@ class Record:
     @cached_property
     def watched(self) -> pd.DataFrame:
         """What a hook's `training.watch` returned, by rank and step."""
-        places = [(rank, step + 1) for rank, result in enumerate(self.raw) for step in range(len(result["steps"]))]
+        places = [
+            (rank, step + 1) for rank, result in enumerate(self.raw) for step in range(len(result["steps"]))
+        ]
         rows = [row["watched"] for result in self.raw for row in result["steps"]]
         return pd.DataFrame(rows, index=pd.MultiIndex.from_tuples(places, names=["rank", "step"]))
 

@@ -8,7 +8,8 @@ import yaml
 from dsrepro.intake.items import Found, Item
 
 _STARTS = re.compile(
-    r"(?<![\w\"'])(?:compute_environment|deepspeed_config|distributed_type|num_processes|mixed_precision): ?(?=[\w'\"{]|$)"
+    r"(?<![\w\"'])(?:compute_environment|deepspeed_config|distributed_type|num_processes|"
+    r"mixed_precision): ?(?=[\w'\"{]|$)"
 )
 _TOP_KEYS = ("compute_environment", "distributed_type", "mixed_precision", "num_machines", "num_processes")
 _DEEPSPEED_KEYS = (
@@ -34,7 +35,7 @@ class AccelerateYaml:
         if self.is_open and not entry and line.strip()[:1] not in ("", "#", "-"):
             self.close()
         if not self.is_open and (start := _STARTS.search(line)):
-            self.is_open, self._line, self._prefix = True, number, line[: start.start()].rstrip()
+            self.is_open, self._line, self._prefix = True, number, line[: start.start()].rstrip("` ")
             entry = _ENTRY.match(line[start.start() :])
         if entry and entry[2]:
             inline = entry[1] == "deepspeed_config"

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -39,7 +40,8 @@ def parse_config(text: str, first_line: int = 1) -> Parsed:
     if (bare := _bare(text)) != bare.translate(STRAIGHT_QUOTES):
         text = text.translate(STRAIGHT_QUOTES)
         notes.append(
-            "Curly quotes were repaired. DeepSpeed would not know these keys, so this is not the file that ran."
+            "Curly quotes were repaired. DeepSpeed would not know these keys, so this is not the "
+            "file that ran."
         )
     reader = _Reader(text, first_line, notes)
     config = reader.read()
@@ -148,6 +150,9 @@ class _Reader:
             return _UNKNOWN if _UNKNOWN in values else values
         if isinstance(node, ast.Name) and _is_json_word(node):
             return json.loads(node.id)
+        # accelerate sets steps_per_print to this, and the engine prints it so.
+        if _is_infinity(node):
+            return math.inf
         signed = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub | ast.UAdd)
         constant = node.operand if isinstance(node, ast.UnaryOp) and signed else node
         allowed = (int, float) if signed else (int, float, str, type(None))
@@ -183,6 +188,13 @@ class _Reader:
 
 def _is_json_word(node: ast.expr) -> bool:
     return isinstance(node, ast.Name) and node.id in ("true", "false", "null")
+
+
+def _is_infinity(node: ast.expr) -> bool:
+    match node:
+        case ast.Name("inf") | ast.Call(ast.Name("float"), [ast.Constant("inf")]):
+            return True
+    return False
 
 
 def _known(settings: dict[str, Any]) -> dict[str, Any]:

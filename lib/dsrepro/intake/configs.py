@@ -62,8 +62,8 @@ def read_block(text: str, line: int, owner: str | None) -> Iterator[Item]:
 def _configs_in(settings: dict[str, Any]) -> list[dict[str, Any]]:
     """A config can sit inside other settings, such as Trainer's arguments."""
     inner = [found for value in settings.values() if isinstance(value, dict) for found in _configs_in(value)]
-    has_section = any(isinstance(settings.get(key), dict) for key in _SECTIONS)
-    is_foreign = any(key.startswith("per_device_") for key in settings)
+    has_section = any(isinstance(settings.get(key), dict) for key in _SECTIONS if "offload" not in key)
+    is_foreign = any(key.startswith(("per_device_", "zero_stage")) for key in settings)
     return inner or [settings] * (not is_foreign and (has_section or bool(settings.keys() & set(_OWN_KEYS))))
 
 
@@ -76,7 +76,8 @@ def config_item(config: dict[str, Any], line: int, notes: list[str]) -> Item:
     if total and total % (known := (micro or 1) * (accumulation or 1)):
         item.problem = (
             "batch_mismatch",
-            f"In the config at line {line}, train_batch_size {total} is not a multiple of {known} (micro-batch "
+            f"In the config at line {line}, train_batch_size {total} is not a multiple of {known} "
+            "(micro-batch "
             "x accumulation). DeepSpeed would stop on any number of ranks, so ask for the config that ran.",
         )
     item.implied = {"effective_batch": None if item.problem else total, "data_parallel_size": None}
@@ -96,7 +97,10 @@ def _notes(flat: dict[str, Any]) -> Iterator[str]:
     ):
         yield '"Adam" runs as AdamW unless adam_w_mode is false.'
     if flat.get("scheduler.type") == "WarmupLR" and "scheduler.params.warmup_max_lr" not in flat:
-        yield "With no warmup_max_lr, the learning rate becomes 0.001 through 0.17.1, whatever the optimizer says."
+        yield (
+            "With no warmup_max_lr, the learning rate becomes 0.001 through 0.17.1, whatever the "
+            "optimizer says."
+        )
     for old, meaning in _OLD_NAMES.items():
         if old in flat:
             yield f"{old} is an old name for {meaning}."

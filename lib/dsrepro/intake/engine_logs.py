@@ -21,7 +21,8 @@ _THROUGHPUT = re.compile(
     rf"(?:, MemAllocated={NUMBER}GB, MaxMemAllocated=({NUMBER})GB)?"
 )
 _PIPELINE = re.compile(
-    rf"steps: (\d{{1,12}}) loss: ({NUMBER}) .{{0,400}}?iter time \(s\): ({NUMBER}) samples/sec: (\d{{1,12}}\.\d{{3}}|inf)"
+    rf"steps: (\d{{1,12}}) loss: ({NUMBER}) .{{0,400}}?"
+    rf"iter time \(s\): ({NUMBER}) samples/sec: (\d{{1,12}}\.\d{{3}}|inf)"
 )
 _SCALES = re.compile(rf"Attempted loss scale: ({NUMBER}), (?:reducing to ({NUMBER})|but hysteresis)")
 _REDUCED = re.compile(rf"Reducing dynamic loss scale from {NUMBER} to ({NUMBER})")
@@ -60,7 +61,10 @@ class Timers(_OneRank):
     def _read(self, number: int, text: str) -> None:
         times = dict(fields := _TIMER.findall(text))
         if not _FOREIGN.isdisjoint(times):
-            sentence = f"Line {number} has Megatron's timers, not the engine's. Ask for wall_clock_breakdown's lines."
+            sentence = (
+                f"Line {number} has Megatron's timers, not the engine's. Ask for "
+                "wall_clock_breakdown's lines."
+            )
             self._found.add(Item(self.kind, number, problem=("not_deepspeed_timers", sentence)))
             return
         if not fields:
@@ -93,7 +97,8 @@ class Timers(_OneRank):
                 k: v for k, v in series.columns(*(f"{name}_ms" for name in names)).items() if k != "position"
             }
         notes = [
-            "total is fwd + bwd + step: bwd holds bwd_inner and bwd_allreduce, and step the optimizer's parts."
+            "total is fwd + bwd + step: bwd holds bwd_inner and bwd_allreduce, and step the "
+            "optimizer's parts."
         ]
         notes = [*notes, "The first step is usually warm-up, and is kept here."] * bool(self.series.count)
         notes += ["_microstep lines are counted, and not added to these."] * bool(self._micro_steps)

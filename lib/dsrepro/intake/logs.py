@@ -43,7 +43,10 @@ class Log(ABC):
         values, notes = self.describe()
         item = Item(self.kind, self.line, values, [*notes, *self.series.notes()])
         if self.cut_lines:
-            sentence = f"Line {self._first_cut} is cut off or garbled, and is not read ({self.cut_lines} such in all)."
+            sentence = (
+                f"Line {self._first_cut} is cut off or garbled, and is not read ({self.cut_lines} "
+                "such in all)."
+            )
             item.notes += [sentence] * bool(values)
             item.problem = None if values else ("incomplete", f"{sentence} Ask for the whole log.")
             item.values["incomplete_lines"] = self.cut_lines

@@ -15,7 +15,7 @@ _NOTHING = "Nothing was recognized: no config, versions or log lines. Ask for th
 _SHOWN_NUMBERS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Paste:
     items: list[Item]
 
@@ -30,7 +30,7 @@ class Paste:
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, "items": [item.to_dict() for item in self.items]}
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = []
         for item in self.items:
             lines.append(f"{item.place}: {item.kind}")

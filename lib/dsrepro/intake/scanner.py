@@ -13,8 +13,8 @@ from dsrepro.intake.versions import Versions
 
 # Reply quoting, then what torchrun, mpirun, Ray, srun and log collectors put before each line.
 _PREFIX = re.compile(
-    r"(?:[ \t]{0,8}> ?){0,20}(?:\[(?:rank|default)\d+\]: ?|\[\d+,\d+\]<std\w+>: ?|\(\w+ pid=\d+[^)]{0,40}\) "
-    r"| {0,4}\d{1,4}: |\d{4}-\d\d-\d\dT[\d:.]+Z ){0,3}"
+    r"(?:[ \t]{0,8}> ?|\[(?:rank|default)\d+\]: ?|\[\d+,\d+\]<std\w+>: ?|\(\w+ pid=\d+[^)]{0,40}\) "
+    r"| {0,4}\d{1,4}: |\d{4}-\d\d-\d\dT[\d:.]+Z ){0,20}"
 )
 _PICTURE = re.compile(r"<img\b|!\[[^\]]{0,200}\]\(")
 _PACKAGES = ("eepspeed", "eepSpeed", "orch", "ransformers", "ccelerate", "nvcc", "ds_report")

@@ -69,7 +69,7 @@ class TrainerLines(Log):
             values["seconds_per_it"] = rate if speed[2] == "s/it" else round(1 / rate, 4)
         self.progress_bar = ""
         notes = {
-            "The loss or the gradient norm stops being finite. A loss of 0.0 there is a failure.": self._blew_up,
+            "The loss or the gradient norm stops being finite, so a loss of 0.0 is a failure.": self._blew_up,
             "grad_norm is measured before clipping.": "grad_norm" in values,
             "train_loss is the mean over the run, and no point on the curve.": "train_loss" in values,
             "A new run starts where the epoch goes back. These lines carry no step.": "step" not in values,

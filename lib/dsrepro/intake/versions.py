@@ -21,7 +21,8 @@ _ROW = re.compile(
 )
 _LISTED = re.compile(
     r"(?<![\w/.-])(deepspeed|(?:py)?torch|transformers|accelerate)[`*\"']{0,2}"
-    r"(?: info: version=|[ _]version(?: \(GPU\?\))?(?: is)?[`*\"']{0,2}[:= ][ *]{0,3}|==?|-| ?: ?| {1,60}(?:[|=]=? {0,40})?)"
+    r"(?: info: version=|[ _]version(?: \(GPU\?\))?(?: is)?[`*\"']{0,2}[:= ][ *]{0,3}|==?|-| ?: ?|"
+    r" {1,60}(?:[|=]=? {0,40})?)"
     rf"[`\"'(]?v?{_VERSION}",
     re.IGNORECASE,
 )

@@ -76,10 +76,15 @@ def run_agent(folder: Path) -> None:
     logs: dict[str, Any] = {"log_dir": str(folder / "elastic")}
     if hasattr(multiprocessing, "DefaultLogsSpecs"):  # From torch 2.3.
         logs = {"logs_specs": multiprocessing.DefaultLogsSpecs(**logs)}
-    result: Any = LocalElasticAgent(spec, start_method=start_method, **logs).run()
-    for rank, failure in result.failures.items():
-        if failure.exitcode < 0:
-            (folder / "killed").write_text(f"Rank {rank} was killed by {failure.signal_name()}.")
+    agent: Any = LocalElasticAgent(spec, start_method=start_method, **logs)
+    result = agent.run()
+    # The result has only the failure that was seen first, which may be a rank that lost its killed peer.
+    for rank, process in enumerate(agent._pcontext._pc.processes):
+        stopped_by_agent = process.exitcode == -signal.SIGTERM and rank not in result.failures
+        if (process.exitcode or 0) < 0 and not stopped_by_agent:
+            (folder / "killed").write_text(
+                f"Rank {rank} was killed by {signal.Signals(-process.exitcode).name}."
+            )
     sys.exit(1 if result.is_failed() else 0)
 
 

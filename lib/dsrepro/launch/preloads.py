@@ -12,9 +12,11 @@ def shared(job: Job) -> list[str]:
     # Optimizers import torch's tracer, and `deepspeed.initialize` imports its whole compiler.
     statements = ["import torch._dynamo", "import dsrepro.launch.agent"]
     if job.uses_deepspeed:
-        statements += ["import torch._inductor.compile_fx", "import torch.utils.cpp_extension"]
+        statements += ["import torch._inductor.compile_fx"]
     if job.device == "cuda":
         return statements
+    if job.uses_deepspeed:
+        statements.append("import torch.utils.cpp_extension")
     if job.engine == "accelerate":
         statements += ["import accelerate", "import transformers.integrations.deepspeed"]
     if job.engine.startswith("trainer"):

@@ -1,5 +1,6 @@
 """Makes a stranger's config safe and possible to run here, and lists every change."""
 
+import math
 import re
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -68,6 +69,8 @@ class Adapter:
                     Change(key, "dropped", f"it is not known here, and may be a plug-in.{guess}")
                 )
         self._drop_pointers(self.config, "")
+        if self.config.get("steps_per_print") == math.inf:
+            self.config["steps_per_print"] = 10**9
         if isinstance(zero := self.config.get("zero_optimization"), bool):
             self._set(
                 "zero_optimization", {"stage": int(zero)}, "replaced", f"{zero} means stage {int(zero)}."

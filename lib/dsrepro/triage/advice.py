@@ -35,7 +35,10 @@ def leads(paste: Paste, setup: Setup, release: str | None) -> list[str]:
 def _on_learning(flat: dict[str, Any], version: Version | None) -> Iterator[str]:
     if "gradient_clipping" not in flat and not (version and version < CLIPS_FROM):
         when = f"on {version}" if version else f"from {CLIPS_FROM}"
-        yield f"gradient_clipping is omitted, which {when} means 1.0. If the baseline does not clip, that may slow learning."
+        yield (
+            f"gradient_clipping is omitted, which {when} means 1.0. If the baseline does not clip, "
+            "that may slow learning."
+        )
     is_adam = (
         str(flat.get("optimizer.type")).lower() == "adam"
         and flat.get("optimizer.params.adam_w_mode") is not False
@@ -48,12 +51,21 @@ def _on_learning(flat: dict[str, Any], version: Version | None) -> Iterator[str]
         )
         yield f'"Adam" runs as AdamW. Against torch.optim.Adam that {effect}.'
     if str(flat.get("optimizer.type")).lower() == "adamw" and "optimizer.params.weight_decay" not in flat:
-        yield "weight_decay is omitted: DeepSpeed's default is 0 and torch's AdamW has 0.01, so a baseline may differ."
+        yield (
+            "weight_decay is omitted: DeepSpeed's default is 0 and torch's AdamW has 0.01, so a "
+            "baseline may differ."
+        )
     no_rate = flat.get("scheduler.type") == "WarmupLR" and "scheduler.params.warmup_max_lr" not in flat
     if no_rate and not (version and version >= OWN_WARMUP_RATE_FROM):
-        yield f"WarmupLR has no warmup_max_lr. Before {OWN_WARMUP_RATE_FROM} the rate then goes to 0.001, which may not be meant."
+        yield (
+            f"WarmupLR has no warmup_max_lr. Before {OWN_WARMUP_RATE_FROM} the rate then goes to "
+            "0.001, which may not be meant."
+        )
     if "lamb" in str(flat.get("optimizer.type")).lower() and flat.get("zero_optimization.stage"):
-        yield "Under ZeRO, LAMB takes its trust ratio over shards and not layers, so results may change with the stage."
+        yield (
+            "Under ZeRO, LAMB takes its trust ratio over shards and not layers, so results may "
+            "change with the stage."
+        )
 
 
 def _on_batch(flat: dict[str, Any], ranks: int | None) -> Iterator[str]:
@@ -70,9 +82,14 @@ def _on_speed(flat: dict[str, Any]) -> Iterator[str]:
         "offload" in key and key.endswith(("device", "cpu_offload")) and on in ("cpu", "nvme", True)
         for key, on in flat.items()
     ):
-        yield "Offload is on. It trades time for memory, so on a model that fits on the GPU it may be the whole slowdown."
+        yield (
+            "Offload is on. It trades time for memory, so on a model that fits on the GPU it may be "
+            "the whole slowdown."
+        )
     if flat.get("zero_optimization.stage") == 3:
-        yield "ZeRO-3 gathers weights in every pass. On a model that fits without it, that may only cost time."
+        yield (
+            "ZeRO-3 gathers weights in every pass. On a model that fits without it, that may only cost time."
+        )
 
 
 def questions(paste: Paste, setup: Setup) -> list[str]:
@@ -81,7 +98,8 @@ def questions(paste: Paste, setup: Setup) -> list[str]:
         asked.append(f"{setup.obstacle} Which config ran?")
     if len(configs := choice.config_items(paste)) > 1:
         asked.append(
-            f"The configs on lines {', '.join(str(item.line) for item in configs[:20])} differ. Which one shows the problem?"
+            f"The configs on lines {', '.join(str(item.line) for item in configs[:20])} differ. "
+            "Which one shows the problem?"
         )
     if len(named := choice.releases_named(paste)) != 1:
         asked.append(
@@ -101,7 +119,8 @@ def questions(paste: Paste, setup: Setup) -> list[str]:
     curves = [item for item in paste.items if item.kind in CURVE_KINDS and "loss" in item.values]
     if len(curves) < 2:
         asked.append(
-            "Can you paste, as text, the loss of both runs that you compare, with the same seed and global batch?"
+            "Can you paste, as text, the loss of both runs that you compare, with the same seed "
+            "and global batch?"
         )
     if not paste.of_kind("timer_log"):
         asked.append(

@@ -49,7 +49,8 @@ def remarks(paste: Paste) -> list[str]:
     for item in paste.of_kind("overflow_log")[:MOST_RUNS]:
         if skipped := item.values["skipped_steps"]:
             found.append(
-                f"The {_name(item)} skipped {skipped} steps for overflow. A few early skips are normal in fp16."
+                f"The {_name(item)} skipped {skipped} steps for overflow. A few early skips are "
+                "normal in fp16."
             )
     for item in paste.of_kind("throughput_log")[:MOST_RUNS]:
         found.append(
@@ -89,8 +90,10 @@ def _first_step_contrast(one: Item, other: Item) -> Iterator[str]:
     )
     if loss == other_loss and norm and other_norm and abs(other_norm / norm - 1) > 0.05:
         yield (
-            f"The runs at lines {one.line} and {other.line} start with the same loss, and the second's gradient "
-            f"norm is {other_norm / norm:.3g} times the first's. That may be a scaled gradient, or a norm taken differently."
+            f"The runs at lines {one.line} and {other.line} start with the same loss, and the "
+            "second's gradient "
+            f"norm is {other_norm / norm:.3g} times the first's. That may be a scaled gradient, "
+            "or a norm taken differently."
         )
 
 
