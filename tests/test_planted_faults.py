@@ -68,3 +68,15 @@ def test_a_difference_under_an_unknown_setting_is_not_called_a_defect():
     finding = check(BASE.with_config({"some_new_feature": True}, hooks=[doubled_gradients]))
     assert finding.verdict == "inconclusive"
     assert "some_new_feature" in finding.summary
+
+
+def never_see_overflow(training):
+    wrapper = training.engine.module.optimizer
+    wrapper.has_overflow = lambda *arguments, **named: False
+
+
+def test_a_missed_overflow_is_caught():
+    run = BASE.with_config({"fp16": {"enabled": True, "initial_scale_power": 24}}, hooks=[never_see_overflow])
+    finding = check(run)
+    assert (finding.verdict, finding.first_step) == ("differs", 1)
+    assert "no longer finite" in finding.summary

@@ -312,3 +312,34 @@ def test_the_command_exits_2_when_a_file_gives_nothing():
     assert ran.returncode == 2
     assert "zero_optimization.stage = 3" in ran.stdout
     assert "line 4 is an ellipsis" in ran.stderr
+
+
+def test_a_section_never_stands_for_the_whole_config(tmp_path):
+    config = {"train_batch_size": 8, "zero_optimization": {"stage": 2, "gradient_clipping": 1.0}}
+    (item,) = found_in(json.dumps(config), tmp_path)
+    assert item["values"] == config
+    assert any("brace misplaced" in note for note in item["notes"])
+
+
+def test_a_config_that_is_edited_later_is_not_taken_as_written(tmp_path):
+    (item,) = found_in('ds = {"train_batch_size": 8}\nds["zero_optimization"]["stage"] = 3', tmp_path)
+    assert (item["error"]["code"], item["values"]) == ("unresolved_expression", {})
+
+
+def test_versions_in_sentences_are_only_mentions(tmp_path):
+    text = "It worked with deepspeed 0.17.1 but after upgrading to 0.18.2 it is wrong.\n- deepspeed: 0.18.2"
+    assert essence(found_in(text, tmp_path)) == [
+        ("mentioned_versions", {"deepspeed": ["0.17.1", "0.18.2"]}, None),
+        ("versions", {"deepspeed": "0.18.2"}, None),
+    ]
+
+
+def test_a_caption_separates_runs_and_other_losses_are_not_the_loss(tmp_path):
+    entry = "{'loss': %s, 'aux-loss': 0.01, 'epoch': 0.0}\n"
+    items = found_in(f"With DDP:\n{entry % 1}{entry % 2}With ZeRO 2:\n{entry % 3}", tmp_path)
+    assert [item["values"]["loss"] for item in items] == [[1, 2], [3]]
+
+
+def test_a_file_that_accelerate_points_to_is_named_without_its_host(tmp_path):
+    text = "distributed_type: DEEPSPEED\ndeepspeed_config_file: gpu17.lan:/gpfs/ann/ds.json"
+    assert "points to ds.json," in found_in(text, tmp_path)[0]["error"]["reason"]

@@ -144,3 +144,10 @@ def test_a_paste_with_no_config_gives_questions(tmp_path):
     result = result_in(tmp_path / "reports/triage")
     assert result["verdict"] == "cannot_test"
     assert "line 4 is an ellipsis" in result["lists"][-1]["points"][0]
+
+
+def test_what_can_decide_a_verdict_and_was_assumed_is_known(tmp_path):
+    assert prepare(read(PASTES / "auto.json"), device="cpu").assumed == ["accumulation", "precision"]
+    assert prepare(read(PASTES / "fenced_quoted_crlf.md"), device="cpu").assumed == []
+    implied = {"train_batch_size": 32, "train_micro_batch_size_per_gpu": 4}
+    assert prepare(read(pasted(tmp_path, implied)), device="cpu").assumed == ["accumulation"]

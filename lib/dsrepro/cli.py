@@ -128,7 +128,7 @@ def bisect(
 
     fields = _fields(python, ranks, pipeline_stages, workload, device) | {"line": line}
     found = searching.bisect(config, good, bad, judge=_judge(judge, operator), repo=repo, **fields)
-    _show(found, as_json)
+    _show_search(found, operator, as_json)
     raise typer.Exit(0 if found.verdict == "differs" else 3)
 
 
@@ -154,7 +154,7 @@ def sweep(
     fields = _fields(python, ranks, pipeline_stages, workload, device) | {"line": line}
     releases = searching.releases_between(first, last, repo)
     found = searching.sweep(config, releases, judge=_judge(judge, operator), **fields)
-    _show(found, as_json)
+    _show_search(found, operator, as_json)
     raise typer.Exit(3 if found.verdict == "cannot_test" else 0)
 
 
@@ -170,7 +170,7 @@ def releases(
     from dsrepro.report.summary import markdown_table
     from dsrepro.searching import releases_between
 
-    table = release_table(releases_between(first or published()[0], last or published()[-1]), device.value)
+    table = release_table(releases_between(first or published()[0], last), device.value)
     _say(markdown_table({"columns": list(table.columns), "rows": table.astype(str).to_numpy().tolist()}))
 
 
@@ -232,6 +232,14 @@ def _judge(name: JudgeName, operators: list[str] | None) -> Any:
     if operators and name != JudgeName.COUNT:
         raise BadInput("--operator goes with --judge count.")
     return calls_of(*operators) if operators else name.value
+
+
+def _show_search(found: "Finding", operators: list[str] | None, as_json: bool) -> None:
+    from dsrepro.judges import require_called
+
+    if operators:
+        require_called(operators, found.records)
+    _show(found, as_json)
 
 
 def _show(finding: "Finding", as_json: bool) -> None:

@@ -74,7 +74,9 @@ def time_steps(
         ]
     )
     by_launch = run_in_turns(plans, launches, together)
-    return Timing(Arms({arm: [records[index] for records in by_launch] for index, arm in enumerate(arms)}))
+    return Timing(
+        Arms({arm: [records[index] for records in by_launch] for index, arm in enumerate(arms)}), together
+    )
 
 
 def _check_arms(arms: Mapping[str, Run]) -> None:

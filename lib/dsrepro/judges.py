@@ -39,10 +39,18 @@ def calls_of(*operators: str) -> Measure:
     return calls
 
 
+def require_called(operators: list[str], records: list[Record]) -> None:
+    """A misspelt operator counts 0 everywhere, which would read as no change."""
+    called = {name for record in records for name in record.counts["operator"]}
+    if called and not called & set(operators):
+        raise unknown("operator (no release called it)", operators[0], sorted(called))
+
+
 def _by_verdict(run: Run) -> Judge:
     def read(release: str | None) -> Reading:
         finding = check(run.but(release=release))
         answer = finding.verdict if finding.verdict in ("agrees", "differs", "crashed") else None
+        answer = None if finding.records[0].ran_out else answer
         return Reading(release, answer, "" if answer == "agrees" else finding.summary, finding.records)
 
     return Judge(

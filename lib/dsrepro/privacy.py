@@ -11,7 +11,9 @@ from typing import Any
 from dsrepro.cache import cache_root
 
 HIDDEN = "HIDDEN"
-_SECRET_NAME = re.compile(r"(?:^|[_.])(?:token|secret|password|passwd|api_?key|credentials?)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(?:^|[_.])(?:token|secret|password|passwd|(?:api_?)?key|credentials?)$", re.IGNORECASE
+)
 _FOREIGN = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {

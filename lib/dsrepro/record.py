@@ -55,6 +55,11 @@ class Record:
         return self.status == "finished"
 
     @property
+    def ran_out(self) -> bool:
+        """Of time or memory, which may say more about the machine than about the release."""
+        return any(words in (self.error or "") for words in ("time limit of", "SIGKILL", "out of memory"))
+
+    @property
     def settings(self) -> dict[str, Any]:
         """What the running engine was set to."""
         return self.raw[0]["settings"] if self.raw else {}

@@ -16,8 +16,9 @@ from dsrepro.release_name import is_version, normal_release
 Folder = str | PathLike[str]
 
 
-def releases_between(first: str, last: str, repo: Folder | None = None) -> list[str]:
-    """Published versions from `first` to `last`, both included. With `repo`, that clone's commits."""
+def releases_between(first: str, last: str | None = None, repo: Folder | None = None) -> list[str]:
+    """Published versions from `first` to `last`, both included, or to the newest. With `repo`, commits."""
+    last = last or (index.published()[-1] if repo is None else "HEAD")
     if repo is None:
         ends = [normal_release(end) for end in (first, last)]
         if not all(map(is_version, ends)):

@@ -95,7 +95,7 @@ def describe(row: Row) -> str:
     if quantity == "batch":
         return f"{row['engine']} of {row['reference']} micro-batches hold other samples than the reference's"
     if quantity == "skipped step":
-        return "the engine skipped the update although the reference's gradient is far from overflowing"
+        return row["fault"]
     if quantity in ("loss", "learning rate", "norm before clipping"):
         return f"the {quantity} is {row['engine']:.6g} against the reference's {row['reference']:.6g}"
     if quantity == "gradient scale":

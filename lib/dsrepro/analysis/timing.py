@@ -22,16 +22,18 @@ class Timing:
     """The arms of a timed comparison, with one record for each launch."""
 
     arms: Arms
+    together: bool = True
 
     @property
     def steps(self) -> pd.DataFrame:
-        """The steps that count, with their arm and launch."""
+        """The steps that count, with their arm and launch. One that was skipped made no update."""
         frames = [
             record.steps.iloc[WARM_UP:-COOL_DOWN].assign(arm=arm, launch=launch)
             for arm, records in self.arms.records.items()
             for launch, record in enumerate(records)
         ]
-        return pd.concat(frames, ignore_index=True)
+        steps = pd.concat(frames, ignore_index=True)
+        return steps[~steps["skipped"].astype(bool)]
 
     def table(self) -> pd.DataFrame:
         if not all(record.finished for record in self.arms.all):
@@ -45,10 +47,16 @@ class Timing:
         if failed := unfinished(question, [*records, *self.arms.all]):
             return Finding(question, "inconclusive", f"Could not be timed. {failed.summary}", records=records)
         times = self.steps.pivot(index=["launch", "step"], columns="arm", values="step_ms")
+        times = times.reindex(columns=[baseline, arm]).dropna()
+        if len(times) < 2:
+            return Finding(
+                question, "inconclusive", "Too many steps were skipped for overflow.", records=records
+            )
+        pairs = "alternating pairs" if self.together else "pairs of steps, with each arm alone,"
         verdict, (low, ratio, high) = judge_ratios(times[arm] / times[baseline])
         summary = (
             f"On {'GPUs' if records[0].run.device == 'cuda' else 'this CPU'} a step takes {ratio:.2f} times "
-            f"as long (median of {len(times)} alternating pairs in {len(self.arms.records[arm])} launches; "
+            f"as long (median of {len(times)} {pairs} in {len(self.arms.records[arm])} launches; "
             f"{CONFIDENCE:.0%} interval {low:.3f} to {high:.3f}). Typical steps are "
             f"{times[arm].median():.4g} ms and {times[baseline].median():.4g} ms."
         )

@@ -60,6 +60,8 @@ def _scalar(text: str) -> Any:
         value = yaml.safe_load(text) if len(text) < 300 and text[0] not in "[{&*!" else None
     except (yaml.YAMLError, ValueError, RecursionError):
         return None
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", value):
+        return float(value) if "." in value else int(value)  # accelerate converts a quoted number too.
     return value if isinstance(value, str | int | float) else None
 
 
@@ -77,8 +79,10 @@ def _item(settings: dict[str, Any], line: int) -> Item:
     if values["num_machines"] not in (None, 1):
         item.notes.append("num_processes is the total over all machines.")
     if file := settings.get("deepspeed_config_file"):
+        # Only a short relative path is shown whole: others can name a host or a user.
+        name = file if re.fullmatch(r"[\w-]+/[\w.-]+", str(file)) else re.split(r"[/\\:]", str(file))[-1]
         sentence = (
-            f"The accelerate config at line {line} points to {file}, which is not opened. Ask for that file."
+            f"The accelerate config at line {line} points to {name}, which is not opened. Ask for that file."
         )
         item.problem = ("missing_referenced_file", sentence)
     elif values["zero_stage"] is not None and values["gradient_clipping"] is None:

@@ -2,6 +2,7 @@
 
 import re
 
+from dsrepro.errors import BadInput
 from dsrepro.intake import configs
 from dsrepro.intake.config_file import MAX_BYTES, MAX_DEPTH, STRAIGHT_QUOTES
 from dsrepro.intake.items import Found, Item
@@ -15,19 +16,31 @@ _CONTINUES = re.compile(
 )
 _OWNER = re.compile(r"""(\w+)["'\u201d\u2019]?\]?\s*[:=]\s*$""")
 _HOST = re.compile(r"[\w.-]+: ")
-_MOST_ON_A_LINE = 1000
+_EDIT = re.compile(r"\b(\w{1,60})(?:\[[^\]]{1,80}\]){0,5}(?:\.(?:update|pop)\(|(?<=\]) *[-+*]?=(?!=))")
+_MOST_ON_A_LINE, _MOST_TOO_DEEP = 1000, 20
 
 
 class Blocks:
     def __init__(self, found: Found) -> None:
         self._found = found
         self.is_open = False
+        self._named: dict[str, Item] = {}
+        self._too_deep = 0
+
+    def note_edit(self, number: int, line: str) -> None:
+        """Python that changes a config after it was written leaves its values unknown."""
+        if self._named and (edit := _EDIT.search(line)) and (item := self._named.pop(edit[1], None)):
+            sentence = f"Line {number} changes the config at line {item.line}, and nothing is evaluated."
+            item.problem = ("unresolved_expression", f"{sentence} Ask for the final values.")
+            item.values = {}
 
     def feed(self, number: int, line: str) -> None:
         if self.is_open:
             line = self._without_host(line)
             if not (self._in_comment or self._stack[-1] == "(" or _CONTINUES.match(line)):
                 self.close()
+        if not self.is_open and line.count("{") == line.count("}") and not configs.mentions_config(line):
+            return
         position = 0
         for _ in range(_MOST_ON_A_LINE):
             if not self.is_open:
@@ -44,6 +57,11 @@ class Blocks:
             self.is_open = False
             for item in configs.read_block("\n".join(self._lines).rstrip(), self._first_line, self._owner):
                 self._found.add(item)
+                if self._owner and not item.problem:
+                    self._named[self._owner] = item
+            self._too_deep += len(self._stack) > MAX_DEPTH
+            if self._too_deep > _MOST_TOO_DEEP:
+                raise BadInput(f"text is nested deeper than the limit of {MAX_DEPTH}, again and again.")
 
     def _open(self, number: int, line: str, position: int) -> None:
         owner, host = _OWNER.search(line[max(0, position - 80) : position]), _HOST.match(line)

@@ -12,6 +12,9 @@ _SAME = (
     "gradient_clipping",
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
+    "prescale_gradients",
+    "gradient_predivide_factor",
+    "communication_data_type",
 )
 _KEYS = {name: name for name in (*_SAME, "world_size")} | {
     "bfloat16_enabled": "bf16.enabled",
@@ -29,7 +32,15 @@ _KEYS = {name: name for name in (*_SAME, "world_size")} | {
 }
 # A long name leaves no room for dots.
 ROW = re.compile(rf"(?<![\w\"'-])({'|'.join(_KEYS)}) (?:[.\u2026]{{1,40}}|(?<=per_gpu )) (\S.{{0,5000}})")
-_FIELDS = ("enabled", "stage", "overlap_comm", "reduce_scatter", "contiguous_gradients", "reduce_bucket_size")
+_FIELDS = (
+    *("enabled", "stage", "overlap_comm", "reduce_scatter", "contiguous_gradients", "reduce_bucket_size"),
+    *(
+        "round_robin_gradients",
+        "zero_hpz_partition_size",
+        "zero_quantized_weights",
+        "zero_quantized_gradients",
+    ),
+)
 _FIELD = re.compile(rf"\b({'|'.join(_FIELDS)})=([\w.]+)")
 _OFFLOAD = re.compile(
     r"\b(offload_optimizer|offload_param)=\w+\(device=\W{0,2}(?:OffloadDeviceEnum\.)?(cpu|nvme)"
@@ -72,6 +83,7 @@ def _settings(key: str, text: str) -> dict[str, Any]:
 
 
 def _scalar(text: str) -> Any:
+    text = text.removeprefix("torch.")
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)

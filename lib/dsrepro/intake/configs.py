@@ -61,10 +61,14 @@ def read_block(text: str, line: int, owner: str | None) -> Iterator[Item]:
 
 def _configs_in(settings: dict[str, Any]) -> list[dict[str, Any]]:
     """A config can sit inside other settings, such as Trainer's arguments."""
-    inner = [found for value in settings.values() if isinstance(value, dict) for found in _configs_in(value)]
     has_section = any(isinstance(settings.get(key), dict) for key in _SECTIONS if "offload" not in key)
     is_foreign = any(key.startswith(("per_device_", "zero_stage")) for key in settings)
-    return inner or [settings] * (not is_foreign and (has_section or bool(settings.keys() & set(_OWN_KEYS))))
+    wraps_one = any(
+        isinstance(settings.get(key), dict) for key in ("deepspeed", "deepspeed_config", "ds_config")
+    )
+    if not (is_foreign or wraps_one) and (has_section or settings.keys() & set(_OWN_KEYS)):
+        return [settings]
+    return [found for value in settings.values() if isinstance(value, dict) for found in _configs_in(value)]
 
 
 def config_item(config: dict[str, Any], line: int, notes: list[str]) -> Item:
@@ -101,6 +105,9 @@ def _notes(flat: dict[str, Any]) -> Iterator[str]:
             "With no warmup_max_lr, the learning rate becomes 0.001 through 0.17.1, whatever the "
             "optimizer says."
         )
+    for key in flat:
+        if "." in key and key.rpartition(".")[2] in _OWN_KEYS and not key.startswith("autotuning"):
+            yield f"{key} belongs at the top of a config. Is a brace misplaced?"
     for old, meaning in _OLD_NAMES.items():
         if old in flat:
             yield f"{old} is an old name for {meaning}."

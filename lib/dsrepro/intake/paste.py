@@ -31,6 +31,10 @@ class Paste:
         return {"format": FORMAT, "items": [item.to_dict() for item in self.items]}
 
     def __repr__(self) -> str:
+        """Without values: a notebook stores this, and a config's strings can be private."""
+        return f"<Paste: {', '.join(item.kind for item in self.items)}>"
+
+    def __str__(self) -> str:
         lines = []
         for item in self.items:
             lines.append(f"{item.place}: {item.kind}")

@@ -17,10 +17,13 @@ _PREFIX = re.compile(
     r"| {0,4}\d{1,4}: |\d{4}-\d\d-\d\dT[\d:.]+Z ){0,20}"
 )
 _PICTURE = re.compile(r"<img\b|!\[[^\]]{0,200}\]\(")
-_PACKAGES = ("eepspeed", "eepSpeed", "orch", "ransformers", "ccelerate", "nvcc", "ds_report")
+_PACKAGE = re.compile(
+    r"(?:eep[sS]peed|orch|ransformers|ccelerate|nvcc)(?:[^/\]]{0,70}?\d\.\d|"
+    r"[\w .]{0,20} [.\u2026]{2}|\s*$)|ds_report"
+)
 _YAML = ("compute_environment", "deepspeed_config:", "distributed_type", "num_processes", "mixed_precision")
 _OVERFLOWS = ("Skipping step", ", skipped=", "Grad overflow", "Reducing dynamic")
-_PACKAGE, _YAML_KEY, _OVERFLOW = (re.compile("|".join(words)) for words in (_PACKAGES, _YAML, _OVERFLOWS))
+_YAML_KEY, _OVERFLOW = (re.compile("|".join(words)) for words in (_YAML, _OVERFLOWS))
 
 
 class Scanner:
@@ -85,14 +88,20 @@ class Scanner:
             return
         if self._blocks.is_open or "{" in line:
             self._blocks.feed(number, _without_prefix(line))
+        if "] " in line or "]=" in line or ".update(" in line or ".pop(" in line:
+            self._blocks.note_edit(number, line)
         if self._yaml.is_open or ("_" in line and _YAML_KEY.search(line)):
             self._yaml.feed(number, _without_prefix(line))
         if self._versions.shown or _PACKAGE.search(line):
             self._versions.feed(number, _without_prefix(line))
-        # These lines do not count their steps, so only a new code block or engine shows a new run.
+        # These lines do not count their steps, so only a new code block, engine or caption shows a new run.
         if "```" in line or "DeepSpeed info: version" in line:
             self._timers.finish()
             self._overflows.finish()
+            self._trainer.interrupt()
+        elif line.endswith(":") and " " in line and line[:1].isalpha():
+            self._timers.finish()
+            self._trainer.interrupt()
         if not self._picture_at and ("<img" in line or "![" in line) and _PICTURE.search(line):
             self._picture_at = number
 

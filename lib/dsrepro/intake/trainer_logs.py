@@ -9,7 +9,9 @@ from dsrepro.intake.logs import NUMBER, Log
 
 _ENTRY = re.compile(r"\{([^{}]{0,20000})(\})?")
 _QUOTE = "['\"\u2018\u2019\u201c\u201d]"
-_FIELD = re.compile(rf"(\w{{1,60}}){_QUOTE}: ?(?:tensor\(\[?|np\.float\d\d\(|{_QUOTE})?({NUMBER})(?![\w.])")
+_FIELD = re.compile(
+    rf"{_QUOTE}(\w{{1,60}}){_QUOTE}: ?(?:tensor\(\[?|np\.float\d\d\(|{_QUOTE})?({NUMBER})(?![\w.])"
+)
 _SPEED = re.compile(r"\| ?\d+/\d+ \[[\d:]+<[\d:?]+, +(\d{1,9}\.\d+)(s/it|it/s)")
 _CURVE = ("step", "epoch", "loss", "grad_norm", "learning_rate")
 _SUMMARY = ("train_runtime", "train_samples_per_second", "train_loss")
@@ -25,7 +27,11 @@ class TrainerLines(Log):
         self._evaluations = Series()
         self._summary: dict[str, float] = {}
         self._bar_at_last_loss = ""
-        self._blew_up = False
+        self._blew_up = self._interrupted = False
+
+    def interrupt(self) -> None:
+        """After a caption or a code fence, only a later epoch shows that the same run goes on."""
+        self._interrupted = bool(self.series.count)
 
     def feed(self, number: int, line: str) -> bool:
         """Whether the line held an entry."""
@@ -46,9 +52,9 @@ class TrainerLines(Log):
                 self._summary
                 or row.get("epoch", 0) < last.get("epoch", 0)
                 or row.get("step", 1) <= last.get("step", 0)
-            ):
+            ) or (self._interrupted and row.get("epoch", 0) <= last.get("epoch", 0)):
                 self.finish()
-            self.line = self.line or number
+            self.line, self._interrupted = self.line or number, False
             self.series.add(row)
             self._bar_at_last_loss = self.progress_bar
             if not math.isfinite(row["loss"] + row.get("grad_norm", 0)):

@@ -28,15 +28,18 @@ _LISTED = re.compile(
 )
 _SHOWN = re.compile(r"Name: (deepspeed|torch|transformers|accelerate)\s*$")
 _HEADING = re.compile(r"^\W{0,10}ds_report(?: output)?\W{0,10}$")
-_MOST_VERSIONS = 20
+_WORD = re.compile(r"(?<!\S)[A-Za-z']{1,20}[,.?!]?(?!\S)")
+_PRINTED = re.compile(r"DeepSpeed info: version=|Successfully installed")
+_BARE = re.compile(r"(?<![\w.])v?(0\.\d{1,2}\.\d{1,2})(?!\.?\d)")
+_MOST_VERSIONS, _MOST_WORDS_IN_A_LIST = 20, 1
 
 
 class Versions:
     def __init__(self, found: Found) -> None:
         self._found = found
         self._report: Item | None = None
-        self._listed: dict[str, dict[str, None]] = {}
-        self._listed_at = self._heading_at = 0
+        self._listed: dict[str, Item] = {}
+        self._heading_at = 0
         self._has_report = False
         self.shown: str | None = None
         """The package whose version `pip show` gives on the next line."""
@@ -48,10 +51,15 @@ class Versions:
         if rows or "install path" in line:
             return
         if self.shown and (version := re.search(f"Version: {_VERSION}", line)):
-            self._add(number, self.shown, version[1])
+            self._add("versions", number, self.shown, version[1])
         self.shown = shown[1] if (shown := _SHOWN.search(line)) else None
-        for listed in _LISTED.finditer(line):
-            self._add(number, listed[1].lower().removeprefix("py"), listed[2])
+        named = [(each[1].lower().removeprefix("py"), each[2]) for each in _LISTED.finditer(line)]
+        rest = _LISTED.sub(" ", line)
+        is_prose = len(_WORD.findall(rest)) > _MOST_WORDS_IN_A_LIST and not _PRINTED.search(line)
+        if is_prose and "deepspeed" in dict(named):
+            named += [("deepspeed", version) for version in _BARE.findall(rest)]
+        for package, text in named:
+            self._add("mentioned_versions" if is_prose else "versions", number, package, text)
         if _HEADING.match(line):
             self._heading_at = self._heading_at or number
 
@@ -62,20 +70,19 @@ class Versions:
                 f"The ds_report heading on line {self._heading_at} has no report under it. Ask for ds_report."
             )
             self._found.add(Item("ds_report", self._heading_at, problem=("no_ds_report", sentence)))
-        if self._listed:
-            item = Item("versions", self._listed_at)
-            for package, versions in self._listed.items():
-                item.values[package] = list(versions) if len(versions) > 1 else next(iter(versions))
+        for item in self._listed.values():
+            for package, versions in item.values.items():
+                item.values[package] = versions if len(versions) > 1 else versions[0]
                 if len(versions) > 1:
-                    item.notes.append(
-                        f"Several versions of {package} are named, so which one ran is not known."
-                    )
+                    item.notes.append(f"Several versions of {package} are named, so which ran is not known.")
+            if item.kind == "mentioned_versions":
+                item.notes.append("These stand in sentences, and may not be the versions that ran.")
             self._found.add(item)
 
-    def _add(self, number: int, package: str, version: str) -> None:
-        self._listed_at = self._listed_at or number
-        if len(versions := self._listed.setdefault(package, {})) < _MOST_VERSIONS:
-            versions[version] = None
+    def _add(self, kind: str, number: int, package: str, version: str) -> None:
+        versions = self._listed.setdefault(kind, Item(kind, number)).values.setdefault(package, [])
+        if version not in versions and len(versions) < _MOST_VERSIONS:
+            versions.append(version)
 
     def _add_row(self, number: int, name: str, version: str | None, git_hash: str | None) -> None:
         if self._report and name in self._report.values:

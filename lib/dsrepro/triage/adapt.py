@@ -51,6 +51,7 @@ class Adapter:
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
         self.changes: list[Change] = []
+        self.assumed: list[str] = []
 
     def make_safe(self) -> None:
         """Only known settings with plain values stay, so that nothing is written, read, imported or sent."""
@@ -58,7 +59,7 @@ class Adapter:
             if key in screen.DROPPED:
                 self._set(key, None, "dropped", "it writes files or contacts services.")
             elif key not in screen.KNOWN:
-                close = get_close_matches(key[:80], screen.KNOWN, n=1)
+                close = get_close_matches(key[:80], screen.KNOWN, n=1, cutoff=0.85)
                 guess = (
                     f" It may be a misspelling of {close[0]}, which DeepSpeed would not follow."
                     if close
@@ -101,6 +102,8 @@ class Adapter:
                 self._set(key, resolved[key], "filled in", f"{resolved[key]}, from the pasted settings.")
             elif key in _FOR_AUTO and not (has_total and key == _MICRO):
                 self._set(key, _FOR_AUTO[key], "filled in", f'{_FOR_AUTO[key]} is assumed for "auto".')
+                if key == _ACCUMULATION or key.endswith(".enabled"):
+                    self.assumed.append("accumulation" if key == _ACCUMULATION else "precision")
             elif key != "scheduler.params.warmup_max_lr":
                 self._set(key, None, "filled in", '"auto" is left to DeepSpeed to derive or default.')
         if "scheduler.params.warmup_max_lr" in auto:
@@ -124,6 +127,9 @@ class Adapter:
         ):
             return  # The run refuses these by name.
         if total:
+            self.assumed += ["accumulation"] * bool(
+                micro and not accumulation and not theirs and total > micro
+            )
             share = max(1, total // (theirs or ranks) // (micro or accumulation or 1))
             micro, accumulation = micro or share, accumulation or (share if micro else 1)
             why = f"{total} on {theirs or 'an unknown number of'} ranks is run on {ranks}"
@@ -135,6 +141,10 @@ class Adapter:
             self._cap(key, LARGEST_BATCH_FACTOR, "to suit a small workload")
 
     def scale_to(self, steps: int) -> None:
+        if screen.lookup(self.config, "scheduler.params.warmup_num_steps") == 0:
+            self._set(
+                "scheduler.params.warmup_num_steps", 2, "replaced", "0 becomes 2, the shortest warm-up."
+            )
         self._cap("scheduler.params.warmup_num_steps", max(2, steps // 4), "to end within the run")
         self._cap("scheduler.params.total_num_steps", max(3, steps), "to end with the run")
         if screen.lookup(self.config, "fp16.enabled") is True:

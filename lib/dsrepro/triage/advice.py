@@ -101,7 +101,8 @@ def questions(paste: Paste, setup: Setup) -> list[str]:
             f"The configs on lines {', '.join(str(item.line) for item in configs[:20])} differ. "
             "Which one shows the problem?"
         )
-    if len(named := choice.releases_named(paste)) != 1:
+    named = choice.releases_named(paste)
+    if len(choice.releases_named(paste, stated_only=True)) != 1:
         asked.append(
             f"Which release ran: {' or '.join(named)}?"
             if named

@@ -41,6 +41,7 @@ def as_config(item: Item) -> dict[str, Any]:
     for key, value in _by_config_key(item).items():
         assign(config, key, value)
     if item.kind == "accelerate_yaml":
+        config.setdefault("bf16", {"enabled": "auto"})
         config |= {
             "train_micro_batch_size_per_gpu": "auto",
             "gradient_clipping": config.get("gradient_clipping", "auto"),
@@ -52,7 +53,9 @@ def resolved_values(paste: Paste) -> dict[str, Any]:
     """What the engine's dump or accelerate's settings say, by config key, unless there are several."""
     values: dict[str, Any] = {}
     for kind in ("accelerate_yaml", "engine_config_dump"):
-        if len(items := [item for item in paste.items if item.kind == kind]) == 1:
+        items = [item for item in paste.items if item.kind == kind]
+        items = [item for item in items if item.values.get("distributed_type") in (None, "DEEPSPEED")]
+        if len(items) == 1:
             values |= {key: value for key, value in _by_config_key(items[0]).items() if value != "auto"}
     return values
 
@@ -67,7 +70,7 @@ def _by_config_key(item: Item) -> dict[str, Any]:
         values |= {
             f"zero_optimization.{k}.device": given[k] or None for k in ("offload_optimizer", "offload_param")
         }
-        if given["precision"]:
+        if given["precision"] in ("fp32", "bf16", "fp16"):
             values |= {f"{name}.enabled": given["precision"] == name for name in ("bf16", "fp16")}
     return {key: value for key, value in values.items() if value is not None}
 
@@ -82,9 +85,9 @@ def world_size(paste: Paste, item: Item) -> int | None:
     return size if type(size) is int and size > 0 else None
 
 
-def releases_named(paste: Paste) -> list[str]:
-    """A ds_report outranks versions that are only mentioned."""
-    for kind in ("ds_report", "versions"):
+def releases_named(paste: Paste, stated_only: bool = False) -> list[str]:
+    """A ds_report outranks a list of versions, which outranks what a sentence mentions."""
+    for kind in ("ds_report", "versions", "mentioned_versions")[: 2 if stated_only else 3]:
         given = [item.values.get("deepspeed") or [] for item in paste.of_kind(kind)]
         names = [
             name.partition("+")[0] for each in given for name in ([each] if isinstance(each, str) else each)

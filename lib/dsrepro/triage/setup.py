@@ -25,6 +25,8 @@ class Setup:
     run: Run | None = None
     changes: list[Change] = field(default_factory=list)
     obstacle: str | None = None
+    assumed: list[str] = field(default_factory=list)
+    """What can decide a verdict, and the paste does not say."""
 
 
 def config_to_check(path: Path, line: int | None = None) -> tuple[dict[str, Any], list[str]]:
@@ -75,7 +77,11 @@ def prepare(
         return Setup(items[0], changes=adapter.changes, obstacle=printable(str(error)))
     if run.device == "cpu" or len(devices.gpus()) < ranks:
         adapter.note_cpu_limits()
-    return Setup(items[0], run, adapter.changes)
+    if items[0].kind != "ds_config":
+        why = f"only its main keys were recovered, from the {items[0].kind.replace('_', ' ')}."
+        adapter.changes.append(Change("The config", "filled in", why))
+        adapter.assumed.append("the rest of the config")
+    return Setup(items[0], run, adapter.changes, assumed=list(dict.fromkeys(adapter.assumed)))
 
 
 def _broken_config(paste: Paste) -> str | None:

@@ -59,6 +59,9 @@ def _set_up(job: Job, placement: Placement, folder: Path, rank: int) -> torch.de
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
         _make_cuda_repeatable()
+        # An offloaded optimizer works on the host's cores, and one thread would make it look slow.
+        cores_here = len(os.sched_getaffinity(0))
+        torch.set_num_threads(cores_here if placement.turns else max(1, cores_here // job.processes))
     if job.uses_deepspeed:
         patches.import_deepspeed(job.device)
     # The reference needs no process group. The file store opens no port, unlike torch's TCP store.

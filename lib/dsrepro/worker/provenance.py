@@ -21,6 +21,7 @@ def describe(device: torch.device, uses_deepspeed: bool) -> dict[str, Any]:
         facts.pop("deepspeed", None)  # Another run may have had it imported before the fork.
     if device.type == "cuda":
         facts |= {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda}
+        facts["host threads"] = torch.get_num_threads()
         if torch.distributed.is_initialized():
             facts["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return facts

@@ -157,8 +157,21 @@ class _Judge:
         could_overflow = self._coarsest.dtype == "float16" and not (
             largest * self._training.job.ranks < FP16_SAFELY_FINITE
         )
-        needless = not overflowed and not could_overflow
-        self._add("skipped step", needless, 0, float(needless))
+        fault = None
+        if not overflowed and not could_overflow:
+            fault = "the engine skipped the update although the reference's gradient is far from overflowing"
+        elif math.isfinite(total_norm(seen.weights)):
+            if seen.outcome.skipped and any(
+                not torch.equal(w, seen.new_weights[n]) for n, w in seen.weights.items()
+            ):
+                fault = "the engine skipped the update and yet changed its weights"
+            elif self._training.job.recipe.precision == "fp16" and not math.isfinite(
+                total_norm(seen.new_weights)
+            ):
+                fault = (
+                    "the engine applied a gradient that had overflowed, and its weights are no longer finite"
+                )
+        self._add("skipped step", bool(fault), 0, float(bool(fault)), fault=fault)
         if not seen.outcome.skipped:
             self._reference.update({name: value.clone() for name, value in seen.gradient.items()})
 

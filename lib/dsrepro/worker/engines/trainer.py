@@ -57,7 +57,7 @@ class SteppedTrainer(Trainer):
         self.accelerator.clip_grad_norm_ = lambda *given, **named: self._keep_norm(clip(*given, **named))
 
     def begin(self) -> None:
-        Thread(target=self._train_or_report, daemon=True).start()
+        Thread(target=self._train_or_report, args=(torch.get_num_threads(),), daemon=True).start()
         self._wait()
 
     def take_step(self, micro_batches: list[Batch]) -> None:
@@ -83,8 +83,9 @@ class SteppedTrainer(Trainer):
         self.grad_norm = norm
         return norm
 
-    def _train_or_report(self) -> None:
+    def _train_or_report(self, threads: int) -> None:
         try:
+            torch.set_num_threads(threads)  # OpenMP keeps this for each thread.
             if self._training.device.type == "cuda":
                 torch.cuda.set_device(self._training.device)
             self.train()
