@@ -40,12 +40,26 @@ def test_zero_stages_agree(number, precision, ranks):
         BASE.with_config(
             {"optimizer.params.torch_adam": None, "zero_optimization.offload_optimizer.device": "cpu"}
         ),
+        BASE.but(engine="trainer_deepspeed", precision="bf16"),
+        stage(0).with_config({"optimizer": {"type": "Lamb"}}),
+        BASE.but(release="0.18.3"),
     ],
-    ids=["ddp", "accelerate", "resnet", "transformer", "fused adam", "offload"],
+    ids=["ddp", "accelerate", "resnet", "transformer", "fused adam", "offload", "trainer", "lamb", "release"],
 )
 def test_other_set_ups_agree(run, ranks):
     finding = check(on_gpus(run, ranks))
     assert finding.verdict == "agrees", finding.summary
+
+
+def test_a_pipeline_agrees():
+    finding = check(on_gpus(stage(0, workload="llama", pipeline_stages=2), 2))
+    assert finding.verdict == "agrees", finding.summary
+
+
+def test_an_old_release_runs_without_the_cpu_mapping(ranks):
+    finding = check(on_gpus(stage(0, release="0.4.0"), ranks))
+    assert finding.verdict == "agrees", finding.summary
+    assert "map_cuda_to_cpu" not in finding.records[0].patches
 
 
 @pytest.mark.parametrize("fault", [wrong_learning_rate, doubled_gradients])

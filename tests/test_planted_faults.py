@@ -1,6 +1,7 @@
 """Faults planted in real DeepSpeed runs must be caught, at the step where they start."""
 
 import dataclasses
+import sys
 
 import pytest
 
@@ -73,6 +74,7 @@ def test_a_difference_under_an_unknown_setting_is_not_called_a_defect():
 def never_see_overflow(training):
     wrapper = training.engine.module.optimizer
     wrapper.has_overflow = lambda *arguments, **named: False
+    sys.modules[type(wrapper).__module__].is_invalid_grad_norm = lambda norm: False
 
 
 def test_a_missed_overflow_is_caught():
