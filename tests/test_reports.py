@@ -3,7 +3,7 @@
 import pytest
 
 from dsrepro import make_reports
-from dsrepro.report import summary
+from dsrepro.report import pages, summary
 from support import FILES, assert_report_is_whole, assert_self_contained, dsrepro, result_in, write_notebook
 
 ADAM = "4550_adam_on_two_gpus"
@@ -86,6 +86,10 @@ def test_users_text_stays_text_in_the_summary(after_a_failure):
     assert "@someone" not in html
     assert "#12" not in html
     assert summary.text("zero_stage is *fine*") == r"zero_stage is \*fine\*"
+
+
+def test_commands_in_prose_are_set_as_code():
+    assert pages._prose("Run `a <b>`.") == "Run <code>a &lt;b&gt;</code>."
 
 
 def test_a_kernel_that_dies_is_a_failure(tmp_path):

@@ -43,6 +43,8 @@ class Study:
         self._experiments: dict[str, Arms] = {}
         self._findings: dict[str, Finding] = {}
         forget_colours()
+        # A table of evidence must not lose the ends of its sentences.
+        pd.set_option("display.max_colwidth", None)
 
     def experiment(self, title: str, outcome: Experiment) -> Experiment:
         """Lists these arms in the fairness tables, and gives them back."""
