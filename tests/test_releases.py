@@ -1,5 +1,7 @@
 """Other releases and interpreters: installing them, patching them, and the defects that they really had."""
 
+import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -106,7 +108,7 @@ def test_killed_and_concurrent_installs_leave_one_whole_release(tmp_path, monkey
     killed = subprocess.Popen(command, start_new_session=True)
     while killed.poll() is None and not list(tmp_path.glob("releases/*unfinished*/pip-*")):
         time.sleep(0.05)
-    subprocess.run(["kill", "-KILL", "--", f"-{killed.pid}"], check=True)
+    os.killpg(killed.pid, signal.SIGKILL)
     killed.wait()
     assert not (tmp_path / "releases/0.18.3").exists()
 
