@@ -101,7 +101,7 @@ def check(
     """Does DeepSpeed with this config train as plain PyTorch would with what the config says?"""
     from dsrepro import checking
 
-    fields = _fields(python, ranks, pipeline_stages, workload, device) | {"line": line}
+    fields = _fields(line, python, ranks, pipeline_stages, workload, device)
     finding = checking.check(config, release=release, **fields)
     _show(finding, as_json)
     raise typer.Exit(CHECK_EXIT_CODES[finding.verdict])
@@ -126,7 +126,7 @@ def bisect(
     """Find two neighbouring releases or commits between which the answer changes."""
     from dsrepro import searching
 
-    fields = _fields(python, ranks, pipeline_stages, workload, device) | {"line": line}
+    fields = _fields(line, python, ranks, pipeline_stages, workload, device)
     found = searching.bisect(config, good, bad, judge=_judge(judge, operator), repo=repo, **fields)
     _show_search(found, operator, as_json)
     raise typer.Exit(0 if found.verdict == "differs" else 3)
@@ -151,7 +151,7 @@ def sweep(
     """Show every change of the answer along a range of releases or commits."""
     from dsrepro import searching
 
-    fields = _fields(python, ranks, pipeline_stages, workload, device) | {"line": line}
+    fields = _fields(line, python, ranks, pipeline_stages, workload, device)
     releases = searching.releases_between(first, last, repo)
     found = searching.sweep(config, releases, judge=_judge(judge, operator), **fields)
     _show_search(found, operator, as_json)
@@ -216,8 +216,11 @@ def doctor() -> None:
     raise typer.Exit(int((rows["state"] == "missing").any()))
 
 
-def _fields(python: str | None, ranks: int, stages: int, workload: str, device: Device) -> dict[str, Any]:
+def _fields(
+    line: int | None, python: str | None, ranks: int, stages: int, workload: str, device: Device
+) -> dict[str, Any]:
     return {
+        "line": line,
         "python": python,
         "ranks": ranks,
         "pipeline_stages": stages,

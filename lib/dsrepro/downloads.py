@@ -22,7 +22,7 @@ RESNET_WEIGHTS = {
 def fetch(url: str, md5: str | None) -> Path:
     target = cache_folder("downloads") / url.rpartition("/")[2]
     with FileLock(f"{target}.lock"):
-        if target.exists() and md5 in (None, digests.of_file(target, "md5")):
+        if target.exists() and (md5 is None or digests.of_file(target, "md5") == md5):
             return target
         partial = Path(f"{target}.partial")
         try:

@@ -36,10 +36,10 @@ def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("dsrepro-windows-1252", _as_windows_1252)
 
 
-def read_lines(path: Path, limit: int = MAX_BYTES) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line with its number. A very long or redrawn line comes in parts that share a number."""
     number, rest, line_end = 1, "", ""
-    for piece in chain(_decoded(path, limit), [None]):
+    for piece in chain(_decoded(path), [None]):
         text = rest + (line_end or "\n" if piece is None else piece)
         if not line_end and len(text) > 0:
             line_end = "\r" if "\r" in text and "\n" not in text else "\n"
@@ -63,17 +63,17 @@ def _tidied(text: str) -> str:
     return _ENTITIES.sub(lambda match: html.unescape(match[0]).replace("\u00a0", " "), text)
 
 
-def _decoded(path: Path, limit: int) -> Iterator[str]:
-    too_large = BadInput(f"{path} is larger than the limit of {limit:,} bytes.")
+def _decoded(path: Path) -> Iterator[str]:
+    too_large = BadInput(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
     try:
         piped = str(path) == STANDARD_INPUT
         with nullcontext(sys.stdin.buffer) if piped else path.expanduser().open("rb") as stream:
-            if not piped and path.expanduser().stat().st_size > limit:
+            if not piped and path.expanduser().stat().st_size > MAX_BYTES:
                 raise too_large
             data = stream.read(PIECE)
             decoder, total = _decoder(data, path), 0
             while data:
-                if (total := total + len(data)) > limit:
+                if (total := total + len(data)) > MAX_BYTES:
                     raise too_large
                 yield decoder.decode(data)
                 data = stream.read(PIECE)

@@ -12,8 +12,10 @@ from dsrepro.release_name import is_version
 CONFIG_KINDS = ("ds_config", "engine_config_dump", "accelerate_yaml")
 
 
-def config_items(paste: Paste) -> list[Item]:
-    """The configs themselves if there are any, else the engine's dumps, else accelerate's settings."""
+def config_items(paste: Paste, line: int | None = None) -> list[Item]:
+    """The one on `line`; or the configs themselves, else the engine's dumps, else accelerate's settings."""
+    if line:
+        return [_item_at(paste, line)]
     for kind in CONFIG_KINDS:
         items = paste.of_kind(kind)
         if kind == "accelerate_yaml":
@@ -25,7 +27,7 @@ def config_items(paste: Paste) -> list[Item]:
     return []
 
 
-def item_at(paste: Paste, line: int) -> Item:
+def _item_at(paste: Paste, line: int) -> Item:
     items = paste.of_kind(*CONFIG_KINDS)
     for item in items:
         if item.line == line:

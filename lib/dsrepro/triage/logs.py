@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from itertools import combinations
 
-import numpy as np
 import pandas as pd
 
 from dsrepro.intake.items import Item
@@ -14,12 +13,6 @@ from dsrepro.report.chart import Chart
 
 CURVE_KINDS = ("trainer_log", "trainer_state", "pipeline_log")
 MOST_RUNS = 8
-_PHASES = {
-    "forward": "fwd_ms",
-    "backward": "bwd_inner_ms",
-    "allreduce": "bwd_allreduce_ms",
-    "optimizer": "step_ms",
-}
 
 
 def figures(paste: Paste) -> list[Chart]:
@@ -60,12 +53,18 @@ def remarks(paste: Paste) -> list[str]:
 
 
 def phase_times(item: Item) -> pd.Series:
-    columns = {name: item.values[key] for name, key in _PHASES.items() if key in item.values}
-    frame = pd.DataFrame(columns, dtype=float)
-    frame["backward"] = np.array(item.values["bwd_ms"]) - frame.get(
-        "allreduce", pd.Series(0, frame.index)
-    ).fillna(0)
-    return frame.iloc[min(1, len(frame) - 1) :].median().reindex(list(_PHASES)).fillna(0)
+    steps = pd.DataFrame(
+        {key: item.values.get(key) for key in ("fwd_ms", "bwd_ms", "bwd_allreduce_ms", "step_ms")},
+        dtype=float,
+    )
+    allreduce = steps["bwd_allreduce_ms"]
+    phases = {
+        "forward": steps["fwd_ms"],
+        "backward": steps["bwd_ms"] - allreduce.fillna(0),
+        "allreduce": allreduce,
+        "optimizer": steps["step_ms"],
+    }
+    return pd.DataFrame(phases).iloc[min(1, len(steps) - 1) :].median().fillna(0)
 
 
 def _timed(paste: Paste) -> list[Item]:

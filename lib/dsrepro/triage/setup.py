@@ -32,7 +32,7 @@ class Setup:
 def config_to_check(path: Path, line: int | None = None) -> tuple[dict[str, Any], list[str]]:
     """The file's one config, safe to run and with "auto" filled in, and notes on that. Nothing is scaled."""
     paste = read(path)
-    items = [choice.item_at(paste, line)] if line else choice.config_items(paste)
+    items = choice.config_items(paste, line)
     if len(items) > 1:
         lines = ", ".join(str(item.line) for item in items[:20])
         raise BadInput(
@@ -57,7 +57,7 @@ def prepare(
 ) -> Setup:
     """The first config, or the one on `line`, scaled to a small run. `fields` are the run's."""
     template = Run(config={"train_micro_batch_size_per_gpu": 1}, ranks=ranks or 1).but(**fields)
-    items = [choice.item_at(paste, line)] if line else choice.config_items(paste)
+    items = choice.config_items(paste, line)
     if not items:
         return Setup(obstacle=_broken_config(paste) or "No DeepSpeed config was found.")
     theirs = choice.world_size(paste, items[0])
