@@ -6,9 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from dsrepro.analysis.causes import explain
 from dsrepro.analysis.control import control_run, cross_checked, guarded, judge_control, needs_control
-from dsrepro.analysis.replay import judge
+from dsrepro.analysis.replay import beside_uninterrupted, judge
 from dsrepro.errors import BadInput
 from dsrepro.experiments import train
 from dsrepro.finding import Finding
@@ -31,15 +30,26 @@ def as_run(subject: Subject, line: int | None = None, **fields: Any) -> tuple[Ru
     return Run(config=config, **sizes).but(**fields), notes
 
 
-def check(subject: Subject, **fields: Any) -> Finding:
-    """Replays the first steps of a run, a config or a pasted file. `fields` replace the run's."""
+def check(subject: Subject, *, causes: bool = True, **fields: Any) -> Finding:
+    """Replays the first steps of a run, a config or a pasted file. `fields` replace the run's.
+
+    Finding `causes` takes a few more runs for each.
+    """
     run, notes = as_run(subject, **fields)
     steps = run.replay or (run.steps if "steps" in fields else min(run.steps, MOST_STEPS))
+    if run.resume_at:
+        steps = max(steps, run.resume_at + 1 + (run.resume_at + 1 < run.steps))
     record = train(run.but(steps=steps, replay=steps, epochs=None, eval_every=None, count=False))
     finding = judge(record)
     if needs_control(run) and record.status != "cannot_test":
         finding = guarded(finding, control(record.run))
-    return replace(cross_checked(explain(finding, lambda runs: train(runs).all), train), remarks=notes)
+    if finding.verdict == "agrees" and record.job and record.job.resume_at:
+        finding = beside_uninterrupted(finding, train(record.run.but(resume_at=None)))
+    if finding.verdict == "differs" and (causes or cross_checked(finding, train).verdict != "differs"):
+        from dsrepro.analysis.causes.explain import explain
+
+        finding = explain(finding, train)
+    return replace(cross_checked(finding, train), remarks=notes)
 
 
 def control(run: Run) -> Finding:

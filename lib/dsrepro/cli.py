@@ -1,8 +1,10 @@
 """The `dsrepro` command. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import os
 import signal
 import sys
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -96,13 +98,21 @@ def check(
     pipeline_stages: Stages = 1,
     workload: Workload = "mlp",
     device: DeviceOption = Device.auto,
+    resume_at: Annotated[int | None, typer.Option(help="Save after this step, and resume from that.")] = None,
+    repro: Annotated[
+        Path | None, typer.Option(help="Shrink a failure, and write a script to this file.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Does DeepSpeed with this config train as plain PyTorch would with what the config says?"""
     from dsrepro import checking
 
     fields = _fields(line, python, ranks, pipeline_stages, workload, device)
-    finding = checking.check(config, release=release, **fields)
+    if repro and (repro.exists() or not os.access(repro.parent, os.W_OK) or not repro.parent.is_dir()):
+        raise BadInput(f"--repro needs a new file in a folder that can be written to, which {repro} is not.")
+    finding = checking.check(config, release=release, resume_at=resume_at, **fields)
+    if repro:
+        finding = replace(finding, remarks=[*finding.remarks, _write_reproducer(finding, repro)])
     _show(finding, as_json)
     raise typer.Exit(CHECK_EXIT_CODES[finding.verdict])
 
@@ -227,6 +237,17 @@ def _fields(
         "workload": workload,
         "device": device.value,
     }
+
+
+def _write_reproducer(finding: "Finding", path: Path) -> str:
+    from dsrepro.reproducing import can_shrink, shrink
+
+    if not can_shrink(finding):
+        return "No script was written, as there is no difference or repeatable crash to show."
+    reproducer = shrink(finding)
+    if reproducer.script:
+        path.write_text(reproducer.script_named(path.name), encoding="utf-8")
+    return f"Wrote {path}. " * bool(reproducer.script) + reproducer.summary
 
 
 def _judge(name: JudgeName, operators: list[str] | None) -> Any:

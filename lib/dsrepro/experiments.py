@@ -69,7 +69,7 @@ def time_steps(
     steps = WARM_UP + math.ceil(pairs / launches) + COOL_DOWN
     plans = plan(
         [
-            (arm, run.but(steps=steps, epochs=None, eval_every=None, replay=0, count=False))
+            (arm, run.but(steps=steps, epochs=None, eval_every=None, replay=0, count=False, resume_at=None))
             for arm, run in arms.items()
         ]
     )

@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
 import pandas as pd
 
+from dsrepro.analysis.divergence import Divergence
 from dsrepro.errors import unknown
 from dsrepro.record import Record, notes_of
 from dsrepro.tables import table_html
 
 VERDICTS = ("agrees", "differs", "crashed", "inconclusive", "cannot_test", "slower", "faster", "same")
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: str
+    what: str
+    """A clause that says what the engine does."""
+    sentence: str
+    """The same, with its evidence."""
+    shown_both_ways: bool
+    upstream: str | None
+    quantities: frozenset[str] = field(repr=False)
+    mirror: Callable[..., Any] = field(repr=False)
+    """A reference hook that makes plain PyTorch do the same."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("kind", "what", "shown_both_ways", "upstream")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +46,8 @@ class Finding:
     table: pd.DataFrame | None = field(default=None, repr=False)
     records: list[Record] = field(default_factory=list, repr=False)
     remarks: list[str] = field(default_factory=list, repr=False)
+    divergence: Divergence | None = field(default=None, repr=False, kw_only=True)
+    causes: list[Cause] = field(default_factory=list, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.verdict not in VERDICTS:
@@ -40,10 +60,18 @@ class Finding:
 
     def to_dict(self) -> dict[str, Any]:
         names = ("question", "verdict", "summary", "first_step", "cause", "interval")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {
+            "divergence": self.divergence and self.divergence.to_dict(),
+            "causes": [cause.to_dict() for cause in self.causes],
+        }
 
     def _repr_html_(self) -> str:
         cause = f"<p><b>Cause.</b> {escape(self.cause)}</p>" if self.cause else ""
+        if self.divergence:
+            from dsrepro.report import plots
+
+            drawn = plots.divergence(self)._repr_html_()
+            cause += f"<p><b>First divergence.</b> {escape(str(self.divergence))}</p>{drawn}"
         return (
             f'<div class="finding tex2jax_ignore mathjax_ignore"><p><b>{escape(self.question)}</b></p>'
             f'<p><b class="badge {self.verdict}">{self.verdict.replace("_", " ")}</b> '

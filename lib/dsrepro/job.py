@@ -60,6 +60,9 @@ class Job:
     replay: int
     noise: int
     count: bool
+    resume_at: int | None = None
+    script: str | None = None
+    """A program for each rank to run, in place of the training loop."""
 
     @property
     def processes(self) -> int:
@@ -89,6 +92,9 @@ class Placement:
     time_limit: float
     gpus: list[str] = field(default_factory=list)
     turns: TurnTaking | None = None
+    nodes: list[list[str]] = field(default_factory=list)
+    """Commands that start the job's nodes. With none, it runs on this machine."""
+    node_count: int = 1
 
 
 def write_order(folder: Path, job: Job, placement: Placement) -> None:

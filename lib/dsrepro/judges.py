@@ -48,7 +48,7 @@ def require_called(operators: list[str], records: list[Record]) -> None:
 
 def _by_verdict(run: Run) -> Judge:
     def read(release: str | None) -> Reading:
-        finding = check(run.but(release=release))
+        finding = check(run.but(release=release), causes=False)
         answer = finding.verdict if finding.verdict in ("agrees", "differs", "crashed") else None
         answer = None if finding.records[0].ran_out else answer
         return Reading(release, answer, "" if answer == "agrees" else finding.summary, finding.records)
@@ -64,9 +64,8 @@ def _by_verdict(run: Run) -> Judge:
 
 def _by_count(run: Run, measure: Measure) -> Judge:
     def read(release: str | None) -> Reading:
-        counted = run.but(
-            release=release, count=True, replay=0, steps=COUNTED_STEP, epochs=None, eval_every=None
-        )
+        length = {"steps": COUNTED_STEP, "epochs": None, "eval_every": None, "resume_at": None}
+        counted = run.but(release=release, count=True, replay=0, **length)
         if untrusted := _failed_control(counted):
             return untrusted
         record = train(counted)

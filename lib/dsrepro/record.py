@@ -49,15 +49,12 @@ class Record:
     job: Job | None = None
     raw: list[dict[str, Any]] = field(default_factory=list)
     patches: dict[str, str] = field(default_factory=dict)
+    ran_out: bool = False
+    """Of time or memory, which may say more about the machine than about the release."""
 
     @property
     def finished(self) -> bool:
         return self.status == "finished"
-
-    @property
-    def ran_out(self) -> bool:
-        """Of time or memory, which may say more about the machine than about the release."""
-        return any(words in (self.error or "") for words in ("time limit of", "SIGKILL", "out of memory"))
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from dsrepro.release_name import normal_release, short_name
 ENGINES = ("pytorch", "ddp", "deepspeed", "accelerate", "trainer", "trainer_deepspeed")
 DEVICES = ("auto", "cpu", "cuda")
 MAX_RANKS = 256
-_SMALLEST = dict.fromkeys(("ranks", "pipeline_stages", "steps", "epochs", "eval_every"), 1)
+_SMALLEST = dict.fromkeys(("ranks", "pipeline_stages", "steps", "epochs", "eval_every", "resume_at"), 1)
 _SMALLEST |= dict.fromkeys(("seed", "replay", "noise"), 0)
 
 Function = str | Callable[..., Any]
@@ -71,6 +71,7 @@ class Run:
     reference_hooks: Sequence[Function] = ()
     noise: int = 0
     count: bool = False
+    resume_at: int | None = None
     time_limit: float = 1800
 
     def __post_init__(self) -> None:
@@ -134,7 +135,7 @@ class Run:
     def _check_numbers(self) -> None:
         for name, smallest in _SMALLEST.items():
             value = getattr(self, name)
-            if value is None and name in ("epochs", "eval_every"):
+            if value is None and name in ("epochs", "eval_every", "resume_at"):
                 continue
             if type(value) is not int or not smallest <= value < 2**31:
                 raise BadInput(f"{name} must be a whole number from {smallest} to 2**31, not {value!r}.")
@@ -146,6 +147,12 @@ class Run:
             )
         if self.pipeline_stages > 1 and self.engine not in ("deepspeed", "pytorch"):
             raise BadInput(f"The {self.engine} engine has no pipeline. Use engine='deepspeed'.")
+        if self.resume_at and self.engine not in ("deepspeed", "pytorch"):
+            raise BadInput(f"The {self.engine} engine cannot be resumed here. Use engine='deepspeed'.")
+        if self.resume_at and not self.epochs and self.resume_at >= self.steps:
+            raise BadInput(
+                f"resume_at is {self.resume_at}, which leaves none of {self.steps} steps to resume."
+            )
         if type(self.time_limit) not in (int, float) or not 0 < self.time_limit < 1e9:
             raise BadInput(f"time_limit must be a positive number of seconds, not {self.time_limit!r}.")
 

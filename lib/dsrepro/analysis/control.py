@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from dsrepro.analysis.replay import departures, judge
+from dsrepro.analysis.replay import departing, judge
 from dsrepro.finding import Finding
 from dsrepro.record import Record
 from dsrepro.release_name import is_version, short_name
@@ -54,7 +54,8 @@ def guarded(finding: Finding, control: Finding) -> Finding:
 def cross_checked(finding: Finding, train: Callable[[Run], Record]) -> Finding:
     """Where CUDA was mapped to the CPU, a fault counts only once it is shown not to be the mapping's."""
     record = finding.records[0]
-    shown = "both ways" in (finding.cause or "")
+    # Of the causes, only this one is read from the engine's own state, which the mapping does not touch.
+    shown = [(cause.kind, cause.shown_both_ways) for cause in finding.causes] == [("early step", True)]
     if _MAPPING not in record.patches or finding.verdict not in ("differs", "crashed") or shown:
         return finding
     unmapped = train(record.run.but(release=None, python=None))
@@ -77,5 +78,5 @@ def _neighbour(release: str | None) -> str:
 
 def _symptoms(record: Record) -> set[str]:
     if record.finished:
-        return {row["quantity"] for row in departures(record)}
+        return departing(record)
     return {(record.error or "").partition(": ")[2]}

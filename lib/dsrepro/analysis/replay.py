@@ -1,33 +1,21 @@
 """Turns a replayed run's measurements into a verdict."""
 
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
+from dsrepro.analysis.divergence import STAGES, first_divergence
+from dsrepro.analysis.noise import loss_gap
 from dsrepro.config.screen import unknown_keys
 from dsrepro.finding import Finding, unfinished
 from dsrepro.record import Record
+from dsrepro.worker.units import AGREES_UP_TO, DIFFERS_FROM
 
 QUESTION = "Does it train as plain PyTorch would with what the config says?"
-# In units of rounding error. docs/method.md says where the two limits come from.
-AGREES_UP_TO = 8
-DIFFERS_FROM = 16
 # If the forward passes differ in their last bits, one ReLU on the edge can move a gradient this much.
 ONE_FLIP = 0.02
-QUANTITIES = (
-    "initial weights",
-    "initial optimizer state",
-    "batch",
-    "loss",
-    "skipped step",
-    "norm before clipping",
-    "gradient",
-    "gradient scale",
-    "learning rate",
-    "optimizer state",
-    "update",
-    "model weights",
-)
+QUANTITIES = tuple(STAGES)
 Row = dict[str, Any]
 
 
@@ -41,11 +29,31 @@ def departures(record: Record) -> list[Row]:
     return [row for row in measurements(record) if row["units"] >= DIFFERS_FROM and not _may_be_a_flip(row)]
 
 
+def departing(record: Record) -> set[str]:
+    return {row["quantity"] for row in departures(record)}
+
+
 def judge(record: Record) -> Finding:
     if failed := unfinished(QUESTION, [record]):
         return failed
     verdict, summary, first_step = _verdict(record)
-    return Finding(QUESTION, verdict, summary, first_step, table=_table(record), records=[record])
+    divergence = first_divergence(record, departures(record)) if verdict == "differs" else None
+    return Finding(
+        QUESTION, verdict, summary, first_step, table=_table(record), records=[record], divergence=divergence
+    )
+
+
+def beside_uninterrupted(finding: Finding, uninterrupted: Record) -> Finding:
+    """Adds how a resumed run that agrees compares with one that never stopped."""
+    resumed = finding.records[0]
+    summary = (
+        f"{finding.summary} It was saved after step {resumed.run.resume_at} and resumed in new processes"
+    )
+    if uninterrupted.finished:
+        gap = loss_gap(resumed, uninterrupted).max()
+        same = f"are within {gap:.1e} of" if gap else "equal, bit for bit,"
+        summary += f", and its losses {same} those of an uninterrupted run"
+    return replace(finding, summary=f"{summary}.", records=[*finding.records, uninterrupted])
 
 
 def _verdict(record: Record) -> tuple[str, str, int | None]:
@@ -96,7 +104,7 @@ def describe(row: Row) -> str:
         return f"{row['engine']} of {row['reference']} micro-batches hold other samples than the reference's"
     if quantity == "skipped step":
         return row["fault"]
-    if quantity in ("loss", "learning rate", "norm before clipping"):
+    if quantity in ("loss", "learning rate", "norm before clipping", "restored loss scale"):
         return f"the {quantity} is {row['engine']:.6g} against the reference's {row['reference']:.6g}"
     if quantity == "gradient scale":
         return f"the gradient is {row['scale']:.3g} times the reference's ({units})"

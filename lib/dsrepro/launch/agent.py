@@ -1,37 +1,70 @@
 """Starts one job's ranks with torch's elastic agent, which is torchrun's engine."""
 
+import json
 import os
 import signal
+import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import HashStore
+from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed.elastic import multiprocessing, rendezvous
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
-from dsrepro.job import read_order
-from dsrepro.launch.release_server import end_with_parent
+from dsrepro.job import Job, read_order
+from dsrepro.worker.lifetime import end_with_parent
 from dsrepro.worker.main import run_rank
 
-_LOOPBACK = "127.0.0.1"
-# The ranks meet through a file, so this port is never opened.
-_PORT = 29500
+LOOPBACK = "127.0.0.1"
 
 
-class OneMachine(rendezvous.RendezvousHandler):
-    """With one agent there is nobody to meet. torch's own handlers listen on every interface."""
+@dataclass
+class Meeting:
+    """Where a job's agents meet. With one agent and ranks that meet through a file, no port is opened."""
+
+    store: Store = field(default_factory=HashStore)
+    address: str = LOOPBACK
+    port: int = 29500
+    node: int = 0
+    nodes: int = 1
+
+    @classmethod
+    def hosted(cls, address: str, nodes: int = 1) -> "Meeting":
+        """torch's own store would listen on every interface even for one machine."""
+        listener = socket.create_server((LOOPBACK if address == LOOPBACK else "", 0), backlog=1024)
+        port = listener.getsockname()[1]
+        store = TCPStore(
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return cls(store, address, port, 0, nodes)
+
+
+class Prearranged(rendezvous.RendezvousHandler):
+    def __init__(self, meeting: Meeting) -> None:
+        self._meeting = meeting
+
+    @property
+    def use_agent_store(self) -> bool:
+        return isinstance(self._meeting.store, TCPStore)
 
     def next_rendezvous(self) -> Any:
+        meeting = self._meeting
+        place = PrefixStore("agents", meeting.store), meeting.node, meeting.nodes
         if not hasattr(rendezvous, "RendezvousInfo"):  # Before torch 2.4.
-            return HashStore(), 0, 1
-        return rendezvous.RendezvousInfo(HashStore(), 0, 1, rendezvous.RendezvousStoreInfo(_LOOPBACK, _PORT))
+            return place
+        return rendezvous.RendezvousInfo(
+            *place, rendezvous.RendezvousStoreInfo(meeting.address, meeting.port)
+        )
 
     def get_backend(self) -> str:
-        return "one-machine"
+        # Older agents let ranks use their store only under this name.
+        return "static" if self.use_agent_store else "one-machine"
 
     def get_run_id(self) -> str:
         return "dsrepro"
@@ -50,42 +83,46 @@ class OneMachine(rendezvous.RendezvousHandler):
 
 
 def run_agent(folder: Path) -> None:
-    os.setsid()
-    end_with_parent(signal.SIGKILL)
-    with (folder / "log").open("w") as log, Path(os.devnull).open() as nothing:
-        os.dup2(nothing.fileno(), 0)
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+    """Runs a job on this machine."""
     job, placement = read_order(folder)
     if placement.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
-    os.environ["LOCAL_SIZE"] = str(job.processes)
+    run_ranks(folder, job, lambda resumed: Meeting.hosted(LOOPBACK) if job.script else Meeting())
+
+
+def run_ranks(folder: Path, job: Job, meet: Callable[[bool], Meeting]) -> None:
+    """A run that is interrupted is resumed in new processes, as a real one is."""
+    for resumed in (False, True) if job.resume_at and not job.script else (False,):
+        if not _launch(folder, job, meet(resumed), resumed):
+            sys.exit(1)
+
+
+def _launch(folder: Path, job: Job, meeting: Meeting, resumed: bool) -> bool:
+    shares = [len(range(node, job.processes, meeting.nodes)) for node in range(meeting.nodes)]
+    os.environ["LOCAL_SIZE"] = str(shares[meeting.node])
     # Not `elastic_launch`: its LaunchConfig asks whether CUDA is available, which can start the driver.
     spec = WorkerSpec(
         role="rank",
-        local_world_size=job.processes,
+        local_world_size=shares[meeting.node],
         entrypoint=_rank,
-        args=(str(folder),),
-        rdzv_handler=OneMachine(),
+        args=(str(folder), resumed),
+        rdzv_handler=Prearranged(meeting),
         max_restarts=0,
-        monitor_interval=0.1,
-        master_addr=_LOOPBACK,
-        master_port=_PORT,
+        monitor_interval=0.02,
+        master_addr=meeting.address,
+        master_port=meeting.port,
     )
-    start_method = "fork" if safe_to_fork() else "spawn"
-    logs: dict[str, Any] = {"log_dir": str(folder / "elastic")}
+    logs: dict[str, Any] = {"log_dir": str(folder / f"elastic{meeting.node}")}
     if hasattr(multiprocessing, "DefaultLogsSpecs"):  # From torch 2.3.
         logs = {"logs_specs": multiprocessing.DefaultLogsSpecs(**logs)}
-    agent: Any = LocalElasticAgent(spec, start_method=start_method, **logs)
+    agent: Any = LocalElasticAgent(spec, start_method="fork" if safe_to_fork() else "spawn", **logs)
     result = agent.run()
     # The result has only the failure that was seen first, which may be a rank that lost its killed peer.
-    for rank, process in enumerate(agent._pcontext._pc.processes):
+    for rank, process in enumerate(agent._pcontext._pc.processes, sum(shares[: meeting.node])):
         stopped_by_agent = process.exitcode == -signal.SIGTERM and rank not in result.failures
         if (process.exitcode or 0) < 0 and not stopped_by_agent:
-            (folder / "killed").write_text(
-                f"Rank {rank} was killed by {signal.Signals(-process.exitcode).name}."
-            )
-    sys.exit(1 if result.is_failed() else 0)
+            (folder / "killed").write_text(json.dumps([rank, signal.Signals(-process.exitcode).name]))
+    return not result.is_failed()
 
 
 def safe_to_fork() -> bool:
@@ -99,8 +136,8 @@ def safe_to_fork() -> bool:
     return True
 
 
-def _rank(folder: str) -> None:
+def _rank(folder: str, resumed: bool) -> None:
     end_with_parent(signal.SIGKILL)
     # The agent's handlers were inherited, and would turn being stopped into an error of this rank's.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    run_rank(folder)
+    run_rank(folder, resumed)

@@ -29,19 +29,22 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
     """Names the rank that failed first: the others fail only because it has gone."""
     errors = [json.loads(path.read_text()) for path in folder.glob("error*.json")]
     log = folder / "log"
-    patches = {}
+    patches, ran_out = {}, False
     status, details = "crashed", log.read_text(errors="replace")[-4000:] if log.exists() else ""
     if (folder / "killed").exists():
-        message = (folder / "killed").read_text()
-        if "SIGKILL" in message:
+        rank, by = json.loads((folder / "killed").read_text())
+        message = f"Rank {rank} was killed by {by}."
+        if ran_out := by == "SIGKILL":
             message += " That usually means that the machine ran out of memory."
     elif errors:
         first = min(errors, key=lambda error: error["time"])
         if first["status"] == "bad_input":
             raise BadInput(first["message"])
-        status, details, patches = first["status"], first["details"], first["patches"]
+        status, details, patches, ran_out = (
+            first[key] for key in ("status", "details", "patches", "ran_out")
+        )
         message = f"Rank {first['rank']}: {first['message']}" if status == "crashed" else first["message"]
-    elif timed_out:
+    elif ran_out := timed_out:
         message = (
             f"Stopped at the time limit of {plan.run.time_limit:g} s. Raise time_limit if it needs more."
         )
@@ -50,4 +53,4 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
     message = " ".join(scrub(message).split())
     message += "" if message.endswith((".", "!", "?")) else "."
     shortened = message if len(message) <= MESSAGE_LIMIT else message[:MESSAGE_LIMIT] + "..."
-    return plan.record(status, error=shortened, traceback=scrub(details), patches=patches)
+    return plan.record(status, error=shortened, traceback=scrub(details), patches=patches, ran_out=ran_out)

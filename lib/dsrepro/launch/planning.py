@@ -112,6 +112,8 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
         replay=run.replay,
         noise=run.noise,
         count=run.count,
+        # The reference stands for the run that was never interrupted.
+        resume_at=run.resume_at if uses_deepspeed else None,
     )
     refusal = choice.refusal
     if remarks.unmirrored and (run.replay or not job.config):

@@ -11,6 +11,8 @@ def shared(job: Job) -> list[str]:
     """Statements that serve every release."""
     # Optimizers import torch's tracer, and `deepspeed.initialize` imports its whole compiler.
     statements = ["import torch._dynamo", "import dsrepro.launch.agent"]
+    if job.script:
+        return statements
     if job.uses_deepspeed:
         statements += ["import torch._inductor.compile_fx"]
     if job.device == "cuda":
@@ -34,7 +36,7 @@ def shared(job: Job) -> list[str]:
 
 def of_release(job: Job) -> list[str]:
     # Some releases start CUDA in `import deepspeed`, and a process that has started it cannot fork.
-    if job.device == "cuda" or not job.uses_deepspeed:
+    if job.device == "cuda" or job.script or not job.uses_deepspeed:
         return []
     return [
         "from dsrepro.worker.patches import import_deepspeed; import_deepspeed('cpu')",

@@ -1,6 +1,5 @@
 """A process that imports one DeepSpeed release, and forks an agent for each job."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -14,7 +13,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+from dsrepro.worker.lifetime import end_with_parent
 
 
 @dataclass
@@ -53,19 +52,24 @@ def preload(statements: list[str]) -> None:
     gc.freeze()
 
 
-def end_with_parent(by: signal.Signals) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
-
-
 def _start(request: dict[str, Any]) -> Running:
-    from dsrepro.launch.agent import run_agent
-
     os.environ.update(request["variables"])
     preload([*request["shared_preload"], *request["preload"]])
-    agent = multiprocessing.get_context("fork").Process(target=run_agent, args=(Path(request["folder"]),))
+    agent = multiprocessing.get_context("fork").Process(target=_supervise, args=(Path(request["folder"]),))
     agent.start()
     return Running(request["folder"], agent, time.monotonic() + request["time_limit"])
+
+
+def _supervise(folder: Path) -> None:
+    os.setsid()
+    end_with_parent(signal.SIGKILL)
+    with (folder / "log").open("w") as log, Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    from dsrepro.launch.agent import run_agent
+
+    run_agent(folder)
 
 
 def _kill(job: Running) -> None:

@@ -34,7 +34,7 @@ def run_all(plans: list[Plan]) -> list[Record]:
             records.append(plan.record("finished", raw=results[0], from_store=True))
         else:
             made = fresh[key]
-            failure = {"error": made.error, "traceback": made.traceback, "patches": made.patches}
+            failure = {name: getattr(made, name) for name in ("error", "traceback", "patches", "ran_out")}
             records.append(plan.record(made.status, raw=made.raw, **failure))
     return records
 

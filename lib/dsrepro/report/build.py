@@ -111,7 +111,9 @@ def _make_report(
         "seconds": seconds,
     }
     figure = result.pop("figure")
-    files = {
+    attached = {file["name"]: file["text"].encode() for file in result["files"]}
+    outdated = pages.attached_in(folder) - attached.keys()
+    files = attached | {
         "executed.ipynb": nbformat.writes(executed).encode(),
         "report.html": pages.report(result, figure, executed).encode(),
         "summary.md": summary.markdown(result).encode(),
@@ -119,7 +121,8 @@ def _make_report(
         "result.json": json.dumps(result, indent=1, allow_nan=False).encode(),
     }
     _publish(files, workspace, folder)
-    (folder / ERROR_PAGE).unlink(missing_ok=True)
+    for stale in (ERROR_PAGE, *outdated):
+        (folder / stale).unlink(missing_ok=True)
     return name, result["verdict"], result["headline"], folder / "report.html"
 
 

@@ -1,6 +1,7 @@
 """The figures of a report."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -8,20 +9,39 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from dsrepro.analysis.noise import Noise, loss_gap
 from dsrepro.analysis.timing import WARM_UP, Timing
+from dsrepro.errors import BadInput
 from dsrepro.finding import Finding
 from dsrepro.record import PHASES, Arms
 from dsrepro.report.chart import Chart, canvas, colours
+from dsrepro.worker.units import AGREES_UP_TO, DIFFERS_FROM
 
-__all__ = ["Chart", "accuracy", "bars", "gaps", "grid", "intervals", "lines", "loss", "phases", "timing"]
+__all__ = [
+    "Chart",
+    "accuracy",
+    "bars",
+    "divergence",
+    "gaps",
+    "grid",
+    "intervals",
+    "lines",
+    "loss",
+    "phases",
+    "setups",
+    "timing",
+]
 
 _NOISE: dict[str, Any] = {"color": "#9aa0a6", "alpha": 0.35, "linewidth": 0, "label": "rounding noise"}
 _VERDICT_FILLS = {"agrees": "#d3ebdc", "differs": "#f5b9ae", "crashed": "#d9b8e6", "inconclusive": "#fbe7b0"}
+MOST_ROWS = 30
+_UNIT_EDGES = (0, AGREES_UP_TO, DIFFERS_FROM, 1e2, 1e4, 1e6, np.finfo(float).max)
+_UNIT_FILLS = ("#d3ebdc", "#fbe7b0", "#f5b9ae", "#e8836f", "#c4432b", "#7a1a0c")
 _PHASE_FILLS = ("#c3ccd5", "#8a99a8", "#e2a23b", "#33424f")
 _NUMBERS = FuncFormatter(lambda value, position: f"{value:g}")
 
@@ -153,11 +173,56 @@ def grid(verdicts: pd.DataFrame, caption: str, labels: pd.DataFrame | None = Non
         axes.set_xticks(range(verdicts.shape[1]), map(_joined, verdicts.columns), fontsize=9)
         axes.set_yticks(range(len(verdicts)), map(_joined, verdicts.index), fontsize=9)
         axes.set(xlim=(-0.5, verdicts.shape[1] - 0.5), ylim=(len(verdicts) - 0.5, -0.5))
-        axes.xaxis.tick_top()
-        axes.tick_params(length=0)
-        axes.grid(visible=False)
-        axes.spines[:].set_visible(False)
+        _as_table(axes)
     return Chart(figure, caption)
+
+
+def divergence(finding: Finding) -> Chart:
+    """Tensors by steps, in units of rounding."""
+    if not finding.divergence:
+        raise BadInput(
+            f"Only a check that differs has a divergence to draw, and this one is {finding.verdict}."
+        )
+    units = finding.divergence.shown(MOST_ROWS)
+    with canvas(height=1.3 + 0.2 * len(units)) as (figure, axes):
+        shades = ListedColormap(_UNIT_FILLS)
+        drawn = axes.imshow(
+            units.clip(upper=1e30), cmap=shades, norm=BoundaryNorm(_UNIT_EDGES, shades.N), aspect="auto"
+        )
+        scale = figure.colorbar(drawn, ax=axes, label="units of rounding", ticks=_UNIT_EDGES[:-1], aspect=14)
+        scale.set_ticklabels([f"{edge:,.0f}" for edge in _UNIT_EDGES[:-1]], fontsize=9)
+        axes.set_yticks(range(len(units)), [name[-36:] for name in units.index], fontsize=8.5)
+        every = math.ceil(units.shape[1] / 12)
+        axes.set_xticks(range(0, units.shape[1], every), units.columns[::every])
+        axes.set(xlabel="optimizer step")
+        axes.grid(visible=False)
+    left_out = len(finding.divergence.shown(10**9)) - len(units)
+    caption = f"Each tensor's largest error in its state, gradient or update. Up to {AGREES_UP_TO} units is rounding."
+    return Chart(figure, caption + f" {left_out} rows with smaller errors are left out." * bool(left_out))
+
+
+def setups(table: pd.DataFrame, verdicts: Sequence[str], caption: str) -> Chart:
+    """A row of text for each set-up, in the colour of its verdict."""
+    cells = table.astype(str)
+    widths = np.array([max(len(name), cells[name].str.len().max()) + 2.0 for name in cells])
+    centres = widths.cumsum() - widths / 2
+    with canvas(height=0.5 + 0.17 * len(cells)) as (figure, axes):
+        for row, (verdict, values) in enumerate(zip(verdicts, cells.to_numpy(), strict=True)):
+            fill = _VERDICT_FILLS.get(verdict, "#e4e4e4")
+            axes.add_patch(Rectangle((0, row - 0.5), widths.sum(), 1, facecolor=fill, linewidth=0.8))
+            for centre, value in zip(centres, values, strict=True):
+                axes.text(centre, row, value, ha="center", va="center", fontsize=7)
+        axes.set_xticks(centres, cells.columns, fontsize=7, fontweight="bold")
+        axes.set(xlim=(0, widths.sum()), ylim=(len(cells) - 0.5, -0.5), yticks=[])
+        _as_table(axes)
+    return Chart(figure, caption)
+
+
+def _as_table(axes: Axes) -> None:
+    axes.xaxis.tick_top()
+    axes.tick_params(length=0)
+    axes.grid(visible=False)
+    axes.spines[:].set_visible(False)
 
 
 def _joined(label: Any) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -21,6 +22,7 @@ from dsrepro.machine_check import compare_needs
 from dsrepro.record import Arms, Record, notes_of, provenance_of
 from dsrepro.report import pages, plots
 from dsrepro.report.chart import Chart, forget_colours
+from dsrepro.reproducing import Reproducer
 from dsrepro.tables import cell
 
 FORMAT = 1
@@ -42,6 +44,7 @@ class Study:
         self.issue, self.title = issue, title
         self._experiments: dict[str, Arms] = {}
         self._findings: dict[str, Finding] = {}
+        self._files: dict[str, dict[str, str]] = {}
         forget_colours()
         # A table of evidence must not lose the ends of its sentences.
         pd.set_option("display.max_colwidth", None)
@@ -57,6 +60,23 @@ class Study:
             finding = replace(finding, question=question)
         self._findings[finding.question] = finding
         return finding
+
+    def attach(self, name: str, text: str, about: str) -> None:
+        """Writes `text` to a file beside the report."""
+        if (
+            not re.fullmatch(r"\w[\w-]{0,60}\.(py|md|txt|csv)", name, re.ASCII)
+            or name.lower() == "summary.md"
+        ):
+            raise BadInput(
+                f"{name!r} cannot be attached. Give a plain name that ends in .py, .md, .txt or .csv."
+            )
+        self._files[name] = {"name": name, "about": about, "text": text}
+
+    def reproducer(self, reproducer: Reproducer, name: str = "repro.py") -> Reproducer:
+        """Attaches its script, if it has one, and gives it back."""
+        if reproducer.script:
+            self.attach(name, reproducer.script_named(name), reproducer.summary)
+        return reproducer
 
     def needs(self, *, gpus: int = 0, gpu_gb: float = 0, memory_gb: float = 0, disk_gb: float = 0) -> None:
         """Concludes `cannot_test` and ends the notebook unless the machine has all this."""
@@ -128,12 +148,8 @@ class Study:
             "limits": [*limits, *([CPU_LIMIT] if "cpu" in devices else [])],
             "lists": [{"title": name, "points": list(each)} for name, each in (lists or {}).items() if each],
             "notes": notes_of(records),
-            "hooks": {
-                hook.name: hook.source
-                for record in records
-                if record.job
-                for hook in [*record.job.hooks, *record.job.reference_hooks]
-            },
+            "hooks": _hooks(records),
+            "files": list(self._files.values()),
             "provenance": _provenance(records, devices),
         }
         result = json.loads(json.dumps(result, default=float), parse_constant=lambda not_finite: None)
@@ -154,6 +170,19 @@ def _as_text(table: pd.DataFrame) -> dict[str, Any]:
         table = table.rename_axis(table.index.name or "").reset_index()
     rows = [[cell(value) for value in row] for row in table.astype(object).to_numpy()]
     return {"columns": [str(name) for name in table.columns], "rows": rows}
+
+
+def _hooks(records: list[Record]) -> dict[str, str]:
+    """Hooks that differ under one name, as those fitted to a cause do, are numbered."""
+    sources: dict[str, dict[str, None]] = {}
+    for job in (record.job for record in records if record.job):
+        for hook in [*job.hooks, *job.reference_hooks]:
+            sources.setdefault(hook.name, {})[hook.source] = None
+    return {
+        name + f" ({number})" * (number > 1): source
+        for name, each in sources.items()
+        for number, source in enumerate(each, 1)
+    }
 
 
 def _fairness(title: str, arms: Arms) -> dict[str, Any]:

@@ -23,10 +23,14 @@ def prose(value: str) -> str:
     return "".join(kept)
 
 
+def fenced(code: str, language: str = "") -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
+    return f"{fence}{language}\n{code.rstrip()}\n{fence}"
+
+
 def markdown(result: dict[str, Any]) -> str:
     provenance = dict(result["provenance"])
     command = provenance.pop("command")
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", command)), default=0))
     facts = [f"{name} {value}" for name, value in provenance.items() if name not in ("parameters", "seconds")]
     link = f"[DeepSpeed issue {result['issue']}]({result['url']}): " if result["issue"] else ""
     lines = [
@@ -41,7 +45,8 @@ def markdown(result: dict[str, Any]) -> str:
         "### Limits",
         "\n".join(f"- {text(limit)}" for limit in [*result["limits"], *result["notes"]]),
         "### To repeat",
-        f"{fence}\n{command}\n{fence}",
+        fenced(command),
+        *(f"`{file['name']}`, beside the report: {text(file['about'])}" for file in result.get("files", [])),
         text("; ".join(facts)) + ".",
     ]
     for listed in result["lists"]:

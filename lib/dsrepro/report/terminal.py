@@ -1,12 +1,16 @@
 """A finding as a command prints it."""
 
+import math
 from typing import Any
 
+from dsrepro.analysis.divergence import Divergence
 from dsrepro.finding import Finding
 from dsrepro.record import ON_CPU, provenance_of
+from dsrepro.worker.units import AGREES_UP_TO
 
 FORMAT = 1
 _CELL_WIDTH = 100
+_MOST_ROWS = 12
 
 
 def as_object(finding: Finding) -> dict[str, Any]:
@@ -19,6 +23,8 @@ def as_text(finding: Finding) -> str:
     lines.append(f"{finding.verdict}: {finding.summary}")
     if finding.cause:
         lines.append(f"Cause: {finding.cause}")
+    if finding.divergence:
+        lines += [f"First divergence: {finding.divergence}", "", *_drawn(finding.divergence)]
     if finding.table is not None:
         lines += ["", finding.table.to_string(index=False, max_colwidth=_CELL_WIDTH), ""]
     if finding.verdict == "crashed" and (traceback := finding.records[0].traceback):
@@ -26,6 +32,18 @@ def as_text(finding: Finding) -> str:
     lines += [f"Note: {note}" for note in finding.notes if note not in first]
     lines.append("; ".join(f"{name} {value}" for name, value in _provenance(finding).items()))
     return "\n".join(lines).rstrip()
+
+
+def _drawn(divergence: Divergence) -> list[str]:
+    def mark(units: float) -> str:
+        if not units > AGREES_UP_TO:
+            return " " if math.isnan(units) else "."
+        return str(int(math.log10(min(max(units, 10), 1e9))))
+
+    rows = divergence.shown(_MOST_ROWS)
+    width = max(map(len, rows.index))
+    drawn = [f"{name:<{width}}  {''.join(map(mark, units))}" for name, units in rows.iterrows()]
+    return [*drawn, "One column for each step. A dot is within rounding, and a digit n is about 10**n units."]
 
 
 def _provenance(finding: Finding) -> dict[str, str]:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from dsrepro.errors import BadInput
 from dsrepro.job import Job, Placement
 from dsrepro.worker.counts import Counter
 from dsrepro.worker.evaluation import evaluate
+from dsrepro.worker.observer import Observer
 from dsrepro.worker.provenance import peak_memory
-from dsrepro.worker.replay import Replay
 from dsrepro.worker.timer import PhaseTimer
 from dsrepro.worker.training import Training, make_workload
 from dsrepro.worker.turns import Turns
@@ -22,32 +23,41 @@ from dsrepro.worker.turns import Turns
 # Reading a value waits for the device, so values are read many steps at a time.
 READ_EVERY = 200
 PROGRESS_SECONDS = 0.25
+_BY_STEP = ("steps", "evaluations", "replay", "accounts", "updates", "replicas", "inputs")
 
 
-def train(job: Job, placement: Placement, device: torch.device, folder: Path) -> dict[str, Any]:
+def train(
+    job: Job, placement: Placement, device: torch.device, folder: Path, resumed: bool
+) -> dict[str, Any]:
+    """All of a run's steps or, if it is interrupted, those before or after its checkpoint."""
     training = Training(job, make_workload(job, device), int(os.environ["RANK"]), device)
-    replay = Replay(training) if job.replay else None
+    observer = Observer(training) if job.replay else None
     training.start(job.hooks)
-    settings = training.engine.settings()
-    if replay:
-        replay.start(settings)
+    per_epoch = training.sampler.steps_per_epoch
+    settings = training.engine.settings() | {"steps per epoch": per_epoch}
+    total = job.epochs * per_epoch if job.epochs else job.steps
+    first, last = _span(job, total, resumed)
+    if resumed:
+        training.engine.load_checkpoint(folder / "checkpoint")
+    if observer:
+        observer.start(settings)
+        if resumed:
+            observer.restore(folder / "reference.pt")
     turns = Turns(placement.turns, training.rank, device) if placement.turns else None
     counter = Counter(training.timer) if job.count else None
-    per_epoch = training.sampler.steps_per_epoch
-    total = job.epochs * per_epoch if job.epochs else job.steps
     eval_every = job.eval_every or (per_epoch if job.epochs else total)
     steps: list[dict[str, Any]] = []
     unread: list[dict[str, Any]] = []
     evaluations = []
     told = 0.0
 
-    for step in range(1, total + 1):
+    for step in range(first, last + 1):
         with turns.turn() if turns else nullcontext():
             batches = training.batches(step)
             if turns:
                 turns.line_up()
-            if replay and step <= job.replay:
-                outcome = replay.step(step, batches)
+            if observer and step <= job.replay:
+                outcome = observer.step(step, batches)
             else:
                 with counter or nullcontext():
                     outcome = training.engine.train_step(batches)
@@ -62,7 +72,7 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path) ->
                 "counts": counter.take() if counter else [],
             }
         )
-        if step == total or (step % READ_EVERY == 0 and not turns):
+        if step == last or (step % READ_EVERY == 0 and not turns):
             steps += [_read(row, training.timer) for row in unread]
             unread.clear()
         if (step % eval_every == 0 or step == total) and not turns:
@@ -71,15 +81,34 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path) ->
             told = time.monotonic()
             (folder / "progress").write_text(str(step / total))
 
-    if not turns:
+    if last < total:
+        if observer:
+            observer.save(folder / "reference.pt")
+        training.engine.save_checkpoint(folder / "checkpoint")
+    elif not turns:
         evaluations += evaluate(training, "test", total)
     return {
         "steps": steps,
         "evaluations": evaluations,
-        "replay": replay.rows if replay else [],
-        "settings": settings | {"steps per epoch": per_epoch},
+        "replay": [],
+        **(observer.results() if observer else {}),
+        "settings": settings,
         "peak_memory": peak_memory(device),
     }
+
+
+def joined(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """One rank's results from before and after a checkpoint."""
+    added = {key: earlier[key] + later[key] for key in _BY_STEP if key in later}
+    return later | added | {"peak_memory": max(earlier["peak_memory"], later["peak_memory"])}
+
+
+def _span(job: Job, total: int, resumed: bool) -> tuple[int, int]:
+    if not job.resume_at:
+        return 1, total
+    if job.resume_at >= total:
+        raise BadInput(f"resume_at is {job.resume_at}, which leaves none of {total} steps to resume.")
+    return (job.resume_at + 1, total) if resumed else (1, job.resume_at)
 
 
 def _read(row: dict[str, Any], timer: PhaseTimer) -> dict[str, Any]:

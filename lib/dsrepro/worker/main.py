@@ -17,28 +17,38 @@ import torch.distributed as dist
 
 from dsrepro.errors import BadInput
 from dsrepro.job import Job, Placement, read_order
-from dsrepro.worker import loop, patches, provenance
+from dsrepro.worker import loop, patches, provenance, script
 from dsrepro.worker.engines.base import CannotJudge
 from dsrepro.worker.patches import applied
 
 
-def run_rank(order_folder: str) -> None:
+def run_rank(order_folder: str, resumed: bool = False) -> None:
     folder, rank = Path(order_folder), int(os.environ["RANK"])
     try:
         job, placement = read_order(folder)
+        if job.script:
+            _write(folder / f"rank{rank}.json", script.run(job, folder, rank))
+            return
         os.chdir(placement.cwd)
         sys.path += placement.import_path
         # A cached .pyc would hide an edit made within the same second.
         sys.dont_write_bytecode = True
-        device = _set_up(job, placement, folder, rank)
+        device = _set_up(job, placement, rank)
+        # The reference needs no process group.
+        if job.engine != "pytorch":
+            _join(job, placement, folder / f"group{int(resumed)}", rank)
         files = provenance.FileWatch()
-        result = loop.train(job, placement, device, folder)
+        result = loop.train(job, placement, device, folder, resumed)
         result |= {
             "inputs": files.read(),
             "provenance": provenance.describe(device, job.uses_deepspeed),
             "patches": applied.patches(),
         }
-        _write(folder / f"rank{rank}.json", result)
+        # Under another name, so that half a run is never taken for a whole one.
+        earlier = folder / f"interrupted{rank}.json"
+        if resumed:
+            result = loop.joined(json.loads(earlier.read_text()), result)
+        _write(earlier if job.resume_at and not resumed else folder / f"rank{rank}.json", result)
         if job.engine != "pytorch":
             # A rank that left early would break the connection under one that is still using it.
             dist.barrier()
@@ -48,10 +58,11 @@ def run_rank(order_folder: str) -> None:
         raise
 
 
-def _set_up(job: Job, placement: Placement, folder: Path, rank: int) -> torch.device:
+def _set_up(job: Job, placement: Placement, rank: int) -> torch.device:
+    ranks_here = int(os.environ["LOCAL_WORLD_SIZE"])
     if placement.turns and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
-        share = max(1, len(cores) // max(placement.turns.processes))
+        share = max(1, len(cores) // (ranks_here if placement.nodes else max(placement.turns.processes)))
         os.sched_setaffinity(0, {cores[(rank * share + each) % len(cores)] for each in range(share)})
     torch.set_num_threads(1)
     device = torch.device("cpu")
@@ -61,20 +72,22 @@ def _set_up(job: Job, placement: Placement, folder: Path, rank: int) -> torch.de
         _make_cuda_repeatable()
         # An offloaded optimizer works on the host's cores, and one thread would make it look slow.
         cores_here = len(os.sched_getaffinity(0))
-        torch.set_num_threads(cores_here if placement.turns else max(1, cores_here // job.processes))
+        torch.set_num_threads(cores_here if placement.turns else max(1, cores_here // ranks_here))
     if job.uses_deepspeed:
         patches.import_deepspeed(job.device)
-    # The reference needs no process group. The file store opens no port, unlike torch's TCP store.
-    if job.engine != "pytorch":
-        dist.init_process_group(
-            "nccl" if job.device == "cuda" else "gloo",
-            init_method=f"file://{folder / 'group'}",
-            rank=rank,
-            world_size=job.processes,
-            # Ranks wait in a collective while rank 0 replays or a kernel compiles.
-            timeout=timedelta(seconds=placement.time_limit),
-        )
     return device
+
+
+def _join(job: Job, placement: Placement, meeting_file: Path, rank: int) -> None:
+    """On one machine ranks meet through a file, which opens no port. On several, at the agents' store."""
+    dist.init_process_group(
+        "nccl" if job.device == "cuda" else "gloo",
+        init_method="env://" if placement.nodes else f"file://{meeting_file}",
+        rank=rank,
+        world_size=job.processes,
+        # Ranks wait in a collective while rank 0 replays or a kernel compiles.
+        timeout=timedelta(seconds=placement.time_limit),
+    )
 
 
 def _make_cuda_repeatable() -> None:
@@ -105,7 +118,10 @@ def _failure(error: BaseException, rank: int) -> dict[str, Any]:
         )
     details = "".join(traceback.format_exception(error))
     failure = {"rank": rank, "time": time.time(), "status": status, "message": message}
-    return failure | {"details": details, "patches": applied.patches()}
+    ran_out = isinstance(error, MemoryError) or bool(
+        re.search("out of memory|can't allocate memory", message)
+    )
+    return failure | {"ran_out": ran_out, "details": details, "patches": applied.patches()}
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

@@ -6,178 +6,162 @@ Each measurement is an error in units of what rounding can explain. docs/method.
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsrepro.worker.engines.base import Outcome, Tensors, norm, total_norm
 from dsrepro.worker.engines.reference import Reference, clip_factor
-from dsrepro.worker.rounding import EPS32, Rounding, coarsest_type, dot
-from dsrepro.worker.training import Batch, Training
+from dsrepro.worker.ledger import Ledger
+from dsrepro.worker.rounding import Rounding, coarsest_type, dot
+from dsrepro.worker.training import Training
+from dsrepro.worker.units import DIFFERS_FROM, EPS32, SMALLEST_NORMAL32, ratio, update_eps
 
 # Any scale that is not a power of two makes every rounding in the backward pass fall differently.
 OTHER_SCALE = 11 / 16
 FP16_SAFELY_FINITE = torch.finfo(torch.float16).max / 2
+# A tensor's name, the engine's value, the reference's, and one unit. Made one at a time, to save memory.
+Pairs = Iterable[tuple[str, Tensor, Tensor, float]]
 
 
 @dataclasses.dataclass
 class Observed:
-    """One step of the engine, as rank 0 sees it."""
+    """What one step of the engine left, as rank 0 sees it."""
 
-    weights: Tensors
-    moments: dict[str, Tensors]
-    loss_scale: float
     gradient: Tensors
     outcome: Outcome
-    new_weights: Tensors
-    new_moments: dict[str, Tensors]
+    weights: Tensors
+    moments: dict[str, Tensors]
     ranks: list[dict[str, Any]]
 
-
-class Replay:
-    def __init__(self, training: Training) -> None:
-        self.rows: list[dict[str, Any]] = []
-        self._training = training
-        self._model = copy.deepcopy(training.model) if training.rank == 0 else None
-        self._judge: _Judge | None = None
-
-    def start(self, settings: dict[str, Any]) -> None:
-        """The model was copied before any hook or engine could touch it."""
-        if self._model is not None:
-            self._judge = _Judge(self._training, self._model, settings, self.rows)
-
-    def step(self, step: int, batches: list[list[Batch]]) -> Outcome:
-        training, engine = self._training, self._training.engine
-        weights, moments, loss_scale = engine.weights(), engine.moments(), engine.loss_scale
-        fingerprints: list[float] = []
-        training.on_outputs = lambda outputs: fingerprints.append(_fingerprint(outputs))
-        outcome, gradient = engine.train_step_and_catch_gradient(batches)
-        training.on_outputs = lambda outputs: None
-        new_weights = engine.weights()
-        own = {
-            "samples": [
-                batch.samples for micro_batches in batches for batch in micro_batches if training.losses
-            ],
-            "losses": [float(loss) for rank in sorted(training.losses) for loss in training.losses[rank]],
-            "fingerprints": fingerprints,
-            "stale": _stalest(engine.module_weights(), new_weights),
-        }
-        ranks: list[Any] = [own] * training.job.processes
-        if dist.is_initialized():
-            dist.all_gather_object(ranks, own)
-        seen = Observed(weights, moments, loss_scale, gradient, outcome, new_weights, engine.moments(), ranks)
-        if self._judge:
-            self._judge.measure(step, seen)
-        return outcome
+    def of_all_ranks(self, key: str) -> list[Any]:
+        return [value for rank in self.ranks for value in rank[key]]
 
 
-class _Judge:
-    """The reference's side."""
-
+class Judge:
     def __init__(
-        self, judged: Training, model: nn.Module, settings: dict[str, Any], rows: list[dict[str, Any]]
+        self, judged: Training, model: nn.Module, settings: dict[str, Any], layout: list[dict[str, Any]]
     ) -> None:
         job = dataclasses.replace(judged.job, engine="pytorch", noise=0)
-        workload = dataclasses.replace(judged.workload, model=model)
-        self._training = Training(job, workload, 0, judged.device)
-        self._training.judged_settings = settings
+        self._training = Training(job, dataclasses.replace(judged.workload, model=model), 0, judged.device)
+        self._training.judged_settings, self._training.judged_layout = settings, layout
         self._training.start(job.reference_hooks)
         assert isinstance(self._training.engine, Reference)
         self._reference = self._training.engine
-        self._rows, self._step, self._same_forward = rows, 0, True
-        recipe = job.recipe
-        self._coarsest = coarsest_type(recipe)
-        # Kernels hold 1 - beta in fp32, which costs Adam's update this much precision.
-        self._update_eps = EPS32 / (1 - max(recipe.optimizer_settings.get("betas", [0])))
+        self._ledger = Ledger(self._reference, layout)
+        self._rows: list[dict[str, Any]] = []
+        self._step, self._same_forward = 0, True
+        self._coarsest = coarsest_type(job.recipe)
+        self._update_eps = update_eps(job.recipe.optimizer_settings)
 
-    def measure(self, step: int, seen: Observed) -> None:
-        self._step = step
-        if step == 1:
-            self._initial_state(seen)
-        self._reference.load(seen.weights, seen.moments)
-        batches = self._training.batches(step)
-        gradient, spread, rerun = self._gradients(batches, seen)
-        overflowed = not math.isfinite(total_norm(gradient))
-        if seen.outcome.skipped or overflowed:
-            self._skip(seen, spread, overflowed)
-            return
-        self._gradient(seen, gradient, Rounding(self._training.job, seen.loss_scale, gradient, spread, rerun))
-        self._update(seen, gradient.keys())
+    def results(self) -> dict[str, Any]:
+        return {"replay": self._rows, **self._ledger.results()}
 
-    def _initial_state(self, seen: Observed) -> None:
-        expected = self._reference.weights()
-        self._worst("initial weights", seen.weights, expected, _scaled_norms(expected, EPS32))
-        for key, tensors in seen.moments.items():
-            expected = self._reference.moments().get(key) or _zeros(tensors)
-            self._worst("initial optimizer state", tensors, expected, _scaled_norms(expected, EPS32))
+    def save(self, path: Path, weights: Tensors, moments: dict[str, Tensors], loss_scale: float) -> None:
+        """Keeps the engine's state at a checkpoint, and the reference's own counts."""
+        self._reference.load(weights, moments)
+        torch.save(self._reference.state() | {"loss scale": loss_scale}, path)
 
-    def _gradients(self, batches: list[list[Batch]], seen: Observed) -> tuple[Tensors, Tensors, Tensors]:
-        """The gradient, the same mean over its terms' magnitudes, and the gradient rounded another way."""
+    def restore(self, path: Path) -> None:
+        state = torch.load(path, weights_only=True)
+        self._saved_loss_scale = state.pop("loss scale")
+        self._reference.restore(state)
+
+    def before(self, step: int, weights: Tensors, moments: dict[str, Tensors], loss_scale: float) -> None:
+        """The reference goes first, so that less is held at once."""
         training, reference = self._training, self._reference
+        self._step, self._weights, self._loss_scale = step, weights, loss_scale
+        if step == 1:
+            self._state("initial", moments)
+        elif step - 1 == training.job.resume_at:
+            moments = {key: _zeros(weights) for key in reference.moments()} | moments
+            self._state("restored", moments)
+            error, saved = abs(loss_scale - self._saved_loss_scale), self._saved_loss_scale
+            self._add(
+                "restored loss scale", error, 0, ratio(error, saved), engine=loss_scale, reference=saved
+            )
+        reference.load(weights, moments)
+
+        self._batches = training.batches(step)
         with reference.buffers.preserved():
-            rerun = reference.gradient(batches, seen.loss_scale * OTHER_SCALE)
+            rerun = reference.gradient(self._batches, loss_scale * OTHER_SCALE)
         training.losses.clear()
-
-        fingerprints: list[float] = []
-        training.on_outputs = lambda outputs: fingerprints.append(_fingerprint(outputs))
+        self._fingerprints: list[float] = []
+        training.on_outputs = lambda outputs: self._fingerprints.append(fingerprint(outputs))
         spread: Tensors = {}
-        gradient = reference.gradient(batches, seen.loss_scale, spread)
+        self._expected = reference.gradient(self._batches, loss_scale, spread)
         training.on_outputs = lambda outputs: None
-        training.timer.take()
-        self._forward(batches, seen, fingerprints)
-        return gradient, spread, rerun
+        self._rounding = Rounding(training.job, loss_scale, self._expected, spread, rerun)
 
-    def _forward(self, batches: list[list[Batch]], seen: Observed, fingerprints: list[float]) -> None:
-        def of_all_ranks(key: str) -> list[Any]:
-            return [value for rank in seen.ranks for value in rank[key]]
+    def after(self, seen: Observed) -> None:
+        self._forward(seen)
+        overflowed = not math.isfinite(total_norm(self._expected))
+        if seen.outcome.skipped or overflowed:
+            self._skip(seen, overflowed)
+        else:
+            self._gradient(seen)
+            self._update(seen)
+        self._ledger.note_ranks(self._step, [rank["held"] for rank in seen.ranks])
+        self._training.losses.clear()
+        self._training.timer.take()
+        self._weights = self._expected = {}
 
-        expected = [batch.samples for micro_batches in batches for batch in micro_batches]
-        wrong = sum(ours != theirs for ours, theirs in zip(expected, of_all_ranks("samples"), strict=False))
-        self._add("batch", wrong, 0, wrong / len(expected), engine=wrong, reference=len(expected))
+    def _state(self, when: str, moments: dict[str, Tensors]) -> None:
+        def pairs(theirs: Tensors, ours: Tensors) -> Pairs:
+            return ((name, theirs[name], value, EPS32 * norm(value)) for name, value in ours.items())
 
-        losses, self._training.losses = self._training.losses, {}
+        self._worst(f"{when} weights", pairs(self._weights, self._reference.masters))
+        expected = self._reference.moments()
+        for key, tensors in moments.items():
+            ours = expected.get(key) or _zeros(tensors)
+            self._worst(f"{when} optimizer state", pairs(tensors, ours), engine=total_norm(tensors))
+
+    def _forward(self, seen: Observed) -> None:
+        expected = [batch.samples for micro_batches in self._batches for batch in micro_batches]
+        read = seen.of_all_ranks("samples")
+        wrong = sum(ours != theirs for ours, theirs in zip(expected, read, strict=False))
+        facts = {"engine": wrong, "reference": len(expected)} | ({"samples": read} if wrong else {})
+        self._same_forward = self._fingerprints == seen.of_all_ranks("fingerprints")
+        self._add("batch", wrong, 0, wrong / len(expected), **facts)
+
+        losses = self._training.losses
         ours = torch.tensor([float(loss) for rank in sorted(losses) for loss in losses[rank]])
-        theirs = torch.tensor(of_all_ranks("losses"))
-        self._same_forward = fingerprints == of_all_ranks("fingerprints")
+        theirs = torch.tensor(seen.of_all_ranks("losses"))
         if ours.isfinite().all() and len(ours) == len(theirs):
             error, size = norm(theirs - ours), norm(ours)
-            unit = self._coarsest.eps * size
             means = {"engine": float(theirs.mean()), "reference": float(ours.mean())}
-            self._add("loss", error, unit, _ratio(error, size), **means)
+            mode = all(rank["training mode"] for rank in seen.ranks)
+            self._add("loss", error, self._coarsest.eps * size, ratio(error, size), training=mode, **means)
 
-    def _skip(self, seen: Observed, spread: Tensors, overflowed: bool) -> None:
+    def _skip(self, seen: Observed, overflowed: bool) -> None:
         """Near the top of fp16's range either side may overflow first, so only a clear case is judged."""
-        largest = max(float(value.max()) for value in spread.values()) * seen.loss_scale
+        job, weights = self._training.job, self._weights
         could_overflow = self._coarsest.dtype == "float16" and not (
-            largest * self._training.job.ranks < FP16_SAFELY_FINITE
+            self._rounding.largest * self._loss_scale * job.ranks < FP16_SAFELY_FINITE
         )
         fault = None
         if not overflowed and not could_overflow:
             fault = "the engine skipped the update although the reference's gradient is far from overflowing"
-        elif math.isfinite(total_norm(seen.weights)):
-            if seen.outcome.skipped and any(
-                not torch.equal(w, seen.new_weights[n]) for n, w in seen.weights.items()
-            ):
+        elif math.isfinite(total_norm(weights)):
+            if seen.outcome.skipped and any(not torch.equal(w, seen.weights[n]) for n, w in weights.items()):
                 fault = "the engine skipped the update and yet changed its weights"
-            elif self._training.job.recipe.precision == "fp16" and not math.isfinite(
-                total_norm(seen.new_weights)
-            ):
+            elif job.recipe.precision == "fp16" and not math.isfinite(total_norm(seen.weights)):
                 fault = (
                     "the engine applied a gradient that had overflowed, and its weights are no longer finite"
                 )
         self._add("skipped step", bool(fault), 0, float(bool(fault)), fault=fault)
         if not seen.outcome.skipped:
-            self._reference.update({name: value.clone() for name, value in seen.gradient.items()})
+            self._reference.update(seen.gradient)
 
-    def _gradient(self, seen: Observed, gradient: Tensors, rounding: Rounding) -> None:
+    def _gradient(self, seen: Observed) -> None:
+        gradient, rounding, first_row = self._expected, self._rounding, len(self._rows)
         size = total_norm(gradient)
-        factor = float(clip_factor(torch.tensor(size), self._training.job.recipe.clipping))
+        factor = float(clip_factor(torch.tensor(size), self._reference.clipping))
         scale = dot(seen.gradient, gradient) / (factor * size**2) if size else 1.0
         if factor < 1:
             # Clipping hides a wrong scale from the optimizer, but not from the norm.
@@ -189,82 +173,87 @@ class _Judge:
             slack = 8 * rounding.of_norm
             allowed = min(max(scale, 1 - slack), 1 + slack)
             factor, scale = factor * allowed, scale / allowed
-        expected = _zeros(seen.gradient) | {name: value * factor for name, value in gradient.items()}
-        units = {name: rounding.of_tensors.get(name, 0) * factor for name in expected}
-        resolution = _ratio(math.hypot(*rounding.of_tensors.values()), size)
+        pairs = (
+            (name, theirs, gradient[name] * factor, rounding.of_tensors[name] * factor)
+            if name in gradient
+            else (name, theirs, torch.zeros_like(theirs), 0)
+            for name, theirs in seen.gradient.items()
+        )
+        resolution = ratio(math.hypot(*rounding.of_tensors.values()), size)
         sizes = {"engine": total_norm(seen.gradient), "reference": size * factor}
-        self._worst("gradient", seen.gradient, expected, units, resolution=resolution, **sizes)
+        self._worst("gradient", pairs, resolution=resolution, **sizes)
         error, unit = abs(scale - 1), rounding.of_scale
         self._add(
-            "gradient scale", error, unit, error, scale=scale, loss_scale=seen.loss_scale, resolution=unit
+            "gradient scale", error, unit, error, scale=scale, loss_scale=self._loss_scale, resolution=unit
         )
+        if any(row["units"] >= DIFFERS_FROM for row in self._rows[first_row:]):
+            self._ledger.account(self._batches, self._loss_scale, seen.gradient, gradient, rounding)
+        self._ledger.remember(seen.gradient)
 
-    def _update(self, seen: Observed, names: Iterable[str]) -> None:
-        reference = self._reference
-        lr = reference.update({name: seen.gradient[name].clone() for name in names})
-        error = abs(seen.outcome.lr - lr)
-        self._add("learning rate", error, EPS32 * lr, _ratio(error, lr), engine=seen.outcome.lr, reference=lr)
-
-        for key, expected in reference.moments().items():
-            if key in seen.new_moments:
-                before = seen.moments.get(key, {})
-                units = {
-                    name: self._update_eps * (norm(value) + norm(before.get(name, value)))
-                    + torch.finfo(torch.float32).smallest_normal * math.sqrt(value.numel())
-                    for name, value in expected.items()
-                }
-                self._worst("optimizer state", seen.new_moments[key], expected, units)
-
-        ours = {name: value - seen.weights[name] for name, value in reference.weights().items()}
-        theirs = {name: value - seen.weights[name] for name, value in seen.new_weights.items()}
-        units = {
-            name: EPS32 * norm(seen.weights[name]) + self._update_eps * norm(change)
-            for name, change in ours.items()
+    def _update(self, seen: Observed) -> None:
+        reference, before, first_row = self._reference, self._weights, len(self._rows)
+        given = {name: seen.gradient[name] for name in self._expected}
+        self._expected = {}
+        sample = self._ledger.sample_before(given)
+        sizes = {
+            (name, key): norm(value) for name in before for key, value in reference.moments_of(name).items()
         }
-        self._worst("update", theirs, ours, units, engine=total_norm(theirs), reference=total_norm(ours))
+        lr = reference.update(given)
+        error = abs(seen.outcome.lr - lr)
+        self._add("learning rate", error, EPS32 * lr, ratio(error, lr), engine=seen.outcome.lr, reference=lr)
+
+        def moment_pairs(key: str) -> Pairs:
+            for name, theirs in seen.moments[key].items():
+                ours = reference.moments_of(name).get(key, theirs.new_zeros(()).expand_as(theirs))
+                unit = self._update_eps * (norm(ours) + sizes.get((name, key), norm(ours)))
+                yield name, theirs, ours, unit + SMALLEST_NORMAL32 * math.sqrt(ours.numel())
+
+        for key in sorted(
+            seen.moments.keys() & {key for name in before for key in reference.moments_of(name)}
+        ):
+            self._worst("optimizer state", moment_pairs(key))
+
+        moved = {"engine": 0.0, "reference": 0.0}
+
+        def update_pairs() -> Pairs:
+            for name, weight in before.items():
+                theirs, ours = seen.weights[name] - weight, reference.masters[name] - weight
+                for side, change in zip(moved, (theirs, ours), strict=True):
+                    moved[side] = math.hypot(moved[side], norm(change))
+                yield name, theirs, ours, EPS32 * norm(weight) + self._update_eps * norm(ours)
+
+        self._worst("update", update_pairs())
+        self._rows[-1] |= moved
+        departed = {
+            name
+            for row in self._rows[first_row:]
+            for name, units in zip(before, row.get("by_tensor", []), strict=False)
+            if units >= DIFFERS_FROM
+        }
+        self._ledger.sample_after(self._step, lr, sample, departed, seen.weights, seen.moments)
         error, name = max(rank["stale"] for rank in seen.ranks)
         self._add("model weights", error, 1, error * torch.finfo(self._training.dtype).eps, tensor=name)
 
-    def _worst(
-        self, quantity: str, theirs: Tensors, ours: Tensors, units: dict[str, float], **facts: float
-    ) -> None:
-        errors = {name: norm(theirs[name] - value) for name, value in ours.items()}
-        name = max(errors, key=lambda each: _ratio(errors[each], units[each]))
-        relative = _ratio(errors[name], norm(ours[name]))
-        self._add(quantity, errors[name], units[name], relative, tensor=name, **facts)
+    def _worst(self, quantity: str, pairs: Pairs, **facts: float) -> None:
+        measured = {name: (norm(theirs - ours), unit, norm(ours)) for name, theirs, ours, unit in pairs}
+        units = {name: ratio(error, unit) for name, (error, unit, _) in measured.items()}
+        name = max(units, key=units.__getitem__)
+        error, unit, size = measured[name]
+        by_tensor = [float(f"{units[each]:.3g}") for each in self._reference.shapes]
+        self._add(quantity, error, unit, ratio(error, size), tensor=name, by_tensor=by_tensor, **facts)
 
     def _add(self, quantity: str, error: float, unit: float, relative: float, **facts: Any) -> None:
-        row = {"step": self._step, "quantity": quantity, "units": _ratio(error, unit), "relative": relative}
+        row = {"step": self._step, "quantity": quantity, "units": ratio(error, unit), "relative": relative}
         self._rows.append(row | {"same_forward": self._same_forward} | facts)
-
-
-def _ratio(error: float, unit: float) -> float:
-    if error == 0:
-        return 0.0
-    return error / unit if unit and math.isfinite(error) else math.inf
 
 
 def _zeros(like: Tensors) -> Tensors:
     return {name: torch.zeros_like(value) for name, value in like.items()}
 
 
-def _scaled_norms(tensors: Tensors, factor: float) -> dict[str, float]:
-    return {name: factor * norm(value) for name, value in tensors.items()}
-
-
-def _fingerprint(outputs: Any) -> float:
+def fingerprint(outputs: Any) -> float:
     """A number that changes if any bit of the outputs does."""
     if isinstance(outputs, Tensor):
-        return float(outputs.detach().double().sum())
+        return float(outputs.detach().sum(dtype=torch.float64))
     parts = outputs.values() if hasattr(outputs, "values") else outputs
-    return sum(map(_fingerprint, parts)) if isinstance(outputs, dict | list | tuple) else 0.0
-
-
-def _stalest(in_model: Tensors, masters: Tensors) -> tuple[float, str]:
-    """How far this rank's model is from rank 0's master weights, in roundings of the worst element."""
-    worst = (0.0, "")
-    for name, weight in in_model.items():
-        info, master = torch.finfo(weight.dtype), masters[name]
-        roundings = (weight.float() - master).abs() / (info.eps * (master.abs() + info.smallest_normal))
-        worst = max(worst, (float(roundings.nan_to_num(0).max()), name))
-    return worst
+    return sum(map(fingerprint, parts)) if isinstance(outputs, dict | list | tuple) else 0.0

@@ -9,8 +9,8 @@ import torch
 from dsrepro.job import Job, Recipe
 from dsrepro.worker.engines.base import Tensors, norm, total_norm
 from dsrepro.worker.training import DTYPES
+from dsrepro.worker.units import EPS32
 
-EPS32 = torch.finfo(torch.float32).eps
 # Beyond this many terms, a running sum in low precision starts to lose small terms one-sidedly.
 UNBIASED_TERMS = 16
 
@@ -21,14 +21,15 @@ def coarsest_type(recipe: Recipe) -> torch.finfo:
 
 
 def dot(one: Tensors, other: Tensors) -> float:
-    return sum(float(torch.sum(one[name].double() * value)) for name, value in other.items())
+    return sum(float(one[name].double().mul_(value).sum()) for name, value in other.items())
 
 
 class Rounding:
     """Units of error for one step's gradient. Each is the larger of a bound and a measurement.
 
     `spread` is the mean of the magnitudes of the micro-batch gradients, which bounds the error of summing
-    them. `rerun` is the same gradient under another loss scale, which shows the backward pass's own noise.
+    them. `rerun`, which is used up, is the same gradient under another loss scale. It shows the backward
+    pass's own noise.
     """
 
     def __init__(
@@ -36,7 +37,8 @@ class Rounding:
     ) -> None:
         info, terms = coarsest_type(job.recipe), job.ranks * job.recipe.accumulation
         underflow = terms * info.smallest_normal * info.eps / loss_scale
-        noise = {name: (rerun[name] - value).nan_to_num(0, 0, 0) for name, value in gradient.items()}
+        noise = {name: rerun[name].sub_(value).nan_to_num_(0, 0, 0) for name, value in gradient.items()}
+        self.largest = max((float(value.max()) for value in spread.values()), default=0.0)
         self.of_tensors = {
             name: max(
                 info.eps * norm(spread[name]) + underflow * math.sqrt(value.numel()), norm(noise[name]) / 2
@@ -46,7 +48,7 @@ class Rounding:
 
         # Along the gradient's own direction independent errors cancel, so its scale is known more sharply.
         size, elements = total_norm(gradient) or math.inf, sum(value.numel() for value in gradient.values())
-        weighted = math.hypot(*(norm(spread[name].double() * value) for name, value in gradient.items()))
+        weighted = math.hypot(*(norm(spread[name].double().mul_(value)) for name, value in gradient.items()))
         independent = max(info.eps * weighted, abs(dot(noise, gradient)) / 2) / size**2
         one_sided = info.eps / 4 * max(1, terms / UNBIASED_TERMS) + underflow * math.sqrt(elements) / size
         self.of_scale = max(independent, one_sided, 4 * EPS32)

@@ -63,6 +63,8 @@ class Training:
         self.on_outputs: Callable[[Any], None] = lambda outputs: None
         self.judged_settings: dict[str, Any] = {}
         """For a reference that replays, what was read back from the engine that it judges."""
+        self.judged_layout: list[dict[str, Any]] = []
+        """And where that engine keeps each segment of each tensor."""
         self.losses: dict[int, list[Tensor]] = {}
 
     def start(self, hooks: list[Code]) -> None:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ class Engine(ABC):
     optimizer: torch.optim.Optimizer
     """The optimizer that updates the fp32 master weights."""
     partitioned = False
+    stage = 0
+    """Of a pipeline."""
 
     def __init__(self, training: Training) -> None:
         self.training, self.recipe = training, training.job.recipe
@@ -95,7 +98,7 @@ class Engine(ABC):
     def moments(self, own: bool = False) -> dict[str, Tensors]:
         """The optimizer's state for each parameter, such as Adam's `exp_avg`."""
         states = self.optimizer.state
-        keys = {key for state in states.values() for key, value in state.items() if _is_moment(key, value)}
+        keys = {key for state in states.values() for key, value in state.items() if is_moment(key, value)}
         return {
             key: self.gather(lambda holder, key=key: states.get(holder, {}).get(key), own)  # type: ignore[misc]
             for key in sorted(keys)
@@ -105,8 +108,16 @@ class Engine(ABC):
         """The weights that the forward pass uses, where this rank holds them whole."""
         return {name: p.detach() for name, p in self.parameters.items() if not hasattr(p, "ds_id")}
 
-    def train_step_and_catch_gradient(self, batches: list[list[Batch]]) -> tuple[Outcome, Tensors]:
-        """Also gives the gradient that reached the optimizer, after reduction, unscaling and clipping."""
+    def save_checkpoint(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def load_checkpoint(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def train_step_and_catch_gradient(
+        self, batches: list[list[Batch]]
+    ) -> tuple[Outcome, dict[Tensor, Tensor]]:
+        """Also gives what reached the optimizer for each holder, after reduction, unscaling and clipping."""
         caught: dict[Tensor, Tensor] = {}
         step = self.optimizer.step
 
@@ -124,7 +135,7 @@ class Engine(ABC):
         vars(self.optimizer)["step"] = catch
         outcome = self.train_step(batches)
         vars(self.optimizer)["step"] = step
-        return outcome, self.gather(caught.get)
+        return outcome, caught
 
     def gather(
         self, pick: Callable[[Tensor], Tensor | None], own: bool = False, names: Sequence[str] = ()
@@ -184,7 +195,7 @@ def make_optimizer(recipe: Recipe, weights: Iterable[Tensor]) -> torch.optim.Opt
     return kind(weights, **recipe.optimizer_settings)
 
 
-def _is_moment(key: str, value: Any) -> bool:
+def is_moment(key: str, value: Any) -> bool:
     return key != "step" and isinstance(value, Tensor)
 
 

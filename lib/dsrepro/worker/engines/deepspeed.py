@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -85,6 +86,14 @@ class DeepSpeed(Engine):
     def whole_norm(self, norm: Tensor) -> Tensor:
         """The whole model's gradient norm, from that of this rank's part."""
         return norm
+
+    def save_checkpoint(self, folder: Path) -> None:
+        self.module.save_checkpoint(str(folder), "interrupted")
+
+    def load_checkpoint(self, folder: Path) -> None:
+        self.module.load_checkpoint(str(folder), "interrupted")
+        # Loading may replace the tensors that hold the master weights.
+        vars(self).pop("_shards", None)
 
     def shards(self) -> list[Shard]:
         return self._shards

@@ -36,7 +36,7 @@ class Pipeline(DeepSpeed):
         )
         super().__init__(training)
         self.ranks = [self.module.grid.get_data_parallel_id()]
-        self.partitioned = True
+        self.partitioned, self.stage = True, self.module.stage_id
         self.scoring_share = (0, 1) if training.rank == 0 else None
         self._waiting: deque[Batch] = deque()
         instructions = self.module._INSTRUCTION_MAP = dict(self.module._INSTRUCTION_MAP)

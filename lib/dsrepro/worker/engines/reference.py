@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsrepro.worker.engines.base import Engine, Outcome, Shard, Tensors, fp32_norm, make_optimizer
+from dsrepro.worker.engines.base import Engine, Outcome, Shard, Tensors, fp32_norm, is_moment, make_optimizer
 from dsrepro.worker.engines.buffers import RankBuffers, cast_buffers
 from dsrepro.worker.schedules import LossScale, learning_rate
 from dsrepro.worker.training import DTYPES, Batch, Training
@@ -26,6 +26,7 @@ class Reference(Engine):
         self.masters = {name: p.detach().float() for name, p in self.parameters.items()}
         self.optimizer = make_optimizer(self.recipe, self.masters.values())
         self.optimizer.param_groups[0]["lr"] = learning_rate(self.recipe, 0)
+        self.clipping = self.recipe.clipping
         self._updates = 0
         self._scaler = LossScale(self.recipe.loss_scaling)
         self._noise = random.Random(training.job.noise) if training.job.noise else None
@@ -44,8 +45,8 @@ class Reference(Engine):
             self._scaler.update(overflow)
             if overflow:
                 return Outcome(None, self.optimizer.param_groups[0]["lr"], skipped=True)
-            if self.recipe.clipping:
-                factor = clip_factor(grad_norm, self.recipe.clipping)
+            if self.clipping:
+                factor = clip_factor(grad_norm, self.clipping)
                 for value in gradient.values():
                     value.mul_(factor)
             return Outcome(grad_norm, self.update(gradient), skipped=False)
@@ -85,6 +86,16 @@ class Reference(Engine):
             group["lr"] = learning_rate(self.recipe, self._updates)
         return lr
 
+    def step_on_zero_gradients(self) -> None:
+        """What some releases do while they start. No scheduler exists then, so the rate is the optimizer's."""
+        (group,) = self.optimizer.param_groups
+        scheduled, group["lr"] = group["lr"], self.recipe.optimizer_settings["lr"]
+        for master in self.masters.values():
+            master.grad = torch.zeros_like(master)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        group["lr"] = scheduled
+
     def take_gradients(self, precision: str) -> Tensors:
         taken = {n: p.grad.to(DTYPES[precision]) for n, p in self.parameters.items() if p.grad is not None}
         self.training.model.zero_grad()
@@ -102,6 +113,18 @@ class Reference(Engine):
             for key in state.keys() & moments.keys():
                 state[key].copy_(moments[key][name])
         self._copy_masters_to_model()
+
+    def moments_of(self, name: str) -> Tensors:
+        state = self.optimizer.state.get(self.masters[name], {})
+        return {key: value for key, value in state.items() if is_moment(key, value)}
+
+    def state(self) -> dict[str, Any]:
+        return {"masters": self.masters, "optimizer": self.optimizer.state_dict(), "updates": self._updates}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.load(state["masters"], {})
+        self.optimizer.load_state_dict(state["optimizer"])
+        self._updates = state["updates"]
 
     def shards(self) -> list[Shard]:
         return [Shard(name, 0, master.numel(), master, 0) for name, master in self.masters.items()]

@@ -64,3 +64,7 @@ def contains(file: str, text: str) -> bool:
     assert spec and spec.origin
     path = Path(spec.origin).parent / file
     return path.is_file() and text.encode() in path.read_bytes()
+
+
+def cannot_import_unaided(device: str) -> bool:
+    return bool(set(chosen(BEFORE_IMPORT, device)) - {missing_names.cxx_standard, intel_cpu.type_names})

@@ -1,4 +1,4 @@
-"""Patches that depend on what a run asks of the engine. All are for the CPU."""
+"""Patches that depend on what a run asks of the engine. Most are for the CPU."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from dsrepro.worker.lamb import Lamb
 from dsrepro.worker.patches import contains
 from dsrepro.worker.patches.applied import note
+from dsrepro.worker.patches.missing_names import whole_checkpoints
 from dsrepro.worker.training import Training
 
 
@@ -73,6 +74,8 @@ def smaller_bucket(training: Training) -> str | None:
 
 
 def apply(training: Training) -> None:
+    if training.job.resume_at:
+        whole_checkpoints()
     if training.device.type == "cpu":
         for patch in (
             allow_fp16,

@@ -96,6 +96,20 @@ def cxx_standard() -> None:
     extensions.load = load
 
 
+def whole_checkpoints() -> None:
+    """Noted only if a checkpoint is really loaded. It is one that the same run has just saved."""
+    original = torch.load
+
+    def load(*arguments: Any, **named: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith("deepspeed.") and "weights_only" not in named:
+            named["weights_only"] = False
+            note(whole_checkpoints, "torch.load reads the whole checkpoint, as it did by default before 2.6.")
+        return original(*arguments, **named)
+
+    torch.load = load
+
+
 def torch_flatten() -> str:
     operations = SimpleNamespace(
         flatten=torch._utils._flatten_dense_tensors, unflatten=torch._utils._unflatten_dense_tensors

@@ -1,0 +1,154 @@
+"""Fits the gradient that the engine used as a weighted sum of the reference's terms. Right is all ones.
+
+A term is one rank's gradient for one micro-batch. The last weight is for the previous step's gradient.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dsrepro.analysis.causes.suspect import notable_factors, simplest
+from dsrepro.record import Record
+
+FEWEST_ELEMENTS = 64
+WORST_CONDITION = 30
+EPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+# The residual that a fit may leave: in units of rounding, and as a share of the gradient. Strictest first,
+# so that no compromise between two tensors passes where a finer fit is exact. Underflow needs the last.
+TOLERANCES = ((2, 1e-6), (8, 1e-6), (8, 0.05))
+# Keys of a segment. Segments that share their values are pooled.
+POOLINGS = ((), ("stage",), ("stage", "rank"))
+EACH_SEGMENT = ("stage", "rank", "name")
+Key = tuple[Any, ...]
+Tolerance = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Fit:
+    over: tuple[str, ...]
+    weights: dict[Key, list[list[float]]]
+    """By rank and micro-batch, for each pool of segments."""
+    stale: float
+    residual: float
+    """As a share of the gradient."""
+
+
+class Account:
+    """The inner products of one step's terms, for each segment of each tensor."""
+
+    def __init__(self, record: Record) -> None:
+        assert record.job
+        self.job, self.layout, self.kept = record.job, record.raw[0]["layout"], record.raw[0]["accounts"][0]
+        self.products = np.array(self.kept["products"])
+        self.right = np.array([1.0] * len(self.kept["terms"]) + [0.0])
+        self.notable = notable_factors(record, self.kept["loss_scale"])
+        recipe = self.job.recipe
+        used = (recipe.precision, recipe.accumulation_precision, recipe.communication_precision)
+        self.eps = max(EPS[name] for name in used)
+
+    @classmethod
+    def of(cls, record: Record) -> "Account | None":
+        if not (record.finished and record.raw[0].get("accounts")):
+            return None
+        account = cls(record)
+        return account if np.isfinite(account.products).all() else None
+
+    def fit(self) -> Fit | None:
+        """The coarsest pooling that leaves no residual. None if there is none, or it cannot be trusted."""
+        for tolerance in TOLERANCES:
+            for over in (*POOLINGS, EACH_SEGMENT):
+                for stale in (False, True):
+                    pools = self.pools(over)
+                    groups = list(pools.values()) if over in POOLINGS else self._alike(stale, tolerance)
+                    solved = [self._solve(group, stale) for group in groups]
+                    weights = {
+                        index: own
+                        for group, own in zip(groups, solved, strict=True)
+                        for index in group
+                        if own is not None and self.explains(own, index, tolerance)
+                    }
+                    if len(weights) == len(self.layout) and len({own[-1] for own in weights.values()}) == 1:
+                        return self._as_fit(over, pools, weights)
+        return None
+
+    def pools(self, over: tuple[str, ...]) -> dict[Key, list[int]]:
+        pools: dict[Key, list[int]] = {}
+        for index, segment in enumerate(self.layout):
+            pools.setdefault(tuple(segment[key] for key in over), []).append(index)
+        return pools
+
+    def explains(self, weights: np.ndarray, index: int, tolerance: Tolerance) -> bool:
+        units, share = tolerance
+        rounding = units * self.kept["units"][index] * np.abs(weights).max()
+        return (
+            _residual(self.products[index], weights) <= rounding + share * self.products[index, -1, -1] ** 0.5
+        )
+
+    def scale(self) -> float:
+        """How many times the right gradient the engine's is."""
+        total = self.products.sum(0)
+        return float(total[-1, :-1] @ self.right / (self.right @ total[:-1, :-1] @ self.right or np.nan))
+
+    def _alike(self, stale: bool, tolerance: Tolerance) -> list[list[int]]:
+        """Groups of segments with the same weights. A tiny one joins a larger one whose weights suit it."""
+        groups: list[tuple[np.ndarray, list[int]]] = [(self.right, [])]
+        leftover = []
+        for index in sorted(range(len(self.layout)), key=lambda index: -self.layout[index]["length"]):
+            suited = [members for weights, members in groups if self.explains(weights, index, tolerance)]
+            if suited:
+                suited[0].append(index)
+            elif (own := self._solve([index], stale)) is not None:
+                groups.append((own, [index]))
+            else:
+                leftover.append(index)
+        return [members for members in [*(members for _, members in groups), leftover] if members]
+
+    def _solve(self, indices: list[int], stale: bool) -> np.ndarray | None:
+        total = self.products[indices].sum(0)
+        sizes = np.sqrt(total.diagonal()[:-1]) * np.append(self.right[:-1], stale)
+        used = np.flatnonzero(sizes)
+        elements = sum(self.layout[index]["length"] for index in indices)
+        if not len(used):
+            return self.right
+        if elements < max(FEWEST_ELEMENTS, 2 * len(used)):
+            return None
+        normal = total[np.ix_(used, used)] / np.outer(sizes[used], sizes[used])
+        if np.linalg.cond(normal) > WORST_CONDITION**2:
+            return None
+        inverse, weights, errors = np.linalg.inv(normal), self.right.copy(), np.zeros(len(sizes))
+        weights[used] = inverse @ (total[-1, used] / sizes[used]) / sizes[used]
+        errors[used] = np.sqrt(inverse.diagonal() / min(elements, 256)) / sizes[used]
+        margins = 4 * errors * _residual(total, weights) + self.eps / 2 * np.abs(weights[used]).max()
+        return self._rounded(weights, margins)
+
+    def _rounded(self, weights: np.ndarray, margins: np.ndarray) -> np.ndarray:
+        """Weights that cannot be told apart become one, and as simple a number as their error allows."""
+        rounded = weights.copy()
+        order = np.argsort(weights[:-1])
+        gaps = np.diff(weights[order]) > np.maximum(margins[order][1:], margins[order][:-1])
+        for members in [*np.split(order, np.flatnonzero(gaps) + 1), np.array([len(weights) - 1])]:
+            rounded[members] = simplest(weights[members].mean(), margins[members].mean(), self.notable)
+        return rounded
+
+    def _as_fit(
+        self, over: tuple[str, ...], pools: dict[Key, list[int]], weights: dict[int, np.ndarray]
+    ) -> Fit:
+        def table(own: np.ndarray) -> list[list[float]]:
+            rows = np.ones((self.job.ranks, self.job.recipe.accumulation))
+            for (rank, micro_batches), weight in zip(self.kept["terms"], own, strict=False):
+                rows[rank, micro_batches] = weight
+            return rows.tolist()
+
+        left = np.hypot.reduce([_residual(self.products[index], own) for index, own in weights.items()])
+        return Fit(
+            over,
+            {key: table(weights[members[0]]) for key, members in pools.items()},
+            float(weights[0][-1]),
+            float(left / (self.products[:, -1, -1].sum() ** 0.5 or 1)),
+        )
+
+
+def _residual(products: np.ndarray, weights: np.ndarray) -> float:
+    signed = np.append(weights, -1)
+    return float(np.sqrt(max(0, signed @ products @ signed)))

@@ -1,0 +1,135 @@
+"""Names the causes of a departure, one after another, and shows each both ways."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dsrepro.analysis.causes import gradient, optimizer, schedule, state
+from dsrepro.analysis.causes.gradient import Train
+from dsrepro.analysis.causes.known import upstream_link
+from dsrepro.analysis.causes.suspect import GRADIENT, UPDATE, Suspect
+from dsrepro.analysis.replay import departing, departures, judge, measurements
+from dsrepro.errors import BadInput
+from dsrepro.finding import Cause, Finding
+from dsrepro.record import Record
+from dsrepro.run import Run
+from dsrepro.worker.units import AGREES_UP_TO
+
+MOST_CAUSES = 4
+# A fit is made on the first step that departs, and must hold on this many more.
+STEPS_TO_CONFIRM = 3
+
+
+def explain(finding: Finding, train: Train) -> Finding:
+    """`finding` with the causes that the measurements support. `train` runs the experiments."""
+    if finding.verdict != "differs":
+        return finding
+    ran: list[Record] = []
+
+    def experiment(run: Run) -> Record:
+        try:
+            ran.append(train(run))
+        except BadInput as error:  # A variant that this workload cannot take shows nothing.
+            return Record(run, "cannot_test", error=str(error))
+        return ran[-1]
+
+    start = _shortened(finding.records[0], experiment)
+    if not start.finished:
+        return finding
+    accepted, last = _peel(start, experiment)
+    leaves = frozenset().union(*(each.leaves for each in accepted))
+    whole = all(row["units"] <= AGREES_UP_TO for row in measurements(last) if row["quantity"] not in leaves)
+    causes = [
+        _confirmed(each, accepted, start, whole, experiment)
+        for each in accepted
+        if not departing(last) & each.quantities
+    ]
+    sentences = [cause.sentence for cause in causes]
+    if causes and (rest := departing(last) - leaves):
+        sentences.append(f"A difference in the {' and '.join(sorted(rest))} remains unexplained.")
+    divergence = finding.divergence
+    if divergence and divergence.quantity == "reduced gradient or clipping":
+        probe = gradient.unclipped(start, experiment)
+        in_gradient = departing(probe) & GRADIENT and not any(each.kind == "clipping" for each in causes)
+        if probe.finished:
+            divergence = replace(divergence, quantity="reduced gradient" if in_gradient else "clipping")
+    return replace(
+        finding,
+        cause=" ".join(sentences) or None,
+        causes=causes,
+        divergence=divergence,
+        records=[*finding.records, *ran],
+    )
+
+
+def _shortened(record: Record, train: Train) -> Record:
+    """The run, up to a little after the last quantity has begun to depart."""
+    firsts = {row["quantity"]: row["step"] for row in reversed(departures(record))}
+    steps = max(firsts.values()) + STEPS_TO_CONFIRM
+    if steps >= record.run.steps:
+        return record
+    resume_at = record.run.resume_at if (record.run.resume_at or steps) < steps else None
+    return train(record.run.but(steps=steps, replay=steps, resume_at=resume_at))
+
+
+def _suspects(record: Record, train: Train) -> Iterator[Suspect]:
+    """In causal order. The optimizer is judged on the engine's own gradient, so it has its own suspects."""
+    found = departing(record)
+    yield from state.suspects(record)
+    if found & GRADIENT:
+        yield from gradient.suspects(record, train)
+    if "learning rate" in found:
+        yield from schedule.suspects(record)
+    if found & UPDATE:
+        yield from optimizer.suspects(record)
+
+
+def _peel(record: Record, train: Train) -> tuple[list[Suspect], Record]:
+    """Makes the reference do as each suspect says, and looks for the next in what is left."""
+    accepted: list[Suspect] = []
+    while len(accepted) < MOST_CAUSES and (found := _next_suspect(record, accepted, train)):
+        accepted.append(found[0])
+        record = found[1]
+    return accepted, record
+
+
+def _next_suspect(record: Record, accepted: list[Suspect], train: Train) -> tuple[Suspect, Record] | None:
+    partial = None
+    for suspect in _suspects(record, train):
+        if any(suspect.kind == each.kind and suspect.quantities == each.quantities for each in accepted):
+            continue
+        mirrored = train(record.run.but(reference_hooks=[*record.run.reference_hooks, suspect.mirror]))
+        if not mirrored.finished or departing(mirrored) - departing(record):
+            continue
+        before, after = (
+            [row["step"] for row in departures(each) if row["quantity"] in suspect.quantities]
+            for each in (record, mirrored)
+        )
+        if not after or suspect.read_back:
+            return suspect, mirrored
+        if not partial and before and after[0] > before[0]:
+            partial = suspect, mirrored
+    return partial
+
+
+def _confirmed(suspect: Suspect, accepted: list[Suspect], start: Record, whole: bool, train: Train) -> Cause:
+    run, remedy = start.run, None
+    if whole:
+        others = [each.mirror for each in accepted if each is not suspect]
+        remedies = dict(suspect.remedies)
+        if run.resume_at and all(row["step"] > run.resume_at for row in departures(start)):
+            remedies = {"an uninterrupted run": lambda run: run.but(resume_at=None)} | remedies
+        isolated = run.but(reference_hooks=[*run.reference_hooks, *others])
+        remedy = next(
+            (name for name, change in remedies.items() if judge(train(change(isolated))).verdict == "agrees"),
+            None,
+        )
+    engine = "rank 0" if suspect.leaves else "the engine"
+    mirrored = f"a reference that does the same agrees with {engine} in this over {run.steps} steps"
+    if remedy:
+        sentence = f"{suspect.what[0].upper()}{suspect.what[1:]}. Shown both ways: {remedy} removes the "
+        sentence += f"difference, and {mirrored.replace(' in this', '')}."
+    else:
+        sentence = f"Consistent with this: {suspect.what}. A{mirrored[1:]}."
+    link = upstream_link(suspect.kind, start)
+    sentence += f" It resembles {link} upstream." if link else ""
+    return Cause(suspect.kind, suspect.what, sentence, bool(remedy), link, suspect.quantities, suspect.mirror)

@@ -1,0 +1,43 @@
+"""Finds a run in which the gradient can be accounted for, and asks what its weights mean."""
+
+from collections.abc import Callable, Iterator
+
+from dsrepro.analysis.causes import clipping, weighting
+from dsrepro.analysis.causes.accounting import Account
+from dsrepro.analysis.causes.suspect import GRADIENT, Suspect
+from dsrepro.analysis.replay import departing
+from dsrepro.record import Record
+from dsrepro.run import Run
+
+Train = Callable[[Run], Record]
+
+
+def unclipped(record: Record, train: Train) -> Record:
+    """Clipping is undone by running without it, since not every release tells the factor that it used."""
+    assert record.job
+    return train(record.run.with_config({"gradient_clipping": 0.0})) if record.job.recipe.clipping else record
+
+
+def suspects(record: Record, train: Train) -> Iterator[Suspect]:
+    probe = unclipped(record, train)
+    # If the engine clips unasked, turning clipping off changes nothing.
+    if account := Account.of(record):
+        yield from (
+            each
+            for each in clipping.suspects(record, account)
+            if not departing(probe) & GRADIENT or _same_norm_twice(probe)
+        )
+    if departing(probe) & GRADIENT:
+        account = Account.of(probe)
+        if not (fit := account and account.fit()) and probe.run.workload != "mlp":
+            # The model may be too small to fit, or its terms too alike. The mirror still runs on it.
+            probe = train(probe.run.but(workload="mlp", options={}))
+            fit = (account := Account.of(probe)) and account.fit()
+        if account and fit:
+            yield from weighting.suspects(probe, account, fit)
+
+
+def _same_norm_twice(record: Record) -> bool:
+    rows = [row for row in record.raw[0]["replay"] if row["quantity"] == "gradient"]
+    *_, second, largest = [0, *sorted(row["engine"] for row in rows)]
+    return second > 0.995 * largest

@@ -1,0 +1,24 @@
+"""Upstream threads that describe a cause. They add a link once the cause is found, and decide nothing."""
+
+import json
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from dsrepro.record import Record
+
+TABLE = Path(__file__).with_name("known_defects.json")
+
+
+def upstream_link(kind: str, record: Record) -> str | None:
+    try:
+        release = Version(Version(record.provenance.get("deepspeed", "")).base_version)
+    except InvalidVersion:
+        return None
+    settings = {"pipeline stages": 1} | record.settings
+    settings["pipeline"] = settings["pipeline stages"] > 1
+    for defect in json.loads(TABLE.read_text()):
+        in_range = Version(defect["from"]) <= release <= Version(defect["to"])
+        if defect["cause"] == kind and in_range and defect["when"].items() <= settings.items():
+            return defect["link"]
+    return None

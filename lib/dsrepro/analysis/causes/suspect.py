@@ -1,0 +1,102 @@
+"""An explanation that fits the measurements, with the two experiments that would confirm it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dsrepro.analysis.replay import measurements
+from dsrepro.record import Record
+from dsrepro.run import Run
+from dsrepro.worker.units import AGREES_UP_TO
+
+Hook = Callable[[Any], Any]
+Remedies = dict[str, Callable[[Run], Run]]
+GRADIENT = frozenset({"norm before clipping", "gradient", "gradient scale"})
+UPDATE = frozenset({"optimizer state", "update"})
+MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Suspect:
+    kind: str
+    what: str
+    """A clause that says what the engine does."""
+    quantities: frozenset[str]
+    """What must stop departing once the reference does the same."""
+    mirror: Hook
+    remedies: Remedies = field(default_factory=dict)
+    """Changes to the run, any one of which should remove the difference."""
+    leaves: frozenset[str] = frozenset()
+    """Consequences on other ranks, which a reference that follows rank 0 cannot have."""
+    read_back: bool = False
+    """Whether the engine's own state shows it, so that it stands even if a second fault hides its effect."""
+
+
+def with_hook(hook: Hook) -> Callable[[Run], Run]:
+    return lambda run: run.but(hooks=[*run.hooks, hook])
+
+
+def with_keys(changes: Mapping[str, Any]) -> Callable[[Run], Run]:
+    return lambda run: run.with_config(changes)
+
+
+def resized(run: Run, micro_batch: int, accumulation: int, data_ranks: int) -> Run:
+    keys = {"train_micro_batch_size_per_gpu": micro_batch, "gradient_accumulation_steps": accumulation}
+    return run.with_config(keys | {"train_batch_size": None}, ranks=data_ranks * run.pipeline_stages)
+
+
+def affected_steps(record: Record, quantities: Iterable[str]) -> tuple[list[int], str]:
+    """The steps in which these quantities are off, and words for them if that is not every step."""
+    rows = [row for row in measurements(record) if row["quantity"] in set(quantities)]
+    off = sorted({row["step"] for row in rows if row["units"] > AGREES_UP_TO})
+    judged = sorted({row["step"] for row in rows})
+    if off == judged:
+        return list(range(1, record.run.steps + 1)), ""
+    if off == judged[-len(off) :]:
+        return list(range(off[0], record.run.steps + 1)), f"from step {off[0]}, "
+    return off, f"in step{'s' * (len(off) > 1)} {listed(map(str, off))}, "
+
+
+def simplest(value: float, tolerance: float, notable: Iterable[float] = ()) -> float:
+    """The number with the shortest description within `tolerance` of `value`."""
+    if abs(value) <= tolerance:
+        return 0.0
+    candidates = [1.0, *notable, *(1 / each for each in notable), float(round(value))]
+    candidates += [1 / round(1 / value)] if 1 / 64 <= abs(value) < 1 else []
+    candidates += [float(f"{value:.{digits}g}") for digits in range(1, 10)]
+    return float(next((each for each in candidates if abs(each - value) <= tolerance), value))
+
+
+def notable_factors(record: Record, loss_scale: float = 1) -> dict[float, str]:
+    """Numbers in the set-up that a wrong factor often equals."""
+    assert record.job
+    ranks, accumulation = record.job.ranks, record.job.recipe.accumulation
+    named = [
+        (loss_scale, "the loss scale"),
+        (accumulation, "the accumulation"),
+        (ranks, "the number of ranks"),
+        (ranks * accumulation, "ranks times accumulation"),
+        (math.sqrt(ranks), "the root of the number of ranks"),
+    ]
+    if 1 in (ranks, accumulation):
+        del named[3]
+    return {value: " and ".join(n for v, n in named if v == value) for value, _ in named if value != 1}
+
+
+def by_factor(factor: float, notable: Mapping[float, str]) -> str:
+    for value, name in notable.items():
+        for direction, each in (("large", factor), ("small", 1 / factor)):
+            if math.isclose(each, value):
+                # A small number may equal one of these by chance.
+                named = (
+                    f"{name}, {value:.6g}" if value > 16 else f"a factor of {value:.4g}, which equals {name}"
+                )
+                return f"too {direction} by {named}"
+    return f"{factor:.4g} times what it should be"
+
+
+def listed(names: Iterable[str]) -> str:
+    first, rest = (names := list(names))[:MOST_NAMED], len(names) - MOST_NAMED
+    *others, last = [*first, f"{rest} more"] if rest > 0 else first
+    return f"{', '.join(others)} and {last}" if others else last

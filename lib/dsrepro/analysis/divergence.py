@@ -1,0 +1,94 @@
+"""Where a run first leaves the reference: the step, the quantity, the tensor, and whether the ranks agree."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from dsrepro.record import Record
+from dsrepro.worker.units import AGREES_UP_TO
+
+# What each measurement belongs to, in the order in which each affects the next.
+STAGES = {
+    "initial weights": "initial state",
+    "initial optimizer state": "initial state",
+    "restored weights": "restored state",
+    "restored optimizer state": "restored state",
+    "restored loss scale": "restored state",
+    "batch": "batch",
+    "loss": "loss",
+    "skipped step": "reduced gradient",
+    "norm before clipping": "reduced gradient",
+    "gradient": "reduced gradient",
+    "gradient scale": "reduced gradient",
+    "learning rate": "learning rate",
+    "optimizer state": "optimizer state",
+    "update": "update",
+    "model weights": "update",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Divergence:
+    step: int
+    quantity: str
+    tensor: str | None
+    """The one that is furthest off. None for a quantity that belongs to no tensor."""
+    ranks_agree: bool | None
+    """None if no two ranks hold the same thing."""
+    ranks: str
+    units: pd.DataFrame = field(repr=False)
+    """Tensors by steps: the largest error of each in units of rounding. Other quantities have a row too."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("step", "quantity", "tensor", "ranks_agree")}
+
+    def shown(self, most_rows: int) -> pd.DataFrame:
+        """The rows that depart first and furthest, in their own order. Quiet rows in brackets are left out."""
+        quiet = self.units.index.str.startswith("(") & (self.units.max(axis=1) <= AGREES_UP_TO)
+        units = self.units[~quiet]
+        chosen = units.sort_values(self.step, ascending=False, kind="stable").index[:most_rows]
+        return units[units.index.isin(chosen)]
+
+    def __str__(self) -> str:
+        where = f", most in {self.tensor}" if self.tensor else ""
+        return f"Step {self.step}, in the {self.quantity}{where}. {self.ranks}"
+
+
+def first_divergence(record: Record, found: list[dict[str, Any]]) -> Divergence:
+    """`found` are the measurements that depart, in causal order."""
+    assert record.job
+    step, quantity = found[0]["step"], STAGES[found[0]["quantity"]]
+    same = [row for row in found if row["step"] == step and STAGES[row["quantity"]] == quantity]
+    tensor = next((row["tensor"] for row in same if row.get("tensor")), None)
+    if (
+        quantity == "reduced gradient"
+        and record.job.recipe.clipping
+        and found[0]["quantity"] != "skipped step"
+    ):
+        quantity = "reduced gradient or clipping"
+    return Divergence(step, quantity, tensor, *_ranks(record, step), _units(record))
+
+
+def _ranks(record: Record, step: int) -> tuple[bool | None, str]:
+    alike = next((row["alike"] for row in record.raw[0].get("replicas", []) if row["step"] == step), {})
+    if apart := [name for name, same in alike.items() if not same]:
+        return False, f"The ranks disagree with each other in the {', '.join(apart)}."
+    if alike:
+        return True, f"The ranks agree with each other in all that they share: {', '.join(alike)}."
+    return None, "There is one rank." if len(record.raw) == 1 else "The ranks were not compared."
+
+
+def _units(record: Record) -> pd.DataFrame:
+    names = record.raw[0].get("tensors", [])
+    cells = []
+    for row in record.raw[0]["replay"]:
+        if "by_tensor" in row:
+            cells += [(name, row["step"], units) for name, units in zip(names, row["by_tensor"], strict=True)]
+        else:
+            cells.append((f"({row['quantity']})", row["step"], row["units"]))
+    table = (
+        pd.DataFrame(cells, columns=["tensor", "step", "units"]).groupby(["tensor", "step"])["units"].max()
+    )
+    order = [f"({quantity})" for quantity in STAGES] + names
+    return table.unstack().reindex(order).dropna(how="all")

@@ -1,0 +1,1 @@
+"""Audits one release: which set-ups to run, and what to make of those that fail."""

@@ -1,0 +1,195 @@
+"""`shrink`: from a finding to the smallest run that shows it, and a script that has been seen to fail."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from html import escape
+
+from packaging.version import Version
+
+from dsrepro.analysis.replay import departing, departures, judge
+from dsrepro.analysis.shrink import changes, smallest
+from dsrepro.checking import check
+from dsrepro.errors import BadInput, PlainError
+from dsrepro.experiments import train
+from dsrepro.finding import Cause, Finding
+from dsrepro.launch.planning import plan
+from dsrepro.launch.releases import index
+from dsrepro.launch.runner import run_all
+from dsrepro.record import Record
+from dsrepro.report.script import NoScript, write_script
+from dsrepro.run import Run
+
+# From here on, a release imports on today's torch with no help.
+OLDEST_UNAIDED = Version("0.15.2")
+MOST_SERIES = 6
+SCRIPT_SECONDS = 600
+_MOVES_WEIGHTS = ("gradient", "gradient scale", "update", "model weights", "skipped step")
+_MEASURED = re.compile(r"the update is off by (\S+) of its size")
+
+
+@dataclass(frozen=True, eq=False)
+class Reproducer:
+    run: Run
+    """The smallest run that was found to show the fault."""
+    summary: str
+    script: str | None = field(default=None, repr=False)
+    """None unless it was run, and both failed where it should and passed where it should."""
+    good: str | None = None
+    """A release on which the script passed."""
+
+    def script_named(self, name: str) -> str:
+        """The script, with its own command naming another file."""
+        return (self.script or "").replace(" repro.py\n", f" {' '.join(name.split())}\n", 1)
+
+    def _repr_html_(self) -> str:
+        script = (
+            f"<details><summary>repro.py</summary><pre>{escape(self.script)}</pre></details>"
+            if self.script
+            else ""
+        )
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(self.summary)}</p>{script}</div>'
+
+
+def can_shrink(finding: Finding) -> bool:
+    if not (isinstance(finding, Finding) and finding.records and finding.records[0].run.replay):
+        return False
+    return bool(finding.divergence) or (finding.verdict == "crashed" and not finding.records[0].ran_out)
+
+
+def shrink(finding: Finding, cause: Cause | None = None, good: str | None = None) -> Reproducer:
+    """Follows `cause`, or else the first. `good` is a release to pass on; without it, one is looked for."""
+    if not can_shrink(finding):
+        raise BadInput("shrink takes a finding from check that differs, or that crashed with an error.")
+    original, cause = finding.records[0], cause or next(iter(finding.causes), None)
+    assert original.job
+    stays = _recognizer(original, cause)
+    run = _fewest_steps(smallest(_fewest_steps(original, cause).run, original.job.recipe.clipping, stays))
+    shrunk = check(run.run, causes=cause is not None)
+    same = next((each for each in shrunk.causes if cause and each.kind == cause.kind), None)
+    if shrunk.verdict != finding.verdict or (cause and not same):
+        return Reproducer(original.run, "No script is offered, as a smaller run did not show the same cause.")
+    record = shrunk.records[0]
+    summary = f"It stays with {_size(record)}."
+    try:
+        about = f"{same.what[0].upper()}{same.what[1:]}." if same else shrunk.summary
+        script = write_script(record, about)
+        failed, passed = _fails(record, script), _passes(record, script, about, good)
+    except NoScript as reason:
+        return Reproducer(record.run, f"{summary} No script is offered, as {reason}.")
+    lines = script.count("\n")
+    return Reproducer(
+        record.run, f"{summary} The script has {lines} lines. {failed} {passed[1]}", script, passed[0]
+    )
+
+
+def _recognizer(original: Record, cause: Cause | None) -> Callable[[Run], bool]:
+    """The same crash, or a departure in the same quantity, and none in a quantity that had none."""
+    if not original.finished:
+        return lambda run: error_of(train(run)) == error_of(original)
+    wanted = cause.quantities if cause else {departures(original)[0]["quantity"]}
+    unmirrored = train(original.run.but(reference_hooks=[]))
+    families = [{"norm before clipping", "gradient", "gradient scale"}, {"optimizer state", "update"}]
+    allowed = departing(original) | departing(unmirrored) | wanted
+    allowed = allowed.union(*(family for family in families if family & allowed))
+
+    def stays(run: Run) -> bool:
+        found = departing(train(run))
+        return bool(found & wanted) and found <= allowed
+
+    return stays
+
+
+def error_of(record: Record) -> str:
+    """A crash's message, without the rank and the sizes, which change with the set-up."""
+    return re.sub(r"\d+", "N", re.sub(r"^Rank \d+: ", "", record.error or ""))[:120]
+
+
+def _fewest_steps(subject: Run | Record, cause: Cause | None = None) -> Record:
+    """Up to the first step in which the weights move wrongly, so that a script can see it."""
+    record = train(subject) if isinstance(subject, Run) else subject
+    run = record.run
+    least = (run.resume_at or 0) + 1
+    if record.finished:
+        wanted = [row for row in departures(record) if not cause or row["quantity"] in cause.quantities]
+        moved = [row["step"] for row in wanted if row["quantity"] in _MOVES_WEIGHTS]
+        # Before shrinking, a margin: with another model the fault may show a little later.
+        steps = min(run.steps, max(least, min(moved, default=run.steps) + 2 * (record is subject)))
+        return train(run.but(steps=steps, replay=steps))
+    shorter = (train(run.but(steps=steps, replay=steps)) for steps in range(least, min(run.steps, least + 3)))
+    return next((each for each in shorter if error_of(each) == error_of(record)), record)
+
+
+def _size(record: Record) -> str:
+    assert record.job
+    run, job = record.run, record.job
+    return (
+        f"{run.ranks} rank{'s' * (run.ranks > 1)}, accumulation {job.recipe.accumulation}, {run.steps} "
+        f"step{'s' * (run.steps > 1)}, {job.recipe.optimizer} in {job.recipe.precision} and the "
+        f"{job.workload.name} workload"
+    )
+
+
+def _run_script(run: Run, script: str) -> tuple[bool, str | None, Record]:
+    """Whether every rank exited 0, and the error that the script measured, if it got that far."""
+    (planned,) = plan([("repro.py", run.but(time_limit=min(run.time_limit, SCRIPT_SECONDS)))])
+    (record,) = run_all([replace(planned, job=replace(planned.job, script=script))])
+    if not record.finished:
+        raise NoScript(f"it could not be run ({record.error})")
+    measured = _MEASURED.search(record.raw[0]["output"])
+    return not any(rank["exit"] for rank in record.raw), measured and measured[1], record
+
+
+def _fails(record: Record, script: str) -> str:
+    passed, error, ran = _run_script(record.run, script)
+    if record.finished and passed:
+        raise NoScript(f"the difference, {error} of the update, is too small for a comparison of weights")
+    kind = (record.error or "").split(": ")[1:2]
+    as_expected = error if record.finished else any(kind and kind[0] in rank["errors"] for rank in ran.raw)
+    if not as_expected:
+        raise NoScript("when it was run, it did not fail in the same way")
+    outcome = f"with the update off by {error} of its size" if record.finished else f"with the same {kind[0]}"
+    return f"It fails on {_release(ran)} {outcome}."
+
+
+def _passes(record: Record, script: str, about: str, good: str | None) -> tuple[str | None, str]:
+    """A script that fails everywhere shows nothing, so it must pass on another release or config."""
+    tried = []
+    for release in [good] if good else _other_releases(record):
+        other = check(record.run.but(release=release), causes=False)
+        if other.verdict == "agrees":
+            passed, error, ran = _run_script(other.records[0].run, script)
+            if passed:
+                return ran.provenance["deepspeed"], f"It passes on {_release(ran)}, with {error}."
+        tried.append(release or "the installed release")
+    none = f"No release was found on which it passes (tried: {', '.join(tried) or 'none'})."
+    for name, change in [*changes(record.run), ("ZeRO stage 1", _with_stage_1)]:
+        with suppress(BadInput, NoScript):
+            if judge(nearby := train(change(record.run))).verdict == "agrees":
+                passed, error, _ = _run_script(nearby.run, write_script(nearby, about))
+                if passed:
+                    return None, f"{none} With {name} it does, with {error}."
+    raise NoScript("no release or nearby config was found on which it passes")
+
+
+def _with_stage_1(run: Run) -> Run:
+    return run.with_config({"zero_optimization": {"stage": 1}, "zero_allow_untested_optimizer": True})
+
+
+def _other_releases(record: Record) -> Iterator[str | None]:
+    """The installed release, then the last of each series, newest first."""
+    if record.run.release and not record.run.python:
+        yield None
+    with suppress(PlainError):  # With no package index, a nearby config has to do.
+        usable = [name for name in index.published() if Version(name) >= OLDEST_UNAIDED]
+        lasts = {name.rpartition(".")[0]: name for name in usable}.values()
+        own = (record.run.release, record.provenance.get("deepspeed"))
+        yield from [name for name in reversed(lasts) if name not in own][:MOST_SERIES]
+
+
+def _release(ran: Record) -> str:
+    return (
+        ran.provenance["deepspeed"]
+        + " (imported through dsrepro's patches for this torch)" * ran.raw[0]["patched"]
+    )
