@@ -93,9 +93,13 @@ DEFECTS = {
         _on("0.18.3", 1, hooks=[divide_by_accumulation_first]), {"scale": "too small by a factor of 4"}
     ),
     "7837, 0.17.6": Case(_on("0.17.6", 0, precision="bf16"), EARLY_STEP | {"stale gradient": "not cleared"}),
-    "7837, 0.18.5": Case(_on("0.18.5", 0, precision="bf16"), EARLY_STEP | {"stale gradient": "not cleared"}),
+    # The fix, upstream PR 7839, describes the loss scale as a second bug.
+    "7837, 0.18.5": Case(
+        _on("0.18.5", 0, precision="bf16"),
+        EARLY_STEP | {"stale gradient": "not cleared", "scale": "too small by the loss scale"},
+    ),
     "7773, 0.17.1": Case(_on("0.17.1", 0, pipeline_stages=2), {"scale": "too large by a factor of 4"}),
-    "7773, crash, 0.18.3": Case(_on("0.18.3", 0, pipeline_stages=2), {"crash": "Error"}),
+    "7773, crash, 0.18.3": Case(_on("0.18.3", 0, pipeline_stages=2), {"crash": "tensor.backward()"}),
     "8152, 0.19.2": Case(_on("0.19.2", 0, pipeline_stages=2), {"scale": "pipeline stage"}),
     "8068, default clipping, 0.19.3": Case(
         _on(

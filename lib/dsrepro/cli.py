@@ -69,6 +69,8 @@ def report(
     out: Annotated[Path, typer.Option(help="Where each notebook's folder goes.")] = Path("reports"),
 ) -> None:
     """Run notebooks and write their reports."""
+    # jsonschema would spend seconds building this optional parser for IRIs, which notebooks do not hold.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     from dsrepro.report.build import make_reports
     from dsrepro.report.parameters import split_assignments
 

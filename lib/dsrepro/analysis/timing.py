@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from dsrepro.finding import Finding, unfinished
 from dsrepro.record import PHASES, Arms
@@ -72,6 +71,8 @@ def judge_ratios(ratios: pd.Series) -> tuple[str, tuple[float, float, float]]:
     The interval is the median's, which assumes no distribution. It is widened to hold each launch's own
     median, because a process can be a little fast or slow for life.
     """
+    from scipy import stats  # It takes a second to import, which `check` should not pay.
+
     interval = stats.quantile_test(ratios.to_numpy()).confidence_interval(CONFIDENCE)
     by_launch = ratios.groupby(level="launch").median()
     low = min(float(np.nan_to_num(interval.low, nan=0)), float(by_launch.min()))

@@ -7,6 +7,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+from functools import lru_cache
 from importlib import metadata, util
 
 VERSIONED = ("torch", "deepspeed", "accelerate", "torchvision", "transformers", "numpy", "scikit-learn")
@@ -20,12 +21,19 @@ def version(package: str) -> "str | None":
         return None
 
 
+@lru_cache(maxsize=1)
+def _versions(import_path_state: tuple) -> dict:
+    return {package: version(package) for package in VERSIONED}
+
+
 def describe_own() -> dict:
+    # Installing a package changes its folder's time.
+    state = tuple((folder, os.stat(folder).st_mtime_ns) for folder in sys.path if os.path.isdir(folder))  # noqa: PTH112, PTH116
     spec = util.find_spec("deepspeed")
     return {
         "executable": sys.executable,
         "python": platform.python_version(),
-        "versions": {package: version(package) for package in VERSIONED},
+        "versions": _versions(state),
         "deepspeed": spec.submodule_search_locations[0]
         if spec and spec.origin and spec.submodule_search_locations
         else None,

@@ -1,6 +1,7 @@
 """A process that imports one DeepSpeed release, and forks an agent for each job."""
 
 import gc
+import json
 import multiprocessing
 import os
 import signal
@@ -38,7 +39,9 @@ def serve(connection: Connection, release: str | None) -> None:
                 if not alive or time.monotonic() > job.deadline:
                     _kill(job)
                     running.remove(job)
+                    late = _late_imports(job)
                     connection.send({"folder": job.folder, "timed_out": alive})
+                    preload(late)
     finally:
         for job in running:
             _kill(job)
@@ -50,6 +53,15 @@ def preload(statements: list[str]) -> None:
         with suppress(Exception):
             exec(statement, {})
     gc.freeze()
+
+
+def _late_imports(job: Running) -> list[str]:
+    """What DeepSpeed and torch imported only once the job ran, so that the next job need not."""
+    with suppress(OSError, ValueError):
+        names = json.loads(Path(job.folder, "imports.json").read_text())
+        known = [name for name in names if name.partition(".")[0] in {"deepspeed", "torch"} & sys.modules.keys()]
+        return [f"__import__({name!r})" for name in known]
+    return []
 
 
 def _start(request: dict[str, Any]) -> Running:

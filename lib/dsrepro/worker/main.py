@@ -29,6 +29,7 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
         if job.script:
             _write(folder / f"rank{rank}.json", script.run(job, folder, rank))
             return
+        preloaded = set(sys.modules)
         os.chdir(placement.cwd)
         sys.path += placement.import_path
         # A cached .pyc would hide an edit made within the same second.
@@ -44,6 +45,8 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
             "provenance": provenance.describe(device, job.uses_deepspeed),
             "patches": applied.patches(),
         }
+        if rank == 0 and job.device == "cpu":
+            _write(folder / "imports.json", [name for name in sys.modules if name not in preloaded])
         # Under another name, so that half a run is never taken for a whole one.
         earlier = folder / f"interrupted{rank}.json"
         if resumed:
@@ -124,7 +127,7 @@ def _failure(error: BaseException, rank: int) -> dict[str, Any]:
     return failure | {"ran_out": ran_out, "details": details, "patches": applied.patches()}
 
 
-def _write(path: Path, content: dict[str, Any]) -> None:
+def _write(path: Path, content: Any) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(content))
     partial.replace(path)
