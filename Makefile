@@ -4,7 +4,7 @@ PROFILE ?= quick
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: reports test test-kernels test-notebooks test-gpu lint lab doctor install
+.PHONY: reports test test-kernels test-notebooks test-gpu test-clusters test-wheel scorecard bench lint lab doctor install
 
 reports: $(READY)
 	$(BIN)/dsrepro report $(ONLY) --profile $(PROFILE) $(if $(DEVICE),--device $(DEVICE))
@@ -19,6 +19,20 @@ test-kernels: $(READY)
 # Runs the five issue notebooks at reduced size.
 test-notebooks: $(READY)
 	$(BIN)/pytest -m notebooks --numprocesses 2
+
+# Two nodes on loopback, started directly and by a private Slurm.
+test-clusters: $(READY)
+	$(BIN)/pytest -m clusters
+
+# Builds the wheel, and installs it and this repository's git URL into new environments.
+test-wheel: $(READY)
+	$(BIN)/pytest -m wheel
+
+scorecard: $(READY)
+	$(BIN)/python benchmarks/scorecard.py
+
+bench: $(READY)
+	$(BIN)/python benchmarks/bench.py $(ONLY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
@@ -36,7 +50,8 @@ doctor: $(READY)
 
 install: $(READY)
 
+# Under a lock, since two makes may start at once.
 $(READY): requirements.txt pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements.txt --editable .
+	flock Makefile sh -c 'test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)'
+	flock Makefile $(BIN)/pip install --quiet -r requirements.txt --editable .
 	touch $@

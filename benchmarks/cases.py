@@ -64,7 +64,13 @@ def _on(release: str | None, stage: int, changes: dict[str, Any] | None = None, 
 
 def _966(release: str | None, stage: int, changes: dict[str, Any] | None = None, **fields: Any) -> Run:
     theirs = {"gradient_accumulation_steps": 1, "fp16": {"enabled": True, "initial_scale_power": 8}}
-    return _on(release, stage, theirs | {"optimizer.params.lr": 0.02} | (changes or {}), workload=tied_stack, **fields)
+    return _on(
+        release,
+        stage,
+        theirs | {"optimizer.params.lr": 0.02} | (changes or {}),
+        workload=tied_stack,
+        **fields,
+    )
 
 
 _LAMB = {"optimizer": {"type": "Lamb", "params": {"lr": 0.02}}}
@@ -75,7 +81,8 @@ DEFECTS = {
     ),
     "966, ZeRO-1 reduce_scatter, 0.3.15": Case(_966("0.3.15", 1), EARLY_STEP | {"reduction": "not averaged"}),
     "966, ZeRO-3 norm, 0.3.15": Case(
-        _966("0.3.15", 3, {"gradient_clipping": 0.3}), EARLY_STEP | {"clipping": "root of the number of ranks"}
+        _966("0.3.15", 3, {"gradient_clipping": 0.3}),
+        EARLY_STEP | {"clipping": "root of the number of ranks"},
     ),
     "966, LAMB under ZeRO, 0.20.3": Case(_966("0.20.3", 2, _LAMB), {"sharded optimizer": "trust ratio"}),
     "Stage 0 in bf16, 0.20.3": Case(_on("0.20.3", 0, precision="bf16"), EARLY_STEP),
@@ -105,7 +112,11 @@ DEFECTS = {
         _on(
             "0.19.3",
             2,
-            {"gradient_clipping": None, "gradient_accumulation_steps": 1, "train_micro_batch_size_per_gpu": 1},
+            {
+                "gradient_clipping": None,
+                "gradient_accumulation_steps": 1,
+                "train_micro_batch_size_per_gpu": 1,
+            },
             reference_hooks=[omitted_clipping_means_off],
         ),
         {"clipping": "clipped at 1"},
@@ -198,7 +209,9 @@ def resume_without_the_scheduler(training: Any) -> None:
 
 
 def _planted(hook: Any, kind: str, words: str, stage: int = 2, changes: Any = None, **fields: Any) -> Any:
-    return hook.__name__.replace("_", " "), Case(_on(None, stage, changes, hooks=[hook], **fields), {kind: words})
+    return hook.__name__.replace("_", " "), Case(
+        _on(None, stage, changes, hooks=[hook], **fields), {kind: words}
+    )
 
 
 MISTAKES = dict(
@@ -213,17 +226,25 @@ MISTAKES = dict(
         _planted(wrong_beta, "optimizer setting", "beta2 is 0.99", precision="bf16"),
         _planted(wrong_eps, "optimizer setting", "eps is 1e-05", 1),
         _planted(unasked_decay, "weight decay", "weight_decay is 0.1"),
-        _planted(coupled_decay, "weight decay", "added to the gradient", 1, {"optimizer.params.weight_decay": 0.1}),
+        _planted(
+            coupled_decay, "weight decay", "added to the gradient", 1, {"optimizer.params.weight_decay": 0.1}
+        ),
         _planted(never_reduce, "reduction", "only rank 0 counts", 0),
         _planted(never_clear, "stale gradient", "not cleared", 0),
         _planted(clear_before_each_micro_batch, "accumulation", "only the last micro-batch", 0),
         _planted(step_the_scheduler_too, "learning rate", "stepped 2 times", 2, {"scheduler": WARM_UP}),
         _planted(
-            left_in_evaluation_mode, "evaluation mode", "evaluation mode", workload="traits", options={"trait": "dropout"}
+            left_in_evaluation_mode,
+            "evaluation mode",
+            "evaluation mode",
+            workload="traits",
+            options={"trait": "dropout"},
         ),
         _planted(other_clipping, "clipping", "clipped at 0.02", 2, {"gradient_clipping": 0.1}),
         _planted(halve_one_gradient, "scale", "for 2.weight", 1, precision="bf16"),
         _planted(resume_without_the_optimizer, "resumed optimizer", "moments and count", 0, resume_at=3),
-        _planted(resume_without_the_scheduler, "learning rate", "behind", 2, {"scheduler": WARM_UP}, resume_at=3),
+        _planted(
+            resume_without_the_scheduler, "learning rate", "behind", 2, {"scheduler": WARM_UP}, resume_at=3
+        ),
     ]
 )

@@ -50,8 +50,8 @@ def result_in(folder):
 
 
 def assert_report_is_whole(folder):
-    assert {path.name for path in folder.iterdir()} == FILES
     result = result_in(folder)
+    assert {path.name for path in folder.iterdir()} == FILES | {file["name"] for file in result["files"]}
     assert result["format"] == 1
     assert result["verdict"] in ("reproduced", "partly_reproduced", "not_reproduced", "cannot_test")
     assert all({"question", "verdict", "summary"} <= finding.keys() for finding in result["findings"])

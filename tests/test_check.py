@@ -43,7 +43,10 @@ def test_stage_0_in_fp16_divides_by_a_scale_that_it_never_applied():
     finding = check(stage(0, precision="fp16"))
     assert finding.verdict == "differs"
     assert "too small by the loss scale, 65536" in finding.cause
-    assert "both ways" not in finding.cause
+    assert {cause.kind: cause.shown_both_ways for cause in finding.causes} == {
+        "early step": True,
+        "scale": True,
+    }
 
 
 def warm_up(kind, **more):

@@ -1,37 +1,20 @@
 """Faults planted in real DeepSpeed runs must be caught, at the step where they start."""
 
-import dataclasses
 import sys
 
 import pytest
 
+from cases import (
+    doubled_gradients,
+    dropped_micro_batch,
+    identical_data,
+    slightly_scaled_from_step_3,
+    wrong_beta,
+    wrong_learning_rate,
+)
 from dsrepro import check
 from dsrepro.analysis.replay import departures
 from support import BASE
-
-
-def wrong_learning_rate(training):
-    training.engine.optimizer.param_groups[0]["lr"] *= 1.05
-
-
-def dropped_micro_batch(training):
-    training.before_backward = lambda loss, batch: loss * ((batch.rank, batch.micro) != (1, 2))
-
-
-def doubled_gradients(training):
-    training.before_backward = lambda loss, batch: loss * 2
-
-
-def identical_data(training):
-    training.sampler = dataclasses.replace(training.sampler, ranks=1)
-
-
-def slightly_scaled_from_step_3(training):
-    training.before_backward = lambda loss, batch: loss * (1.05 if batch.step >= 3 else 1)
-
-
-def wrong_beta(training):
-    training.engine.optimizer.param_groups[0]["betas"] = (0.9, 0.99)
 
 
 def first_quantities(finding):
@@ -51,7 +34,7 @@ def first_quantities(finding):
     ],
 )
 def test_fault_is_caught(fault, step, quantities, precision):
-    finding = check(BASE.but(hooks=[fault], precision=precision))
+    finding = check(BASE.but(hooks=[fault], precision=precision), causes=False)
     assert (finding.verdict, finding.first_step) == ("differs", step), finding.summary
     assert quantities <= first_quantities(finding)
     assert finding.cause is None
@@ -60,7 +43,7 @@ def test_fault_is_caught(fault, step, quantities, precision):
 @pytest.mark.parametrize("number", [0, 2])
 def test_clipping_does_not_hide_a_wrong_scale(number):
     changes = {"gradient_clipping": 0.01, "zero_optimization.stage": number}
-    finding = check(BASE.with_config(changes, hooks=[doubled_gradients]))
+    finding = check(BASE.with_config(changes, hooks=[doubled_gradients]), causes=False)
     assert finding.verdict == "differs"
     assert first_quantities(finding) == {"norm before clipping"}
 

@@ -27,6 +27,7 @@ _HOMES = {
     "releases_between": "searching",
     "reported": "report.catalog",
     "shrink": "reproducing",
+    "stored": "launch.store",
     "sweep": "searching",
     "time_steps": "experiments",
     "train": "experiments",

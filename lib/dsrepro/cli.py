@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dsrepro.errors import BadInput, PlainError
+from dsrepro.cli_cache import cache_commands
+from dsrepro.errors import BadInput, PlainError, writing_to
 
 if TYPE_CHECKING:
     from dsrepro.finding import Finding
@@ -23,6 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(cache_commands, name="cache")
 CHECK_EXIT_CODES = {"agrees": 0, "differs": 1, "crashed": 1, "inconclusive": 3, "cannot_test": 3}
 
 
@@ -56,6 +58,23 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Repo = Annotated[Path | None, typer.Option(help="A DeepSpeed clone. The ends are then its commits or tags.")]
 JudgeOption = Annotated[JudgeName, typer.Option(help="check's verdict, operator calls, or time per step.")]
 Operators = Annotated[list[str] | None, typer.Option("--operator", help="Count only these, such as zero_.")]
+
+
+@app.callback()
+def where(
+    hosts: Annotated[
+        str | None, typer.Option(help="Spread each run over these machines: node1,node2.")
+    ] = None,
+    slurm: Annotated[
+        str | None, typer.Option(help='Send each run to Slurm with srun\'s options: "-N 2".')
+    ] = None,
+) -> None:
+    if hosts is not None or slurm is not None:
+        from dsrepro.launch import cluster
+
+        os.environ.update({cluster.HOSTS: hosts or "", cluster.SLURM: slurm or ""})
+        if not cluster.chosen():
+            raise BadInput('--hosts takes names, and --slurm takes options such as "--nodes=1".')
 
 
 @app.command()
@@ -286,7 +305,8 @@ def _say(text: str, err: bool = False) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        app(prog_name="dsrepro")
+        with writing_to("the output or the cache"):
+            app(prog_name="dsrepro")
     except PlainError as error:
         _say(f"Error: {error}", err=True)
         sys.exit(2 if isinstance(error, BadInput) else 1)

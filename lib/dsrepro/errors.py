@@ -1,7 +1,11 @@
 """The errors that users are meant to read."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 class PlainError(Exception):
@@ -17,6 +21,25 @@ class BadInput(PlainError):
 
 class DownloadFailed(PlainError):
     """Data or weights could not be fetched, or did not match their checksum."""
+
+
+class DiskFull(PlainError):
+    @classmethod
+    def under(cls, folder: object) -> "DiskFull":
+        return cls(
+            f"The disk that holds {folder} is full. Finished runs and earlier reports are kept. Free some "
+            "space, for instance with `dsrepro cache prune --older-than 30`, and run this again."
+        )
+
+
+@contextmanager
+def writing_to(folder: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_SPACE:
+            raise DiskFull.under(folder) from None
+        raise
 
 
 def unknown(kind: str, given: object, choices: Iterable[str]) -> BadInput:

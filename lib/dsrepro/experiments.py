@@ -7,6 +7,7 @@ from typing import overload
 from dsrepro.analysis.noise import Noise
 from dsrepro.analysis.timing import COOL_DOWN, WARM_UP, Timing
 from dsrepro.errors import BadInput
+from dsrepro.launch import cluster
 from dsrepro.launch.planning import plan
 from dsrepro.launch.runner import run_all
 from dsrepro.launch.timed import run_in_turns
@@ -53,9 +54,12 @@ def time_steps(
 ) -> Timing:
     """Times `pairs` steps of each arm, in turns. The default is 100 on one rank and 300 on more.
 
-    Arms that do not fit in memory `together` take turns by launch, which needs more launches.
+    Arms that do not fit in memory `together` take turns by launch, which needs more launches. So do all
+    arms on a cluster.
     """
     _check_arms(arms)
+    if together and cluster.chosen():
+        together, launches = False, max(launches or 0, FEWEST_LAUNCHES_APART)
     if launches is None:
         launches = 3 if together else FEWEST_LAUNCHES_APART
     if not together and launches < FEWEST_LAUNCHES_APART:

@@ -2,17 +2,15 @@
 
 import json
 import random
-import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from PIL import Image, ImageDraw
 
 from dsrepro import digests
-from dsrepro.cache import cache_folder
+from dsrepro.cache import cache_folder, made_once
 from dsrepro.downloads import fetch
 from dsrepro.errors import BadInput
 
@@ -46,13 +44,7 @@ def generated_forms() -> Path:
 
 
 def _made_once(name: str, make: Callable[[Path], None]) -> Path:
-    target = cache_folder("forms") / name
-    with FileLock(f"{target}.lock"):
-        if not target.exists():
-            with tempfile.TemporaryDirectory(dir=target.parent) as work:
-                make(Path(work, "whole"))
-                Path(work, "whole").replace(target)
-    return target
+    return made_once(cache_folder("forms") / name, make)
 
 
 def _unzip(archive: Path, target: Path) -> None:

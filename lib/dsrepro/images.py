@@ -10,11 +10,10 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image, ImageOps
 
 from dsrepro import digests
-from dsrepro.cache import cache_folder
+from dsrepro.cache import cache_folder, made_once
 from dsrepro.downloads import fetch
 from dsrepro.errors import BadInput
 
@@ -40,11 +39,7 @@ def pack(source: Path | str, size: int) -> Path:
             digests.of_file(source) if source.is_file() else [digests.of_file(source / p) for p in labels]
         )
         key = digests.of_value([contents, list(labels.values()), size, digests.of_file(Path(__file__))])
-        target = cache_folder("images") / key[:24]
-        with FileLock(f"{target}.lock"):
-            if not target.exists():
-                _write(target, readers, labels, size)
-    return target
+        return made_once(cache_folder("images") / key[:24], lambda to: _write(to, readers, labels, size))
 
 
 @contextmanager
@@ -103,21 +98,14 @@ def _write(target: Path, readers: Readers, labels: dict[PurePosixPath, int], siz
             f"The packed images need {needed / 1e9:.1f} GB, and the cache has {free / 1e9:.1f} GB free."
         )
     print(f"  packing {len(labels)} images", file=sys.stderr)
-    unfinished = Path(f"{target}.partial")
-    unfinished.mkdir(exist_ok=True)
-    try:
-        pixels = np.lib.format.open_memmap(
-            unfinished / "pixels.npy", "w+", np.uint8, (len(labels), 3, size, size)
-        )
-        position = {path: index for index, path in enumerate(labels)}
-        # In the archive's own order, since going back in a compressed one starts from its beginning.
-        for path in (path for path in readers if path in position):
-            pixels[position[path]] = _decode(path, readers[path](), size)
-        pixels.flush()
-        np.save(unfinished / "labels.npy", np.array(list(labels.values())))
-        unfinished.rename(target)
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
+    target.mkdir()
+    pixels = np.lib.format.open_memmap(target / "pixels.npy", "w+", np.uint8, (len(labels), 3, size, size))
+    position = {path: index for index, path in enumerate(labels)}
+    # In the archive's own order, since going back in a compressed one starts from its beginning.
+    for path in (path for path in readers if path in position):
+        pixels[position[path]] = _decode(path, readers[path](), size)
+    pixels.flush()
+    np.save(target / "labels.npy", np.array(list(labels.values())))
 
 
 def _decode(path: PurePosixPath, data: bytes, size: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -97,16 +98,28 @@ class Placement:
     node_count: int = 1
 
 
+def write_json(path: Path, content: Any) -> None:
+    """The file appears whole, or not at all."""
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_text(json.dumps(content))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write_order(folder: Path, job: Job, placement: Placement) -> None:
-    (folder / "order.json").write_text(json.dumps([asdict(job), asdict(placement)]))
+    write_json(folder / "order.json", [asdict(job), asdict(placement)])
 
 
 def read_order(folder: Path) -> tuple[Job, Placement]:
     job, placement = json.loads((folder / "order.json").read_text())
-    job["recipe"] = Recipe(**job["recipe"])
-    job["workload"] = Code(**job["workload"])
-    for key in ("hooks", "reference_hooks"):
-        job[key] = [Code(**code) for code in job[key]]
     if placement["turns"]:
         placement["turns"] = TurnTaking(**placement["turns"])
-    return Job(**job), Placement(**placement)
+    return job_from(job), Placement(**placement)
+
+
+def job_from(values: dict[str, Any]) -> Job:
+    parts: dict[str, Any] = {"recipe": Recipe(**values["recipe"]), "workload": Code(**values["workload"])}
+    parts |= {key: [Code(**code) for code in values[key]] for key in ("hooks", "reference_hooks")}
+    return Job(**values | parts)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
-import psutil
 
 from dsrepro.cache import cache_folder
 from dsrepro.errors import BadInput
@@ -37,7 +36,7 @@ def compare_needs(gpus: int, gpu_gb: float, memory_gb: float, disk_gb: float) ->
     large_enough = sum(gpu.memory >= gpu_gb * 1e9 for gpu in devices.gpus()) if gpus else 0
     rows = [
         (f"GPUs with {gpu_gb:g} GB" if gpu_gb else "GPUs", gpus, large_enough),
-        ("GB of memory", memory_gb, psutil.virtual_memory().total // 10**9),
+        ("GB of memory", memory_gb, devices.memory() // 10**9),
         ("GB of free disk", disk_gb, shutil.disk_usage(cache_folder("runs")).free // 10**9),
     ]
     return pd.DataFrame([row for row in rows if row[1]], columns=["what", "needed", "here"])
@@ -56,7 +55,7 @@ def _devices() -> Iterator[Row]:
         yield "import torch", "missing", (answer.stderr.strip().splitlines() or ["failed"])[-1]
         return
     torch = json.loads(answer.stdout.splitlines()[-1])
-    memory = psutil.virtual_memory().total / 2**30
+    memory = devices.memory() / 2**30
     cpu = f"{devices.cores()} cores, {memory:.0f} GiB. Any number of ranks can share them through gloo."
     yield ("CPU", "ok", cpu) if torch["gloo"] else ("CPU", "missing", "This torch was built without gloo.")
     gpus = devices.gpus()

@@ -18,6 +18,7 @@ from dsrepro.launch.planning import plan
 from dsrepro.launch.releases import index
 from dsrepro.launch.runner import run_all
 from dsrepro.record import Record
+from dsrepro.release_name import short_name
 from dsrepro.report.script import NoScript, write_script
 from dsrepro.run import Run
 
@@ -75,13 +76,10 @@ def shrink(finding: Finding, cause: Cause | None = None, good: str | None = None
     try:
         about = f"{same.what[0].upper()}{same.what[1:]}." if same else shrunk.summary
         script = write_script(record, about)
-        failed, passed = _fails(record, script), _passes(record, script, about, good)
+        outcomes, passes_on = _try_both_ways(record, script, about, good)
     except NoScript as reason:
         return Reproducer(record.run, f"{summary} No script is offered, as {reason}.")
-    lines = script.count("\n")
-    return Reproducer(
-        record.run, f"{summary} The script has {lines} lines. {failed} {passed[1]}", script, passed[0]
-    )
+    return Reproducer(record.run, f"{summary} {outcomes}", script, passes_on)
 
 
 def _recognizer(original: Record, cause: Cause | None) -> Callable[[Run], bool]:
@@ -131,46 +129,68 @@ def _size(record: Record) -> str:
     )
 
 
-def _run_script(run: Run, script: str) -> tuple[bool, str | None, Record]:
-    """Whether every rank exited 0, and the error that the script measured, if it got that far."""
-    (planned,) = plan([("repro.py", run.but(time_limit=min(run.time_limit, SCRIPT_SECONDS)))])
-    (record,) = run_all([replace(planned, job=replace(planned.job, script=script))])
-    if not record.finished:
-        raise NoScript(f"it could not be run ({record.error})")
-    measured = _MEASURED.search(record.raw[0]["output"])
-    return not any(rank["exit"] for rank in record.raw), measured and measured[1], record
+def _try_both_ways(record: Record, script: str, about: str, good: str | None) -> tuple[str, str | None]:
+    """What the script did, and the release that it passed on. One that fails everywhere shows nothing."""
+    tried: list[str] = []
+    for change, other, its_script in _agreeing(record, script, about, good, tried):
+        failing, passing = _run_scripts([(record.run, script), (other, its_script)])
+        failed = _how_it_failed(record, failing)
+        if passing.finished and not any(rank["exit"] for rank in passing.raw):
+            if not change:
+                return f"{failed} It passes on {_release(passing)} ({_error(passing)}).", _version(passing)
+            none = (
+                f"It passed on no other release that was tried ({', '.join(tried) or 'none was available'})"
+            )
+            return f"{failed} {none}, but does with {change} ({_error(passing)}).", None
+    raise NoScript("no release or nearby config was found on which it passes")
 
 
-def _fails(record: Record, script: str) -> str:
-    passed, error, ran = _run_script(record.run, script)
-    if record.finished and passed:
-        raise NoScript(f"the difference, {error} of the update, is too small for a comparison of weights")
-    kind = (record.error or "").split(": ")[1:2]
-    as_expected = error if record.finished else any(kind and kind[0] in rank["errors"] for rank in ran.raw)
-    if not as_expected:
-        raise NoScript("when it was run, it did not fail in the same way")
-    outcome = f"with the update off by {error} of its size" if record.finished else f"with the same {kind[0]}"
-    return f"It fails on {_release(ran)} {outcome}."
-
-
-def _passes(record: Record, script: str, about: str, good: str | None) -> tuple[str | None, str]:
-    """A script that fails everywhere shows nothing, so it must pass on another release or config."""
-    tried = []
+def _agreeing(
+    record: Record, script: str, about: str, good: str | None, tried: list[str]
+) -> Iterator[tuple[str | None, Run, str]]:
+    """Runs that agree with the reference, with their scripts: on other releases, then with one change."""
     for release in [good] if good else _other_releases(record):
-        other = check(record.run.but(release=release), causes=False)
-        if other.verdict == "agrees":
-            passed, error, ran = _run_script(other.records[0].run, script)
-            if passed:
-                return ran.provenance["deepspeed"], f"It passes on {_release(ran)}, with {error}."
-        tried.append(release or "the installed release")
-    none = f"No release was found on which it passes (tried: {', '.join(tried) or 'none'})."
+        tried.append(short_name(release))
+        if judge(other := train(record.run.but(release=release))).verdict == "agrees":
+            yield None, other.run, script
     for name, change in [*changes(record.run), ("ZeRO stage 1", _with_stage_1)]:
         with suppress(BadInput, NoScript):
             if judge(nearby := train(change(record.run))).verdict == "agrees":
-                passed, error, _ = _run_script(nearby.run, write_script(nearby, about))
-                if passed:
-                    return None, f"{none} With {name} it does, with {error}."
-    raise NoScript("no release or nearby config was found on which it passes")
+                yield name, nearby.run, write_script(nearby, about)
+
+
+def _run_scripts(scripts: list[tuple[Run, str]]) -> list[Record]:
+    plans = plan(
+        [("repro.py", run.but(time_limit=min(run.time_limit, SCRIPT_SECONDS))) for run, _ in scripts]
+    )
+    return run_all(
+        [
+            replace(each, job=replace(each.job, script=text))
+            for each, (_, text) in zip(plans, scripts, strict=True)
+        ]
+    )
+
+
+def _how_it_failed(record: Record, ran: Record) -> str:
+    if not ran.finished:
+        raise NoScript(f"it could not be run ({ran.error})")
+    if not any(rank["exit"] for rank in ran.raw):
+        raise NoScript(f"it passed when it was run ({_error(ran)}): comparing weights does not show this")
+    if record.finished and _error(ran):
+        return f"The script fails on {_release(ran)} ({_error(ran)})."
+    kind = re.match(r"Rank \d+: (\w+):", record.error or "")
+    if kind and any(f"{kind[1]}:" in rank["errors"] for rank in ran.raw):
+        return f"The script fails on {_release(ran)} with the same {kind[1]}."
+    raise NoScript("it did not fail in the same way when it was run")
+
+
+def _error(ran: Record) -> str | None:
+    measured = _MEASURED.search(ran.raw[0]["output"])
+    return measured and f"the update is off by {measured[1]} of its size"
+
+
+def _version(ran: Record) -> str:
+    return ran.provenance["deepspeed"]
 
 
 def _with_stage_1(run: Run) -> Run:
@@ -189,7 +209,4 @@ def _other_releases(record: Record) -> Iterator[str | None]:
 
 
 def _release(ran: Record) -> str:
-    return (
-        ran.provenance["deepspeed"]
-        + " (imported through dsrepro's patches for this torch)" * ran.raw[0]["patched"]
-    )
+    return _version(ran) + ", imported through dsrepro's patches for this torch" * ran.raw[0]["patched"]

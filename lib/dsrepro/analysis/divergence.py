@@ -38,7 +38,7 @@ class Divergence:
     """None if no two ranks hold the same thing."""
     ranks: str
     units: pd.DataFrame = field(repr=False)
-    """Tensors by steps: the largest error of each in units of rounding. Other quantities have a row too."""
+    """Tensors by steps: each one's largest error, in units of rounding. Other quantities get rows too."""
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("step", "quantity", "tensor", "ranks_agree")}

@@ -1,6 +1,5 @@
 """Starts one job's ranks with torch's elastic agent, which is torchrun's engine."""
 
-import json
 import os
 import signal
 import socket
@@ -17,7 +16,7 @@ from torch.distributed.elastic import multiprocessing, rendezvous
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
-from dsrepro.job import Job, read_order
+from dsrepro.job import Job, read_order, write_json
 from dsrepro.worker.lifetime import end_with_parent
 from dsrepro.worker.main import run_rank
 
@@ -43,6 +42,10 @@ class Meeting:
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return cls(store, address, port, 0, nodes)
+
+    @classmethod
+    def joined(cls, address: str, port: int, node: int, nodes: int) -> "Meeting":
+        return cls(TCPStore(address, port, is_master=False), address, port, node, nodes)
 
 
 class Prearranged(rendezvous.RendezvousHandler):
@@ -92,8 +95,10 @@ def run_agent(folder: Path) -> None:
 
 def run_ranks(folder: Path, job: Job, meet: Callable[[bool], Meeting]) -> None:
     """A run that is interrupted is resumed in new processes, as a real one is."""
+    meetings = []  # Kept open, as another node may still be leaving the first.
     for resumed in (False, True) if job.resume_at and not job.script else (False,):
-        if not _launch(folder, job, meet(resumed), resumed):
+        meetings.append(meet(resumed))
+        if not _launch(folder, job, meetings[-1], resumed):
             sys.exit(1)
 
 
@@ -121,7 +126,7 @@ def _launch(folder: Path, job: Job, meeting: Meeting, resumed: bool) -> bool:
     for rank, process in enumerate(agent._pcontext._pc.processes, sum(shares[: meeting.node])):
         stopped_by_agent = process.exitcode == -signal.SIGTERM and rank not in result.failures
         if (process.exitcode or 0) < 0 and not stopped_by_agent:
-            (folder / "killed").write_text(json.dumps([rank, signal.Signals(-process.exitcode).name]))
+            write_json(folder / "killed", [rank, signal.Signals(-process.exitcode).name])
     return not result.is_failed()
 
 

@@ -5,10 +5,15 @@ import os
 import platform
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import psutil
+
+from dsrepro.cache import cache_folder
+from dsrepro.launch import cluster
 from dsrepro.record import ON_CPU
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
@@ -36,6 +41,9 @@ class Choice:
 
 
 def gpus() -> list[Gpu]:
+    if nodes := _nodes():
+        # Ranks are spread evenly, so each node counts for as many as the one with fewest has.
+        return [Gpu(*card) for card in min((node["gpus"] for node in nodes), key=len)] * len(nodes)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return name_gpus(_cards(visible), visible)
 
@@ -67,14 +75,39 @@ def choose(wanted: str, needed: int, available: int) -> Choice:
     return Choice("cpu", f"{ON_CPU}, because {reason}.")
 
 
+def memory() -> int:
+    """Bytes, on each node."""
+    return min((node["memory"] for node in _nodes()), default=psutil.virtual_memory().total)
+
+
 def cores() -> int:
+    """On each node."""
+    if nodes := _nodes():
+        return min(node["cores"] for node in nodes)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@cache
 def processor() -> tuple[str, str]:
     """The processor's name and its instruction sets, which decide the kernels that torch picks."""
+    names, sets = zip(
+        *sorted({tuple(node["processor"]) for node in _nodes()} or {_own_processor()}), strict=True
+    )
+    return " and ".join(names), " | ".join(sets)
+
+
+@cache
+def _own_processor() -> tuple[str, str]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     return facts.get("model name", platform.machine()), facts.get("flags", facts.get("Features", ""))
+
+
+def _nodes() -> list[dict[str, Any]]:
+    chosen = cluster.chosen()
+    return cluster.ask(chosen, "dsrepro.launch.devices", cache_folder("scratch")) if chosen else []
+
+
+if __name__ == "__main__":
+    own = {"gpus": list(map(astuple, gpus())), "memory": memory(), "cores": cores(), "processor": processor()}
+    print(json.dumps(own))

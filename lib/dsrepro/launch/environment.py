@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,14 @@ from typing import Any
 from dsrepro import digests
 from dsrepro.cache import cache_folder
 from dsrepro.errors import BadInput
-from dsrepro.launch import devices, interpreter
+from dsrepro.launch import cluster, devices, interpreter
 
 PACKAGE = Path(__file__).parents[1]
 # Variables that can change which kernels run, or how they round.
 _NUMERIC = ("ATEN_", "CUBLAS", "CUDNN_", "DNNL_", "DS_", "MKL_", "NCCL_", "NVIDIA_TF32", "ONEDNN_", "TORCH_")
 # A shell left over from another launcher must not reconfigure the ranks.
 _FOREIGN = ("ACCELERATE_", "TORCHELASTIC_", "LOCAL_SIZE", "DS_ACCELERATOR")
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _SOURCES = (".py", ".cpp", ".cu", ".h")
 
 
@@ -28,6 +30,8 @@ class Environment:
     identity: dict[str, Any]
     """All of it that can change a result."""
     variables: dict[str, str]
+    """The caller's own, with `set_here` over them."""
+    set_here: dict[str, str]
 
     @property
     def deepspeed(self) -> Path | None:
@@ -44,6 +48,7 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
     if not (release or facts["deepspeed"] or python):
         raise BadInput("DeepSpeed is not installed in this Python. Run `pip install deepspeed`.")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(_FOREIGN)}
+    numeric = {key: value for key, value in inherited.items() if key.startswith(_NUMERIC)}
     builds_on = {
         "python": facts["python"],
         "interpreter": python,
@@ -57,23 +62,38 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
         # By content, since a maintainer edits an installed DeepSpeed without changing its version.
         "deepspeed": package and digests.of_path(Path(package), _SOURCES),
         "worker": [digests.of_path(PACKAGE / part, _SOURCES) for part in ("worker", "job.py", "workload.py")],
-        "variables": {key: value for key, value in inherited.items() if key.startswith(_NUMERIC)},
+        "variables": numeric,
+        "nodes": (nodes := cluster.chosen()) and nodes.nodes,
     }
     name = release.name if release else "installed"
     kernels = cache_folder("kernels") / f"{name}-{device}-{digests.of_value(builds_on)[:12]}"
-    return Environment(
-        device, facts, release, identity, _variables(inherited, device, facts["executable"], kernels)
-    )
+    set_here = _variables(inherited, numeric, device, facts["executable"], kernels)
+    if not nodes:
+        set_here = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": _LOOPBACK} | set_here
+    elif "GLOO_SOCKET_IFNAME" in inherited:
+        set_here["GLOO_SOCKET_IFNAME"] = inherited["GLOO_SOCKET_IFNAME"]
+    return Environment(device, facts, release, identity, inherited | set_here, set_here)
 
 
-def _variables(inherited: dict[str, str], device: str, python: str, kernels: Path) -> dict[str, str]:
+def _package_alone() -> Path:
+    """A folder in which another Python sees dsrepro, and none of the packages installed beside it."""
+    folder = cache_folder("scratch") / f"package-{digests.of_value(str(PACKAGE))[:12]}"
+    folder.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        (folder / "dsrepro").symlink_to(PACKAGE)
+    return folder
+
+
+def _variables(
+    inherited: dict[str, str], numeric: dict[str, str], device: str, python: str, kernels: Path
+) -> dict[str, str]:
     programs = [str(Path(python).parent), str(Path(sys.executable).parent), inherited.get("PATH", os.defpath)]
-    defaults = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_SOCKET_IFNAME": "lo"}
+    imports = [python != sys.executable and str(_package_alone()), inherited.get("PYTHONPATH")]
     fixed = {
         "TORCH_EXTENSIONS_DIR": str(kernels),
         # ninja is beside the interpreter, whose environment need not be activated.
         "PATH": os.pathsep.join(programs),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": os.pathsep.join(filter(None, imports)),
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONHASHSEED": "0",
@@ -85,4 +105,4 @@ def _variables(inherited: dict[str, str], device: str, python: str, kernels: Pat
     }
     # CUDA is left for DeepSpeed to detect: naming it sends 0.12.4 and 0.12.5 into endless recursion.
     on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    return defaults | inherited | fixed | (on_cpu if device == "cpu" else {})
+    return {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} | numeric | fixed | (on_cpu if device == "cpu" else {})

@@ -1,6 +1,7 @@
 """Turns the runs of one comparison into jobs on one device."""
 
 import ast
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from dsrepro.config.defaults import read_defaults
 from dsrepro.config.recipe import read_recipe, with_torch_adam
 from dsrepro.errors import BadInput, unknown
 from dsrepro.job import DEEPSPEED_ENGINES, Code, Job, Placement
-from dsrepro.launch import devices, environment
+from dsrepro.launch import cluster, devices, environment
 from dsrepro.launch.environment import Environment
 from dsrepro.launch.releases.install import install_all
 from dsrepro.record import Record
@@ -41,7 +42,15 @@ class Plan:
         if not self.environment.is_own_python:
             folders = [Path.cwd()]
         import_path = list(map(str, folders))
-        return replace(Placement(str(Path.cwd()), import_path, self.run.time_limit), **more)
+        placement = Placement(str(Path.cwd()), import_path, self.run.time_limit, **more)
+        if not (nodes := cluster.chosen()):
+            return placement
+        where, count = self.environment, min(nodes.nodes, self.job.processes)
+        imports = os.pathsep.join(filter(None, [str(where.release or ""), where.set_here["PYTHONPATH"]]))
+        variables = [f"{name}={value}" for name, value in (where.set_here | {"PYTHONPATH": imports}).items()]
+        program = ["env", *variables, where.interpreter["executable"], "-m", "dsrepro.launch.node"]
+        commands = nodes.commands(program, count, alone=placement.turns is not None)
+        return replace(placement, nodes=commands, node_count=count)
 
     def record(self, status: str, **more: Any) -> Record:
         if more.get("raw"):

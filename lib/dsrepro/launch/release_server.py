@@ -14,6 +14,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from dsrepro.job import read_order
+from dsrepro.launch import node, supervision
 from dsrepro.worker.lifetime import end_with_parent
 
 
@@ -37,14 +39,16 @@ def serve(connection: Connection, release: str | None) -> None:
             for job in list(running):
                 alive = job.agent.is_alive()
                 if not alive or time.monotonic() > job.deadline:
-                    _kill(job)
+                    if alive:
+                        supervision.ask_for_stacks(job.agent)
+                    supervision.kill(job.agent)
                     running.remove(job)
                     late = _late_imports(job)
                     connection.send({"folder": job.folder, "timed_out": alive})
                     preload(late)
     finally:
         for job in running:
-            _kill(job)
+            supervision.kill(job.agent)
 
 
 def preload(statements: list[str]) -> None:
@@ -59,7 +63,9 @@ def _late_imports(job: Running) -> list[str]:
     """What DeepSpeed and torch imported only once the job ran, so that the next job need not."""
     with suppress(OSError, ValueError):
         names = json.loads(Path(job.folder, "imports.json").read_text())
-        known = [name for name in names if name.partition(".")[0] in {"deepspeed", "torch"} & sys.modules.keys()]
+        known = [
+            name for name in names if name.partition(".")[0] in {"deepspeed", "torch"} & sys.modules.keys()
+        ]
         return [f"__import__({name!r})" for name in known]
     return []
 
@@ -67,26 +73,16 @@ def _late_imports(job: Running) -> list[str]:
 def _start(request: dict[str, Any]) -> Running:
     os.environ.update(request["variables"])
     preload([*request["shared_preload"], *request["preload"]])
-    agent = multiprocessing.get_context("fork").Process(target=_supervise, args=(Path(request["folder"]),))
+    agent = multiprocessing.get_context("fork").Process(target=_run_job, args=(Path(request["folder"]),))
     agent.start()
     return Running(request["folder"], agent, time.monotonic() + request["time_limit"])
 
 
-def _supervise(folder: Path) -> None:
-    os.setsid()
-    end_with_parent(signal.SIGKILL)
-    with (folder / "log").open("w") as log, Path(os.devnull).open() as nothing:
-        os.dup2(nothing.fileno(), 0)
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    from dsrepro.launch.agent import run_agent
+def _run_job(folder: Path) -> None:
+    supervision.detach(folder / "log")
+    if commands := read_order(folder)[1].nodes:
+        node.start_nodes(folder, commands)
+    else:
+        from dsrepro.launch.agent import run_agent
 
-    run_agent(folder)
-
-
-def _kill(job: Running) -> None:
-    assert job.agent.pid
-    job.agent.kill()
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(job.agent.pid, signal.SIGKILL)
-    job.agent.join()
+        run_agent(folder)

@@ -5,7 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsrepro.launch import devices, outcome, server_link, store
+from dsrepro.cache import cache_root
+from dsrepro.errors import writing_to
+from dsrepro.launch import cluster, devices, outcome, server_link, store
+from dsrepro.launch.machine_lock import machine
 from dsrepro.launch.planning import Plan
 from dsrepro.launch.progress import Progress
 from dsrepro.record import Record
@@ -41,16 +44,19 @@ def run_all(plans: list[Plan]) -> list[Record]:
 
 def _run(plans: dict[str, Plan]) -> dict[str, Record]:
     on_cuda = next(iter(plans.values())).job.device == "cuda"
-    cpu_slots = [""] * min(devices.cores(), MOST_CPU_RANKS_AT_ONCE)
-    free = [gpu.id for gpu in devices.gpus()] if on_cuda else cpu_slots
-    capacity = len(free)
+    if nodes := cluster.chosen():
+        free, widest, on_cuda = [""] * nodes.jobs_at_once, 1, False
+    else:
+        cpu_slots = [""] * min(devices.cores(), MOST_CPU_RANKS_AT_ONCE)
+        free = [gpu.id for gpu in devices.gpus()] if on_cuda else cpu_slots
+        widest = len(free)
     waiting = sorted(plans, key=lambda key: plans[key].job.processes)
     running: dict[Path, _Started] = {}
     records: dict[str, Record] = {}
     try:
-        with Progress(len(plans)) as progress:
+        with writing_to(cache_root()), machine(alone=False), Progress(len(plans)) as progress:
             while waiting or running:
-                while waiting and (needed := min(plans[waiting[0]].job.processes, capacity)) <= len(free):
+                while waiting and (needed := min(plans[waiting[0]].job.processes, widest)) <= len(free):
                     key, slots, free = waiting.pop(0), free[:needed], free[needed:]
                     plan = plans[key]
                     placement = plan.placement(gpus=slots if on_cuda else [])

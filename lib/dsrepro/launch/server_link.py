@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import math
 import os
 import select
 import shutil
@@ -15,7 +16,7 @@ from dsrepro import digests
 from dsrepro.cache import cache_folder, cache_root
 from dsrepro.job import Job, Placement, write_order
 from dsrepro.launch import preloads
-from dsrepro.launch.environment import PACKAGE, Environment
+from dsrepro.launch.environment import Environment
 
 
 class ServerLink:
@@ -23,18 +24,12 @@ class ServerLink:
         self.scratch = Path(tempfile.mkdtemp(dir=cache_folder("scratch")))
         self._unread = b""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        variables = environment.variables
-        if not environment.is_own_python:
-            # That Python must see dsrepro, and none of the packages that are installed beside it.
-            (self.scratch / "dsrepro").symlink_to(PACKAGE)
-            paths = filter(None, [str(self.scratch), variables.get("PYTHONPATH")])
-            variables = variables | {"PYTHONPATH": os.pathsep.join(paths)}
         self._process = subprocess.Popen(
             [environment.interpreter["executable"], "-m", "dsrepro.launch.fork_server", str(self.scratch)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=variables,
+            env=environment.variables,
             cwd=self.scratch,
             start_new_session=True,
         )
@@ -50,9 +45,10 @@ class ServerLink:
             "folder": str(folder),
             "release": environment.release and str(environment.release),
             "branch": digests.of_value([str(environment.release), environment.identity["deepspeed"]]),
-            "shared_preload": preloads.shared(job),
-            "preload": preloads.of_release(job),
-            "time_limit": placement.time_limit,
+            # Nodes import for themselves, and keep the time limit themselves.
+            "shared_preload": [] if placement.nodes else preloads.shared(job),
+            "preload": [] if placement.nodes else preloads.of_release(job),
+            "time_limit": math.inf if placement.nodes else placement.time_limit,
             "variables": {key: value for key, value in environment.variables.items() if key != "PYTHONPATH"},
         }
         assert self._process.stdin

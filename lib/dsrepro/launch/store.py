@@ -3,17 +3,25 @@
 import json
 import os
 from dataclasses import asdict
+from itertools import cycle
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 from dsrepro import digests
-from dsrepro.cache import cache_folder
+from dsrepro.cache import cache_folder, mark_used
+from dsrepro.errors import BadInput
+from dsrepro.job import Job, job_from, write_json
 from dsrepro.launch.environment import PACKAGE
 from dsrepro.launch.planning import Plan
+from dsrepro.record import Record
+from dsrepro.run import Run
 
 FORMAT = 1
 RankResults = list[dict[str, Any]]
+
+
+class Damaged(BadInput):
+    pass
 
 
 def key_of(plans: list[Plan], **more: Any) -> str:
@@ -30,15 +38,61 @@ def key_of(plans: list[Plan], **more: Any) -> str:
 def load(key: str) -> list[RankResults] | None:
     """The results under `key`, unless they are missing, damaged, or made from files that have changed."""
     try:
-        entry = json.loads(_path(key).read_text())
-        if entry["format"] != FORMAT or entry["checksum"] != digests.of_value(entry["results"]):
-            return None
+        entry = _read(_path(key))
         unchanged = all(_signature(path) == signature for path, signature in entry["inputs"].items()) and all(
             _installed_at(path) == time for path, time in entry["packages"].items()
         )
-        return entry["results"] if unchanged else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (BadInput, OSError, KeyError, AttributeError):
         return None
+    mark_used(_path(key))
+    return entry["results"] if unchanged else None
+
+
+def stored(path: Path | str) -> list[Record]:
+    """The records in a file of the store, whichever version of dsrepro wrote it."""
+    entry = _read(Path(path))
+    try:
+        jobs = [job_from(job) for job in entry["jobs"]]
+        return [
+            Record(_run_of(job), "finished", from_store=True, job=job, raw=raw, patches=raw[0]["patches"])
+            for job, raw in zip(cycle(jobs), entry["results"])
+        ]
+    except (KeyError, TypeError, IndexError):
+        raise Damaged(f"{path} is damaged: it does not say what was run.") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        entry = json.loads(path.read_bytes())
+        if entry["format"] > FORMAT:
+            raise BadInput(f"{path} has format {entry['format']}, which needs a later version of dsrepro.")
+        if entry["checksum"] == digests.of_value(entry["results"]):
+            return entry
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise Damaged(f"{path} is damaged, or is not a stored run.")
+
+
+def _run_of(job: Job) -> Run:
+    """Functions stand by their names. Their source is in the job."""
+    recipe = job.recipe
+    batch = {
+        "train_micro_batch_size_per_gpu": recipe.micro_batch,
+        "gradient_accumulation_steps": recipe.accumulation,
+    }
+    same = ("engine", "pipeline_stages", "device", "steps", "epochs", "eval_every", "seed", "replay", "noise")
+    return Run(
+        config=job.config or batch,
+        precision=recipe.precision,
+        workload=job.workload.name,
+        options=job.options,
+        ranks=job.ranks * job.pipeline_stages,
+        hooks=[hook.name for hook in job.hooks],
+        reference_hooks=[hook.name for hook in job.reference_hooks],
+        **{name: getattr(job, name) for name in (*same, "count", "resume_at")},
+    )
 
 
 def save(key: str, plans: list[Plan], results: list[RankResults], started: float) -> None:
@@ -62,9 +116,7 @@ def save(key: str, plans: list[Plan], results: list[RankResults], started: float
         "jobs": [asdict(plan.job) for plan in plans],
         "results": results,
     }
-    with NamedTemporaryFile("w", dir=cache_folder("runs"), suffix=".partial", delete=False) as stream:
-        json.dump(entry, stream)
-    Path(stream.name).replace(_path(key))
+    write_json(_path(key), entry)
 
 
 def _path(key: str) -> Path:

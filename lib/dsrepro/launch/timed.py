@@ -7,9 +7,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from dsrepro.cache import cache_folder
+from dsrepro.cache import cache_folder, cache_root
+from dsrepro.errors import writing_to
 from dsrepro.job import TurnTaking
 from dsrepro.launch import devices, outcome, server_link, store
+from dsrepro.launch.machine_lock import machine
 from dsrepro.launch.planning import Plan
 from dsrepro.launch.progress import Progress
 from dsrepro.record import Record
@@ -29,8 +31,9 @@ def run_in_turns(plans: list[Plan], launches: int, together: bool) -> list[list[
             [plan.record("finished", raw=next(results), from_store=True) for plan in plans]
             for _ in range(launches)
         ]
-    started, done = time.time(), []
-    with Progress(launches) as progress:
+    done = []
+    with writing_to(cache_root()), machine(alone=True), Progress(launches) as progress:
+        started = time.time()
         for launch in range(launches):
             label = f"timing {', '.join(plan.label for plan in plans)}"
             progress.show([label], 0)
@@ -38,7 +41,7 @@ def run_in_turns(plans: list[Plan], launches: int, together: bool) -> list[list[
             if not all(record.finished for record in done[-1]):
                 return done[-1:]
             progress.finish(label)
-    store.save(key, plans, [record.raw for records in done for record in records], started)
+        store.save(key, plans, [record.raw for records in done for record in records], started)
     return done
 
 

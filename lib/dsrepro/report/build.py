@@ -4,7 +4,6 @@ import base64
 import json
 import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,10 +12,11 @@ from typing import Any
 import nbformat
 import pandas as pd
 
-from dsrepro.errors import BadInput, unknown
+from dsrepro.errors import BadInput, unknown, writing_to
 from dsrepro.privacy import scrub
 from dsrepro.report import catalog
 from dsrepro.report.parameters import declared, read_notebook, share_out
+from dsrepro.report.workspace import locked, publish, workspace_in
 from dsrepro.run import DEVICES
 
 PROFILES = ("quick", "full")
@@ -37,22 +37,18 @@ def make_reports(
     notebooks = {path: read_notebook(path) for path in catalog.find_notebooks([str(name) for name in names])}
     values = _values(notebooks, dict(parameters or {}), {"profile": profile, "device": device})
     out = Path(out)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        workspace = tempfile.TemporaryDirectory(dir=out, prefix=".unfinished-")
-    except OSError as error:
-        raise BadInput(f"Cannot write reports to {out}: {error.strerror}.") from None
-    from dsrepro.report import pages
-
     rows = []
-    with workspace as folder:
+    with writing_to(out), workspace_in(out) as workspace:
+        from dsrepro.report import pages
+
         if parameters:
             for path in notebooks:
-                _try_plan(notebooks[path], values[path], Path(folder, "plan.ipynb"))
+                _try_plan(notebooks[path], values[path], workspace / "plan.ipynb")
         for path, notebook in notebooks.items():
             print(f"{path.stem}: running", file=sys.stderr, flush=True)
-            rows.append(_make_report(path.stem, notebook, values[path], Path(folder), out / path.stem))
-            _publish({"index.html": pages.index(out).encode()}, Path(folder), out)
+            rows.append(_make_report(path.stem, notebook, values[path], workspace, out / path.stem))
+            with locked(out):
+                publish({"index.html": pages.index(out).encode()}, workspace, out)
     return pd.DataFrame(rows, columns=["notebook", "verdict", "summary", "page"])
 
 
@@ -99,7 +95,7 @@ def _make_report(
         page = pages.error(
             name, command, failure.message, failure.traceback, has_report=(folder / "report.html").exists()
         )
-        _publish({ERROR_PAGE: page.encode()}, workspace, folder)
+        publish({ERROR_PAGE: page.encode()}, workspace, folder)
         return name, "bad_input" if failure.bad_input else "failed", failure.message, folder / ERROR_PAGE
 
     result = {**result, "notebook": name}
@@ -112,7 +108,6 @@ def _make_report(
     }
     figure = result.pop("figure")
     attached = {file["name"]: file["text"].encode() for file in result["files"]}
-    outdated = pages.attached_in(folder) - attached.keys()
     files = attached | {
         "executed.ipynb": nbformat.writes(executed).encode(),
         "report.html": pages.report(result, figure, executed).encode(),
@@ -120,9 +115,11 @@ def _make_report(
         "summary.png": base64.b64decode(figure),
         "result.json": json.dumps(result, indent=1, allow_nan=False).encode(),
     }
-    _publish(files, workspace, folder)
-    for stale in (ERROR_PAGE, *outdated):
-        (folder / stale).unlink(missing_ok=True)
+    with locked(folder.parent):
+        outdated = pages.attached_in(folder) - attached.keys()
+        publish(files, workspace, folder)
+        for stale in (ERROR_PAGE, *outdated):
+            (folder / stale).unlink(missing_ok=True)
     return name, result["verdict"], result["headline"], folder / "report.html"
 
 
@@ -132,12 +129,3 @@ def _command(name: str, values: dict[str, Any]) -> str:
         text = scrub(value) if isinstance(value, str) else json.dumps(value)
         words += [f"--{key}", text] if key in ("profile", "device") else ["-p", f"{key}={text}"]
     return shlex.join(words)
-
-
-def _publish(files: dict[str, bytes], workspace: Path, folder: Path) -> None:
-    """Writes every file before replacing any, so that a full disk costs no earlier report."""
-    for name, content in files.items():
-        (workspace / name).write_bytes(content)
-    folder.mkdir(exist_ok=True)
-    for name in files:
-        (workspace / name).replace(folder / name)

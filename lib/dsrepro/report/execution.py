@@ -58,7 +58,7 @@ def execute(
             kernel_manager_class=_OwnKernel,
         )
     except papermill.PapermillExecutionError as error:
-        plain = error.ename in ("BadInput", "DownloadFailed")
+        plain = error.ename in ("BadInput", "DiskFull", "DownloadFailed")
         message = error.evalue if plain else f"{error.ename}: {error.evalue}"
         details = "" if plain else _COLOURS.sub("", "\n".join(error.traceback))
         if error.ename != "Concluded":

@@ -40,7 +40,7 @@ __all__ = [
 _NOISE: dict[str, Any] = {"color": "#9aa0a6", "alpha": 0.35, "linewidth": 0, "label": "rounding noise"}
 _VERDICT_FILLS = {"agrees": "#d3ebdc", "differs": "#f5b9ae", "crashed": "#d9b8e6", "inconclusive": "#fbe7b0"}
 MOST_ROWS = 30
-_UNIT_EDGES = (0, AGREES_UP_TO, DIFFERS_FROM, 1e2, 1e4, 1e6, np.finfo(float).max)
+_UNIT_EDGES = (0, AGREES_UP_TO, DIFFERS_FROM, 1e2, 1e4, 1e6, 1e31)
 _UNIT_FILLS = ("#d3ebdc", "#fbe7b0", "#f5b9ae", "#e8836f", "#c4432b", "#7a1a0c")
 _PHASE_FILLS = ("#c3ccd5", "#8a99a8", "#e2a23b", "#33424f")
 _NUMBERS = FuncFormatter(lambda value, position: f"{value:g}")
@@ -197,7 +197,7 @@ def divergence(finding: Finding) -> Chart:
         axes.set(xlabel="optimizer step")
         axes.grid(visible=False)
     left_out = len(finding.divergence.shown(10**9)) - len(units)
-    caption = f"Each tensor's largest error in its state, gradient or update. Up to {AGREES_UP_TO} units is rounding."
+    caption = f"Each tensor's largest error in each step. Up to {AGREES_UP_TO} units is rounding."
     return Chart(figure, caption + f" {left_out} rows with smaller errors are left out." * bool(left_out))
 
 

@@ -15,19 +15,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dsrepro.errors import BadInput
-from dsrepro.job import Job, Placement, read_order
+from dsrepro.errors import NO_SPACE, BadInput
+from dsrepro.job import Job, Placement, read_order, write_json
 from dsrepro.worker import loop, patches, provenance, script
 from dsrepro.worker.engines.base import CannotJudge
+from dsrepro.worker.lifetime import be_supervised
 from dsrepro.worker.patches import applied
 
 
 def run_rank(order_folder: str, resumed: bool = False) -> None:
     folder, rank = Path(order_folder), int(os.environ["RANK"])
     try:
+        be_supervised(folder / f"stack{rank}")
         job, placement = read_order(folder)
         if job.script:
-            _write(folder / f"rank{rank}.json", script.run(job, folder, rank))
+            write_json(folder / f"rank{rank}.json", script.run(job, folder, rank))
             return
         preloaded = set(sys.modules)
         os.chdir(placement.cwd)
@@ -46,18 +48,18 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
             "patches": applied.patches(),
         }
         if rank == 0 and job.device == "cpu":
-            _write(folder / "imports.json", [name for name in sys.modules if name not in preloaded])
+            write_json(folder / "imports.json", [name for name in sys.modules if name not in preloaded])
         # Under another name, so that half a run is never taken for a whole one.
         earlier = folder / f"interrupted{rank}.json"
         if resumed:
             result = loop.joined(json.loads(earlier.read_text()), result)
-        _write(earlier if job.resume_at and not resumed else folder / f"rank{rank}.json", result)
+        write_json(earlier if job.resume_at and not resumed else folder / f"rank{rank}.json", result)
         if job.engine != "pytorch":
             # A rank that left early would break the connection under one that is still using it.
             dist.barrier()
             dist.destroy_process_group()
     except BaseException as error:
-        _write(folder / f"error{rank}.json", _failure(error, rank))
+        write_json(folder / f"error{rank}.json", _failure(error, rank))
         raise
 
 
@@ -111,6 +113,8 @@ def _failure(error: BaseException, rank: int) -> dict[str, Any]:
         status, message = "bad_input", str(error)
     elif isinstance(error, CannotJudge):
         status, message = "cannot_test", str(error)
+    elif isinstance(error, OSError) and error.errno in NO_SPACE:
+        status = "disk_full"
     elif re.search(r"no support for \w+ in Gloo|ProcessGroupGloo does not support", message):
         status, message = "cannot_test", f"This torch's gloo lacks a collective that the run needs. {message}"
     elif any("op_builder" in Path(frame.filename).parts for frame in frames):
@@ -125,9 +129,3 @@ def _failure(error: BaseException, rank: int) -> dict[str, Any]:
         re.search("out of memory|can't allocate memory", message)
     )
     return failure | {"ran_out": ran_out, "details": details, "patches": applied.patches()}
-
-
-def _write(path: Path, content: Any) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(content))
-    partial.replace(path)

@@ -18,20 +18,23 @@ class Turns:
     def __init__(self, plan: TurnTaking, rank: int, device: torch.device) -> None:
         self._plan, self._rank, self._device = plan, rank, device
         self._positions = iter([position for position, arm in enumerate(plan.order) if arm == plan.arm])
+        # An arm by itself waits for no other, and its ranks may be on several machines.
+        self._shared = len(plan.processes) > 1
         # Read and write, so that opening never blocks and a byte survives until it is read.
         self._pipes = [
             [os.open(f"{plan.folder}/{arm}.{each}", os.O_RDWR) for each in range(processes)]
             for arm, processes in enumerate(plan.processes)
+            if self._shared
         ]
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         position = next(self._positions)
-        if position:
+        if position and self._shared:
             os.read(self._pipes[self._plan.arm][self._rank], 1)
         yield
         self.line_up()
-        if self._rank == 0 and position + 1 < len(self._plan.order):
+        if self._shared and self._rank == 0 and position + 1 < len(self._plan.order):
             for pipe in self._pipes[self._plan.order[position + 1]]:
                 os.write(pipe, b".")
 

@@ -28,13 +28,19 @@ def suspects(record: Record, train: Train) -> Iterator[Suspect]:
             if not departing(probe) & GRADIENT or _same_norm_twice(probe)
         )
     if departing(probe) & GRADIENT:
-        account = Account.of(probe)
-        if not (fit := account and account.fit()) and probe.run.workload != "mlp":
-            # The model may be too small to fit, or its terms too alike. The mirror still runs on it.
-            probe = train(probe.run.but(workload="mlp", options={}))
-            fit = (account := Account.of(probe)) and account.fit()
-        if account and fit:
-            yield from weighting.suspects(probe, account, fit)
+        for each in _probes(probe, train):
+            if (account := Account.of(each)) and (fit := account.fit()):
+                yield from weighting.suspects(each, account, fit)
+                return
+
+
+def _probes(record: Record, train: Train) -> Iterator[Record]:
+    """A model can be too small to fit, or its terms too alike. A fit on another is still confirmed on it."""
+    yield record
+    if record.run.workload != "mlp":
+        yield (larger := train(record.run.but(workload="mlp", options={})))
+        if not larger.finished:
+            yield train(larger.run.but(hooks=[]))
 
 
 def _same_norm_twice(record: Record) -> bool:

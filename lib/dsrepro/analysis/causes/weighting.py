@@ -85,7 +85,7 @@ def _pattern(table: np.ndarray, account: Account) -> tuple[str, str]:
             lost = [str(index + 1) for index in np.flatnonzero(table[0] == 0)]
             what = f"micro-batch {listed(lost)} of {table.shape[1]} is left out"
         return "accumulation", what + shown
-    if (table.T == table[:, 0]).all():
+    if (table[:, 0] == table.T).all():
         counted, what = np.flatnonzero(table[:, 0]), "ranks count unequally"
         if len(counted) < len(table):
             what = f"gradients are not averaged over all ranks: only rank {listed(map(str, counted))} counts"
@@ -119,6 +119,9 @@ def _remedies(
     if not fit.over and np.all(wrong[()]):
         inverse = (1 / np.array(wrong[()])).tolist()
         remedies["scaling the losses by the inverse"] = with_hook(_weigh_losses(inverse, steps))
+    elif kind == "scale" and "name" in fit.over:
+        inverses = {key[-1]: 1 / table[0][0] for key, table in wrong.items()}
+        remedies["scaling those gradients by the inverse"] = with_hook(_scale_gradients(inverses, steps))
     if recipe.accumulation > 1 and kind != "reduction":
         remedies["accumulation 1"] = lambda run: resized(run, recipe.micro_batch, 1, ranks)
     if ranks > 1:
@@ -136,6 +139,16 @@ def _weigh_losses(weights: list[list[float]], steps: list[int]) -> Hook:
         training.before_backward = weighed
 
     return weigh_losses
+
+
+def _scale_gradients(factors: dict[str, float], steps: list[int]) -> Hook:
+    def scale_gradients(training: Any) -> None:
+        for name, factor in factors.items():
+            training.engine.parameters[name].register_hook(
+                lambda gradient, factor=factor: gradient * (factor if training.batch.step in steps else 1)
+            )
+
+    return scale_gradients
 
 
 def _weigh_terms(over: tuple[str, ...], weights: dict[Key, list[list[float]]], steps: list[int]) -> Hook:

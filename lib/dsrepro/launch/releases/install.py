@@ -1,16 +1,12 @@
 """Installs a release into the cache. Its folder appears whole, or not at all."""
 
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
-
-from dsrepro.cache import cache_folder
+from dsrepro.cache import cache_folder, made_once, mark_used
 from dsrepro.launch import devices
 from dsrepro.launch.releases import checkout, index
 from dsrepro.launch.releases.pip import NotInstalled, pip
@@ -40,23 +36,20 @@ def install(release: str) -> Path:
     """The folder that goes first on the ranks' import path."""
     name, copy_source = _source(release)
     target = cache_folder("releases") / name
-    if _is_whole(target):
-        return target
-    if copy_source is None:
+    if copy_source is None and not _is_whole(target):
         index.published(release)
-    with FileLock(f"{target}.lock"):
-        if _is_whole(target):
-            return target
+
+    def make(whole: Path) -> None:
+        requirement, variables, work = f"deepspeed=={release}", {}, whole.parent
         print(f"Installing DeepSpeed {short_name(release)} into the cache.", file=sys.stderr, flush=True)
-        for leftover in [target, *target.parent.glob(f"{name}.unfinished-*")]:
-            shutil.rmtree(leftover, ignore_errors=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{name}.unfinished-") as work:
-            requirement, variables = f"deepspeed=={release}", {}
-            if copy_source:
-                copy_source(Path(work, "source"))
-                requirement, variables = str(Path(work, "source")), {"DS_BUILD_STRING": f"+{name}"}
-            _build(requirement, Path(work), variables).replace(target)
-    return target
+        if copy_source:
+            copy_source(work / "source")
+            requirement, variables = str(work / "source"), {"DS_BUILD_STRING": f"+{name}"}
+        _build(requirement, work, variables).replace(whole)
+
+    folder = made_once(target, make, _is_whole)
+    mark_used(folder)
+    return folder
 
 
 def _source(release: str) -> tuple[str, Callable[[Path], None] | None]:

@@ -1,12 +1,13 @@
 """Runs pip, so that the user's own index and proxy settings apply."""
 
+import errno
 import os
 import subprocess
 import sys
 from importlib import util
 from pathlib import Path
 
-from dsrepro.errors import PlainError
+from dsrepro.errors import DiskFull, PlainError
 from dsrepro.privacy import scrub
 
 TIME_LIMIT = 900
@@ -34,6 +35,8 @@ def pip(*arguments: str, cwd: Path, variables: dict[str, str] | None = None) -> 
         )
     except subprocess.TimeoutExpired:
         raise NotInstalled(f"pip did not finish in {TIME_LIMIT} s.") from None
+    if ran.returncode and os.strerror(errno.ENOSPC) in ran.stderr:
+        raise DiskFull.under(cwd)
     if ran.returncode:
         raise NotInstalled(f"pip said: {scrub(_reason(ran.stderr))}")
     return ran.stdout

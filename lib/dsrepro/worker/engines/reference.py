@@ -87,7 +87,7 @@ class Reference(Engine):
         return lr
 
     def step_on_zero_gradients(self) -> None:
-        """What some releases do while they start. No scheduler exists then, so the rate is the optimizer's."""
+        """As some releases do while they start. No scheduler exists then, so the rate is the optimizer's."""
         (group,) = self.optimizer.param_groups
         scheduled, group["lr"] = group["lr"], self.recipe.optimizer_settings["lr"]
         for master in self.masters.values():

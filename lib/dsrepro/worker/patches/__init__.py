@@ -11,7 +11,7 @@ from functools import cache
 from importlib import import_module, util
 from pathlib import Path
 
-from dsrepro.worker.patches import cuda_on_cpu, intel_cpu, missing_names
+from dsrepro.worker.patches import cuda_on_cpu, intel_cpu, kernel_lock, missing_names
 from dsrepro.worker.patches.applied import note
 
 # The patch, the devices that it is for, and a file of the release with the text that calls for it.
@@ -43,6 +43,7 @@ AFTER_IMPORT: list[Rule] = [
 
 def import_deepspeed(device: str) -> None:
     _apply("before", device)
+    kernel_lock.replace_lock_files()
     import_module("deepspeed")
     _apply("after", device)
 

@@ -1,0 +1,142 @@
+"""How many defects `check` detects and explains, and how often it cries wolf, beside "loss within 1%"."""
+
+import argparse
+import sys
+from typing import Any
+
+import pandas as pd
+
+from cases import DEFECTS, MISTAKES, Case
+from correct import draw
+from dsrepro import Finding, Record, Run, check, reported, train
+from dsrepro.report.summary import markdown_table
+
+# Seeds below this one are for development.
+FIRST_SEED = 100_000
+
+
+def loss_is_off(record: Record) -> bool:
+    """The usual rule: in some step the loss is more than 1% from a free run of plain PyTorch. Or a crash."""
+    if not record.finished:
+        return record.status == "crashed"
+    run = record.run
+    plain = train(run.but(engine="pytorch", replay=0, hooks=run.reference_hooks, reference_hooks=[]))
+    return not ((record.steps["loss"] / plain.steps["loss"] - 1).abs() <= 0.01).all()
+
+
+def grade(finding: Finding, expected: dict[str, str]) -> str:
+    named = {cause.kind: cause.what for cause in finding.causes}
+    if finding.verdict == "crashed":
+        named = {"crash": finding.summary}
+    if any(
+        kind not in expected or expected[kind].lower() not in what.lower() for kind, what in named.items()
+    ):
+        return "wrong"
+    return "right" if named.keys() == expected.keys() else "partial" if named else "none"
+
+
+def score(name: str, case: Case) -> dict[str, Any]:
+    finding = check(case.run)
+    return {
+        "case": name,
+        "detected": finding.verdict in ("differs", "crashed"),
+        "cause": grade(finding, case.causes),
+        "both ways": bool(finding.causes) and all(cause.shown_both_ways for cause in finding.causes),
+        "loss within 1%": loss_is_off(finding.records[0]),
+        "said": "; ".join(cause.what for cause in finding.causes) or finding.summary[:110],
+    }
+
+
+def score_extra_work() -> dict[str, Any]:
+    """Upstream issue 5175 changes no number, so it is found by counting operators."""
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 8,
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": 1},
+        "data_types": {"grad_accum_dtype": "fp32"},
+    }
+    run = Run(config=config, ranks=2, pipeline_stages=2, steps=3, count=True, device="cpu")
+    releases = ("0.12.5", reported(5175)["versions"]["first_bad"])
+    before, after = train({release: run.but(release=release) for release in releases}).all
+    calls = [each.counts.query("step == 3").groupby("operator")["calls"].sum() for each in (before, after)]
+    more = calls[1].sub(calls[0], fill_value=0).nlargest(2)
+    return {
+        "case": f"5175, {releases[1]}",
+        "detected": bool(calls[1].sum() > calls[0].sum()),
+        "cause": "right" if set(more.index) == {"zero_", "add_"} else "wrong",
+        "both ways": False,
+        "loss within 1%": bool(((after.steps["loss"] / before.steps["loss"] - 1).abs() > 0.01).any()),
+        "said": "more calls of " + " and ".join(f"{name} (+{count:g})" for name, count in more.items()),
+    }
+
+
+def score_correct(count: int, first_seed: int) -> pd.DataFrame:
+    drawn = [draw(seed) for seed in range(first_seed, first_seed + count)]
+    # All at once, so that narrow runs share the cores. `check` then finds them in the store.
+    train({str(run.seed): run.but(replay=run.steps) for _, run in drawn})
+    train({str(run.seed): run.but(engine="pytorch") for _, run in drawn})
+    rows = []
+    for workload, run in drawn:
+        finding = check(run)
+        record = finding.records[0]
+        rows.append(
+            {"seed": run.seed, "workload": workload, "verdict": finding.verdict, "summary": finding.summary}
+            | {"cause": finding.cause, "loss within 1%": loss_is_off(record)}
+            | {"units": max((row["units"] for rank in record.raw[:1] for row in rank["replay"]), default=0)}
+        )
+    return pd.DataFrame(rows)
+
+
+def show(table: pd.DataFrame) -> None:
+    rows = table.astype(str).to_numpy().tolist()
+    print(markdown_table({"columns": list(table.columns), "rows": rows}), end="\n\n", flush=True)
+
+
+def faults() -> bool:
+    real = pd.DataFrame([*(score(name, case) for name, case in DEFECTS.items()), score_extra_work()])
+    planted = pd.DataFrame([score(name, case) for name, case in MISTAKES.items()])
+    both = pd.concat([real, planted])
+    show(both)
+    for name, table in (("Real defects", real), ("Planted mistakes", planted)):
+        causes = table["cause"].value_counts()
+        print(
+            f"{name}: {table['detected'].sum()} of {len(table)} detected, {causes.get('right', 0)} with the "
+            f"right cause ({table['both ways'].sum()} shown both ways), {causes.get('wrong', 0)} with a wrong "
+            f"one. Loss within 1% detects {table['loss within 1%'].sum()}.\n"
+        )
+    return (
+        both["detected"].all()
+        and (both["cause"] == "right").mean() >= 0.9
+        and "wrong" not in set(both["cause"])
+    )
+
+
+def false_alarms(count: int, first_seed: int) -> bool:
+    table = score_correct(count, first_seed)
+    if len(others := table.query("verdict != 'agrees'")):
+        show(others)
+    alarms, unsettled = table["verdict"].isin(["differs", "crashed"]).sum(), len(others)
+    print(
+        f"Correct set-ups: {alarms} false alarms in {count}, and {unsettled - alarms} without a verdict. The "
+        f"largest error among those that agree is {table.drop(others.index)['units'].max():.2f} units. Loss "
+        f"within 1% raises {table['loss within 1%'].sum()} false alarms."
+    )
+    return not alarms and unsettled < 0.05 * count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["faults", "correct"])
+    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    given = parser.parse_args()
+    met = [
+        given.only == "correct" or faults(),
+        given.only == "faults" or false_alarms(given.count, given.first_seed),
+    ]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Keeps an agent and all that it starts in one process group, which can be questioned and killed."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from dsrepro.worker.lifetime import STACK_SIGNAL, end_with_parent
+
+STACK_SECONDS = 0.3
+
+
+def detach(log: Path) -> None:
+    os.setsid()
+    end_with_parent()
+    signal.signal(STACK_SIGNAL, signal.SIG_IGN)
+    with log.open("w") as written, Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(written.fileno(), 1)
+        os.dup2(written.fileno(), 2)
+
+
+def ask_for_stacks(agent: BaseProcess) -> None:
+    """Each rank writes where it is, which tells one that hangs from those that wait for it."""
+    _signal_group(agent, STACK_SIGNAL)
+    time.sleep(STACK_SECONDS)
+
+
+def kill(agent: BaseProcess) -> None:
+    agent.kill()
+    _signal_group(agent, signal.SIGKILL)
+    agent.join()
+
+
+def _signal_group(agent: BaseProcess, number: signal.Signals) -> None:
+    assert agent.pid
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(agent.pid, number)

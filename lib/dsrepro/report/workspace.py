@@ -1,0 +1,52 @@
+"""Where a report is put together, and how it replaces the one before."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from dsrepro.errors import BadInput, writing_to
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Locks the folder itself, which leaves no file behind. Not every file system can."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError) if wait else nullcontext():
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def workspace_in(out: Path) -> Iterator[Path]:
+    """A hidden folder beside the reports. Those of processes that were killed are removed."""
+    with ExitStack() as stack:
+        try:
+            with writing_to(out):
+                out.mkdir(parents=True, exist_ok=True)
+                with locked(out):
+                    for other in out.glob(".unfinished-*"):
+                        with suppress(OSError), locked(other, wait=False):
+                            shutil.rmtree(other)
+                    folder = Path(
+                        stack.enter_context(tempfile.TemporaryDirectory(dir=out, prefix=".unfinished-"))
+                    )
+                    stack.enter_context(locked(folder))
+        except OSError as error:
+            raise BadInput(f"Cannot write reports to {out}: {error.strerror}.") from None
+        yield folder
+
+
+def publish(files: dict[str, bytes], workspace: Path, folder: Path) -> None:
+    """Writes every file before replacing any, so that a full disk costs no earlier report."""
+    for name, content in files.items():
+        (workspace / name).write_bytes(content)
+    folder.mkdir(exist_ok=True)
+    for name in files:
+        (workspace / name).replace(folder / name)

@@ -1,0 +1,203 @@
+"""Runs that span nodes, started directly and by a real Slurm, all on loopback."""
+
+import getpass
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import pytest
+
+from dsrepro import BadInput, check, time_steps, train
+from dsrepro.launch import cluster
+from support import BASE, PLAIN, dsrepro, result_in, stage
+from test_faults import assert_none_is_left, hang_on_rank_1, kill_rank_1_at_step_3
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser={user}
+SlurmdUser={user}
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+StateSaveLocation={folder}
+SlurmctldPidFile={folder}/controller.pid
+SlurmdSpoolDir={folder}/%n
+SlurmdPidFile={folder}/%n.pid
+SlurmdParameters=config_overrides
+ReturnToService=2
+NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
+NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
+PartitionName=all Nodes=one,two Default=YES State=UP
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def said(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.split()
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    programs = [
+        shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "slurmd")
+    ]
+    if not all(programs):
+        assert not os.environ.get("CI"), "CI must install Slurm"
+        pytest.skip("install slurmctld, slurmd and slurm-client")
+    folder, host = tmp_path_factory.mktemp("slurm"), socket.gethostname().partition(".")[0]
+    ports = [free_port() for _ in range(3)]
+    (folder / "slurm.conf").write_text(
+        SLURM_CONF.format(host=host, ports=ports, user=getpass.getuser(), folder=folder)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        commands = [[programs[0], "-D"], *([programs[1], "-D", "-N", node] for node in ("one", "two"))]
+        daemons = [subprocess.Popen(command) for command in commands]
+        try:
+            deadline = time.monotonic() + 60
+            while said("sinfo", "-h", "-N", "-o", "%t") != ["idle", "idle"]:
+                assert time.monotonic() < deadline
+                assert all(daemon.poll() is None for daemon in daemons)
+                time.sleep(0.3)
+            yield
+        finally:
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait()
+
+
+def watch_place(training):
+    names = ("GROUP_RANK", "SLURM_JOB_ID")
+    training.watch = lambda: {name: int(os.environ.get(name, 0)) for name in names}
+
+
+def assert_same_numbers(one, other):
+    assert one.finished, one.error
+    for column in ("loss", "grad_norm"):
+        assert one.steps[column].tolist() == other.steps[column].tolist()
+    assert one.final("loss") == other.final("loss")
+
+
+@pytest.mark.clusters
+def test_a_run_over_two_nodes_equals_one_on_one_machine(monkeypatch):
+    run = stage(3, ranks=3, precision="bf16", resume_at=2, hooks=[watch_place], replay=4)
+    alone = train(run)
+    monkeypatch.setenv(cluster.HOSTS, "localhost,localhost")
+    spread = train(run)
+    assert_same_numbers(spread, alone)
+    assert spread.watched.groupby("rank")["GROUP_RANK"].first().tolist() == [0, 0, 1]
+    assert spread.provenance["nodes"] == 2
+
+
+@pytest.mark.clusters
+@pytest.mark.parametrize(
+    ("fault", "limit", "message"),
+    [(kill_rank_1_at_step_3, 300, "Rank 1 was killed"), (hang_on_rank_1, 40, "time limit of 40 s")],
+)
+def test_a_fault_on_the_second_node_ends_both(monkeypatch, fault, limit, message):
+    monkeypatch.setenv(cluster.HOSTS, "localhost,localhost")
+    assert message in train(BASE.but(engine="ddp", hooks=[fault], time_limit=limit)).error
+
+
+@pytest.mark.clusters
+def test_arms_on_a_cluster_are_timed_apart(monkeypatch):
+    monkeypatch.setenv(cluster.HOSTS, "localhost")
+    timing = time_steps({"only": PLAIN}, pairs=8)
+    assert not timing.together
+    assert len(timing.steps) == 8
+
+
+@pytest.mark.clusters
+def test_a_run_sent_to_slurm_equals_one_on_one_machine(slurm, monkeypatch):
+    run = BASE.but(hooks=[watch_place], release="0.18.2")
+    alone = check(run, causes=False)
+    monkeypatch.setenv(cluster.SLURM, "-N 2 --partition all")
+    sent = check(run, causes=False)
+    assert_same_numbers(sent.records[0], alone.records[0])
+    assert (sent.verdict, sent.summary) == ("differs", alone.summary)
+    assert sent.records[0].watched["SLURM_JOB_ID"].all()
+    assert set(sent.records[0].watched["GROUP_RANK"]) == {0, 1}
+
+
+@pytest.mark.clusters
+def test_an_unchanged_notebook_runs_on_slurm(slurm, tmp_path):
+    assert dsrepro("new", 7, cwd=tmp_path).returncode == 0
+    results = []
+    for where in ([], ["--slurm", "--nodes=2"]):
+        ran = dsrepro(*where, "report", 7, "-p", "steps=3", "--device", "cpu", cwd=tmp_path)
+        assert ran.returncode == 0, ran.stdout + ran.stderr
+        results.append(result_in(tmp_path / "reports/7_investigation"))
+    alone, sent = results
+    assert (sent["headline"], sent["table"]) == (alone["headline"], alone["table"])
+    assert "2" in sent["provenance"]["nodes"]
+
+
+def hang(training):
+    open(os.environ["HANG"], "w").close()  # noqa: PTH123
+    time.sleep(600)
+
+
+@pytest.mark.clusters
+def test_killing_the_caller_cancels_its_slurm_job(slurm, tmp_path):
+    mark, hanging = uuid.uuid4().hex, tmp_path / "hanging"
+    variables = {
+        cluster.SLURM: "-N 2",
+        "MARK": mark,
+        "HANG": str(hanging),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    script = "import test_clusters as t; t.train(t.BASE.but(engine='ddp', hooks=[t.hang]))"
+    with subprocess.Popen([sys.executable, "-c", script], env=os.environ | variables) as caller:
+        while not hanging.exists():
+            assert caller.poll() is None
+            time.sleep(0.1)
+        caller.kill()
+    assert_none_is_left(mark)
+    assert not said("squeue", "-h", "--states=PENDING,RUNNING")
+
+
+@pytest.mark.clusters
+def test_slurms_refusal_is_passed_on(slurm, monkeypatch):
+    monkeypatch.setenv(cluster.SLURM, "--partition=nowhere")
+    with pytest.raises(BadInput, match="nvalid partition"):
+        train(PLAIN)
+
+
+def test_a_remote_command_keeps_its_words(monkeypatch):
+    monkeypatch.setenv(cluster.HOSTS, "localhost, me@far")
+    program = ["env", "A=b c; $(d)", "python"]
+    near, far = cluster.chosen().commands(program, 2)
+    assert near == ["env", "DSREPRO_NODE=0", *program]
+    assert far[:-1] == ["ssh", "-o", "BatchMode=yes", "me@far"]
+    assert shlex.split(far[-1]) == ["env", "DSREPRO_NODE=1", *program]
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({cluster.HOSTS: "-oProxyCommand=x"}, "not a host's name"),
+        ({cluster.HOSTS: ","}, "1 to 256 nodes"),
+        ({cluster.SLURM: "-N two"}, "cannot be read"),
+        ({cluster.SLURM: "yes"}, "srun's options"),
+        ({cluster.SLURM: "-N 2", cluster.HOSTS: "a"}, "Choose one"),
+    ],
+)
+def test_a_malformed_cluster_is_refused(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(BadInput, match=message):
+        train(PLAIN)

@@ -1,0 +1,247 @@
+"""Each fault is caused for real. Afterwards no process is left, nothing is lost, and a second try goes on."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from dsrepro import downloads, train
+from dsrepro.cache import cache_folder, cache_root
+from dsrepro.errors import DiskFull, DownloadFailed
+from dsrepro.launch import server_link
+from support import BASE, FILES, PLAIN, dsrepro, result_in, write_notebook
+
+NOTEBOOK = """
+import os, pathlib, time
+import pandas as pd
+from dsrepro import Run, Study, plots, train
+
+def hang_if_told(training):
+    if told := os.environ.get("HANG"):
+        pathlib.Path(told).write_text("")
+        time.sleep(600)
+
+run = Run(config={"train_batch_size": 8}, engine="pytorch", steps=2, device="cpu", seed=seed)
+first = train(run)
+if os.environ.get("HANG"):
+    pathlib.Path("kernel").write_text(str(os.getpid()))
+second = train(run.but(engine="ddp", ranks=2, hooks=[hang_if_told]))
+Study(1, "Faults").conclude(
+    "cannot_test", f"{first.from_store} {second.from_store}", next_action="", figure=plots.bars({"a": 1}, "", ""),
+    table=pd.DataFrame({"a": [1]}),
+)
+"""
+
+
+def processes_with(mark):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("MARK") == mark and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def assert_none_is_left(mark):
+    deadline = time.monotonic() + 10
+    while (left := processes_with(mark)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not [process.cmdline() for process in left]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder with a notebook, whose first report was made by two commands at once."""
+    folder = tmp_path_factory.mktemp("faults")
+    write_notebook(folder / "notebooks/1_faults.ipynb", NOTEBOOK)
+    command = [sys.executable, "-m", "dsrepro", "report", "1"]
+    both = [subprocess.Popen(command, cwd=folder) for _ in range(2)]
+    assert [each.wait() for each in both] == [0, 0]
+    return folder
+
+
+def report_in(home):
+    return {path.name: path.read_bytes() for path in (home / "reports/1_faults").iterdir()}
+
+
+def test_two_commands_at_once_leave_one_whole_report(home):
+    assert report_in(home).keys() == FILES
+    assert result_in(home / "reports/1_faults")["headline"].encode() in report_in(home)["report.html"]
+    assert {path.name for path in (home / "reports").iterdir()} == {"1_faults", "index.html"}
+
+
+STOPS = {
+    "Ctrl-C": lambda command, kernel: os.killpg(command, signal.SIGINT),
+    "SIGTERM": lambda command, kernel: os.kill(command, signal.SIGTERM),
+    "SIGKILL": lambda command, kernel: os.kill(command, signal.SIGKILL),
+    "the kernel killed": lambda command, kernel: os.kill(kernel, signal.SIGKILL),
+}
+
+
+@pytest.mark.parametrize(("seed", "stop"), enumerate(STOPS, 1), ids=STOPS)
+def test_a_stopped_report_leaves_no_process_and_loses_nothing(home, tmp_path, seed, stop):
+    earlier, stored = report_in(home), set(cache_folder("runs").iterdir())
+    mark, hanging = uuid.uuid4().hex, tmp_path / "hanging"
+    with subprocess.Popen(
+        [sys.executable, "-m", "dsrepro", "report", "1", "-p", f"seed={seed}"],
+        cwd=home,
+        env=os.environ | {"MARK": mark, "HANG": str(hanging)},
+        start_new_session=True,
+    ) as command:
+        while not hanging.exists():
+            assert command.poll() is None
+            time.sleep(0.1)
+        assert len(processes_with(mark)) >= 6
+        STOPS[stop](command.pid, int((home / "kernel").read_text()))
+        assert_none_is_left(mark)
+        assert command.wait() != 0
+    assert {name: report_in(home)[name] for name in FILES} == {name: earlier[name] for name in FILES}
+    assert len(set(cache_folder("runs").iterdir()) - stored) == 1, "the first run, and nothing of the second"
+    if stop == "SIGKILL":  # The others differ only in that they clean up after themselves.
+        assert dsrepro("report", 1, "-p", f"seed={seed}", cwd=home).returncode == 0
+        assert result_in(home / "reports/1_faults")["headline"] == "True False"
+    assert {path.name for path in (home / "reports").iterdir()} == {"1_faults", "index.html"}
+
+
+def hang_on_rank_1(training):
+    if training.rank == 1:
+        time.sleep(600)
+
+
+def exhaust_rank_1(training):
+    import resource
+
+    import torch
+
+    if training.rank == 1:
+        limit = psutil.Process().memory_info().vms + 2**28
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        torch.ones(2**29)
+
+
+def kill_rank_1_at_step_3(training):
+    training.watch = lambda: os.kill(os.getpid(), 9) if (training.rank, training.batch.step) == (1, 3) else {}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (hang_on_rank_1, "Rank 1 was in hang_on_rank_1"),
+        (exhaust_rank_1, "Rank 1: RuntimeError"),
+        (kill_rank_1_at_step_3, "Rank 1 was killed by SIGKILL"),
+    ],
+)
+def test_the_rank_that_fails_is_named_and_its_run_is_not_stored(fault, message):
+    train(BASE)
+    stored = set(cache_folder("runs").iterdir())
+    arms = train({"good": BASE, "bad": BASE.but(hooks=[fault], time_limit=5 if "hang" in message else 60)})
+    assert arms["good"].from_store
+    assert (arms["bad"].status, arms["bad"].ran_out) == ("crashed", True)
+    assert message in arms["bad"].error
+    assert set(cache_folder("runs").iterdir()) == stored
+    # Below us stand a fork server and its release servers. Anything deeper is an agent or a rank.
+    servers = [server for fork_server in psutil.Process().children() for server in fork_server.children()]
+    assert not [child for server in servers for child in server.children()]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "none", disk]
+    if subprocess.run(mount, capture_output=True, check=False).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield disk
+    server_link.close_all()
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def fill(disk, leave=0):
+    (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - leave))
+
+
+@pytest.mark.parametrize("leave", [0, 20_000], ids=["before the run", "while it runs"])
+def test_a_full_cache_is_named_and_is_no_verdict(small_disk, monkeypatch, leave):
+    monkeypatch.setenv("DSREPRO_CACHE", str(small_disk))
+    train(PLAIN)
+    fill(small_disk, leave)
+    with pytest.raises(DiskFull, match="is full"):
+        train(PLAIN.but(steps=200))
+    (small_disk / "ballast").unlink()
+    assert len(list(cache_folder("runs").iterdir())) == 1
+    assert [train(run).from_store for run in (PLAIN, PLAIN.but(steps=200))] == [True, False]
+
+
+def test_a_full_disk_costs_no_earlier_report(home, small_disk):
+    shutil.copytree(home / "reports", small_disk / "reports")
+    earlier = report_in(small_disk)
+    fill(small_disk, leave=40_000)
+    ran = dsrepro("report", 1, "--out", small_disk / "reports", cwd=home)
+    assert ran.returncode == 1
+    assert "is full" in ran.stderr
+    assert "Traceback" not in ran.stderr
+    assert report_in(small_disk) == earlier
+
+
+def test_a_damaged_download_is_fetched_again_or_named_with_no_network(tmp_path):
+    source = tmp_path / "data.bin"
+    source.write_bytes(b"abc")
+    md5 = "900150983cd24fb0d6963f7d28e17f72"
+    downloads.fetch(source.as_uri(), md5).write_bytes(b"ab")
+    assert downloads.fetch(source.as_uri(), md5).read_bytes() == b"abc"
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/data.bin"
+        assert downloads.fetch(url, md5).read_bytes() == b"abc", "a whole copy needs no network"
+        downloads.fetch(url, md5).write_bytes(b"ab")
+        with pytest.raises(DownloadFailed, match="You can put a copy at"):
+            downloads.fetch(url, md5)
+
+
+def test_a_timed_comparison_in_another_process_keeps_ordinary_runs_waiting():
+    from dsrepro.launch.machine_lock import machine
+
+    script = "from support import PLAIN; from dsrepro import train; print(train(PLAIN.but(seed=77)).status)"
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with machine(alone=True):
+        other = subprocess.Popen(
+            [sys.executable, "-c", script],
+            env=variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        assert "Waiting for another" in other.stderr.readline()
+    assert other.communicate()[0] == "finished\n"
+
+
+def test_the_cache_can_be_listed_and_pruned(tmp_path, monkeypatch):
+    train(PLAIN)
+    whole = next(cache_folder("runs").iterdir()).read_bytes()
+    monkeypatch.setenv("DSREPRO_CACHE", str(tmp_path))
+    later = json.dumps(json.loads(whole) | {"format": 2}).encode()
+    for name, content in {"new": whole, "old": whole, "cut": whole[:100], "later": later}.items():
+        (cache_folder("runs") / f"{name}.json").write_bytes(content)
+    os.utime(cache_folder("runs") / "old.json", (0, time.time() - 40 * 86_400))
+    (cache_folder("releases") / "0.1.0.unfinished-x").mkdir()
+    (cache_root() / "mine.txt").write_text("not the cache's")
+
+    def listed():
+        entries = json.loads(dsrepro("cache", "list", "--json").stdout)["entries"]
+        return {entry["path"].rpartition("/")[2]: entry["about"] for entry in entries}
+
+    assert listed()["cut.json"] == "damaged"
+    assert "Removed 2 entries" in dsrepro("cache", "prune").stdout
+    assert "Removed 1 entries" in dsrepro("cache", "prune", "runs", "--older-than", 30).stdout
+    assert listed().keys() == {"new.json", "later.json"}
+    assert dsrepro("cache", "prune", "..", "--older-than", 0).returncode == 2
+    assert (cache_root() / "mine.txt").exists()

@@ -1,0 +1,61 @@
+"""What a released version stored must open whole. The samples in `formats/` are never edited."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dsrepro
+from dsrepro import BadInput, stored, train
+from dsrepro.analysis.replay import judge
+from dsrepro.cache import cache_folder
+from dsrepro.report import pages, summary
+from support import PLAIN
+
+SAMPLES = Path(__file__).parent / "formats"
+
+
+def test_a_stored_run_of_format_1_opens_whole():
+    (record,) = stored(SAMPLES / "run_1.json")
+    assert record.raw == json.loads((SAMPLES / "run_1.json").read_text())["results"][0]
+    assert (record.run.engine, record.run.ranks, record.provenance["deepspeed"]) == ("deepspeed", 2, "0.20.3")
+    assert record.steps["loss"].round(4).tolist() == [2.3135, 2.2996, 2.2796]
+    assert judge(record).verdict == "agrees"
+
+
+def test_a_result_of_format_1_opens_whole(tmp_path):
+    (tmp_path / "1_sample").mkdir()
+    shutil.copy(SAMPLES / "result_1.json", tmp_path / "1_sample/result.json")
+    result = json.loads((SAMPLES / "result_1.json").read_text())
+    assert result["headline"] in pages.index(tmp_path)
+    assert summary.text(result["findings"][0]["summary"]) in summary.markdown(result)
+
+
+def test_a_new_entry_has_every_key_of_format_1_and_opens_as_the_run_that_was_made():
+    before = set(cache_folder("runs").iterdir())
+    made = train(PLAIN.but(seed=31))
+    (path,) = set(cache_folder("runs").iterdir()) - before
+    old, new = (json.loads(each.read_text()) for each in (SAMPLES / "run_1.json", path))
+    assert new["format"] == 1
+    assert old.keys() <= new.keys()
+    assert old["jobs"][0].keys() <= new["jobs"][0].keys()
+    assert old["results"][0][0].keys() <= new["results"][0][0].keys()
+    assert stored(path)[0].steps.equals(made.steps)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format": 2}, "later version"), ({"results": []}, "damaged"), ({"jobs": 1}, "damaged")],
+)
+def test_an_entry_that_cannot_be_opened_says_why(tmp_path, change, message):
+    (tmp_path / "run.json").write_text(json.dumps(json.loads((SAMPLES / "run_1.json").read_text()) | change))
+    with pytest.raises(BadInput, match=message):
+        stored(tmp_path / "run.json")
+
+
+def test_no_source_unpickles():
+    sources = "".join(path.read_text() for path in Path(dsrepro.__file__).parent.rglob("*.py"))
+    assert not re.search(r"import pickle|read_pickle|allow_pickle|joblib", sources)
+    assert re.findall(r"torch\.load\(.*", sources) == ["torch.load(path, weights_only=True)"]

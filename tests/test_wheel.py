@@ -1,0 +1,52 @@
+"""Installed from a wheel or a git URL, dsrepro makes a report with no checkout in sight."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from support import assert_report_is_whole, result_in
+from test_notebooks import SMALL
+
+pytestmark = pytest.mark.wheel
+REPOSITORY = Path(__file__).parents[1]
+
+
+def run(*command, cwd):
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    ran = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=variables, capture_output=True, text=True, check=False
+    )
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    return ran.stdout
+
+
+def new_environment(folder):
+    """With links to our other packages, which spares installing 5 GB of torch again."""
+    run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder.parent)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "dsrepro" not in entry.name:
+            (packages / entry.name).symlink_to(entry)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_dsrepro_makes_a_report(tmp_path, source):
+    programs = new_environment(tmp_path / "environment")
+    requirement = f"git+{REPOSITORY.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", REPOSITORY, cwd=tmp_path)
+        (requirement,) = tmp_path.glob("*.whl")
+    run(programs / "python", "-m", "pip", "install", requirement, cwd=tmp_path)
+    assert str(tmp_path) in run(
+        programs / "python", "-c", "import dsrepro; print(dsrepro.__file__)", cwd=tmp_path
+    )
+    options = [word for name, value in SMALL[4550].items() for word in ("-p", f"{name}={value}")]
+    run(programs / "dsrepro", "report", 4550, *options, "--device", "cpu", cwd=tmp_path)
+    (folder,) = tmp_path.glob("reports/4550_*")
+    assert_report_is_whole(folder)
+    assert result_in(folder)["verdict"] in ("reproduced", "partly_reproduced")
