@@ -33,7 +33,7 @@ def draw(seed: int) -> tuple[str, Run]:
         {"type": "Adam", "params": adam | {"adam_w_mode": False, "betas": [0.9, 0.95]}},
         {"type": "SGD", "params": {"lr": 0.03, "momentum": chance.choice([0.0, 0.9])}},
     ]
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": chance.choice([2, 4, 8]),
         "gradient_accumulation_steps": chance.choice([1, 2, 3, 4, 8]),
         "gradient_clipping": chance.choice([0.0, 0.1, 1.0]),

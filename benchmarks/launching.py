@@ -73,9 +73,9 @@ def scaling() -> Results:
         ("runs", 6, lambda size: {str(seed): BASE.but(seed=size + seed) for seed in range(size)}),
     ):
         seconds, memory = [], []
-        for size in (small, 10 * small):
+        for count in (small, 10 * small):
             started = time.perf_counter()
-            memory.append(max(record.peak_memory for record in train(make(size)).all))
+            memory.append(max(record.peak_memory for record in train(make(count)).all))
             seconds.append(time.perf_counter() - started)
         slower, larger = seconds[1] / seconds[0], memory[1] / memory[0]
         line = (

@@ -38,7 +38,7 @@ def alternate_with_a_bare_loop(training: Any) -> None:
 
 
 def overhead() -> Results:
-    keys = {"train_micro_batch_size_per_gpu": 12, "gradient_accumulation_steps": 1}
+    keys: dict[str, Any] = {"train_micro_batch_size_per_gpu": 12, "gradient_accumulation_steps": 1}
     keys |= {"optimizer": {"type": "SGD", "params": {"lr": 1e-3, "momentum": 0.9}}}
     run = BASE.with_config(
         keys, workload="resnet", ranks=1, steps=PAIRS + WARM_UP, hooks=[alternate_with_a_bare_loop]

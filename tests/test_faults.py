@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -87,15 +87,29 @@ STOPS = {
 }
 
 
-@pytest.mark.parametrize(("seed", "stop"), enumerate(STOPS, 1), ids=STOPS)
+@contextmanager
+def in_a_terminal(*arguments, **options):
+    """A process group that takes Ctrl-C, even if the tests run in the background, where it is ignored."""
+    command = subprocess.Popen(
+        [sys.executable, *arguments],
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **options,
+    )
+    try:
+        yield command
+    finally:
+        command.kill()
+        command.wait()
+
+
+@pytest.mark.parametrize(("seed", "stop"), list(enumerate(STOPS, 1)), ids=STOPS)
 def test_a_stopped_report_leaves_no_process_and_loses_nothing(home, tmp_path, seed, stop):
     earlier, stored = report_in(home), set(cache_folder("runs").iterdir())
     mark, hanging = uuid.uuid4().hex, tmp_path / "hanging"
-    with subprocess.Popen(
-        [sys.executable, "-m", "dsrepro", "report", "1", "-p", f"seed={seed}"],
-        cwd=home,
-        env=os.environ | {"MARK": mark, "HANG": str(hanging)},
-        start_new_session=True,
+    variables = os.environ | {"MARK": mark, "HANG": str(hanging)}
+    with in_a_terminal(
+        "-m", "dsrepro", "report", "1", "-p", f"seed={seed}", cwd=home, env=variables
     ) as command:
         while not hanging.exists():
             assert command.poll() is None

@@ -71,7 +71,9 @@ def first_divergence(record: Record, found: list[dict[str, Any]]) -> Divergence:
 
 
 def _ranks(record: Record, step: int) -> tuple[bool | None, str]:
-    alike = next((row["alike"] for row in record.raw[0].get("replicas", []) if row["step"] == step), {})
+    alike: dict[str, bool] = next(
+        (row["alike"] for row in record.raw[0].get("replicas", []) if row["step"] == step), {}
+    )
     if apart := [name for name, same in alike.items() if not same]:
         return False, f"The ranks disagree with each other in the {', '.join(apart)}."
     if alike:

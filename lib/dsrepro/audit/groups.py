@@ -41,13 +41,6 @@ class Group:
             return f"the {failure.finding.divergence.quantity} differs, for no cause that was found"
         return "crash: " + re.sub(r"^Rank \d+: ", "", failure.finding.summary)[:140].rstrip(".")
 
-    @property
-    def shared(self) -> str:
-        """The levels that every failure has. With few failures, most of these are chance."""
-        first, *others = (failure.setup for failure in self.failures)
-        same = [f"{name} {level}" for name, level in first.items() if all(o[name] == level for o in others)]
-        return ", ".join(same) or "nothing"
-
 
 def group(results: Sequence[tuple[Setup, Finding]]) -> list[Group]:
     """A set-up with two causes is in two groups. Crashes come last."""

@@ -88,7 +88,7 @@ def _variables(
     inherited: dict[str, str], numeric: dict[str, str], device: str, python: str, kernels: Path
 ) -> dict[str, str]:
     programs = [str(Path(python).parent), str(Path(sys.executable).parent), inherited.get("PATH", os.defpath)]
-    imports = [python != sys.executable and str(_package_alone()), inherited.get("PYTHONPATH")]
+    imports = [None if python == sys.executable else str(_package_alone()), inherited.get("PYTHONPATH")]
     fixed = {
         "TORCH_EXTENSIONS_DIR": str(kernels),
         # ninja is beside the interpreter, whose environment need not be activated.

@@ -15,8 +15,10 @@ FEWEST_ELEMENTS = 64
 WORST_CONDITION = 30
 EPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 # The residual that a fit may leave: in units of rounding, and as a share of the gradient. Strictest first,
-# so that no compromise between two tensors passes where a finer fit is exact. Underflow needs the last.
+# so that no compromise between two tensors passes where a finer fit is exact.
 TOLERANCES = ((2, 1e-6), (8, 1e-6), (8, 0.05))
+# An fp16 gradient that is this much too small has lost digits to underflow, of about that share.
+UNDERFLOWS_BELOW, UNDERFLOW = 1 / 16, 0.05
 # Keys of a segment. Segments that share their values are pooled.
 POOLINGS = ((), ("stage",), ("stage", "rank"))
 EACH_SEGMENT = ("stage", "rank", "name")
@@ -79,7 +81,7 @@ class Account:
         return pools
 
     def explains(self, weights: np.ndarray, index: int, tolerance: Tolerance) -> bool:
-        units, share = tolerance
+        units, share = tolerance[0], max(tolerance[1], self._underflow(weights))
         rounding = units * self.kept["units"][index] * np.abs(weights).max()
         return (
             _residual(self.products[index], weights) <= rounding + share * self.products[index, -1, -1] ** 0.5
@@ -89,6 +91,9 @@ class Account:
         """How many times the right gradient the engine's is."""
         total = self.products.sum(0)
         return float(total[-1, :-1] @ self.right / (self.right @ total[:-1, :-1] @ self.right or np.nan))
+
+    def _underflow(self, weights: np.ndarray) -> float:
+        return UNDERFLOW * (self.job.recipe.precision == "fp16" and np.abs(weights).max() < UNDERFLOWS_BELOW)
 
     def _alike(self, stale: bool, tolerance: Tolerance) -> list[list[int]]:
         """Groups of segments with the same weights. A tiny one joins a larger one whose weights suit it."""
@@ -119,7 +124,8 @@ class Account:
         inverse, weights, errors = np.linalg.inv(normal), self.right.copy(), np.zeros(len(sizes))
         weights[used] = inverse @ (total[-1, used] / sizes[used]) / sizes[used]
         errors[used] = np.sqrt(inverse.diagonal() / min(elements, 256)) / sizes[used]
-        margins = 4 * errors * _residual(total, weights) + self.eps / 2 * np.abs(weights[used]).max()
+        bias = max(self.eps, self._underflow(weights[used])) / 2
+        margins = 4 * errors * _residual(total, weights) + bias * np.abs(weights[used]).max()
         return self._rounded(weights, margins)
 
     def _rounded(self, weights: np.ndarray, margins: np.ndarray) -> np.ndarray:

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from dsrepro.analysis.causes.accounting import TOLERANCES, Account, Key
-from dsrepro.analysis.causes.suspect import GRADIENT, Hook, Remedies, Suspect, by_factor, simplest, with_keys
+from dsrepro.analysis.causes.suspect import (
+    GRADIENT,
+    Hook,
+    Remedies,
+    Suspect,
+    Train,
+    by_factor,
+    simplest,
+    with_keys,
+)
 from dsrepro.record import Record
 
 _PARTS = {("stage",): "pipeline stage", ("stage", "rank"): "shard", ("name",): "tensor"}
@@ -25,22 +34,36 @@ class Rule:
     most: float = 1.0
 
 
-def suspects(record: Record, account: Account) -> Iterator[Suspect]:
-    remedies: Remedies = {"turning clipping off": with_keys({"gradient_clipping": 0.0})}
-    for what, rule in _rules(record, account):
-        factors = _factors(rule, account)
-        if all(account.explains(f * account.right, index, TOLERANCES[1]) for index, f in factors.items()):
-            remedies[f"giving the config a limit of {rule.limit:.4g}"] = with_keys(
-                {"gradient_clipping": rule.limit}
-            )
-            yield Suspect("clipping", what, GRADIENT, _clip_by(asdict(rule)), remedies)
+def suspects(record: Record, account: Account, train: Train) -> Iterator[Suspect]:
+    fitting = _fitting(record, account)
+    if len(fitting) > 1 and not fitting[0][1].limit:
+        # No clipping at all, or clipping by a smaller norm that stayed below the limit? A lower limit tells.
+        lower = train(record.run.with_config({"gradient_clipping": account.kept["clipping"] / 1000}))
+        still = _fitting(lower, probed) if (probed := Account.of(lower)) else []
+        fitting = [(what, rule) for what, rule in fitting if what in dict(still)]
+    for what, rule in fitting:
+        remedies: Remedies = {"turning clipping off": with_keys({"gradient_clipping": 0.0})}
+        remedies[f"giving the config a limit of {rule.limit:.4g}"] = with_keys(
+            {"gradient_clipping": rule.limit}
+        )
+        yield Suspect("clipping", what, GRADIENT, _clip_by(asdict(rule)), remedies)
+
+
+def _fitting(record: Record, account: Account) -> list[tuple[str, Rule]]:
+    def fits(rule: Rule) -> bool:
+        factors = _factors(rule, account).items()
+        return all(
+            account.explains(factor * account.right, index, TOLERANCES[1]) for index, factor in factors
+        )
+
+    return [(what, rule) for what, rule in _rules(record, account) if fits(rule)]
 
 
 def _rules(record: Record, account: Account) -> Iterator[tuple[str, Rule]]:
     """Rules with nothing to fit come first."""
     limit, scale, size = account.kept["clipping"], account.scale(), math.hypot(*account.kept["sizes"])
     if limit:
-        yield f"the gradient is not clipped, although the limit is {limit:g}", Rule(0.0)
+        yield "the gradient is not clipped", Rule(0.0)
         yield "a gradient below the clipping limit is scaled up to it", Rule(limit, most=1e30)
         for over, part in _PARTS.items():
             if len(pools := account.pools(over)) > 1:
@@ -69,7 +92,7 @@ def _rules(record: Record, account: Account) -> Iterator[tuple[str, Rule]]:
 
 def _factors(rule: Rule, account: Account) -> dict[int, float]:
     pools, sizes = account.pools(rule.over), np.array(account.kept["sizes"])
-    factors = {}
+    factors: dict[int, float] = {}
     for members in pools.values():
         norm = rule.norm_factor * math.hypot(*sizes[pools[rule.only] if rule.only else members])
         factors |= dict.fromkeys(members, min(rule.most, rule.limit / (norm + 1e-6)) if rule.limit else 1.0)

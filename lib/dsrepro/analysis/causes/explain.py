@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dsrepro.analysis.causes import gradient, optimizer, schedule, state
-from dsrepro.analysis.causes.gradient import Train
 from dsrepro.analysis.causes.known import upstream_link
-from dsrepro.analysis.causes.suspect import GRADIENT, UPDATE, Suspect
+from dsrepro.analysis.causes.suspect import GRADIENT, UPDATE, Suspect, Train
 from dsrepro.analysis.replay import departing, departures, judge, measurements
 from dsrepro.errors import BadInput
 from dsrepro.finding import Cause, Finding

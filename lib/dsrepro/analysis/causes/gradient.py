@@ -1,15 +1,12 @@
 """Finds a run in which the gradient can be accounted for, and asks what its weights mean."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from dsrepro.analysis.causes import clipping, weighting
 from dsrepro.analysis.causes.accounting import Account
-from dsrepro.analysis.causes.suspect import GRADIENT, Suspect
+from dsrepro.analysis.causes.suspect import GRADIENT, Suspect, Train
 from dsrepro.analysis.replay import departing
 from dsrepro.record import Record
-from dsrepro.run import Run
-
-Train = Callable[[Run], Record]
 
 
 def unclipped(record: Record, train: Train) -> Record:
@@ -21,12 +18,8 @@ def unclipped(record: Record, train: Train) -> Record:
 def suspects(record: Record, train: Train) -> Iterator[Suspect]:
     probe = unclipped(record, train)
     # If the engine clips unasked, turning clipping off changes nothing.
-    if account := Account.of(record):
-        yield from (
-            each
-            for each in clipping.suspects(record, account)
-            if not departing(probe) & GRADIENT or _same_norm_twice(probe)
-        )
+    if (account := Account.of(record)) and (not departing(probe) & GRADIENT or _same_norm_twice(probe)):
+        yield from clipping.suspects(record, account, train)
     if departing(probe) & GRADIENT:
         for each in _probes(probe, train):
             if (account := Account.of(each)) and (fit := account.fit()):

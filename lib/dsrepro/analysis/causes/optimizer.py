@@ -110,7 +110,7 @@ class _Samples:
             name: read[name] for name in _FITTED if read.get(name, settings.get(name)) != settings.get(name)
         }:
             yield unlike
-        yield from ({name: not settings[name]} for name in ("decoupled", "nesterov") if name in settings)
+        yield from ({name: not settings[name]} for name in settings if name in ("decoupled", "nesterov"))
         yield from ({"kept": False}, {"repeats": 2, "count_factor": 2})
         if "beta1" in settings:
             yield {"corrected": False}

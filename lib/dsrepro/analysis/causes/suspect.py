@@ -10,6 +10,7 @@ from dsrepro.record import Record
 from dsrepro.run import Run
 from dsrepro.worker.units import AGREES_UP_TO
 
+Train = Callable[[Run], Record]
 Hook = Callable[[Any], Any]
 Remedies = dict[str, Callable[[Run], Run]]
 GRADIENT = frozenset({"norm before clipping", "gradient", "gradient scale"})
