@@ -4,7 +4,7 @@ PROFILE ?= quick
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: reports test test-kernels test-notebooks test-gpu test-clusters test-wheel scorecard bench lint lab doctor install
+.PHONY: reports test test-kernels test-notebooks test-gpu test-clusters test-wheel test-slow scorecard bench lint lab doctor install
 
 reports: $(READY)
 	$(BIN)/dsrepro report $(ONLY) --profile $(PROFILE) $(if $(DEVICE),--device $(DEVICE))
@@ -27,6 +27,10 @@ test-clusters: $(READY)
 # Builds the wheel, and installs it and this repository's git URL into new environments.
 test-wheel: $(READY)
 	$(BIN)/pytest -m wheel
+
+# The four above, sharing the cores.
+test-slow: $(READY)
+	$(BIN)/pytest -m "kernels or notebooks or clusters or wheel" --numprocesses 2 --dist worksteal --durations 10
 
 scorecard: $(READY)
 	$(BIN)/python benchmarks/scorecard.py

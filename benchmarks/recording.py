@@ -48,5 +48,6 @@ def overhead() -> Results:
         times = train(arm).watched.iloc[WARM_UP:]
         added = 100 * (times["recorded"] / times["bare"] - 1)
         low, high = stats.quantile_test(added.to_numpy()).confidence_interval(0.95)
-        line = f"{name}: {added.median():+.1f}% ({low:+.1f} to {high:+.1f}) of {1000 * times['bare'].median():.0f} ms (3%)"
+        bare = 1000 * times["bare"].median()
+        line = f"{name}: {added.median():+.1f}% ({low:+.1f} to {high:+.1f}) of {bare:.0f} ms (3%)"
         yield added.median() < 3, line

@@ -102,7 +102,7 @@ def faults() -> bool:
         causes = table["cause"].value_counts()
         print(
             f"{name}: {table['detected'].sum()} of {len(table)} detected, {causes.get('right', 0)} with the "
-            f"right cause ({table['both ways'].sum()} shown both ways), {causes.get('wrong', 0)} with a wrong "
+            f"right cause ({table['both ways'].sum()} both ways), {causes.get('wrong', 0)} with a wrong "
             f"one. Loss within 1% detects {table['loss within 1%'].sum()}.\n"
         )
     return (

@@ -157,3 +157,29 @@ def test_a_resumed_run_equals_an_uninterrupted_one(number, precision):
 def test_impossible_resuming_is_refused(fields, message):
     with pytest.raises(BadInput, match=message):
         BASE.but(**fields)
+
+
+def with_a_counter():
+    class Counting(torch.nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs) * self.calls.add_(1).clone()
+
+    model = Counting(32, 4)
+    model.register_buffer("calls", torch.zeros(()))
+    return Workload(model, torch.utils.data.TensorDataset(torch.randn(256, 32), torch.randint(4, (256,))))
+
+
+def lose_buffers(training):
+    load = training.engine.load_checkpoint
+    training.engine.load_checkpoint = lambda folder: (load(folder), training.model.calls.zero_())
+
+
+def test_buffers_are_followed_through_a_checkpoint():
+    run = BASE.but(workload=with_a_counter, resume_at=2)
+    assert check(run).verdict == "agrees"
+    lost = check(run.but(hooks=[lose_buffers]))
+    assert (lost.first_step, lost.divergence.quantity, lost.divergence.tensor) == (
+        3,
+        "restored state",
+        "calls",
+    )

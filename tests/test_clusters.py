@@ -106,7 +106,7 @@ def test_a_run_over_two_nodes_equals_one_on_one_machine(monkeypatch):
 @pytest.mark.clusters
 @pytest.mark.parametrize(
     ("fault", "limit", "message"),
-    [(kill_rank_1_at_step_3, 300, "Rank 1 was killed"), (hang_on_rank_1, 40, "time limit of 40 s")],
+    [(kill_rank_1_at_step_3, 300, "Rank 1 was killed"), (hang_on_rank_1, 12, "time limit of 12 s")],
 )
 def test_a_fault_on_the_second_node_ends_both(monkeypatch, fault, limit, message):
     monkeypatch.setenv(cluster.HOSTS, "localhost,localhost")
@@ -182,7 +182,7 @@ def test_a_remote_command_keeps_its_words(monkeypatch):
     program = ["env", "A=b c; $(d)", "python"]
     near, far = cluster.chosen().commands(program, 2)
     assert near == ["env", "DSREPRO_NODE=0", *program]
-    assert far[:-1] == ["ssh", "-o", "BatchMode=yes", "me@far"]
+    assert far[:-1] == ["ssh", "-oBatchMode=yes", "-oConnectTimeout=30", "me@far"]
     assert shlex.split(far[-1]) == ["env", "DSREPRO_NODE=1", *program]
 
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from dsrepro import downloads, train
-from dsrepro.cache import cache_folder, cache_root
+from dsrepro.cache import cache_folder
 from dsrepro.errors import DiskFull, DownloadFailed
 from dsrepro.launch import server_link
 from support import BASE, FILES, PLAIN, dsrepro, result_in, write_notebook
@@ -36,8 +36,8 @@ if os.environ.get("HANG"):
     pathlib.Path("kernel").write_text(str(os.getpid()))
 second = train(run.but(engine="ddp", ranks=2, hooks=[hang_if_told]))
 Study(1, "Faults").conclude(
-    "cannot_test", f"{first.from_store} {second.from_store}", next_action="", figure=plots.bars({"a": 1}, "", ""),
-    table=pd.DataFrame({"a": [1]}),
+    "cannot_test", f"{first.from_store} {second.from_store}", next_action="",
+    figure=plots.bars({"a": 1}, "", ""), table=pd.DataFrame({"a": [1]}),
 )
 """
 
@@ -243,19 +243,19 @@ def test_the_cache_can_be_listed_and_pruned(tmp_path, monkeypatch):
     whole = next(cache_folder("runs").iterdir()).read_bytes()
     monkeypatch.setenv("DSREPRO_CACHE", str(tmp_path))
     later = json.dumps(json.loads(whole) | {"format": 2}).encode()
-    for name, content in {"new": whole, "old": whole, "cut": whole[:100], "later": later}.items():
-        (cache_folder("runs") / f"{name}.json").write_bytes(content)
-    os.utime(cache_folder("runs") / "old.json", (0, time.time() - 40 * 86_400))
+    for name, content in {"a": whole, "b": whole, "c": whole[:100], "d": later}.items():
+        (cache_folder("runs") / f"{name * 64}.json").write_bytes(content)
+    os.utime(cache_folder("runs") / f"{'b' * 64}.json", (0, time.time() - 40 * 86_400))
     (cache_folder("releases") / "0.1.0.unfinished-x").mkdir()
-    (cache_root() / "mine.txt").write_text("not the cache's")
+    (cache_folder("runs") / "mine.json").write_text("not the cache's")
 
     def listed():
         entries = json.loads(dsrepro("cache", "list", "--json").stdout)["entries"]
-        return {entry["path"].rpartition("/")[2]: entry["about"] for entry in entries}
+        return {entry["path"][-6:]: entry["about"] for entry in entries}
 
-    assert listed()["cut.json"] == "damaged"
+    assert listed()["c.json"] == "damaged"
     assert "Removed 2 entries" in dsrepro("cache", "prune").stdout
     assert "Removed 1 entries" in dsrepro("cache", "prune", "runs", "--older-than", 30).stdout
-    assert listed().keys() == {"new.json", "later.json"}
+    assert listed().keys() == {"a.json", "d.json"}
     assert dsrepro("cache", "prune", "..", "--older-than", 0).returncode == 2
-    assert (cache_root() / "mine.txt").exists()
+    assert (cache_folder("runs") / "mine.json").exists()

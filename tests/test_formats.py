@@ -47,7 +47,11 @@ def test_a_new_entry_has_every_key_of_format_1_and_opens_as_the_run_that_was_mad
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format": 2}, "later version"), ({"results": []}, "damaged"), ({"jobs": 1}, "damaged")],
+    [
+        ({"format": 2}, "later version"),
+        ({"results": []}, "damaged"),
+        ({"jobs": [{"new": 1}]}, "later version"),
+    ],
 )
 def test_an_entry_that_cannot_be_opened_says_why(tmp_path, change, message):
     (tmp_path / "run.json").write_text(json.dumps(json.loads((SAMPLES / "run_1.json").read_text()) | change))

@@ -97,3 +97,16 @@ def test_a_kernel_that_dies_is_a_failure(tmp_path):
     outcomes = make_reports(str(notebook), out=tmp_path / "out")
     assert outcomes["verdict"].tolist() == ["failed"]
     assert "kernel died" in outcomes["summary"][0]
+
+
+def test_attached_files_are_replaced_and_edited_ones_kept(tmp_path):
+    attach = "for name in text.split():\n    study.attach(name, 'new', 'About.')\nstudy.conclude"
+    notebook = write_notebook(
+        tmp_path / "4_files.ipynb", CONCLUDE.replace("study.conclude", attach), parameters="text: str = ''"
+    )
+    folder = tmp_path / "4_files"
+    make_reports(str(notebook), parameters={"text": "a.md b.py"}, out=tmp_path)
+    (folder / "a.md").write_text("mine")
+    make_reports(str(notebook), parameters={"text": "a.md"}, out=tmp_path)
+    attached = {path.name: path.read_text() for path in folder.iterdir() if path.name not in FILES}
+    assert attached == {"a.md": "new", "a.edited.md": "mine"}

@@ -10,8 +10,10 @@ from itertools import product
 import pytest
 
 from cases import doubled_gradients
-from dsrepro import BadInput, Record, check, shrink
+from dsrepro import BadInput, Finding, Record, check, shrink
+from dsrepro.audit.groups import group
 from dsrepro.audit.pairs import Combinations, pairs_in
+from dsrepro.finding import Cause
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases.install import install
 from dsrepro.report.script import NoScript, write_script
@@ -107,3 +109,22 @@ def test_few_set_ups_cover_every_allowed_pair():
     assert len(chosen) <= 18
     again = combinations.cover(done=chosen[1:], unlike=chosen[:1])
     assert pairs_in([*chosen[1:], *again]) == pairs_in(chosen)
+
+
+def test_neither_an_error_nor_a_main_block_becomes_code(tmp_path):
+    workload = tmp_path / "mine.py"
+    workload.write_text("def make():\n    pass\n\nif __name__ == '__main__':\n    import wandb\n")
+    script = script_for(BASE.but(workload=f"{workload}:make"), "bad encoding: nonsense")
+    assert compile(script.encode(), "repro.py", "exec")
+    assert "wandb" not in script
+
+
+def test_the_audit_groups_by_the_defect_and_not_by_its_numbers():
+    def keys(*whats):
+        causes = [Cause("kind", what, "", True, None, frozenset(), print) for what in whats]
+        return len(group([({}, Finding("", "differs", "", causes=[cause])) for cause in causes]))
+
+    scale = "the gradient is too small by a factor of {}, which equals the {}"
+    assert keys(scale.format(4, "accumulation"), "from step 3, " + scale.format(8, "accumulation")) == 1
+    assert keys(scale.format(4, "accumulation"), scale.format(4, "number of ranks")) == 2
+    assert keys("the optimizer's beta1 is 0.5", "the optimizer's beta2 is 0.5") == 2

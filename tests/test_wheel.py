@@ -34,19 +34,18 @@ def new_environment(folder):
     return folder / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_dsrepro_makes_a_report(tmp_path, source):
-    programs = new_environment(tmp_path / "environment")
-    requirement = f"git+{REPOSITORY.as_uri()}"
-    if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", REPOSITORY, cwd=tmp_path)
-        (requirement,) = tmp_path.glob("*.whl")
-    run(programs / "python", "-m", "pip", "install", requirement, cwd=tmp_path)
-    assert str(tmp_path) in run(
-        programs / "python", "-c", "import dsrepro; print(dsrepro.__file__)", cwd=tmp_path
-    )
+def test_an_installed_dsrepro_makes_a_report(tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", REPOSITORY, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
     options = [word for name, value in SMALL[4550].items() for word in ("-p", f"{name}={value}")]
-    run(programs / "dsrepro", "report", 4550, *options, "--device", "cpu", cwd=tmp_path)
-    (folder,) = tmp_path.glob("reports/4550_*")
-    assert_report_is_whole(folder)
-    assert result_in(folder)["verdict"] in ("reproduced", "partly_reproduced")
+    for name, requirement in {"wheel": wheel, "git": f"git+{REPOSITORY.as_uri()}"}.items():
+        (home := tmp_path / name).mkdir()
+        programs = new_environment(home / "environment")
+        run(programs / "python", "-m", "pip", "install", requirement, cwd=home)
+        assert str(home) in run(
+            programs / "python", "-c", "import dsrepro; print(dsrepro.__file__)", cwd=home
+        )
+        run(programs / "dsrepro", "report", 4550, *options, "--device", "cpu", cwd=home)
+        (folder,) = home.glob("reports/4550_*")
+        assert_report_is_whole(folder)
+        assert result_in(folder)["verdict"] in ("reproduced", "partly_reproduced")

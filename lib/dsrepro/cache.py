@@ -43,6 +43,7 @@ def made_once(
                 ) as work:
                     make(Path(work, "whole"))
                     Path(work, "whole").replace(target)
+    mark_used(target)
     return target
 
 

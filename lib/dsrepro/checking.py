@@ -27,6 +27,8 @@ def as_run(subject: Subject, line: int | None = None, **fields: Any) -> tuple[Ru
     config, notes = (subject, []) if isinstance(subject, Mapping) else config_to_check(Path(subject), line)
     # The batch keys are checked against these, so they cannot wait for `but`.
     sizes = {"ranks": fields.pop("ranks", 2), "pipeline_stages": fields.pop("pipeline_stages", 1)}
+    if type(resume_at := fields.get("resume_at")) is int:
+        sizes["steps"] = max(MOST_STEPS, resume_at + 2)
     return Run(config=config, **sizes).but(**fields), notes
 
 

@@ -8,7 +8,7 @@ import typer
 
 cache_commands = typer.Typer(help="List or prune the cache.", no_args_is_help=True, rich_markup_mode=None)
 Kinds = Annotated[
-    list[str] | None, typer.Argument(help="runs, releases, kernels, downloads, images or forms.")
+    list[str] | None, typer.Argument(help="runs, releases, kernels, downloads, images, forms or scratch.")
 ]
 
 

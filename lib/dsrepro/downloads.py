@@ -79,4 +79,4 @@ def resnet_weights(model: str) -> Path:
             ) from None
         if digests.of_file(fetched) != sha256:
             raise DownloadFailed(f"{repository} does not have the checksum of the weights that were tested.")
-        return Path(shutil.copyfile(fetched, target))
+        return Path(shutil.copyfile(fetched, f"{target}.partial")).replace(target)

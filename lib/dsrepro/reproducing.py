@@ -8,7 +8,7 @@ from html import escape
 
 from packaging.version import Version
 
-from dsrepro.analysis.replay import departing, departures, judge
+from dsrepro.analysis.replay import GRADIENT, UPDATE, departing, departures, judge
 from dsrepro.analysis.shrink import changes, smallest
 from dsrepro.checking import check
 from dsrepro.errors import BadInput, PlainError
@@ -17,6 +17,7 @@ from dsrepro.finding import Cause, Finding
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases import index
 from dsrepro.launch.runner import run_all
+from dsrepro.privacy import scrub
 from dsrepro.record import Record
 from dsrepro.release_name import short_name
 from dsrepro.report.script import NoScript, write_script
@@ -64,22 +65,35 @@ def shrink(finding: Finding, cause: Cause | None = None, good: str | None = None
     if not can_shrink(finding):
         raise BadInput("shrink takes a finding from check that differs, or that crashed with an error.")
     original, cause = finding.records[0], cause or next(iter(finding.causes), None)
-    assert original.job
-    stays = _recognizer(original, cause)
-    run = _fewest_steps(smallest(_fewest_steps(original, cause).run, original.job.recipe.clipping, stays))
-    shrunk = check(run.run, causes=cause is not None)
-    same = next((each for each in shrunk.causes if cause and each.kind == cause.kind), None)
-    if shrunk.verdict != finding.verdict or (cause and not same):
-        return Reproducer(original.run, "No script is offered, as a smaller run did not show the same cause.")
-    record = shrunk.records[0]
+    try:
+        record, about = _smallest(original, cause)
+    except (NoScript, BadInput) as reason:
+        return Reproducer(original.run, f"No script is offered, as {str(reason).rstrip('.')}.")
     summary = f"It stays with {_size(record)}."
     try:
-        about = f"{same.what[0].upper()}{same.what[1:]}." if same else shrunk.summary
         script = write_script(record, about)
         outcomes, passes_on = _try_both_ways(record, script, about, good)
-    except NoScript as reason:
-        return Reproducer(record.run, f"{summary} No script is offered, as {reason}.")
+    except (NoScript, BadInput) as reason:
+        return Reproducer(record.run, f"{summary} No script is offered, as {str(reason).rstrip('.')}.")
     return Reproducer(record.run, f"{summary} {outcomes}", script, passes_on)
+
+
+def _smallest(original: Record, cause: Cause | None) -> tuple[Record, str]:
+    """The smallest run, which must fail as the original did with no reference hook, and words for that."""
+    assert original.job
+    stays = _recognizer(original, cause)
+    small = _fewest_steps(smallest(_fewest_steps(original, cause).run, original.job.recipe.clipping, stays))
+    shrunk = check(small.run.but(reference_hooks=[]), causes=cause is not None)
+    record = shrunk.records[0]
+    if cause:
+        same = [
+            f"{each.what[0].upper()}{each.what[1:]}." for each in shrunk.causes if each.kind == cause.kind
+        ]
+    else:
+        same = [shrunk.summary] * (stays(small.run) and departures(record) == departures(small))
+    if not same or not can_shrink(shrunk):
+        raise NoScript("a smaller run did not show the same fault by itself")
+    return record, same[0]
 
 
 def _recognizer(original: Record, cause: Cause | None) -> Callable[[Run], bool]:
@@ -87,10 +101,8 @@ def _recognizer(original: Record, cause: Cause | None) -> Callable[[Run], bool]:
     if not original.finished:
         return lambda run: error_of(train(run)) == error_of(original)
     wanted = cause.quantities if cause else {departures(original)[0]["quantity"]}
-    unmirrored = train(original.run.but(reference_hooks=[]))
-    families = [{"norm before clipping", "gradient", "gradient scale"}, {"optimizer state", "update"}]
-    allowed = departing(original) | departing(unmirrored) | wanted
-    allowed = allowed.union(*(family for family in families if family & allowed))
+    allowed = departing(original) | wanted
+    allowed = allowed.union(*(family for family in (GRADIENT, UPDATE) if family & allowed))
 
     def stays(run: Run) -> bool:
         found = departing(train(run))
@@ -101,7 +113,11 @@ def _recognizer(original: Record, cause: Cause | None) -> Callable[[Run], bool]:
 
 def error_of(record: Record) -> str:
     """A crash's message, without the rank and the sizes, which change with the set-up."""
-    return re.sub(r"\d+", "N", re.sub(r"^Rank \d+: ", "", record.error or ""))[:120]
+    return _without_sizes(re.sub(r"^Rank \d+: ", "", record.error or ""))[:120].rstrip(".")
+
+
+def _without_sizes(text: str) -> str:
+    return re.sub(r"\d+", "N", " ".join(text.split()))
 
 
 def _fewest_steps(subject: Run | Record, cause: Cause | None = None) -> Record:
@@ -131,28 +147,31 @@ def _size(record: Record) -> str:
 
 def _try_both_ways(record: Record, script: str, about: str, good: str | None) -> tuple[str, str | None]:
     """What the script did, and the release that it passed on. One that fails everywhere shows nothing."""
-    tried: list[str] = []
-    for change, other, its_script in _agreeing(record, script, about, good, tried):
+    also_bad: list[str] = []
+    for change, other, its_script in _agreeing(record, script, about, good, also_bad):
         failing, passing = _run_scripts([(record.run, script), (other, its_script)])
         failed = _how_it_failed(record, failing)
         if passing.finished and not any(rank["exit"] for rank in passing.raw):
             if not change:
                 return f"{failed} It passes on {_release(passing)} ({_error(passing)}).", _version(passing)
-            none = (
-                f"It passed on no other release that was tried ({', '.join(tried) or 'none was available'})"
+            too = f"; the same set-up fails on {', '.join(also_bad)} too" * bool(also_bad)
+            return (
+                f"{failed} It passes with {change} ({_error(passing)}). No good release was found{too}.",
+                None,
             )
-            return f"{failed} {none}, but does with {change} ({_error(passing)}).", None
     raise NoScript("no release or nearby config was found on which it passes")
 
 
 def _agreeing(
-    record: Record, script: str, about: str, good: str | None, tried: list[str]
+    record: Record, script: str, about: str, good: str | None, also_bad: list[str]
 ) -> Iterator[tuple[str | None, Run, str]]:
     """Runs that agree with the reference, with their scripts: on other releases, then with one change."""
     for release in [good] if good else _other_releases(record):
-        tried.append(short_name(release))
-        if judge(other := train(record.run.but(release=release))).verdict == "agrees":
+        verdict = judge(other := train(record.run.but(release=release))).verdict
+        if verdict == "agrees":
             yield None, other.run, script
+        elif error_of(other) == error_of(record) and departing(record) <= departing(other):
+            also_bad.append(short_name(release))
     for name, change in [*changes(record.run), ("ZeRO stage 1", _with_stage_1)]:
         with suppress(BadInput, NoScript):
             if judge(nearby := train(change(record.run))).verdict == "agrees":
@@ -178,9 +197,10 @@ def _how_it_failed(record: Record, ran: Record) -> str:
         raise NoScript(f"it passed when it was run ({_error(ran)}): comparing weights does not show this")
     if record.finished and _error(ran):
         return f"The script fails on {_release(ran)} ({_error(ran)})."
-    kind = re.match(r"Rank \d+: (\w+):", record.error or "")
-    if kind and any(f"{kind[1]}:" in rank["errors"] for rank in ran.raw):
-        return f"The script fails on {_release(ran)} with the same {kind[1]}."
+    if not record.finished and any(
+        error_of(record) in _without_sizes(scrub(rank["errors"])) for rank in ran.raw
+    ):
+        return f"The script fails on {_release(ran)} with the same error."
     raise NoScript("it did not fail in the same way when it was run")
 
 

@@ -1,7 +1,9 @@
 """Lists and prunes the cache."""
 
+import re
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -15,7 +17,17 @@ from dsrepro.launch import store
 from dsrepro.launch.machine_lock import machine
 from dsrepro.record import Record
 
-KINDS = ("runs", "releases", "kernels", "downloads", "images", "forms")
+# The cache may be a folder that holds other things too, so only names of these forms are ours.
+KINDS = {
+    "runs": r"[0-9a-f]{64}\.(json|[0-9a-f]{32})",
+    "releases": r"\d+\.\d+\.\d+|(local|git)\.[0-9a-f]{12}",
+    "kernels": r".+-(cpu|cuda)-[0-9a-f]{12}",
+    "downloads": r"resnet\d+\.safetensors|256_ObjectCategories\.tar|dataset\.zip",
+    "images": r"[0-9a-f]{24}",
+    "forms": r"(funsd|generated)-[0-9a-f]{12}",
+    "scratch": r"jobs-\w{8}",
+}
+_UNFINISHED = r"\.partial|\.unfinished-\w+"
 DAY = 86_400
 
 
@@ -25,7 +37,7 @@ class Entry:
     path: Path
     bytes: int
     days: float
-    """Since it was made or, for a run or a release, last used."""
+    """Since it was last used."""
     about: str
     leftover: bool
     """Damaged, or never finished."""
@@ -37,7 +49,7 @@ def entries(kinds: Sequence[str] = ()) -> Iterator[Entry]:
             raise unknown("kind of entry", kind, KINDS)
     for kind in dict.fromkeys(kinds or KINDS):
         for path in sorted((cache_root() / kind).glob("*")):
-            if path.suffix != ".lock":
+            if re.fullmatch(f"({KINDS[kind]})({_UNFINISHED})?", path.name):
                 with suppress(FileNotFoundError):
                     yield _entry(kind, path)
 
@@ -54,10 +66,17 @@ def prune(kinds: Sequence[str] = (), older_than: float | None = None) -> list[En
                 lock = entry.path.with_name(f"{name}.lock")
                 # What another process is making is not left over.
                 with suppress(Timeout), FileLock(lock, timeout=0) if lock.exists() else nullcontext():
-                    is_folder = entry.path.is_dir() and not entry.path.is_symlink()
-                    shutil.rmtree(entry.path) if is_folder else entry.path.unlink()
+                    _remove(entry.path, name)
                     removed.append(entry)
     return removed
+
+
+def _remove(path: Path, name: str) -> None:
+    if path.is_dir() and not path.is_symlink():
+        # Renamed first, so that half a folder is never taken for a whole one.
+        shutil.rmtree(path.rename(path.with_name(f"{name}.unfinished-{uuid.uuid4().hex}")))
+    else:
+        path.unlink()
 
 
 def _entry(kind: str, path: Path) -> Entry:
@@ -71,7 +90,9 @@ def _entry(kind: str, path: Path) -> Entry:
             about, leftover = "damaged", True
         except BadInput:
             about = "from a later version of dsrepro"
-    days = max(0, time.time() - path.lstat().st_mtime) / DAY
+    # A download is read for its checksum at each use. The rest are marked.
+    used = max(path.lstat().st_mtime, path.lstat().st_atime * (kind == "downloads"))
+    days = max(0, time.time() - used) / DAY
     return Entry(kind, path, sum(each.lstat().st_size for each in files), days, about, leftover)
 
 

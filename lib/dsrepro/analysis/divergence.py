@@ -14,6 +14,7 @@ STAGES = {
     "initial optimizer state": "initial state",
     "restored weights": "restored state",
     "restored optimizer state": "restored state",
+    "restored buffers": "restored state",
     "restored loss scale": "restored state",
     "batch": "batch",
     "loss": "loss",
@@ -38,7 +39,7 @@ class Divergence:
     """None if no two ranks hold the same thing."""
     ranks: str
     units: pd.DataFrame = field(repr=False)
-    """Tensors by steps: each one's largest error, in units of rounding. Other quantities get rows too."""
+    """Tensors by steps: the largest error, in units of rounding. Other quantities get rows too."""
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("step", "quantity", "tensor", "ranks_agree")}

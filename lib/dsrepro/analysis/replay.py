@@ -10,12 +10,14 @@ from dsrepro.analysis.noise import loss_gap
 from dsrepro.config.screen import unknown_keys
 from dsrepro.finding import Finding, unfinished
 from dsrepro.record import Record
-from dsrepro.worker.units import AGREES_UP_TO, DIFFERS_FROM
+from dsrepro.worker.units import AGREES_UP_TO, DIFFERS_FROM, coarsest_eps
 
 QUESTION = "Does it train as plain PyTorch would with what the config says?"
 # If the forward passes differ in their last bits, one ReLU on the edge can move a gradient this much.
 ONE_FLIP = 0.02
 QUANTITIES = tuple(STAGES)
+GRADIENT = frozenset({"norm before clipping", "gradient", "gradient scale"})
+UPDATE = frozenset({"optimizer state", "update"})
 Row = dict[str, Any]
 
 
@@ -53,6 +55,10 @@ def beside_uninterrupted(finding: Finding, uninterrupted: Record) -> Finding:
         gap = loss_gap(resumed, uninterrupted).max()
         same = f"are within {gap:.1e} of" if gap else "equal, bit for bit,"
         summary += f", and its losses {same} those of an uninterrupted run"
+        assert resumed.job
+        if gap > AGREES_UP_TO * coarsest_eps(resumed.job.recipe) * resumed.steps["loss"].abs().max():
+            summary += ". That is more than rounding, so some state that replay does not see may be lost"
+            finding = replace(finding, verdict="inconclusive")
     return replace(finding, summary=f"{summary}.", records=[*finding.records, uninterrupted])
 
 
@@ -102,6 +108,8 @@ def describe(row: Row) -> str:
     units = f"{row['units']:,.0f} units of rounding" if row["units"] < 1e12 else "far beyond rounding"
     if quantity == "batch":
         return f"{row['engine']} of {row['reference']} micro-batches hold other samples than the reference's"
+    if quantity == "restored buffers":
+        return f"the buffer {row['tensor']} is not what was saved"
     if quantity == "skipped step":
         return row["fault"]
     if quantity in ("loss", "learning rate", "norm before clipping", "restored loss scale"):
@@ -119,8 +127,7 @@ def describe(row: Row) -> str:
 
 
 def _may_be_a_flip(row: Row) -> bool:
-    sensitive = row["quantity"] in ("gradient", "gradient scale", "norm before clipping")
-    return sensitive and not row["same_forward"] and row["relative"] < ONE_FLIP
+    return row["quantity"] in GRADIENT and not row["same_forward"] and row["relative"] < ONE_FLIP
 
 
 def _misread(found: list[Row]) -> bool:

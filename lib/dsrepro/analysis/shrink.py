@@ -90,7 +90,7 @@ def _spelt_out(run: Run, clipping: float) -> Run:
     # Some releases' pipelines crash without it.
     config.pop("steps_per_print", None)
     config |= {"steps_per_print": 1000} if run.pipeline_stages > 1 else {}
-    run = run.but(config=config, precision=None, reference_hooks=[])
+    run = run.but(config=config, precision=None)
     return resized(run, recipe.micro_batch, recipe.accumulation, run.data_ranks)
 
 

@@ -11,6 +11,9 @@ from dsrepro.record import provenance_of
 from dsrepro.report.summary import fenced, markdown_table, text
 from dsrepro.reproducing import Reproducer, error_of
 
+# Steps, tensors, numbers and consequences vary with the set-up. A factor's name and a setting's do not.
+_INCIDENTAL = r"^((from step|in step|for) .*?, )+|\(.*\)|, (so|where) .*|\b\d[\d.e+-]*"
+
 
 @dataclass
 class Failure:
@@ -55,8 +58,7 @@ def group(results: Sequence[tuple[Setup, Finding]]) -> list[Group]:
 
 def _keys(finding: Finding) -> Iterator[tuple[str, Cause | None]]:
     for cause in finding.causes:
-        # Without the steps, tensors, numbers and consequences, which vary with the set-up.
-        yield re.sub(r"^((from|in|for) .*?, )+|\(.*\)|, (so|wh).*|[\d.]+", "", cause.what).strip(), cause
+        yield re.sub(_INCIDENTAL, "", cause.what).strip(), cause
     if finding.divergence and not finding.causes:
         yield finding.divergence.quantity, None
     elif finding.verdict == "crashed" and not finding.records[0].ran_out:
@@ -73,6 +75,11 @@ def draft(found: Group, reproducer: Reproducer) -> str:
         f"# [BUG] {text(found.title[0].upper() + found.title[1:])}",
         "## What happens",
         text(failure.cause.sentence if failure.cause else finding.summary),
+        *(
+            text(f"This set-up has another cause too: {each.what}.")
+            for each in finding.causes
+            if each != failure.cause
+        ),
         *([text(f"First divergence: {finding.divergence}")] if finding.divergence else []),
         *([fenced(record.traceback[-3000:])] if record.traceback else []),
         "## What is expected",

@@ -127,6 +127,7 @@ def _launch(folder: Path, job: Job, meeting: Meeting, resumed: bool) -> bool:
         stopped_by_agent = process.exitcode == -signal.SIGTERM and rank not in result.failures
         if (process.exitcode or 0) < 0 and not stopped_by_agent:
             write_json(folder / "killed", [rank, signal.Signals(-process.exitcode).name])
+            break
     return not result.is_failed()
 
 

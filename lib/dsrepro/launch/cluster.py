@@ -42,7 +42,9 @@ class Cluster:
             return [["srun", "--job-name=dsrepro", *self.srun_options, *ours, *program]]
         numbered = [["env", f"{NODE}={node}", *program] for node in range(nodes)]
         return [
-            command if host == "localhost" else ["ssh", "-o", "BatchMode=yes", host, shlex.join(command)]
+            command
+            if host == "localhost"
+            else ["ssh", "-oBatchMode=yes", "-oConnectTimeout=30", host, shlex.join(command)]
             for host, command in zip(self.hosts, numbered, strict=False)
         ]
 
@@ -64,6 +66,7 @@ def ask(cluster: Cluster, module: str, shared: Path) -> list[dict[str, Any]]:
     variables = [f"{HOSTS}=", f"{SLURM}=", f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}"]
     program = ["env", f"--chdir={shared}", *variables, sys.executable, "-m", module]
     answers = []
+    print("Asking the nodes what they have. A queue may delay this.", file=sys.stderr, flush=True)
     for command in cluster.commands(program, cluster.nodes):
         if not shutil.which(command[0]):
             raise BadInput(f"Runs cannot be sent to other machines, as {command[0]} is not on PATH.")

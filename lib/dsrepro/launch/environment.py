@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro import digests
-from dsrepro.cache import cache_folder
+from dsrepro.cache import cache_folder, mark_used
 from dsrepro.errors import BadInput
 from dsrepro.launch import cluster, devices, interpreter
 
@@ -67,9 +67,10 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
     }
     name = release.name if release else "installed"
     kernels = cache_folder("kernels") / f"{name}-{device}-{digests.of_value(builds_on)[:12]}"
+    mark_used(kernels)
     set_here = _variables(inherited, numeric, device, facts["executable"], kernels)
     if not nodes:
-        set_here = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": _LOOPBACK} | set_here
+        set_here |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": _LOOPBACK}
     elif "GLOO_SOCKET_IFNAME" in inherited:
         set_here["GLOO_SOCKET_IFNAME"] = inherited["GLOO_SOCKET_IFNAME"]
     return Environment(device, facts, release, identity, inherited | set_here, set_here)

@@ -72,8 +72,7 @@ def _run_agent(folder: Path, node: int) -> None:
     write_json(folder / f"node{node}.json", socket.gethostname())
     hosts = [_once_written(folder / f"node{each}.json") for each in range(placement.node_count)]
     if one_machine := len(set(hosts)) == 1:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     address = LOOPBACK if one_machine else hosts[0]
 
     def meet(resumed: bool) -> Meeting:

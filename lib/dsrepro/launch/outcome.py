@@ -14,6 +14,7 @@ from dsrepro.record import Record
 
 MESSAGE_LIMIT = 600
 FULL_BELOW = 1 << 16
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|remote process exited|DistNetworkError")
 
 
 def collect(plan: Plan, folder: Path, timed_out: bool) -> Record:
@@ -36,30 +37,35 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
     errors = [json.loads(path.read_text()) for path in folder.glob("error*.json")]
     if _is_full(folder) or any(error["status"] == "disk_full" for error in errors):
         raise DiskFull.under(cache_root())
-    patches = {}
+    errors.sort(key=lambda error: error["time"])
+    own = [error for error in errors if not _LOST_PEER.search(error["message"])]
+    killed, by = json.loads((folder / "killed").read_text()) if (folder / "killed").exists() else (None, None)
+    patches, ran_out = {}, False
     status, details = (
         "crashed",
         "".join(log.read_text(errors="replace")[-4000:] for log in folder.glob("log*")),
     )
-    if ran_out := timed_out or (folder / "timed_out").exists():
+    timed_out = timed_out or (folder / "timed_out").exists()
+    if by and not timed_out and all(error["rank"] != killed for error in own):
+        message = f"Rank {killed} was killed by {by}."
+        if ran_out := by == "SIGKILL":
+            message += " That usually means that the machine ran out of memory."
+    elif timed_out and not own:
         stacks = [folder / f"stack{rank}" for rank in range(plan.job.processes)]
         texts = [stack.read_text(errors="replace") if stack.exists() else "" for stack in stacks]
         details = "".join(f"Rank {rank}: {text}\n" for rank, text in enumerate(texts) if text) or details
-        message = f"Stopped at the time limit of {plan.run.time_limit:g} s. {_stuck(texts)}"
+        message, ran_out = f"Stopped at the time limit of {plan.run.time_limit:g} s. {_stuck(texts)}", True
         message += " Raise time_limit if it needs more."
-    elif (folder / "killed").exists():
-        rank, by = json.loads((folder / "killed").read_text())
-        message = f"Rank {rank} was killed by {by}."
-        if ran_out := by == "SIGKILL":
-            message += " That usually means that the machine ran out of memory."
     elif errors:
-        first = min(errors, key=lambda error: error["time"])
+        first = (own or errors)[0]
         if first["status"] == "bad_input":
             raise BadInput(first["message"])
         status, details, patches, ran_out = (
             first[key] for key in ("status", "details", "patches", "ran_out")
         )
         message = f"Rank {first['rank']}: {first['message']}" if status == "crashed" else first["message"]
+        if not own and any(folder.glob("node*.json")):
+            status, message = "cannot_test", f"A node was lost. {message}"
     else:
         # This says nothing about the release: a launcher or a scheduler has failed, or was stopped.
         status, last = "cannot_test", " ".join(details.strip().splitlines()[-2:])

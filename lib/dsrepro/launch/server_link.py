@@ -21,7 +21,7 @@ from dsrepro.launch.environment import Environment
 
 class ServerLink:
     def __init__(self, environment: Environment) -> None:
-        self.scratch = Path(tempfile.mkdtemp(dir=cache_folder("scratch")))
+        self.scratch = Path(tempfile.mkdtemp(prefix="jobs-", dir=cache_folder("scratch")))
         self._unread = b""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(

@@ -58,7 +58,7 @@ def stored(path: Path | str) -> list[Record]:
             for job, raw in zip(cycle(jobs), entry["results"])
         ]
     except (KeyError, TypeError, IndexError):
-        raise Damaged(f"{path} is damaged: it does not say what was run.") from None
+        raise BadInput(f"{path} describes its run in a way that needs a later version of dsrepro.") from None
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from dsrepro.errors import BadInput, unknown, writing_to
 from dsrepro.privacy import scrub
 from dsrepro.report import catalog
 from dsrepro.report.parameters import declared, read_notebook, share_out
-from dsrepro.report.workspace import locked, publish, workspace_in
+from dsrepro.report.workspace import attached_in, locked, publish, set_aside, workspace_in
 from dsrepro.run import DEVICES
 
 PROFILES = ("quick", "full")
@@ -116,9 +116,11 @@ def _make_report(
         "result.json": json.dumps(result, indent=1, allow_nan=False).encode(),
     }
     with locked(folder.parent):
-        outdated = pages.attached_in(folder) - attached.keys()
+        unedited = attached_in(folder)
+        for edited in attached.keys() - unedited:
+            set_aside(folder / edited)
         publish(files, workspace, folder)
-        for stale in (ERROR_PAGE, *outdated):
+        for stale in (ERROR_PAGE, *(unedited - attached.keys())):
             (folder / stale).unlink(missing_ok=True)
     return name, result["verdict"], result["headline"], folder / "report.html"
 

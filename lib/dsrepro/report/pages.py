@@ -54,20 +54,6 @@ def index(out: Path) -> str:
     return _templates.get_template("index.html").render(entries=entries)
 
 
-def attached_in(folder: Path) -> set[str]:
-    """The files that the report in `folder` wrote beside itself, and that nobody has edited since."""
-    try:
-        files = json.loads((folder / "result.json").read_bytes())["files"]
-        there = {path.name: path for path in folder.iterdir()}
-        return {
-            f["name"]
-            for f in files
-            if f["name"] in there and there[f["name"]].read_bytes() == f["text"].encode()
-        }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return set()
-
-
 def _result_in(folder: Path) -> dict[str, str] | None:
     try:
         result = json.loads((folder / "result.json").read_text(encoding="utf-8"))

@@ -10,6 +10,7 @@ from jinja2 import Environment, StrictUndefined
 
 from dsrepro.config.screen import lookup
 from dsrepro.job import Code, Job
+from dsrepro.privacy import scrub
 from dsrepro.record import Record
 from dsrepro.worker.schedules import learning_rate
 
@@ -53,6 +54,8 @@ def write_script(record: Record, about: str) -> str:
         script = "".join(line for line in script.splitlines(keepends=True) if line.strip())
     if (lines := script.count("\n")) > MOST_LINES:
         raise NoScript(f"with this model and config it would take {lines} lines")
+    if scrub(script) != script:
+        raise NoScript("it would hold a path or a secret of this machine")
     return script
 
 
@@ -71,20 +74,27 @@ def _standalone(code: Code, options: dict) -> tuple[str, str]:
     """The workload's imports, and the rest of its source without branches that `options` rule out."""
     imports, rest = {"import torch": None}, []
     tree = _Specialized(options).visit(ast.parse(code.source))
-    for node in tree.body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom) and not (node in tree.body and _is_supplied(node)):
             modules = (
                 [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
             )
-            packages = {module.partition(".")[0] for module in modules}
-            if [alias.name for alias in node.names] == ["Workload"] or packages == {"__future__"}:
-                continue
-            if others := packages - {"torch", "deepspeed", *sys.stdlib_module_names}:
+            if others := {name.partition(".")[0] for name in modules} - {
+                "torch",
+                "deepspeed",
+                *sys.stdlib_module_names,
+            }:
                 raise NoScript(f"it needs a workload that imports {', '.join(sorted(others))}")
-            imports[ast.unparse(node)] = None
+    for node in tree.body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            imports |= {} if _is_supplied(node) else {ast.unparse(node): None}
         elif not isinstance(node, ast.Expr) or not isinstance(node.value, ast.Constant):
             rest.append("\n" * isinstance(node, ast.FunctionDef | ast.ClassDef) + ast.unparse(node))
     return "\n".join(imports), "\n".join(rest)
+
+
+def _is_supplied(node: ast.Import | ast.ImportFrom) -> bool:
+    return [alias.name for alias in node.names] in (["Workload"], ["annotations"])
 
 
 class _Specialized(ast.NodeTransformer):
@@ -94,6 +104,8 @@ class _Specialized(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
         self.generic_visit(node)
         match node.test:
+            case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+                return node.orelse
             case ast.Compare(ast.Name(name), [ast.Eq() | ast.NotEq() as test], [ast.Constant(value)]):
                 if name in self._options:
                     return (

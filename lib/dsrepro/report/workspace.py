@@ -1,6 +1,8 @@
 """Where a report is put together, and how it replaces the one before."""
 
 import fcntl
+import itertools
+import json
 import os
 import shutil
 import tempfile
@@ -50,3 +52,26 @@ def publish(files: dict[str, bytes], workspace: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for name in files:
         (workspace / name).replace(folder / name)
+
+
+def attached_in(folder: Path) -> set[str]:
+    """The files that the report in `folder` wrote beside itself, and that nobody has edited since."""
+    try:
+        written = {
+            each["name"]: each["text"].encode()
+            for each in json.loads((folder / "result.json").read_bytes())["files"]
+        }
+        return {
+            path.name
+            for path in folder.iterdir()
+            if path.name in written and path.read_bytes() == written[path.name]
+        }
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return set()
+
+
+def set_aside(path: Path) -> None:
+    """Keeps a file that someone has edited, under the first free name."""
+    if path.exists():
+        names = (path.with_stem(f"{path.stem}.edited{number or ''}") for number in itertools.count())
+        path.rename(next(name for name in names if not name.exists()))

@@ -100,7 +100,7 @@ class Ledger:
             own = {key: values[name] for key, values in moments.items()}
             tensors[name] = sample[name] | {"after": self._pick_state(name, weights[name], own)}
         if tensors:
-            self._kept["updates"].append({"step": step, "lr": lr, "departed": names, "tensors": tensors})
+            self._kept["updates"].append({"step": step, "lr": lr, "tensors": tensors})
 
     def note_ranks(self, step: int, held: list[dict[str, dict[str, str]]]) -> None:
         """Which of the things that several ranks hold are alike."""

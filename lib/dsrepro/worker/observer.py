@@ -61,12 +61,14 @@ class Observer:
     def save(self, path: Path) -> None:
         engine = self._training.engine
         state = engine.weights(), engine.moments()
+        buffers = self._buffers()
         if self._judge:
-            self._judge.save(path, *state, engine.loss_scale)
+            self._judge.save(path, *state, engine.loss_scale, buffers[0])
 
     def restore(self, path: Path) -> None:
+        buffers = self._buffers()
         if self._judge:
-            self._judge.restore(path)
+            self._judge.restore(path, buffers)
 
     def results(self) -> dict[str, Any]:
         return self._judge.results() if self._judge else {}
@@ -80,6 +82,18 @@ class Observer:
             "learning rate": {"": repr(outcome.lr)},
             "weights after the step": _fingerprints(engine.module_weights()),
         }
+
+    def _buffers(self) -> list[Tensors]:
+        """For each data-parallel rank, those that a checkpoint should hold."""
+        training, engine = self._training, self._training.engine
+        held, saved = set(engine.own_model().buffers()), training.model.state_dict().keys()
+        own = {
+            n: buffer.cpu() for n, buffer in training.model.named_buffers() if buffer in held and n in saved
+        }
+        by_rank: list[Tensors] = [{} for _ in range(training.job.ranks)]
+        for rank, buffers in self._of_all_ranks((engine.ranks[0], own)):
+            by_rank[rank] |= buffers
+        return by_rank
 
     def _segments(self) -> list[dict[str, Any]]:
         engine = self._training.engine

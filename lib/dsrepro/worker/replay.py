@@ -62,15 +62,30 @@ class Judge:
     def results(self) -> dict[str, Any]:
         return {"replay": self._rows, **self._ledger.results()}
 
-    def save(self, path: Path, weights: Tensors, moments: dict[str, Tensors], loss_scale: float) -> None:
+    def save(
+        self, path: Path, weights: Tensors, moments: dict[str, Tensors], loss_scale: float, buffers: Tensors
+    ) -> None:
         """Keeps the engine's state at a checkpoint, and the reference's own counts."""
         self._reference.load(weights, moments)
-        torch.save(self._reference.state() | {"loss scale": loss_scale}, path)
+        torch.save(self._reference.state() | {"loss scale": loss_scale, "buffers": buffers}, path)
 
-    def restore(self, path: Path) -> None:
-        state = torch.load(path, weights_only=True)
-        self._saved_loss_scale = state.pop("loss scale")
+    def restore(self, path: Path, buffers: list[Tensors]) -> None:
+        """A checkpoint holds rank 0's buffers, so only those are judged. The reference takes each rank's."""
+        state, model = torch.load(path, weights_only=True), self._training.model
+        self._saved_loss_scale, self._step = state["loss scale"], (self._training.job.resume_at or 0) + 1
         self._reference.restore(state)
+        lost = [name for name, saved in state["buffers"].items() if not torch.equal(saved, buffers[0][name])]
+        if state["buffers"]:
+            self._add(
+                "restored buffers", len(lost), 0, len(lost) / len(state["buffers"]), tensor=[*lost, ""][0]
+            )
+        places = {
+            name: (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for name in buffers[0]
+        }
+        self._reference.buffers.load(
+            [{places[name]: value for name, value in own.items()} for own in buffers]
+        )
 
     def before(self, step: int, weights: Tensors, moments: dict[str, Tensors], loss_scale: float) -> None:
         """The reference goes first, so that less is held at once."""

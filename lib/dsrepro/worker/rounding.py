@@ -9,15 +9,14 @@ import torch
 from dsrepro.job import Job, Recipe
 from dsrepro.worker.engines.base import Tensors, norm, total_norm
 from dsrepro.worker.training import DTYPES
-from dsrepro.worker.units import EPS32
+from dsrepro.worker.units import EPS32, coarsest_precision
 
 # Beyond this many terms, a running sum in low precision starts to lose small terms one-sidedly.
 UNBIASED_TERMS = 16
 
 
 def coarsest_type(recipe: Recipe) -> torch.finfo:
-    used = (recipe.precision, recipe.accumulation_precision, recipe.communication_precision)
-    return max((torch.finfo(DTYPES[name]) for name in used), key=lambda info: info.eps)
+    return torch.finfo(DTYPES[coarsest_precision(recipe)])
 
 
 def dot(one: Tensors, other: Tensors) -> float:

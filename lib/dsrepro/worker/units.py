@@ -5,11 +5,24 @@ from __future__ import annotations
 import math
 from typing import Any
 
-EPS32 = 2.0**-23
+from dsrepro.job import Recipe
+
+EPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+EPS32 = EPS["fp32"]
 SMALLEST_NORMAL32 = 2.0**-126
 # In units of rounding error. docs/method.md says where the two limits come from.
 AGREES_UP_TO = 8
 DIFFERS_FROM = 16
+
+
+def coarsest_precision(recipe: Recipe) -> str:
+    return max(
+        recipe.precision, recipe.accumulation_precision, recipe.communication_precision, key=EPS.__getitem__
+    )
+
+
+def coarsest_eps(recipe: Recipe) -> float:
+    return EPS[coarsest_precision(recipe)]
 
 
 def ratio(error: float, unit: float) -> float:

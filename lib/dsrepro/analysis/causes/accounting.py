@@ -10,10 +10,10 @@ import numpy as np
 
 from dsrepro.analysis.causes.suspect import notable_factors, simplest
 from dsrepro.record import Record
+from dsrepro.worker.units import coarsest_eps
 
 FEWEST_ELEMENTS = 64
 WORST_CONDITION = 30
-EPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 # The residual that a fit may leave: in units of rounding, and as a share of the gradient. Strictest first,
 # so that no compromise between two tensors passes where a finer fit is exact.
 TOLERANCES = ((2, 1e-6), (8, 1e-6), (8, 0.05))
@@ -32,8 +32,6 @@ class Fit:
     weights: dict[Key, list[list[float]]]
     """By rank and micro-batch, for each pool of segments."""
     stale: float
-    residual: float
-    """As a share of the gradient."""
 
 
 class Account:
@@ -45,9 +43,7 @@ class Account:
         self.products = np.array(self.kept["products"])
         self.right = np.array([1.0] * len(self.kept["terms"]) + [0.0])
         self.notable = notable_factors(record, self.kept["loss_scale"])
-        recipe = self.job.recipe
-        used = (recipe.precision, recipe.accumulation_precision, recipe.communication_precision)
-        self.eps = max(EPS[name] for name in used)
+        self.eps = coarsest_eps(self.job.recipe)
 
     @classmethod
     def of(cls, record: Record) -> "Account | None":
@@ -146,13 +142,8 @@ class Account:
                 rows[rank, micro_batches] = weight
             return rows.tolist()
 
-        left = np.hypot.reduce([_residual(self.products[index], own) for index, own in weights.items()])
-        return Fit(
-            over,
-            {key: table(weights[members[0]]) for key, members in pools.items()},
-            float(weights[0][-1]),
-            float(left / (self.products[:, -1, -1].sum() ** 0.5 or 1)),
-        )
+        tables = {key: table(weights[members[0]]) for key, members in pools.items()}
+        return Fit(over, tables, float(weights[0][-1]))
 
 
 def _residual(products: np.ndarray, weights: np.ndarray) -> float:

@@ -9,7 +9,6 @@ import numpy as np
 
 from dsrepro.analysis.causes.accounting import TOLERANCES, Account, Key
 from dsrepro.analysis.causes.suspect import (
-    GRADIENT,
     Hook,
     Remedies,
     Suspect,
@@ -18,6 +17,7 @@ from dsrepro.analysis.causes.suspect import (
     simplest,
     with_keys,
 )
+from dsrepro.analysis.replay import GRADIENT
 from dsrepro.record import Record
 
 _PARTS = {("stage",): "pipeline stage", ("stage", "rank"): "shard", ("name",): "tensor"}

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from dsrepro.analysis.causes import gradient, optimizer, schedule, state
 from dsrepro.analysis.causes.known import upstream_link
-from dsrepro.analysis.causes.suspect import GRADIENT, UPDATE, Suspect, Train
-from dsrepro.analysis.replay import departing, departures, judge, measurements
+from dsrepro.analysis.causes.suspect import Suspect, Train
+from dsrepro.analysis.replay import GRADIENT, UPDATE, departing, departures, judge, measurements
 from dsrepro.errors import BadInput
 from dsrepro.finding import Cause, Finding
 from dsrepro.record import Record
@@ -48,7 +48,8 @@ def explain(finding: Finding, train: Train) -> Finding:
     divergence = finding.divergence
     if divergence and divergence.quantity == "reduced gradient or clipping":
         probe = gradient.unclipped(start, experiment)
-        in_gradient = departing(probe) & GRADIENT and not any(each.kind == "clipping" for each in causes)
+        kinds = {cause.kind for cause in causes if cause.quantities == GRADIENT}
+        in_gradient = departing(probe) & GRADIENT and kinds != {"clipping"}
         if probe.finished:
             divergence = replace(divergence, quantity="reduced gradient" if in_gradient else "clipping")
     return replace(
@@ -116,19 +117,24 @@ def _confirmed(suspect: Suspect, accepted: list[Suspect], start: Record, whole: 
         others = [each.mirror for each in accepted if each is not suspect]
         remedies = dict(suspect.remedies)
         if run.resume_at and all(row["step"] > run.resume_at for row in departures(start)):
-            remedies = {"an uninterrupted run": lambda run: run.but(resume_at=None)} | remedies
+            remedies = state.UNINTERRUPTED | remedies
         isolated = run.but(reference_hooks=[*run.reference_hooks, *others])
         remedy = next(
             (name for name, change in remedies.items() if judge(train(change(isolated))).verdict == "agrees"),
             None,
         )
     engine = "rank 0" if suspect.leaves else "the engine"
-    mirrored = f"a reference that does the same agrees with {engine} in this over {run.steps} steps"
+    others_too = f", with the other cause{'s' * (len(accepted) > 2)} mirrored" * (len(accepted) > 1)
     if remedy:
-        sentence = f"{suspect.what[0].upper()}{suspect.what[1:]}. Shown both ways: {remedy} removes the "
-        sentence += f"difference, and {mirrored.replace(' in this', '')}."
+        sentence = (
+            f"{suspect.what[0].upper()}{suspect.what[1:]}. Shown both ways{others_too}: {remedy} removes the "
+            f"difference, and a reference that does the same agrees with {engine} over {run.steps} steps."
+        )
     else:
-        sentence = f"Consistent with this: {suspect.what}. A{mirrored[1:]}."
+        sentence = (
+            f"Consistent with this: {suspect.what}. A reference that does the same matches {engine} in this "
+            f"respect over {run.steps} steps{others_too}."
+        )
     link = upstream_link(suspect.kind, start)
     sentence += f" It resembles {link} upstream." if link else ""
     return Cause(suspect.kind, suspect.what, sentence, bool(remedy), link, suspect.quantities, suspect.mirror)

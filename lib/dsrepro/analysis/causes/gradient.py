@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from dsrepro.analysis.causes import clipping, weighting
 from dsrepro.analysis.causes.accounting import Account
-from dsrepro.analysis.causes.suspect import GRADIENT, Suspect, Train
-from dsrepro.analysis.replay import departing
+from dsrepro.analysis.causes.suspect import Suspect, Train
+from dsrepro.analysis.replay import GRADIENT, departing
 from dsrepro.record import Record
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from dsrepro.analysis.causes.suspect import (
-    UPDATE,
     Hook,
     Remedies,
     Suspect,
@@ -16,7 +15,7 @@ from dsrepro.analysis.causes.suspect import (
     with_hook,
     with_keys,
 )
-from dsrepro.analysis.replay import measurements
+from dsrepro.analysis.replay import UPDATE, measurements
 from dsrepro.record import Record
 from dsrepro.worker import textbook
 from dsrepro.worker.units import EPS32, SMALLEST_NORMAL32, update_eps

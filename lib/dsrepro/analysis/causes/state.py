@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dsrepro.analysis.causes.suspect import UPDATE, Hook, Remedies, Suspect, with_hook
-from dsrepro.analysis.replay import departing, departures
+from dsrepro.analysis.causes.suspect import Hook, Remedies, Suspect, with_hook
+from dsrepro.analysis.replay import UPDATE, departing, departures
 from dsrepro.record import Record
 
 INITIAL = frozenset({"initial weights", "initial optimizer state"})
+UNINTERRUPTED: Remedies = {"an uninterrupted run": lambda run: run.but(resume_at=None)}
 
 
 def suspects(record: Record) -> Iterator[Suspect]:
@@ -31,7 +32,7 @@ def suspects(record: Record) -> Iterator[Suspect]:
 
 def _resuming(record: Record) -> Iterator[Suspect]:
     rows = {row["quantity"]: row for row in departures(record)}
-    remedy: Remedies = {"an uninterrupted run": lambda run: run.but(resume_at=None)}
+    remedy = UNINTERRUPTED
     if "restored weights" in rows:
         restored = frozenset({"restored weights"})
         what = "resuming makes the fp32 master weights anew from the rounded ones"

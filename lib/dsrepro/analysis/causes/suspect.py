@@ -13,8 +13,6 @@ from dsrepro.worker.units import AGREES_UP_TO
 Train = Callable[[Run], Record]
 Hook = Callable[[Any], Any]
 Remedies = dict[str, Callable[[Run], Run]]
-GRADIENT = frozenset({"norm before clipping", "gradient", "gradient scale"})
-UPDATE = frozenset({"optimizer state", "update"})
 MOST_NAMED = 3
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dsrepro.analysis.causes.accounting import EPS, Account, Fit, Key
+from dsrepro.analysis.causes.accounting import Account, Fit, Key
 from dsrepro.analysis.causes.suspect import (
-    GRADIENT,
     Hook,
     Remedies,
     Suspect,
@@ -19,7 +18,9 @@ from dsrepro.analysis.causes.suspect import (
     with_hook,
     with_keys,
 )
+from dsrepro.analysis.replay import GRADIENT
 from dsrepro.record import Record
+from dsrepro.worker.units import EPS
 
 MOST_WEIGHTS_SHOWN = 16
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from dsrepro.cache import cache_folder, made_once, mark_used
+from dsrepro.cache import cache_folder, made_once
 from dsrepro.launch import devices
 from dsrepro.launch.releases import checkout, index
 from dsrepro.launch.releases.pip import NotInstalled, pip
@@ -47,9 +47,7 @@ def install(release: str) -> Path:
             requirement, variables = str(work / "source"), {"DS_BUILD_STRING": f"+{name}"}
         _build(requirement, work, variables).replace(whole)
 
-    folder = made_once(target, make, _is_whole)
-    mark_used(folder)
-    return folder
+    return made_once(target, make, _is_whole)
 
 
 def _source(release: str) -> tuple[str, Callable[[Path], None] | None]:

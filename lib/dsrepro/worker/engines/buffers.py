@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dsrepro.worker.training import DTYPES, Training
@@ -27,6 +27,13 @@ class RankBuffers:
             self._remember()
             self._rank = rank
             self._install()
+
+    def load(self, by_rank: list[dict[tuple[nn.Module, str], Tensor]]) -> None:
+        self._remember()
+        for buffers, values in zip(self._sets, by_rank, strict=True):
+            for index, place in enumerate(self._places):
+                buffers[index] = values[place].to(buffers[index]) if place in values else buffers[index]
+        self._install()
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
