@@ -45,7 +45,7 @@ class Divergence:
         return {name: getattr(self, name) for name in ("step", "quantity", "tensor", "ranks_agree")}
 
     def shown(self, most_rows: int) -> pd.DataFrame:
-        """The rows that depart first and furthest, in their own order. Quiet rows in brackets are left out."""
+        """The rows that depart first and furthest, in their order. Quiet rows in brackets are left out."""
         quiet = self.units.index.str.startswith("(") & (self.units.max(axis=1) <= AGREES_UP_TO)
         units = self.units[~quiet]
         chosen = units.sort_values(self.step, ascending=False, kind="stable").index[:most_rows]
