@@ -3,13 +3,15 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
-from nbformat import NotebookNode, from_dict
 
 from dsrepro.privacy import scrub
+
+if TYPE_CHECKING:  # Importing it takes seconds, which a notebook's kernel need not pay.
+    from nbformat import NotebookNode
 
 RESULT_TYPE = "application/vnd.dsrepro.result+json"
 TEMPLATES = Path(__file__).parent / "templates"
@@ -31,7 +33,7 @@ def conclusion(result: dict[str, Any]) -> str:
     return "".join(part.render(result=result, figure=result["figure"]) for part in parts)
 
 
-def report(result: dict[str, Any], figure: str, executed: NotebookNode) -> str:
+def report(result: dict[str, Any], figure: str, executed: "NotebookNode") -> str:
     return _templates.get_template("report.html").render(result=result, figure=figure, body=_body(executed))
 
 
@@ -62,9 +64,10 @@ def _result_in(folder: Path) -> dict[str, str] | None:
         return None
 
 
-def _body(executed: NotebookNode) -> Markup:
+def _body(executed: "NotebookNode") -> Markup:
     """The notebook, without the title and the result, which the first screen has."""
     from nbconvert import HTMLExporter
+    from nbformat import from_dict
 
     cells: list[dict[str, Any]] = []
     for original in executed.cells:
