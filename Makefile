@@ -28,9 +28,9 @@ test-clusters: $(READY)
 test-wheel: $(READY)
 	$(BIN)/pytest -m wheel
 
-# The four above, sharing the cores.
+# The four above, and the faults and reproducers that need whole commands.
 test-slow: $(READY)
-	$(BIN)/pytest -m "kernels or notebooks or clusters or wheel" --numprocesses 2 --dist worksteal --durations 10
+	$(BIN)/pytest -m "kernels or notebooks or clusters or wheel or slow" --numprocesses 2 --dist loadgroup --durations 10
 
 scorecard: $(READY)
 	$(BIN)/python benchmarks/scorecard.py

@@ -163,6 +163,7 @@ def test_monitors_are_left_out_and_listed(tmp_path):
 
 
 @pytest.mark.kernels
+@pytest.mark.xdist_group("1436")  # Which builds one of the same kernels.
 @pytest.mark.parametrize(
     ("number", "changes", "verdict"),
     [

@@ -14,7 +14,7 @@ import pytest
 
 from dsrepro import BadInput, check, time_steps, train
 from dsrepro.launch import cluster
-from support import BASE, PLAIN, dsrepro, result_in, stage
+from support import BASE, PLAIN, dsrepro, result_in, stage, write_notebook
 from test_faults import assert_none_is_left, hang_on_rank_1, kill_rank_1_at_step_3
 
 SLURM_CONF = """
@@ -38,6 +38,15 @@ ReturnToService=2
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
 PartitionName=all Nodes=one,two Default=YES State=UP
+"""
+NOTEBOOK = """
+from dsrepro import Run, Study, plots, train
+study = Study(7, "Losses")
+run = Run(config={"train_batch_size": 8, "zero_optimization": {"stage": 2}}, ranks=2, steps=3, device="cpu")
+arms = study.experiment("One run", train({"ZeRO-2": run}))
+losses = arms.steps[["loss"]]
+exact = str(losses["loss"].tolist())
+study.conclude("cannot_test", exact, next_action="", figure=plots.loss(arms), table=losses)
 """
 
 
@@ -135,15 +144,15 @@ def test_a_run_sent_to_slurm_equals_one_on_one_machine(slurm, monkeypatch):
 
 @pytest.mark.clusters
 def test_an_unchanged_notebook_runs_on_slurm(slurm, tmp_path):
-    assert dsrepro("new", 7, cwd=tmp_path).returncode == 0
+    write_notebook(tmp_path / "notebooks/7_losses.ipynb", NOTEBOOK)
     results = []
     for where in ([], ["--slurm", "--nodes=2"]):
-        ran = dsrepro(*where, "report", 7, "-p", "steps=3", "--device", "cpu", cwd=tmp_path)
+        ran = dsrepro(*where, "report", 7, cwd=tmp_path)
         assert ran.returncode == 0, ran.stdout + ran.stderr
-        results.append(result_in(tmp_path / "reports/7_investigation"))
+        results.append(result_in(tmp_path / "reports/7_losses"))
     alone, sent = results
     assert (sent["headline"], sent["table"]) == (alone["headline"], alone["table"])
-    assert "2" in sent["provenance"]["nodes"]
+    assert sent["provenance"]["nodes"] == "2"
 
 
 def hang(training):

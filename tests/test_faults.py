@@ -73,6 +73,8 @@ def report_in(home):
     return {path.name: path.read_bytes() for path in (home / "reports/1_faults").iterdir()}
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("faults")
 def test_two_commands_at_once_leave_one_whole_report(home):
     assert report_in(home).keys() == FILES
     assert result_in(home / "reports/1_faults")["headline"].encode() in report_in(home)["report.html"]
@@ -103,6 +105,8 @@ def in_a_terminal(*arguments, **options):
         command.wait()
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("faults")
 @pytest.mark.parametrize(("seed", "stop"), list(enumerate(STOPS, 1)), ids=STOPS)
 def test_a_stopped_report_leaves_no_process_and_loses_nothing(home, tmp_path, seed, stop):
     earlier, stored = report_in(home), set(cache_folder("runs").iterdir())
@@ -183,6 +187,8 @@ def fill(disk, leave=0):
     (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - leave))
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("faults")
 @pytest.mark.parametrize("leave", [0, 20_000], ids=["before the run", "while it runs"])
 def test_a_full_cache_is_named_and_is_no_verdict(small_disk, monkeypatch, leave):
     monkeypatch.setenv("DSREPRO_CACHE", str(small_disk))
@@ -195,6 +201,8 @@ def test_a_full_cache_is_named_and_is_no_verdict(small_disk, monkeypatch, leave)
     assert [train(run).from_store for run in (PLAIN, PLAIN.but(steps=200))] == [True, False]
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("faults")
 def test_a_full_disk_costs_no_earlier_report(home, small_disk):
     shutil.copytree(home / "reports", small_disk / "reports")
     earlier = report_in(small_disk)

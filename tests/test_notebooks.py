@@ -44,7 +44,9 @@ CERTAIN = {
 }
 
 
-@pytest.mark.parametrize("issue", SMALL)
+@pytest.mark.parametrize(
+    "issue", [pytest.param(each, marks=pytest.mark.xdist_group(str(each))) for each in SMALL]
+)
 def test_a_notebook_gives_a_whole_report_from_its_runs(tmp_path, browser, issue):
     given = SMALL[issue] | ({"images": write_archive(tmp_path)} if issue == 2724 else {})
     options = [word for name, value in given.items() for word in ("-p", f"{name}={value}")]

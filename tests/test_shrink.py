@@ -20,6 +20,7 @@ from dsrepro.report.script import NoScript, write_script
 from support import BASE, CONFIG, dsrepro, stage
 
 
+@pytest.mark.slow
 def test_check_writes_a_script_that_torchrun_fails_on_the_bad_release(tmp_path):
     clutter = {"wall_clock_breakdown": False, "zero_optimization": {"stage": 2, "reduce_bucket_size": 5000}}
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | clutter))

@@ -121,7 +121,17 @@ def test_one_command_turns_a_thread_into_a_report(tmp_path, browser, monkeypatch
     )
     thread = pasted(tmp_path, config, report, "timers_old.log", "trainer_v4_tqdm.log", "screenshot_only.md")
     ran = dsrepro(
-        "report", "triage", "-p", f"thread={thread}", "-p", "steps=4", "--device", "cpu", cwd=tmp_path
+        "report",
+        "triage",
+        "-p",
+        f"thread={thread}",
+        "-p",
+        "steps=4",
+        "-p",
+        "reproducer=false",
+        "--device",
+        "cpu",
+        cwd=tmp_path,
     )
     assert ran.returncode == 0, ran.stdout + ran.stderr
 

@@ -11,7 +11,8 @@ import pytest
 from support import assert_report_is_whole, result_in
 from test_notebooks import SMALL
 
-pytestmark = pytest.mark.wheel
+# With the notebook's own test, whose stored runs it can use.
+pytestmark = [pytest.mark.wheel, pytest.mark.xdist_group("4550")]
 REPOSITORY = Path(__file__).parents[1]
 
 
