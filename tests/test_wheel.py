@@ -32,6 +32,7 @@ def new_environment(folder):
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "dsrepro" not in entry.name:
             (packages / entry.name).symlink_to(entry)
+    (folder / "share").symlink_to(Path(sys.prefix, "share"))  # nbconvert's templates.
     return folder / "bin"
 
 
