@@ -135,3 +135,10 @@ def test_another_interpreter_runs_with_its_own_packages(tmp_path):
     arms = train({"ours": run, "theirs": run.but(python=tmp_path / "env")})
     assert [record.watched["has marker"].iloc[0] for record in arms.all] == [0, 1]
     assert arms["ours"].steps["loss"].tolist() == arms["theirs"].steps["loss"].tolist()
+
+
+def test_a_norm_that_is_only_logged_with_the_loss_scale_is_no_difference():
+    run = stage(0, release="0.17.5", reference_hooks=[mirror_early_step]).with_config(FP16)
+    finding = check(run.with_config({"gradient_clipping": 0.05}))
+    assert finding.verdict == "agrees", finding.summary
+    assert 0.05 < finding.records[0].steps["grad_norm"].max() < 2

@@ -135,6 +135,6 @@ def _confirmed(suspect: Suspect, accepted: list[Suspect], start: Record, whole: 
             f"Consistent with this: {suspect.what}. A reference that does the same matches {engine} in this "
             f"respect over {run.steps} steps{others_too}."
         )
-    link = upstream_link(suspect.kind, start)
+    link = upstream_link(suspect.kind, suspect.what, start)
     sentence += f" It resembles {link} upstream." if link else ""
     return Cause(suspect.kind, suspect.what, sentence, bool(remedy), link, suspect.quantities, suspect.mirror)

@@ -84,12 +84,17 @@ def _pattern(table: np.ndarray, account: Account) -> tuple[str, str]:
             what = f"only {which.get(counted[0], f'micro-batch {counted[0] + 1}')} counts"
         elif len(counted) < table.shape[1]:
             lost = [str(index + 1) for index in np.flatnonzero(table[0] == 0)]
-            what = f"micro-batch {listed(lost)} of {table.shape[1]} is left out"
+            what = (
+                f"the gradient lacks micro-batch{'es' * (len(lost) > 1)} {listed(lost)} of {table.shape[1]}"
+            )
         return "accumulation", what + shown
     if (table[:, 0] == table.T).all():
         counted, what = np.flatnonzero(table[:, 0]), "ranks count unequally"
         if len(counted) < len(table):
-            what = f"gradients are not averaged over all ranks: only rank {listed(map(str, counted))} counts"
+            which = "rank {} counts" if len(counted) == 1 else "ranks {} count"
+            what = "gradients are not averaged over all ranks: only " + which.format(
+                listed(map(str, counted))
+            )
         return "reduction", what + shown
     if set(table.flat) == {0, 1}:
         lost = [f"micro-batch {micro + 1} of rank {rank}" for rank, micro in np.argwhere(table == 0)]

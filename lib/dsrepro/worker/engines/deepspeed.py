@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dsrepro.worker.engines import layout
 from dsrepro.worker.engines.base import CannotJudge, Engine, Outcome, Shard, fp32_norm, make_optimizer
+from dsrepro.worker.patches import contains
 from dsrepro.worker.patches import engine as patches
 from dsrepro.worker.training import Batch, Training
 
@@ -32,6 +33,12 @@ class DeepSpeed(Engine):
         self.optimizer = getattr(self.module.optimizer, "optimizer", self.module.optimizer)
         self.partitioned = layout.is_partitioned(self.module.optimizer)
         self.outcome = Outcome(None, 0.0, skipped=True)
+        # This wrapper clips rightly, but unlike the others it keeps the norm with the loss scale in it.
+        self._keeps_scaled_norm = type(
+            self.module.optimizer
+        ).__name__ == "FP16_UnfusedOptimizer" and contains(
+            "runtime/fp16/unfused_optimizer.py", "self._global_grad_norm = get_global_norm("
+        )
         # The call that DeepSpeed's own allreduce timer surrounds.
         self.module.allreduce_gradients = training.timer("allreduce")(self.module.allreduce_gradients)
         # accelerate calls `step` from inside `backward`, so it is observed where it runs.
@@ -72,6 +79,7 @@ class DeepSpeed(Engine):
             engine.skipped_steps,
             None,
         )
+        loss_scale = self.loss_scale if self._keeps_scaled_norm else 1
         with self.training.timer("optimizer"):
             # With no wrapper DeepSpeed keeps no norm. The reference pays for one in this phase too.
             if engine.optimizer is self.optimizer:
@@ -81,6 +89,8 @@ class DeepSpeed(Engine):
         skipped = engine.skipped_steps > skipped_before
         if grad_norm is None and not skipped:
             grad_norm = getattr(engine.optimizer, "_global_grad_norm", None)
+            if grad_norm is not None and self._keeps_scaled_norm:
+                grad_norm = grad_norm / loss_scale
         self.outcome = Outcome(grad_norm, lr, skipped)
 
     def whole_norm(self, norm: Tensor) -> Tensor:
