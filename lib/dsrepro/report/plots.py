@@ -184,7 +184,7 @@ def divergence(finding: Finding) -> Chart:
             f"Only a check that differs has a divergence to draw, and this one is {finding.verdict}."
         )
     units = finding.divergence.shown(MOST_ROWS)
-    with canvas(height=1.3 + 0.2 * len(units)) as (figure, axes):
+    with canvas(height=max(2.3, 1.3 + 0.2 * len(units))) as (figure, axes):
         shades = ListedColormap(_UNIT_FILLS)
         drawn = axes.imshow(
             units.clip(upper=1e30), cmap=shades, norm=BoundaryNorm(_UNIT_EDGES, shades.N), aspect="auto"
