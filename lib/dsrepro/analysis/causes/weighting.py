@@ -91,8 +91,8 @@ def _pattern(table: np.ndarray, account: Account) -> tuple[str, str]:
     if (table[:, 0] == table.T).all():
         counted, what = np.flatnonzero(table[:, 0]), "ranks count unequally"
         if len(counted) < len(table):
-            which = "rank {} counts" if len(counted) == 1 else "ranks {} count"
-            what = "gradients are not averaged over all ranks: only " + which.format(
+            counts = "rank {} counts" if len(counted) == 1 else "ranks {} count"
+            what = "gradients are not averaged over all ranks: only " + counts.format(
                 listed(map(str, counted))
             )
         return "reduction", what + shown
