@@ -1,6 +1,7 @@
 """Speed and memory, each beside its target. Run it with nothing else on the machine."""
 
 import argparse
+import compileall
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ import recording
 import reporting
 import timing_verdicts
 from dsrepro.cache import cache_folder
+from dsrepro.launch.environment import PACKAGE
 
 BENCHMARKS = {
     "sweep": launching.sweep,
@@ -31,6 +33,7 @@ def main() -> None:
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := set(names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
+    compileall.compile_dir(PACKAGE, quiet=1)  # As pip does when it installs the package.
     kept = {name: cache_folder(name) for name in ("releases", "kernels", "downloads")}
     missed = 0
     for name in names:

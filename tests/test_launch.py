@@ -144,7 +144,7 @@ def test_what_is_imported_before_a_fork_never_asks_for_cuda():
         "def forbid(*arguments): sys.exit('CUDA was touched')",
         "torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = forbid",
         "import dsrepro.launch.fork_server, dsrepro.launch.agent",
-        *preloads.shared(each.job),
+        *preloads.shared(each.job, each.environment.deepspeed),
         *preloads.of_release(each.job),
         "assert dsrepro.launch.agent.safe_to_fork()",
         "assert not {'deepspeed', 'transformers', 'pandas', 'pydantic'} & set(sys.modules)",

@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from dsrepro import Arms, Record, compare_seeds
 from dsrepro.analysis.timing import judge_ratios
+from dsrepro.worker import measures
 from support import BASE
 
 
@@ -66,3 +68,15 @@ def test_timed_pairs(by_launch, spread, verdict):
 def test_noise_alone_is_rarely_called_slower_or_faster():
     verdicts = [judge_ratios(ratios([1] * 3, 0.3, seed))[0] for seed in range(300)]
     assert verdicts.count("slower") + verdicts.count("faster") <= 6
+
+
+@pytest.mark.parametrize("size", [0, 7, 3 * measures.PIECE + 5])
+def test_measures_taken_in_pieces_equal_those_of_the_whole(size):
+    one, other = torch.randn(2, size, 2).transpose(1, 2) * 1e-25
+    left, right = one.double(), other.double()
+    exactly = {"rel": 1e-9, "abs": 0}
+    assert measures.norm(one) == pytest.approx(float(left.norm()), **exactly)
+    assert measures.fingerprint({"logits": one}) == pytest.approx(float(left.sum()), **exactly)
+    assert measures.dot({"w": one}, {"w": other}) == pytest.approx(float((left * right).sum()), **exactly)
+    product = measures.norm_of_products({"w": one}, {"w": other})
+    assert product == pytest.approx(float((left * right).norm()), **exactly)

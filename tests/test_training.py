@@ -1,5 +1,7 @@
 """What runs record, and that the engines are set up alike."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -130,3 +132,30 @@ def test_timed_arms_take_turns_and_are_stored_as_one(tmp_path, monkeypatch):
     again = time_steps(arms, pairs=10, launches=2)
     assert all(record.from_store for record in again.arms.all)
     assert again.compare("pytorch", "ddp").interval == timing.compare("pytorch", "ddp").interval
+
+
+def count_our_reads(training):
+    """Reading a tensor's value is what makes a program wait for a GPU."""
+    reads = {"item", "tolist", "numpy", "cpu", "equal", "__float__", "__int__", "__bool__", "__index__"}
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, arguments=(), named=None):
+            caller = sys._getframe(1).f_globals["__name__"]
+            self.count += getattr(function, "__name__", "") in reads and caller.startswith("dsrepro.")
+            return function(*arguments, **named or {})
+
+    mode = Reads().__enter__()
+    training.watch = lambda: {"reads": mode.count}
+
+
+@pytest.mark.parametrize(
+    "run",
+    [stage(0), stage(2, precision="bf16"), PLAIN.with_config({"gradient_clipping": 0.1})],
+    ids=["ZeRO-0", "ZeRO-2", "PyTorch"],
+)
+def test_recording_reads_no_tensor_between_steps(run):
+    reads = train(run.but(hooks=[count_our_reads], steps=6, eval_every=4)).watched.loc[0, "reads"]
+    assert reads[1] == reads[4]
+    assert reads[5] > reads[4], "evaluating does read, so the count works"

@@ -16,6 +16,7 @@ _HOMES = {
     "Workload": "workload",
     "bisect": "searching",
     "check": "checking",
+    "check_each": "checking",
     "compare_seeds": "analysis.seeds",
     "control": "checking",
     "doctor": "machine_check",

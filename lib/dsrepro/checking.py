@@ -9,8 +9,9 @@ from typing import Any
 from dsrepro.analysis.control import control_run, cross_checked, guarded, judge_control, needs_control
 from dsrepro.analysis.replay import beside_uninterrupted, judge
 from dsrepro.errors import BadInput
-from dsrepro.experiments import train
+from dsrepro.experiments import Name, train, train_separately
 from dsrepro.finding import Finding
+from dsrepro.record import Record
 from dsrepro.run import Run
 from dsrepro.triage.setup import config_to_check
 
@@ -38,20 +39,41 @@ def check(subject: Subject, *, causes: bool = True, **fields: Any) -> Finding:
     Finding `causes` takes a few more runs for each.
     """
     run, notes = as_run(subject, **fields)
-    steps = run.replay or (run.steps if "steps" in fields else min(run.steps, MOST_STEPS))
+    record = train(_replayed(run, every_step="steps" in fields))
+    return replace(_finding(record, causes), remarks=notes)
+
+
+def check_each(runs: Mapping[Name, Run], *, causes: bool = True) -> dict[Name, Finding]:
+    """`check` of each run, with their replays side by side where cores or GPUs are free."""
+    if not isinstance(runs, Mapping) or not all(isinstance(run, Run) for run in runs.values()):
+        raise BadInput("check_each takes a dict from names to Runs.")
+    records = train_separately({name: _replayed(run) for name, run in runs.items()})
+    return {name: _finding(record, causes) for name, record in records.items()}
+
+
+def _replayed(run: Run, every_step: bool = False) -> Run:
+    steps = run.replay or (run.steps if every_step else min(run.steps, MOST_STEPS))
     if run.resume_at:
         steps = max(steps, run.resume_at + 1 + (run.resume_at + 1 < run.steps))
-    record = train(run.but(steps=steps, replay=steps, epochs=None, eval_every=None, count=False))
+    return run.but(steps=steps, replay=steps, epochs=None, eval_every=None, count=False)
+
+
+def _finding(record: Record, causes: bool) -> Finding:
     finding = judge(record)
-    if needs_control(run) and record.status != "cannot_test":
+    if needs_control(record.run) and record.status != "cannot_test":
         finding = guarded(finding, control(record.run))
     if finding.verdict == "agrees" and record.job and record.job.resume_at:
         finding = beside_uninterrupted(finding, train(record.run.but(resume_at=None)))
-    if finding.verdict == "differs" and (causes or cross_checked(finding, train).verdict != "differs"):
+    if not causes:
+        # A cause that is shown both ways can still settle what the cross-check leaves open.
+        checked = cross_checked(finding, train)
+        if finding.verdict != "differs" or checked.verdict == "differs":
+            return checked
+    if finding.verdict == "differs":
         from dsrepro.analysis.causes.explain import explain
 
         finding = explain(finding, train)
-    return replace(cross_checked(finding, train), remarks=notes)
+    return cross_checked(finding, train)
 
 
 def control(run: Run) -> Finding:

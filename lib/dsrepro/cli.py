@@ -5,13 +5,29 @@ import os
 import signal
 import sys
 from dataclasses import replace
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from dsrepro.cli_cache import cache_commands
+from dsrepro.cli_shared import (
+    DEVICE_HELP,
+    AsJson,
+    ConfigFile,
+    Device,
+    DeviceOption,
+    JudgeName,
+    JudgeOption,
+    Line,
+    Operators,
+    Profile,
+    Python,
+    Repo,
+    Stages,
+    Workload,
+    say,
+)
 from dsrepro.errors import BadInput, PlainError, writing_to
 
 if TYPE_CHECKING:
@@ -26,38 +42,6 @@ app = typer.Typer(
 )
 app.add_typer(cache_commands, name="cache")
 CHECK_EXIT_CODES = {"agrees": 0, "differs": 1, "crashed": 1, "inconclusive": 3, "cannot_test": 3}
-
-
-class Device(str, Enum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
-class Profile(str, Enum):
-    quick = "quick"
-    full = "full"
-
-
-DEVICE_HELP = "auto uses the GPUs for a comparison if there are enough for all its arms."
-
-
-class JudgeName(str, Enum):
-    VERDICT = "verdict"
-    COUNT = "count"
-    TIME = "time"
-
-
-ConfigFile = Annotated[Path, typer.Argument(help="A DeepSpeed config, or pasted text that holds one.")]
-Line = Annotated[int | None, typer.Option(help="Where the config starts, if the file has several.")]
-Workload = Annotated[str, typer.Option(help="mlp, resnet, transformer, llama or FILE.py:FUNCTION.")]
-Stages = Annotated[int, typer.Option(help="Split the model over this many of the ranks.")]
-Python = Annotated[str | None, typer.Option(help="Another interpreter, with its own torch and packages.")]
-DeviceOption = Annotated[Device, typer.Option(help=DEVICE_HELP)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Repo = Annotated[Path | None, typer.Option(help="A DeepSpeed clone. The ends are then its commits or tags.")]
-JudgeOption = Annotated[JudgeName, typer.Option(help="check's verdict, operator calls, or time per step.")]
-Operators = Annotated[list[str] | None, typer.Option("--operator", help="Count only these, such as zero_.")]
 
 
 @app.callback()
@@ -101,7 +85,7 @@ def report(
         out=out,
     )
     for row in outcomes.itertuples():
-        _say(
+        say(
             f"{row.notebook}: {row.verdict}. {row.summary}\n  {row.page}",
             err=row.verdict in ("failed", "bad_input"),
         )
@@ -202,7 +186,7 @@ def releases(
     from dsrepro.searching import releases_between
 
     table = release_table(releases_between(first or published()[0], last), device.value)
-    _say(markdown_table({"columns": list(table.columns), "rows": table.astype(str).to_numpy().tolist()}))
+    say(markdown_table({"columns": list(table.columns), "rows": table.astype(str).to_numpy().tolist()}))
 
 
 @app.command()
@@ -220,7 +204,7 @@ def read(
     if as_json:
         print(json.dumps(found.to_dict(), allow_nan=False))
     else:
-        _say(str(found))
+        say(str(found))
     understood = {item.source for item in found.items if not item.problem}
     if failed := [item for item in found.problems if item.problem and item.source not in understood]:
         raise BadInput(
@@ -233,7 +217,7 @@ def new(number: Annotated[int, typer.Argument(help="The DeepSpeed issue's number
     """Start a notebook from the template."""
     from dsrepro.report.catalog import new_notebook
 
-    _say(f"Wrote {new_notebook(number)}. Edit it in JupyterLab, then run `dsrepro report {number}`.")
+    say(f"Wrote {new_notebook(number)}. Edit it in JupyterLab, then run `dsrepro report {number}`.")
 
 
 @app.command()
@@ -243,7 +227,7 @@ def doctor() -> None:
 
     rows = machine_check.doctor()
     for row in rows.itertuples():
-        _say(f"{row.what:<13} {row.state:<8} {row.detail}")
+        say(f"{row.what:<13} {row.state:<8} {row.detail}")
     raise typer.Exit(int((rows["state"] == "missing").any()))
 
 
@@ -293,13 +277,7 @@ def _show(finding: "Finding", as_json: bool) -> None:
     if as_json:
         print(json.dumps(terminal.as_object(finding), allow_nan=False))
     else:
-        _say(terminal.as_text(finding))
-
-
-def _say(text: str, err: bool = False) -> None:
-    """Prints `text` without the control characters that a stranger's file could steer a terminal with."""
-    shown = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
-    print(shown, file=sys.stderr if err else sys.stdout)
+        say(terminal.as_text(finding))
 
 
 def main() -> None:
@@ -308,5 +286,5 @@ def main() -> None:
         with writing_to("the output or the cache"):
             app(prog_name="dsrepro")
     except PlainError as error:
-        _say(f"Error: {error}", err=True)
+        say(f"Error: {error}", err=True)
         sys.exit(2 if isinstance(error, BadInput) else 1)

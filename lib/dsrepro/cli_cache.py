@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from dsrepro.cli_shared import AsJson, say
+
 cache_commands = typer.Typer(help="List or prune the cache.", no_args_is_help=True, rich_markup_mode=None)
 Kinds = Annotated[
     list[str] | None, typer.Argument(help="runs, releases, kernels, downloads, images, forms or scratch.")
@@ -15,7 +17,7 @@ Kinds = Annotated[
 @cache_commands.command("list")
 def list_entries(
     kinds: Kinds = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show how much each kind takes and, for the kinds that are named, each entry."""
     from dsrepro import upkeep
@@ -26,7 +28,7 @@ def list_entries(
         return
     for entry in found if kinds else []:
         line = f"{entry.bytes / 1e6:9.2f} MB {entry.days:5.0f} days  {entry.path.name}  {entry.about}"
-        print("".join(filter(str.isprintable, line)).rstrip())
+        say(line.rstrip())
     for kind in kinds or upkeep.KINDS:
         sizes = [entry.bytes for entry in found if entry.kind == kind]
         print(f"{kind:<10} {len(sizes):6} entries {sum(sizes) / 1e6:10.1f} MB")

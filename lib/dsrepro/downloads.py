@@ -10,7 +10,8 @@ from tqdm.auto import tqdm
 
 from dsrepro import digests
 from dsrepro.cache import cache_folder
-from dsrepro.errors import DownloadFailed, unknown
+from dsrepro.errors import DownloadFailed, unknown, writing_to
+from dsrepro.files import written_whole
 
 # timm's ImageNet weights (Apache-2.0), which load into torchvision's models as they are.
 RESNET_WEIGHTS = {
@@ -24,23 +25,23 @@ def fetch(url: str, md5: str | None) -> Path:
     with FileLock(f"{target}.lock"):
         if target.exists() and (md5 is None or digests.of_file(target, "md5") == md5):
             return target
-        partial = Path(f"{target}.partial")
         try:
-            with urllib.request.urlopen(url, timeout=60) as response, partial.open("wb") as stream:
-                size = int(response.headers.get("Content-Length") or 0) or None
-                with tqdm.wrapattr(
-                    response, "read", size, desc=target.name, leave=False, disable=None
-                ) as source:
-                    shutil.copyfileobj(source, stream, 1 << 20)
-            if size and partial.stat().st_size != size:
-                raise DownloadFailed(f"The download of {url} stopped early. Run again to fetch it anew.")
-            if md5 and (found := digests.of_file(partial, "md5")) != md5:
-                raise DownloadFailed(f"{url} has MD5 {found}, not {md5}. Run again to fetch it anew.")
-            return partial.replace(target)
+            with written_whole(target, only_writer=True) as partial:
+                _download(url, partial, md5)
         except (OSError, HTTPException) as error:
             raise DownloadFailed(f"Cannot fetch {url}: {error}. You can put a copy at {target}.") from None
-        finally:
-            partial.unlink(missing_ok=True)
+    return target
+
+
+def _download(url: str, path: Path, md5: str | None) -> None:
+    with urllib.request.urlopen(url, timeout=60) as response, path.open("wb") as stream:
+        size = int(response.headers.get("Content-Length") or 0) or None
+        with tqdm.wrapattr(response, "read", size, desc=path.stem, leave=False, disable=None) as source:
+            shutil.copyfileobj(source, stream, 1 << 20)
+    if size and path.stat().st_size != size:
+        raise DownloadFailed(f"The download of {url} stopped early. Run again to fetch it anew.")
+    if md5 and (found := digests.of_file(path, "md5")) != md5:
+        raise DownloadFailed(f"{url} has MD5 {found}, not {md5}. Run again to fetch it anew.")
 
 
 def pretrained(repository: str) -> Path:
@@ -79,4 +80,6 @@ def resnet_weights(model: str) -> Path:
             ) from None
         if digests.of_file(fetched) != sha256:
             raise DownloadFailed(f"{repository} does not have the checksum of the weights that were tested.")
-        return Path(shutil.copyfile(fetched, f"{target}.partial")).replace(target)
+        with writing_to(target.parent), written_whole(target, only_writer=True) as partial:
+            shutil.copyfile(fetched, partial)
+    return target

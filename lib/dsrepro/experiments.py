@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import overload
+from typing import TypeVar, overload
 
 from dsrepro.analysis.noise import Noise
 from dsrepro.analysis.timing import COOL_DOWN, WARM_UP, Timing
 from dsrepro.errors import BadInput
 from dsrepro.launch import cluster
-from dsrepro.launch.planning import plan
+from dsrepro.launch.planning import gpus_needed, plan
 from dsrepro.launch.runner import run_all
 from dsrepro.launch.timed import run_in_turns
 from dsrepro.record import Arms, Record
@@ -16,6 +16,7 @@ from dsrepro.run import Run
 
 # One arm wins every one of this many launches by chance less than once in a hundred.
 FEWEST_LAUNCHES_APART = 8
+Name = TypeVar("Name")
 
 
 @overload
@@ -40,6 +41,17 @@ def train(runs: Run | Mapping[str, Run], seeds: Iterable[int] | None = None) -> 
     labelled = [(f"{arm}, seed {run.seed}", run) for arm, each in variants.items() for run in each]
     records = iter(run_all(plan(labelled)))
     return Arms({arm: [next(records) for _ in each] for arm, each in variants.items()})
+
+
+def train_separately(runs: Mapping[Name, Run]) -> dict[Name, Record]:
+    """Runs that are no comparison, so that each gets the device that it would get alone."""
+    alike: dict[tuple[str, int], list[Name]] = {}
+    for name, run in runs.items():
+        alike.setdefault((run.device, gpus_needed(run)), []).append(name)
+    records: dict[Name, Record] = {}
+    for names in alike.values():
+        records |= zip(names, run_all(plan([(str(name), runs[name]) for name in names])), strict=True)
+    return {name: records[name] for name in runs}
 
 
 def measure_noise(record: Record, reruns: int = 4) -> Noise:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from dsrepro.files import write_json
 
 DEEPSPEED_ENGINES = ("deepspeed", "accelerate", "trainer_deepspeed")
 
@@ -96,16 +97,6 @@ class Placement:
     nodes: list[list[str]] = field(default_factory=list)
     """Commands that start the job's nodes. With none, it runs on this machine."""
     node_count: int = 1
-
-
-def write_json(path: Path, content: Any) -> None:
-    """The file appears whole, or not at all."""
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_text(json.dumps(content))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_order(folder: Path, job: Job, placement: Placement) -> None:

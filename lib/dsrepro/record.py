@@ -224,6 +224,10 @@ def provenance_of(records: Iterable[Record]) -> dict[str, str]:
     return {name: ", ".join(sorted(values, key=_in_version_order)) for name, values in seen.items()}
 
 
+def without_rank(error: str | None) -> str:
+    return re.sub(r"^Rank \d+: ", "", error or "")
+
+
 def _in_version_order(text: str) -> list[int]:
     return [int(number) for number in re.findall("[0-9]+", text)]
 

@@ -8,6 +8,7 @@ import pandas as pd
 from dsrepro.analysis.control import control_run
 from dsrepro.analysis.replay import judge
 from dsrepro.experiments import train
+from dsrepro.record import without_rank
 from dsrepro.run import Run
 
 _ANY = Run(config={"train_micro_batch_size_per_gpu": 1}, ranks=2)
@@ -20,8 +21,7 @@ def release_table(releases: Iterable[str], device: str = "auto") -> pd.DataFrame
     for release in releases:
         record = train(control_run(_ANY.but(release=release, device=device)))
         finding = judge(record)
-        reason = finding.summary.removeprefix(f"DeepSpeed {release} ")
-        reason = reason.partition(": ")[2] if reason.startswith("Rank ") else reason
+        reason = without_rank(finding.summary.removeprefix(f"DeepSpeed {release} "))
         reason = reason.replace(". pip said", "").partition(". ")[0][:_REASON_LIMIT]
         passed = "passes" if finding.verdict == "agrees" else f"fails: {reason}"
         outcomes.append((release, passed, ", ".join(record.patches)))

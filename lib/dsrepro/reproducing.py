@@ -18,7 +18,7 @@ from dsrepro.launch.planning import plan
 from dsrepro.launch.releases import index
 from dsrepro.launch.runner import run_all
 from dsrepro.privacy import scrub
-from dsrepro.record import Record
+from dsrepro.record import Record, without_rank
 from dsrepro.release_name import short_name
 from dsrepro.report.script import NoScript, write_script
 from dsrepro.run import Run
@@ -113,7 +113,7 @@ def _recognizer(original: Record, cause: Cause | None) -> Callable[[Run], bool]:
 
 def error_of(record: Record) -> str:
     """A crash's message, without the rank and the sizes, which change with the set-up."""
-    return _without_sizes(re.sub(r"^Rank \d+: ", "", record.error or ""))[:120].rstrip(".")
+    return _without_sizes(without_rank(record.error))[:120].rstrip(".")
 
 
 def _without_sizes(text: str) -> str:

@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from dsrepro.analysis.replay import departing, judge
 from dsrepro.finding import Finding
-from dsrepro.record import Record
+from dsrepro.record import Record, without_rank
 from dsrepro.release_name import is_version, short_name
 from dsrepro.run import Run
 
@@ -79,4 +79,4 @@ def _neighbour(release: str | None) -> str:
 def _symptoms(record: Record) -> set[str]:
     if record.finished:
         return departing(record)
-    return {(record.error or "").partition(": ")[2]}
+    return {without_rank(record.error)}

@@ -7,7 +7,7 @@ from string import ascii_uppercase
 
 from dsrepro.audit.pairs import Setup
 from dsrepro.finding import Cause, Finding
-from dsrepro.record import provenance_of
+from dsrepro.record import provenance_of, without_rank
 from dsrepro.report.summary import fenced, markdown_table, text
 from dsrepro.reproducing import Reproducer, error_of
 
@@ -42,7 +42,7 @@ class Group:
             return failure.cause.what
         if failure.finding.divergence:
             return f"the {failure.finding.divergence.quantity} differs, for no cause that was found"
-        return "crash: " + re.sub(r"^Rank \d+: ", "", failure.finding.summary)[:140].rstrip(".")
+        return "crash: " + without_rank(failure.finding.summary)[:140].rstrip(".")
 
 
 def group(results: Sequence[tuple[Setup, Finding]]) -> list[Group]:

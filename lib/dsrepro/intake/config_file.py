@@ -31,23 +31,27 @@ class ConfigProblem(BadInput):
 class Parsed:
     config: dict[str, Any]
     notes: list[str] = field(default_factory=list)
+    repairs: list[str] = field(default_factory=list)
+
+    def repaired(self, note: str) -> None:
+        self.notes.append(note)
+        self.repairs.append(note)
 
 
 def parse_config(text: str, first_line: int = 1) -> Parsed:
     if not text.strip():
         raise ConfigProblem("no_data", "the file is empty.")
-    notes = []
+    parsed = Parsed({})
     if (bare := _bare(text)) != bare.translate(STRAIGHT_QUOTES):
         text = text.translate(STRAIGHT_QUOTES)
-        notes.append(
+        parsed.repaired(
             "Curly quotes were repaired. DeepSpeed would not know these keys, so this is not the "
             "file that ran."
         )
-    reader = _Reader(text, first_line, notes)
-    config = reader.read()
-    if not isinstance(config, dict):
+    parsed.config = _Reader(text, first_line, parsed).read()
+    if not isinstance(parsed.config, dict):
         raise ConfigProblem("not_a_config", "a config is an object in braces, and this is not.")
-    return Parsed(config, notes)
+    return parsed
 
 
 def _bare(text: str) -> str:
@@ -56,8 +60,8 @@ def _bare(text: str) -> str:
 
 
 class _Reader:
-    def __init__(self, text: str, first_line: int, notes: list[str]) -> None:
-        self._text, self._first_line, self._notes = text, first_line, notes
+    def __init__(self, text: str, first_line: int, parsed: Parsed) -> None:
+        self._text, self._first_line, self._parsed = text, first_line, parsed
         self._expressions: list[str] = []
 
     def read(self) -> Any:
@@ -97,7 +101,7 @@ class _Reader:
             raise ConfigProblem("syntax", f"line {line} is not JSON, Hjson or a Python dict.") from None
         except (IndexError, RecursionError, OverflowError, ValueError):
             raise ConfigProblem("syntax", "this is not JSON, Hjson or a Python dict.") from None
-        self._notes.append("Comments and loose commas are Hjson, which DeepSpeed accepts from 0.8.1.")
+        self._parsed.notes.append("Comments and loose commas are Hjson, which DeepSpeed accepts from 0.8.1.")
         return config
 
     def _checked(self, value: Any, name: str) -> Any:
@@ -108,7 +112,7 @@ class _Reader:
             return value
         word = value.rstrip(", ")
         if word in ("True", "False", "None"):
-            self._notes.append(
+            self._parsed.repaired(
                 f"{name} is Python's {word}. In a file, DeepSpeed would read that as a string."
             )
             return ast.literal_eval(word)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dsrepro.intake.config_file import ConfigProblem, parse_config
+from dsrepro.intake.config_file import ConfigProblem, Parsed, parse_config
 from dsrepro.intake.items import Item, flattened
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -56,7 +56,7 @@ def read_block(text: str, line: int, owner: str | None) -> Iterator[Item]:
         sentence = f"Line {line} has only the {owner} section. Ask for the whole config."
         yield Item("ds_config", line, {str(owner): parsed.config}, problem=("incomplete", sentence))
     else:
-        yield from (config_item(config, line, parsed.notes) for config in _configs_in(parsed.config))
+        yield from (_config_item(config, line, parsed) for config in _configs_in(parsed.config))
 
 
 def _configs_in(settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -71,9 +71,9 @@ def _configs_in(settings: dict[str, Any]) -> list[dict[str, Any]]:
     return [found for value in settings.values() if isinstance(value, dict) for found in _configs_in(value)]
 
 
-def config_item(config: dict[str, Any], line: int, notes: list[str]) -> Item:
+def _config_item(config: dict[str, Any], line: int, parsed: Parsed) -> Item:
     flat = flattened(config)
-    item = Item("ds_config", line, config, [*notes, *_notes(flat)])
+    item = Item("ds_config", line, config, [*parsed.notes, *_notes(flat)], repairs=parsed.repairs)
     total, micro, accumulation = (
         value if type(value := flat.get(key)) is int and value > 0 else None for key in _BATCH_KEYS
     )
@@ -81,8 +81,8 @@ def config_item(config: dict[str, Any], line: int, notes: list[str]) -> Item:
         item.problem = (
             "batch_mismatch",
             f"In the config at line {line}, train_batch_size {total} is not a multiple of {known} "
-            "(micro-batch "
-            "x accumulation). DeepSpeed would stop on any number of ranks, so ask for the config that ran.",
+            "(micro-batch x accumulation). DeepSpeed would stop on any number of ranks, so ask for the "
+            "config that ran.",
         )
     item.implied = {"effective_batch": None if item.problem else total, "data_parallel_size": None}
     if total and micro and accumulation and not item.problem:

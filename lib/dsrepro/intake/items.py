@@ -23,6 +23,8 @@ class Item:
     """A code, and a sentence that says what is wrong and what to ask for."""
     source: str = ""
     implied: dict[str, Any] = field(default_factory=dict)
+    repairs: list[str] = field(default_factory=list)
+    """Those of the notes that say where DeepSpeed would have read the text otherwise."""
 
     @property
     def place(self) -> str:

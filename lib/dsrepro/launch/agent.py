@@ -16,7 +16,8 @@ from torch.distributed.elastic import multiprocessing, rendezvous
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
-from dsrepro.job import Job, read_order, write_json
+from dsrepro.files import write_json
+from dsrepro.job import Job, read_order
 from dsrepro.worker.lifetime import end_with_parent
 from dsrepro.worker.main import run_rank
 
@@ -95,6 +96,8 @@ def run_agent(folder: Path) -> None:
 
 def run_ranks(folder: Path, job: Job, meet: Callable[[bool], Meeting]) -> None:
     """A run that is interrupted is resumed in new processes, as a real one is."""
+    if job.device == "cpu" and not read_order(folder)[1].turns:
+        _let_threads_finish()
     meetings = []  # Kept open, as another node may still be leaving the first.
     for resumed in (False, True) if job.resume_at and not job.script else (False,):
         meetings.append(meet(resumed))
@@ -129,6 +132,12 @@ def _launch(folder: Path, job: Job, meeting: Meeting, resumed: bool) -> bool:
             write_json(folder / "killed", [rank, signal.Signals(-process.exitcode).name])
             break
     return not result.is_failed()
+
+
+def _let_threads_finish() -> None:
+    """gloo's threads wake each other, and spin on a lock whose holder they have just displaced."""
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def safe_to_fork() -> bool:

@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from dsrepro.cache import cache_folder
 from dsrepro.launch import cluster
 from dsrepro.record import ON_CPU
 
+_CGROUPS = Path("/sys/fs/cgroup")
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 # Asked in a process of its own: whatever starts CUDA cannot fork ranks afterwards.
 _LIST_GPUS = (
@@ -77,7 +79,23 @@ def choose(wanted: str, needed: int, available: int) -> Choice:
 
 def memory() -> int:
     """Bytes, on each node."""
-    return min((node["memory"] for node in _nodes()), default=psutil.virtual_memory().total)
+    if nodes := _nodes():
+        return min(node["memory"] for node in nodes)
+    return min([psutil.virtual_memory().total, *memory_limits()])
+
+
+def memory_limits(membership: Path = Path("/proc/self/cgroup"), root: Path = _CGROUPS) -> list[int]:
+    """Those of this process's control groups and their parents, as a container or a Slurm job sets them."""
+    limits = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                file = "memory.limit_in_bytes" if controllers else "memory.max"
+                with suppress(OSError, ValueError):
+                    limits.append(int((root / controllers / folder / file).read_text()))
+    return limits
 
 
 def cores() -> int:

@@ -1,23 +1,21 @@
 """Lets ordinary runs share a machine, and gives a timed one the machine to itself, across processes."""
 
-import fcntl
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 from dsrepro.cache import cache_folder
+from dsrepro.files import locked
 
 
 @contextmanager
 def machine(alone: bool) -> Iterator[None]:
-    kind = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
-    with (cache_folder("locks") / socket.gethostname()).open("a+") as lock:
-        # Some cluster file systems have no locks.
-        with suppress(OSError):
-            try:
-                fcntl.flock(lock, kind | fcntl.LOCK_NB)
-            except BlockingIOError:
-                print("Waiting for another dsrepro's runs on this machine.", file=sys.stderr, flush=True)
-                fcntl.flock(lock, kind)
+    path = cache_folder("locks") / socket.gethostname()
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(path, shared=not alone, wait=False))
+        except BlockingIOError:
+            print("Waiting for another dsrepro's runs on this machine.", file=sys.stderr, flush=True)
+            stack.enter_context(locked(path, shared=not alone))
         yield

@@ -15,7 +15,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from dsrepro.job import read_order, write_json
+from dsrepro.files import write_json
+from dsrepro.job import read_order
 from dsrepro.launch import supervision
 from dsrepro.launch.cluster import NODE
 from dsrepro.worker.lifetime import end_with_parent

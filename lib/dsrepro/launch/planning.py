@@ -59,6 +59,10 @@ class Plan:
         return Record(self.run, status, job=self.job, notes=[*self.notes, *patches], **more)
 
 
+def gpus_needed(run: Run) -> int:
+    return 1 if run.engine == "pytorch" else run.ranks
+
+
 def plan(runs: Sequence[tuple[str, Run]]) -> list[Plan]:
     for label, run in runs:
         if not isinstance(run, Run):
@@ -66,7 +70,7 @@ def plan(runs: Sequence[tuple[str, Run]]) -> list[Plan]:
     wanted = {run.device for _, run in runs} - {"auto"}
     if len(wanted) > 1:
         raise BadInput("The arms of one comparison must share a device, and these ask for cpu and cuda.")
-    needed = max(1 if run.engine == "pytorch" else run.ranks for _, run in runs)
+    needed = max(gpus_needed(run) for _, run in runs)
     available = 0 if wanted == {"cpu"} else len(devices.gpus())
     choice = devices.choose(wanted.pop() if wanted else "auto", needed, available)
     folders = install_all(run.release for _, run in runs if run.release and not choice.refusal)

@@ -1,24 +1,32 @@
 """Which imports are slow, and safe to do before a fork. A user's own modules are loaded after it."""
 
 import ast
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
 
 from dsrepro.job import Job
 
 _LIBRARIES = ("safetensors", "sklearn", "torchvision", "transformers")
+_BACKENDS = {"group": "torch.distributed.backends"}
 
 
-def shared(job: Job) -> list[str]:
+def shared(job: Job, deepspeed: Path | None) -> list[str]:
     """Statements that serve every release."""
-    # Optimizers import torch's tracer, and `deepspeed.initialize` imports its whole compiler.
+    # Optimizers import torch's tracer.
     statements = ["import torch._dynamo", "import dsrepro.launch.agent"]
     if job.script:
         return statements
-    if job.uses_deepspeed:
-        statements += ["import torch._inductor.compile_fx"]
+    statements.append("from dsrepro.launch.preloads import list_backends_once; list_backends_once()")
+    if job.uses_deepspeed and _holds(deepspeed, "runtime/zero/muon/original_muon.py", "compile"):
+        statements.append("import torch._inductor.compile_fx")
     if job.device == "cuda":
         return statements
     if job.uses_deepspeed:
         statements.append("import torch.utils.cpp_extension")
+        if _holds(deepspeed, "runtime/hybrid_engine.py", "= transformers.models.opt.modeling_opt"):
+            statements.append("import transformers.models.opt.modeling_opt")
     if job.engine == "accelerate":
         statements += ["import accelerate", "import transformers.integrations.deepspeed"]
     if job.engine.startswith("trainer"):
@@ -34,6 +42,10 @@ def shared(job: Job) -> list[str]:
     return statements
 
 
+def _holds(package: Path | None, file: str, text: str) -> bool:
+    return bool(package and (package / file).is_file() and text.encode() in (package / file).read_bytes())
+
+
 def of_release(job: Job) -> list[str]:
     # Some releases start CUDA in `import deepspeed`, and a process that has started it cannot fork.
     if job.device == "cuda" or job.script or not job.uses_deepspeed:
@@ -42,3 +54,11 @@ def of_release(job: Job) -> list[str]:
         "from dsrepro.worker.patches import import_deepspeed; import_deepspeed('cpu')",
         "import sys; sys.modules['deepspeed']; import deepspeed.runtime.zero.muon.muon_optimizer",
     ]
+
+
+@cache
+def list_backends_once() -> None:
+    """torch reads every installed package's metadata for each process group, a sixth of a small run."""
+    module: Any = metadata
+    search, found = module.entry_points, module.entry_points(**_BACKENDS)
+    module.entry_points = lambda **wanted: found if wanted == _BACKENDS else search(**wanted)

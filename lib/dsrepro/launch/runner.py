@@ -7,14 +7,12 @@ from pathlib import Path
 
 from dsrepro.cache import cache_root
 from dsrepro.errors import writing_to
-from dsrepro.launch import cluster, devices, outcome, server_link, store
+from dsrepro.launch import outcome, server_link, store
 from dsrepro.launch.machine_lock import machine
 from dsrepro.launch.planning import Plan
 from dsrepro.launch.progress import Progress
+from dsrepro.launch.slots import Slots
 from dsrepro.record import Record
-
-# Each rank holds its own copy of the model, so a machine with many cores could run out of memory.
-MOST_CPU_RANKS_AT_ONCE = 16
 
 
 @dataclass
@@ -43,32 +41,24 @@ def run_all(plans: list[Plan]) -> list[Record]:
 
 
 def _run(plans: dict[str, Plan]) -> dict[str, Record]:
-    on_cuda = next(iter(plans.values())).job.device == "cuda"
-    if nodes := cluster.chosen():
-        free, widest, on_cuda = [""] * nodes.jobs_at_once, 1, False
-    else:
-        cpu_slots = [""] * min(devices.cores(), MOST_CPU_RANKS_AT_ONCE)
-        free = [gpu.id for gpu in devices.gpus()] if on_cuda else cpu_slots
-        widest = len(free)
+    slots = Slots(next(iter(plans.values())).job.device)
     waiting = sorted(plans, key=lambda key: plans[key].job.processes)
     running: dict[Path, _Started] = {}
     records: dict[str, Record] = {}
     try:
         with writing_to(cache_root()), machine(alone=False), Progress(len(plans)) as progress:
             while waiting or running:
-                while waiting and (needed := min(plans[waiting[0]].job.processes, widest)) <= len(free):
-                    key, slots, free = waiting.pop(0), free[:needed], free[needed:]
-                    plan = plans[key]
-                    placement = plan.placement(gpus=slots if on_cuda else [])
+                while waiting and (taken := slots.take(plan := plans[waiting[0]])):
+                    placement = plan.placement(gpus=taken if slots.are_gpus else [])
                     folder = server_link.submit(plan.job, placement, plan.environment)
-                    running[folder] = _Started(key, slots, time.time())
+                    running[folder] = _Started(waiting.pop(0), taken, time.time())
                 for answer in server_link.ended(list(running), timeout=0.25):
                     started = running.pop(Path(answer["folder"]))
                     plan = plans[started.key]
-                    free += started.slots
                     record = records[started.key] = outcome.collect(
                         plan, Path(answer["folder"]), answer["timed_out"]
                     )
+                    slots.give_back(started.slots, plan, time.time() - started.at, record.peak_memory)
                     if record.finished:
                         store.save(started.key, [plan], [record.raw], started.at)
                     progress.finish(plan.label)

@@ -46,7 +46,7 @@ class ServerLink:
             "release": environment.release and str(environment.release),
             "branch": digests.of_value([str(environment.release), environment.identity["deepspeed"]]),
             # Nodes import for themselves, and keep the time limit themselves.
-            "shared_preload": [] if placement.nodes else preloads.shared(job),
+            "shared_preload": [] if placement.nodes else preloads.shared(job, environment.deepspeed),
             "preload": [] if placement.nodes else preloads.of_release(job),
             "time_limit": math.inf if placement.nodes else placement.time_limit,
             "variables": {key: value for key, value in environment.variables.items() if key != "PYTHONPATH"},

@@ -10,7 +10,8 @@ from typing import Any
 from dsrepro import digests
 from dsrepro.cache import cache_folder, mark_used
 from dsrepro.errors import BadInput
-from dsrepro.job import Job, job_from, write_json
+from dsrepro.files import write_json
+from dsrepro.job import Job, job_from
 from dsrepro.launch.environment import PACKAGE
 from dsrepro.launch.planning import Plan
 from dsrepro.record import Record

@@ -13,10 +13,11 @@ import nbformat
 import pandas as pd
 
 from dsrepro.errors import BadInput, unknown, writing_to
+from dsrepro.files import locked
 from dsrepro.privacy import scrub
 from dsrepro.report import catalog
 from dsrepro.report.parameters import declared, read_notebook, share_out
-from dsrepro.report.workspace import attached_in, locked, publish, set_aside, workspace_in
+from dsrepro.report.workspace import attached_in, publish, set_aside, workspace_in
 from dsrepro.run import DEVICES
 
 PROFILES = ("quick", "full")

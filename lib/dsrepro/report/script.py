@@ -13,12 +13,12 @@ from dsrepro.job import Code, Job
 from dsrepro.privacy import scrub
 from dsrepro.record import Record
 from dsrepro.worker.schedules import learning_rate
+from dsrepro.worker.units import TORCH_NAMES
 
 MOST_LINES = 79
 WIDTH = 116
 # A correct update is off by about 1e-7 in fp32 and 1e-2 in bf16.
 LIMITS = {"fp32": 0.001, "bf16": 0.05, "fp16": 0.05}
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _TEMPLATE = Path(__file__).parent / "templates/repro.py.j2"
 
 
@@ -44,7 +44,7 @@ def write_script(record: Record, about: str) -> str:
         workload=workload,
         call=f"{job.workload.name}({_arguments(job.options)})",
         config=_config(job.config),
-        dtype=_DTYPES[recipe.precision],
+        dtype=TORCH_NAMES[recipe.precision],
         limit=LIMITS[recipe.precision],
         optimizer_settings=_arguments(recipe.optimizer_settings),
         rates=recipe.scheduler and [learning_rate(recipe, updates) for updates in range(job.steps)],

@@ -1,28 +1,15 @@
 """Where a report is put together, and how it replaces the one before."""
 
-import fcntl
 import itertools
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dsrepro.errors import BadInput, writing_to
-
-
-@contextmanager
-def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Locks the folder itself, which leaves no file behind. Not every file system can."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError) if wait else nullcontext():
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
-    finally:
-        os.close(descriptor)
+from dsrepro.files import locked
 
 
 @contextmanager
@@ -34,8 +21,9 @@ def workspace_in(out: Path) -> Iterator[Path]:
                 out.mkdir(parents=True, exist_ok=True)
                 with locked(out):
                     for other in out.glob(".unfinished-*"):
-                        with suppress(OSError), locked(other, wait=False):
-                            shutil.rmtree(other)
+                        with suppress(OSError), locked(other, wait=False) as held:
+                            if held:
+                                shutil.rmtree(other)
                     folder = Path(
                         stack.enter_context(tempfile.TemporaryDirectory(dir=out, prefix=".unfinished-"))
                     )

@@ -52,6 +52,8 @@ class Adapter:
         self.config = config
         self.changes: list[Change] = []
         self.assumed: list[str] = []
+        self.guessed: list[str] = []
+        """The keys whose "auto" the paste does not resolve."""
 
     def make_safe(self) -> None:
         """Only known settings with plain values stay, so that nothing is written, read, imported or sent."""
@@ -102,6 +104,7 @@ class Adapter:
                 self._set(key, resolved[key], "filled in", f"{resolved[key]}, from the pasted settings.")
             elif key in _FOR_AUTO and not (has_total and key == _MICRO):
                 self._set(key, _FOR_AUTO[key], "filled in", f'{_FOR_AUTO[key]} is assumed for "auto".')
+                self.guessed.append(key)
                 if key == _ACCUMULATION or key.endswith(".enabled"):
                     self.assumed.append("accumulation" if key == _ACCUMULATION else "precision")
             elif key != "scheduler.params.warmup_max_lr":

@@ -113,8 +113,10 @@ def questions(paste: Paste, setup: Setup) -> list[str]:
         for item in paste.of_kind("ds_report")
         if item.values.get("git_hash")
     ]
-    if assumed := [change.setting for change in setup.changes if 'assumed for "auto"' in change.why]:
-        asked.append(f'What did "auto" become for {", ".join(assumed)}? Trainer\'s arguments would say.')
+    if setup.guessed:
+        asked.append(
+            f'What did "auto" become for {", ".join(setup.guessed)}? Trainer\'s arguments would say.'
+        )
     if setup.item and not choice.world_size(paste, setup.item):
         asked.append("On how many GPUs did it run?")
     curves = [item for item in paste.items if item.kind in CURVE_KINDS and "loss" in item.values]

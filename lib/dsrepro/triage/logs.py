@@ -89,10 +89,9 @@ def _first_step_contrast(one: Item, other: Item) -> Iterator[str]:
     )
     if loss == other_loss and norm and other_norm and abs(other_norm / norm - 1) > 0.05:
         yield (
-            f"The runs at lines {one.line} and {other.line} start with the same loss, and the "
-            "second's gradient "
-            f"norm is {other_norm / norm:.3g} times the first's. That may be a scaled gradient, "
-            "or a norm taken differently."
+            f"The runs at lines {one.line} and {other.line} start with the same loss, and the second's "
+            f"gradient norm is {other_norm / norm:.3g} times the first's. That may be a scaled gradient, or "
+            "a norm taken differently."
         )
 
 

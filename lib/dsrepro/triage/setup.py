@@ -27,6 +27,8 @@ class Setup:
     obstacle: str | None = None
     assumed: list[str] = field(default_factory=list)
     """What can decide a verdict, and the paste does not say."""
+    guessed: list[str] = field(default_factory=list)
+    """The keys whose "auto" was given a default."""
 
 
 def config_to_check(path: Path, line: int | None = None) -> tuple[dict[str, Any], list[str]]:
@@ -45,7 +47,7 @@ def config_to_check(path: Path, line: int | None = None) -> tuple[dict[str, Any]
     adapter.make_safe()
     adapter.fill_auto(choice.resolved_values(paste))
     notes = [str(change) for change in adapter.changes]
-    notes += [note for item in items for note in item.notes if "repaired" in note or "Python's" in note]
+    notes += [note for item in items for note in item.repairs]
     notes += [f"Another config was passed over. {broken}"] * bool(broken and items)
     if named := choice.releases_named(paste):
         notes.append(f"The paste names DeepSpeed {' and '.join(named)}. Only --release chooses what is run.")
@@ -74,14 +76,17 @@ def prepare(
         adapter.choose_kernels(own=kernels)
         run = template.but(config=adapter.config, ranks=ranks)
     except BadInput as error:
-        return Setup(items[0], changes=adapter.changes, obstacle=printable(str(error)))
+        return Setup(
+            items[0], changes=adapter.changes, obstacle=printable(str(error)), guessed=adapter.guessed
+        )
     if run.device == "cpu" or len(devices.gpus()) < ranks:
         adapter.note_cpu_limits()
     if items[0].kind != "ds_config":
         why = f"only its main keys were recovered, from the {items[0].kind.replace('_', ' ')}."
         adapter.changes.append(Change("The config", "filled in", why))
         adapter.assumed.append("the rest of the config")
-    return Setup(items[0], run, adapter.changes, assumed=list(dict.fromkeys(adapter.assumed)))
+    assumed = list(dict.fromkeys(adapter.assumed))
+    return Setup(items[0], run, adapter.changes, assumed=assumed, guessed=adapter.guessed)
 
 
 def _broken_config(paste: Paste) -> str | None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsrepro.worker.engines.base import Tensors, norm
 from dsrepro.worker.engines.reference import Reference
+from dsrepro.worker.measures import Tensors, norm
 from dsrepro.worker.rounding import Rounding
+from dsrepro.worker.segments import Segment, part_of
 from dsrepro.worker.training import DTYPES, Batch
 
 SKETCH = 1024
@@ -19,7 +20,7 @@ SAMPLED_STEPS, SAMPLED_TENSORS, SAMPLED_ELEMENTS = 4, 32, 24
 
 
 class Ledger:
-    def __init__(self, reference: Reference, layout: list[dict[str, Any]]) -> None:
+    def __init__(self, reference: Reference, layout: list[Segment]) -> None:
         self._reference, self._layout = reference, layout
         generator, device = torch.Generator().manual_seed(0), reference.training.device
         longest = max(segment["length"] for segment in layout)
@@ -120,10 +121,10 @@ class Ledger:
     def _pick_state(self, name: str, weight: Tensor, moments: Tensors) -> dict[str, list[float]]:
         return {key: self._pick(name, value) for key, value in {"weight": weight, **moments}.items()}
 
-    def _part(self, tensors: Tensors, segment: dict[str, Any]) -> Tensor:
+    def _part(self, tensors: Tensors, segment: Segment) -> Tensor:
         if segment["name"] not in tensors:
             return torch.zeros(min(segment["length"], SKETCH), device=self._signs.device)
-        return tensors[segment["name"]].reshape(-1)[segment["start"] :][: segment["length"]]
+        return part_of(tensors[segment["name"]], segment)
 
     def _sketch(self, tensors: Tensors) -> list[Tensor]:
         """A long segment is given random signs and folded. That is linear, so a weighted sum stays one."""

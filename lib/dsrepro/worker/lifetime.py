@@ -1,4 +1,4 @@
-"""Ties a process's life to its parent's, so that none is left however the parent dies."""
+"""What a process asks of the operating system: when to die, how to be questioned, and about memory."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from pathlib import Path
 
 STACK_SIGNAL = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
+_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
+LARGE_BLOCK = 16 << 20
 
 
 def end_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
+    """So that none is left, however the parent dies."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
 
@@ -24,3 +27,10 @@ def be_supervised(stack_file: Path) -> None:
     faulthandler.register(STACK_SIGNAL, os.open(stack_file, os.O_WRONLY | os.O_CREAT), all_threads=False)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def give_back_large_blocks() -> None:
+    """Ranks keep freed memory, for steady timing. Replay's copies of a large model would pile up in it."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 1 << 16)
+        mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK)

@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 
 from dsrepro.errors import NO_SPACE, BadInput
-from dsrepro.job import Job, Placement, read_order, write_json
+from dsrepro.files import write_json
+from dsrepro.job import Job, Placement, read_order
 from dsrepro.worker import loop, patches, provenance, script
 from dsrepro.worker.engines.base import CannotJudge
-from dsrepro.worker.lifetime import be_supervised
+from dsrepro.worker.lifetime import be_supervised, give_back_large_blocks
 from dsrepro.worker.patches import applied
 
 
@@ -70,6 +71,8 @@ def _set_up(job: Job, placement: Placement, rank: int) -> torch.device:
         share = max(1, len(cores) // (ranks_here if placement.nodes else max(placement.turns.processes)))
         os.sched_setaffinity(0, {cores[(rank * share + each) % len(cores)] for each in range(share)})
     torch.set_num_threads(1)
+    if job.replay:
+        give_back_large_blocks()
     device = torch.device("cpu")
     if job.device == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

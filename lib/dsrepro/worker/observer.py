@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsrepro.worker.engines.base import Outcome, Tensors
-from dsrepro.worker.replay import Judge, Observed, fingerprint
+from dsrepro.worker.engines.base import Outcome
+from dsrepro.worker.measures import Tensors, fingerprint
+from dsrepro.worker.replay import Judge, Observed
+from dsrepro.worker.segments import Segment
 from dsrepro.worker.training import Batch, Training
 
 
@@ -95,7 +97,7 @@ class Observer:
             by_rank[rank] |= buffers
         return by_rank
 
-    def _segments(self) -> list[dict[str, Any]]:
+    def _segments(self) -> list[Segment]:
         engine = self._training.engine
         shards = engine.shards()
         if self._training.rank and not engine.partitioned:

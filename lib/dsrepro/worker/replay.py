@@ -15,10 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsrepro.worker.engines.base import Outcome, Tensors, norm, total_norm
+from dsrepro.worker.engines.base import Outcome
 from dsrepro.worker.engines.reference import Reference, clip_factor
 from dsrepro.worker.ledger import Ledger
-from dsrepro.worker.rounding import Rounding, coarsest_type, dot
+from dsrepro.worker.measures import Tensors, dot, fingerprint, norm, total_norm
+from dsrepro.worker.rounding import Rounding, coarsest_type
+from dsrepro.worker.segments import Segment
 from dsrepro.worker.training import Training
 from dsrepro.worker.units import DIFFERS_FROM, EPS32, SMALLEST_NORMAL32, ratio, update_eps
 
@@ -45,7 +47,7 @@ class Observed:
 
 class Judge:
     def __init__(
-        self, judged: Training, model: nn.Module, settings: dict[str, Any], layout: list[dict[str, Any]]
+        self, judged: Training, model: nn.Module, settings: dict[str, Any], layout: list[Segment]
     ) -> None:
         job = dataclasses.replace(judged.job, engine="pytorch", noise=0)
         self._training = Training(job, dataclasses.replace(judged.workload, model=model), 0, judged.device)
@@ -264,11 +266,3 @@ class Judge:
 
 def _zeros(like: Tensors) -> Tensors:
     return {name: torch.zeros_like(value) for name, value in like.items()}
-
-
-def fingerprint(outputs: Any) -> float:
-    """A number that changes if any bit of the outputs does."""
-    if isinstance(outputs, Tensor):
-        return float(outputs.detach().sum(dtype=torch.float64))
-    parts = outputs.values() if hasattr(outputs, "values") else outputs
-    return sum(map(fingerprint, parts)) if isinstance(outputs, dict | list | tuple) else 0.0

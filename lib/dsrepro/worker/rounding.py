@@ -7,7 +7,7 @@ import math
 import torch
 
 from dsrepro.job import Job, Recipe
-from dsrepro.worker.engines.base import Tensors, norm, total_norm
+from dsrepro.worker.measures import Tensors, dot, norm, norm_of_products, total_norm
 from dsrepro.worker.training import DTYPES
 from dsrepro.worker.units import EPS32, coarsest_precision
 
@@ -17,10 +17,6 @@ UNBIASED_TERMS = 16
 
 def coarsest_type(recipe: Recipe) -> torch.finfo:
     return torch.finfo(DTYPES[coarsest_precision(recipe)])
-
-
-def dot(one: Tensors, other: Tensors) -> float:
-    return sum(float(one[name].double().mul_(value).sum()) for name, value in other.items())
 
 
 class Rounding:
@@ -47,7 +43,7 @@ class Rounding:
 
         # Along the gradient's own direction independent errors cancel, so its scale is known more sharply.
         size, elements = total_norm(gradient) or math.inf, sum(value.numel() for value in gradient.values())
-        weighted = math.hypot(*(norm(spread[name].double().mul_(value)) for name, value in gradient.items()))
+        weighted = norm_of_products(spread, gradient)
         independent = max(info.eps * weighted, abs(dot(noise, gradient)) / 2) / size**2
         one_sided = info.eps / 4 * max(1, terms / UNBIASED_TERMS) + underflow * math.sqrt(elements) / size
         self.of_scale = max(independent, one_sided, 4 * EPS32)

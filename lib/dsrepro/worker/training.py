@@ -21,13 +21,15 @@ from torch.utils.data import TensorDataset, default_collate
 from dsrepro.errors import BadInput
 from dsrepro.job import Code, Job
 from dsrepro.worker.sampler import Sampler, mix
+from dsrepro.worker.segments import Segment
 from dsrepro.worker.timer import PhaseTimer
+from dsrepro.worker.units import TORCH_NAMES
 from dsrepro.workload import Workload
 
 if TYPE_CHECKING:
     from dsrepro.worker.engines.base import Engine
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES: dict[str, torch.dtype] = {precision: getattr(torch, name) for precision, name in TORCH_NAMES.items()}
 
 
 @dataclass
@@ -63,7 +65,7 @@ class Training:
         self.on_outputs: Callable[[Any], None] = lambda outputs: None
         self.judged_settings: dict[str, Any] = {}
         """For a reference that replays, what was read back from the engine that it judges."""
-        self.judged_layout: list[dict[str, Any]] = []
+        self.judged_layout: list[Segment] = []
         """And where that engine keeps each segment of each tensor."""
         self.losses: dict[int, list[Tensor]] = {}
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from dsrepro.job import Recipe
 
+TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 EPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 EPS32 = EPS["fp32"]
 SMALLEST_NORMAL32 = 2.0**-126

@@ -19,6 +19,7 @@ from dsrepro.analysis.causes.suspect import (
 )
 from dsrepro.analysis.replay import GRADIENT
 from dsrepro.record import Record
+from dsrepro.worker.segments import part_of
 
 _PARTS = {("stage",): "pipeline stage", ("stage", "rank"): "shard", ("name",): "tensor"}
 
@@ -106,7 +107,7 @@ def _clip_by(rule: dict[str, Any]) -> Hook:
         def parts(tensors: Any) -> Any:
             for segment in training.judged_layout:
                 if segment["name"] in tensors:
-                    part = tensors[segment["name"]].view(-1)[segment["start"] :][: segment["length"]]
+                    part = part_of(tensors[segment["name"]], segment)
                     yield tuple(segment[key] for key in rule["over"]), part
 
         def clipped(batches: Any, scale: float, spread: Any = None) -> Any:

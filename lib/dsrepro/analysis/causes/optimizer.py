@@ -18,6 +18,7 @@ from dsrepro.analysis.causes.suspect import (
 from dsrepro.analysis.replay import UPDATE, measurements
 from dsrepro.record import Record
 from dsrepro.worker import textbook
+from dsrepro.worker.segments import part_of
 from dsrepro.worker.units import EPS32, SMALLEST_NORMAL32, update_eps
 
 FITS_UP_TO = 4
@@ -236,7 +237,7 @@ def optimize_flat_shards(training: Any) -> None:
         for segment in segments:
             master = reference.masters[segment["name"]]
             held = {"weight": master, "gradient": master.grad, **by_tensor.state[master]}
-            yield held[key].view(-1)[segment["start"] :][: segment["length"]]
+            yield part_of(held[key], segment)
 
     def step() -> None:
         for master in reference.masters.values():

@@ -20,6 +20,7 @@ from dsrepro.analysis.causes.suspect import (
 )
 from dsrepro.analysis.replay import GRADIENT
 from dsrepro.record import Record
+from dsrepro.worker.segments import part_of
 from dsrepro.worker.units import EPS
 
 MOST_WEIGHTS_SHOWN = 16
@@ -169,8 +170,7 @@ def _weigh_terms(over: tuple[str, ...], weights: dict[Key, list[list[float]]], s
             for segment in training.judged_layout if batch.step in steps else []:
                 table = weights.get(tuple(segment[key] for key in over))
                 if table and segment["name"] in term:
-                    part = term[segment["name"]].view(-1)[segment["start"] :][: segment["length"]]
-                    part.mul_(table[batch.rank][batch.micro])
+                    part_of(term[segment["name"]], segment).mul_(table[batch.rank][batch.micro])
             return term
 
         training.engine.take_gradients = weighed

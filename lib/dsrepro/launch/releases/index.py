@@ -3,12 +3,12 @@
 import re
 import time
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from packaging.version import Version
 
 from dsrepro.cache import cache_folder
 from dsrepro.errors import BadInput
+from dsrepro.files import written_whole
 from dsrepro.launch.releases.pip import NotInstalled, pip
 from dsrepro.release_name import is_version
 
@@ -56,7 +56,6 @@ def _ask_index(saved: Path) -> list[str]:
     versions = sorted(filter(is_version, listed[1].split(", ") if listed else []), key=Version)
     if not versions:
         raise NotInstalled("The package index lists no DeepSpeed release.")
-    with NamedTemporaryFile("w", dir=saved.parent, suffix=".partial", delete=False) as stream:
-        stream.write("\n".join(versions))
-    Path(stream.name).replace(saved)
+    with written_whole(saved) as partial:
+        partial.write_text("\n".join(versions))
     return versions

@@ -37,11 +37,8 @@ class Accelerate(DeepSpeed):
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         if self.training.device.type == "cuda" and not check_cuda_p2p_ib_support():
             os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
-        config.setdefault("zero_optimization", {"stage": 0})
-        config["train_micro_batch_size_per_gpu"] = self.recipe.micro_batch
-        config["gradient_accumulation_steps"] = self.recipe.accumulation
         self.accelerator = Accelerator(
-            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
+            deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=self.spelt_out(config), zero3_init_flag=False),
             gradient_accumulation_steps=self.recipe.accumulation,
             dataloader_config=DataLoaderConfiguration(split_batches=True, dispatch_batches=True),
             kwargs_handlers=[InitProcessGroupKwargs(backend=dist.get_backend())],

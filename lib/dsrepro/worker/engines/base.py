@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,9 +16,9 @@ from torch import Tensor, nn
 
 from dsrepro.job import Recipe
 from dsrepro.worker.lamb import Lamb
+from dsrepro.worker.measures import Tensors
 from dsrepro.worker.training import DTYPES, Batch, Training
 
-Tensors = dict[str, Tensor]
 # A model that is spread over many devices does not fit on one.
 DIGEST_ELEMENTS = 1 << 26
 
@@ -197,14 +196,6 @@ def make_optimizer(recipe: Recipe, weights: Iterable[Tensor]) -> torch.optim.Opt
 
 def is_moment(key: str, value: Any) -> bool:
     return key != "step" and isinstance(value, Tensor)
-
-
-def norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
-
-
-def total_norm(tensors: Tensors) -> float:
-    return math.hypot(*map(norm, tensors.values()))
 
 
 def fp32_norm(gradients: Sequence[Tensor]) -> Tensor:

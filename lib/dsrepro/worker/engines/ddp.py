@@ -6,8 +6,8 @@ from contextlib import nullcontext
 
 from torch.nn.parallel import DistributedDataParallel
 
-from dsrepro.worker.engines.base import Tensors
 from dsrepro.worker.engines.reference import Reference
+from dsrepro.worker.measures import Tensors
 from dsrepro.worker.training import Batch, Training
 
 

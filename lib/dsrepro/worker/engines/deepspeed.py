@@ -34,9 +34,8 @@ class DeepSpeed(Engine):
         self.partitioned = layout.is_partitioned(self.module.optimizer)
         self.outcome = Outcome(None, 0.0, skipped=True)
         # This wrapper clips rightly, but unlike the others it keeps the norm with the loss scale in it.
-        self._keeps_scaled_norm = type(
-            self.module.optimizer
-        ).__name__ == "FP16_UnfusedOptimizer" and contains(
+        unfused = type(self.module.optimizer).__name__ == "FP16_UnfusedOptimizer"
+        self._keeps_scaled_norm = unfused and contains(
             "runtime/fp16/unfused_optimizer.py", "self._global_grad_norm = get_global_norm("
         )
         # The call that DeepSpeed's own allreduce timer surrounds.
@@ -47,6 +46,14 @@ class DeepSpeed(Engine):
     def initialize(self, config: dict[str, Any], optimizer: torch.optim.Optimizer | None) -> Any:
         parameters = None if optimizer else list(self.parameters.values())
         return deepspeed.initialize(None, self.own_model(), optimizer, parameters, config_params=config)[0]
+
+    def spelt_out(self, config: dict[str, Any]) -> dict[str, Any]:
+        """With the keys that accelerate cannot do without."""
+        batch = {
+            "train_micro_batch_size_per_gpu": self.recipe.micro_batch,
+            "gradient_accumulation_steps": self.recipe.accumulation,
+        }
+        return {"zero_optimization": {"stage": 0}} | config | batch
 
     @property
     def scored_module(self) -> Callable[..., Any]:
@@ -74,11 +81,8 @@ class DeepSpeed(Engine):
 
     def observe_update(self, update: Callable[[], None]) -> None:
         engine = self.module
-        lr, skipped_before, grad_norm = (
-            float(self.optimizer.param_groups[0]["lr"]),
-            engine.skipped_steps,
-            None,
-        )
+        lr, skipped_before = float(self.optimizer.param_groups[0]["lr"]), engine.skipped_steps
+        grad_norm = None
         loss_scale = self.loss_scale if self._keeps_scaled_norm else 1
         with self.training.timer("optimizer"):
             # With no wrapper DeepSpeed keeps no norm. The reference pays for one in this phase too.

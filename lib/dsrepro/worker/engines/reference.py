@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsrepro.worker.engines.base import Engine, Outcome, Shard, Tensors, fp32_norm, is_moment, make_optimizer
+from dsrepro.worker.engines.base import Engine, Outcome, Shard, fp32_norm, is_moment, make_optimizer
 from dsrepro.worker.engines.buffers import RankBuffers, cast_buffers
+from dsrepro.worker.measures import Tensors
 from dsrepro.worker.schedules import LossScale, learning_rate
 from dsrepro.worker.training import DTYPES, Batch, Training
 

@@ -18,11 +18,8 @@ class TrainerOverDeepSpeed(DeepSpeed):
             # Trainer takes no optimizer of ours with DeepSpeed, and might choose another kernel for its own.
             params = self.recipe.optimizer_settings | {"torch_adam": True}
             config["optimizer"] = {"type": self.recipe.optimizer, "params": params}
-        config.setdefault("zero_optimization", {"stage": 0})
-        config["train_micro_batch_size_per_gpu"] = self.recipe.micro_batch
-        config["gradient_accumulation_steps"] = self.recipe.accumulation
         config["gradient_clipping"] = self.recipe.clipping
-        self._trainer = SteppedTrainer(self.training, config, None)
+        self._trainer = SteppedTrainer(self.training, self.spelt_out(config), None)
         self._trainer.begin()
         return self._trainer.model_wrapped
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
-from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from dsrepro.files import locked
 
 
 @cache
@@ -20,9 +20,8 @@ def replace_lock_files() -> None:
     def load(name: str, *arguments: Any, **named: Any) -> Any:
         folder = Path(os.environ["TORCH_EXTENSIONS_DIR"], name)
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "held").open("a") as lock:
-            with suppress(OSError):  # Some cluster file systems have no locks.
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(folder / "held") as held:
+            if held:
                 (folder / "lock").unlink(missing_ok=True)
             return original(name, *arguments, **named)
 

@@ -1,0 +1,44 @@
+"""The options that several commands take, and how commands print."""
+
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Device(str, Enum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class Profile(str, Enum):
+    quick = "quick"
+    full = "full"
+
+
+class JudgeName(str, Enum):
+    VERDICT = "verdict"
+    COUNT = "count"
+    TIME = "time"
+
+
+DEVICE_HELP = "auto uses the GPUs for a comparison if there are enough for all its arms."
+ConfigFile = Annotated[Path, typer.Argument(help="A DeepSpeed config, or pasted text that holds one.")]
+Line = Annotated[int | None, typer.Option(help="Where the config starts, if the file has several.")]
+Workload = Annotated[str, typer.Option(help="mlp, resnet, transformer, llama or FILE.py:FUNCTION.")]
+Stages = Annotated[int, typer.Option(help="Split the model over this many of the ranks.")]
+Python = Annotated[str | None, typer.Option(help="Another interpreter, with its own torch and packages.")]
+DeviceOption = Annotated[Device, typer.Option(help=DEVICE_HELP)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Repo = Annotated[Path | None, typer.Option(help="A DeepSpeed clone. The ends are then its commits or tags.")]
+JudgeOption = Annotated[JudgeName, typer.Option(help="check's verdict, operator calls, or time per step.")]
+Operators = Annotated[list[str] | None, typer.Option("--operator", help="Count only these, such as zero_.")]
+
+
+def say(text: str, err: bool = False) -> None:
+    """Prints `text` without the control characters that a stranger's file could steer a terminal with."""
+    shown = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    print(shown, file=sys.stderr if err else sys.stdout)
