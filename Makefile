@@ -20,7 +20,7 @@ test-kernels: $(READY)
 test-notebooks: $(READY)
 	$(BIN)/pytest -m notebooks --numprocesses 2
 
-# Two nodes on loopback, started directly and by a private Slurm.
+# Two nodes, started directly, by a private Slurm, and by ssh in network namespaces.
 test-clusters: $(READY)
 	$(BIN)/pytest -m clusters
 

@@ -67,7 +67,8 @@ def ask(cluster: Cluster, module: str, shared: Path) -> list[dict[str, Any]]:
     program = ["env", f"--chdir={shared}", *variables, sys.executable, "-m", module]
     answers = []
     print("Asking the nodes what they have. A queue may delay this.", file=sys.stderr, flush=True)
-    for command in cluster.commands(program, cluster.nodes):
+    commands = cluster.commands(program, cluster.nodes)
+    for name, command in zip(cluster.hosts or ["Slurm"], commands, strict=True):
         if not shutil.which(command[0]):
             raise BadInput(f"Runs cannot be sent to other machines, as {command[0]} is not on PATH.")
         ran = subprocess.run(
@@ -82,8 +83,8 @@ def ask(cluster: Cluster, module: str, shared: Path) -> list[dict[str, Any]]:
         answers += [json.loads(line) for line in ran.stdout.splitlines() if line.startswith('{"')]
         if ran.returncode:
             raise BadInput(
-                f"The nodes could not be started. {' '.join(ran.stderr[-500:].split())} "
-                "(Each needs this Python and the cache, at the same paths as here.)"
+                f"Nothing could be started on {name}. {' '.join(ran.stderr[-500:].split())} "
+                "(Each node needs this Python and the cache, at the same paths as here.)"
             )
     if len(answers) != cluster.nodes:
         raise BadInput(
