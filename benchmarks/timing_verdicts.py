@@ -8,10 +8,11 @@ from collections import Counter
 from typing import Any
 
 from cases import BASE
-from dsrepro import time_steps
+from dsrepro import Run, time_steps, train
 from measuring import Results
 
 COMPARISONS = 20
+STEP_MS = 23
 
 
 def five_percent_slower(training: Any) -> None:
@@ -32,9 +33,17 @@ def five_percent_slower(training: Any) -> None:
     training.engine.train_step = slowed
 
 
-def verdicts(ranks: int) -> Results:
+def just_long_enough(ranks: int) -> Run:
+    """Short steps are the hard case, so the model grows only until a step is safely over 20 ms."""
     keys = {"train_micro_batch_size_per_gpu": 256, "gradient_accumulation_steps": 1}
-    run = BASE.with_config(keys, options={"width": 700 if ranks == 1 else 512}, ranks=ranks)
+    run = BASE.with_config(keys, options={"width": 128}, ranks=ranks, steps=20)
+    while train(run).steps["step_ms"].median() < STEP_MS:
+        run = run.but(options={"width": round(1.15 * run.options["width"])})
+    return run
+
+
+def verdicts(ranks: int) -> Results:
+    run = just_long_enough(ranks)
     itself, planted, steps = Counter[str](), Counter[str](), []
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
@@ -47,6 +56,7 @@ def verdicts(ranks: int) -> Results:
                 itself[timing.compare("run", "itself").verdict] += 1
                 planted[timing.compare("run", "slowed").verdict] += 1
                 steps.append(timing.steps["step_ms"].median())
+                print(f"{seed + 1} of {COMPARISONS}: {dict(itself)}, {dict(planted)}", file=sys.stderr)
         finally:
             busy.kill()
     about = f"{ranks} rank(s), steps of {min(steps):.0f} to {max(steps):.0f} ms"

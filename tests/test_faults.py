@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from dsrepro import downloads, train
+from dsrepro import downloads, time_steps, train
 from dsrepro.cache import cache_folder
 from dsrepro.errors import DiskFull, DownloadFailed
 from dsrepro.launch import server_link
@@ -150,12 +150,18 @@ def kill_rank_1_at_step_3(training):
     training.watch = lambda: os.kill(os.getpid(), 9) if (training.rank, training.batch.step) == (1, 3) else {}
 
 
+def terminate_rank_1(training):
+    if training.rank == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
         (hang_on_rank_1, "Rank 1 was in hang_on_rank_1"),
         (exhaust_rank_1, "Rank 1: RuntimeError"),
         (kill_rank_1_at_step_3, "Rank 1 was killed by SIGKILL"),
+        (terminate_rank_1, "Rank 1 was killed by SIGTERM"),
     ],
 )
 def test_the_rank_that_fails_is_named_and_its_run_is_not_stored(fault, message):
@@ -169,6 +175,35 @@ def test_the_rank_that_fails_is_named_and_its_run_is_not_stored(fault, message):
     # Below us stand a fork server and its release servers. Anything deeper is an agent or a rank.
     servers = [server for fork_server in psutil.Process().children() for server in fork_server.children()]
     assert not [child for server in servers for child in server.children()]
+
+
+def hang_at_step_3(training):
+    training.before_backward = lambda loss, batch: time.sleep(600) if batch.step == 3 else loss
+
+
+def test_the_arm_that_hangs_in_a_timed_comparison_is_the_one_named():
+    train(PLAIN)
+    arms = {"waits": PLAIN.but(time_limit=3), "hangs": PLAIN.but(hooks=[hang_at_step_3], time_limit=5)}
+    timing = time_steps(arms, pairs=9)
+    assert (timing.arms["waits"].status, timing.arms["hangs"].status) == ("cannot_test", "crashed")
+    assert "<hang_at_step_3>" in timing.compare("waits", "hangs").summary
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("installs")
+@pytest.mark.parametrize("stop", ["Ctrl-C", "SIGTERM", "SIGKILL"])
+def test_a_stopped_install_leaves_no_process(tmp_path, stop):
+    (tmp_path / "config.json").write_text(json.dumps(dict(BASE.config)))
+    mark = uuid.uuid4().hex
+    variables = os.environ | {"MARK": mark, "DSREPRO_CACHE": str(tmp_path / "cache")}
+    arguments = ["-m", "dsrepro", "check", "config.json", "--release", "0.18.3"]
+    with in_a_terminal(*arguments, cwd=tmp_path, env=variables) as command:
+        while not list(tmp_path.glob("cache/releases/*unfinished*/pip-*")):
+            assert command.poll() is None
+            time.sleep(0.05)
+        STOPS[stop](command.pid, None)
+        assert_none_is_left(mark)
+    assert not (tmp_path / "cache/releases/0.18.3").exists()
 
 
 @pytest.fixture

@@ -76,6 +76,19 @@ def test_swapped_ends_are_named():
     assert "Swap" in bisect(BASE, good="0.18.2", bad="0.18.3").summary
 
 
+def crash_in_two_ways(training):
+    import deepspeed
+
+    if deepspeed.__version__ != "0.18.3":
+        raise RuntimeError("the fault" if deepspeed.__version__ == "0.18.1" else "something else")
+
+
+def test_another_crash_is_not_taken_for_the_bad_ends():
+    found = bisect(BASE.but(hooks=[crash_in_two_ways]), good="0.18.3", bad="0.18.1")
+    assert (found.verdict, found.good, found.bad) == ("inconclusive", "0.18.3", "0.18.1")
+    assert found.skipped == ["0.18.2"]
+
+
 def git(folder, *arguments):
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     return subprocess.run(

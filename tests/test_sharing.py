@@ -1,14 +1,24 @@
 """Which runs go side by side, and that it changes no result."""
 
+import os
+import signal
+import sys
+from pathlib import Path
+
 import pytest
 
-from dsrepro import BadInput, check, check_each, train
+from dsrepro import BadInput, Record, check, check_each, train
 from dsrepro.launch import devices
 from dsrepro.launch.planning import plan
-from dsrepro.launch.slots import Slots
+from dsrepro.launch.slots import Slots, Taken
 from support import BASE, PLAIN, stage
 
 SMALL = {"seconds": 1, "peak_memory": 1e6}
+
+
+def tell(slots, run, seconds, peak_memory, ran_out=False):
+    status, raw = ("crashed", []) if ran_out else ("finished", [{"peak_memory": peak_memory}])
+    slots.give_back(Taken(0), planned(run), Record(run, status, raw=raw, ran_out=ran_out), seconds)
 
 
 def planned(run):
@@ -35,29 +45,62 @@ def side_by_side(slots, run):
         (64, 2, SMALL, 8),
         (2, 2, SMALL | {"seconds": 1000}, 1),
         (2, 2, SMALL | {"peak_memory": 1e13}, 1),
-        (2, 2, SMALL | {"peak_memory": float("nan")}, 1),
+        (2, 2, SMALL | {"ran_out": True}, 1),
     ],
 )
 def test_ranks_share_cores_only_after_a_like_run_was_short_and_light(monkeypatch, cores, ranks, seen, count):
     monkeypatch.setattr(devices, "cores", lambda: cores)
     slots = Slots("cpu")
     if seen:
-        slots.give_back([], planned(BASE), **seen)
+        tell(slots, BASE, **seen)
     assert side_by_side(slots, BASE.but(ranks=ranks, seed=1)) == count
 
 
 def test_a_small_run_says_nothing_about_another_model(monkeypatch):
     monkeypatch.setattr(devices, "cores", lambda: 2)
     slots = Slots("cpu")
-    slots.give_back([], planned(BASE), **SMALL)
+    tell(slots, BASE, **SMALL)
     assert side_by_side(slots, BASE.but(options={"width": 9000})) == 1
 
 
-def test_ranks_never_share_a_gpu(monkeypatch):
+def test_runs_never_share_a_gpu_even_if_two_commands_start_them(monkeypatch, capsys):
     monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu(name, "card", 1) for name in "35791"])
-    slots, each = Slots("cuda"), planned(BASE.but(device="cuda"))
-    slots.give_back([], each, **SMALL)
-    assert [slots.take(each) for _ in range(3)] == [["3", "5"], ["7", "9"], None]
+    ours, theirs, each = Slots("cuda"), Slots("cuda"), planned(BASE.but(device="cuda"))
+    tell(ours, each.run, **SMALL)
+    first, second = ours.take(each), theirs.take(each)
+    assert (first.gpus, second.gpus, ours.take(each)) == (["3", "5"], ["7", "9"], None)
+    assert "Waiting for another" in capsys.readouterr().err
+    ours.give_back(first, each, each.record("crashed"), 1)
+    with theirs.take(each).locks, second.locks:
+        assert ours.take(each) is None
+
+
+def test_an_interpreter_without_cuda_keeps_a_comparison_off_the_gpus(monkeypatch):
+    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("0", "card", 1)])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    other = PLAIN.but(python=sys.executable)
+    assert planned(other.but(device="auto")).job.device == "cpu"
+    assert "sees no GPU" in planned(other.but(device="cuda")).refusal
+
+
+def test_our_own_interpreter_can_also_be_named_by_its_path():
+    arms = train({"ours": PLAIN.but(seed=5), "named": PLAIN.but(python=sys.executable)})
+    assert [record.status for record in arms.all] == ["finished"] * 2
+
+
+def run_out_once(training):
+    mark = Path(os.environ["MARKS"], f"{training.job.seed}.{training.rank}")
+    if (training.job.seed, training.rank) == (40, 0) and not mark.exists():
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_run_that_ran_out_while_crowded_is_run_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "cores", lambda: 2)
+    monkeypatch.setenv("MARKS", str(tmp_path))
+    arms = train({"arm": BASE.but(hooks=[run_out_once])}, seeds=[0, 40, 1])
+    assert (tmp_path / "40.0").exists()
+    assert [record.status for record in arms.all] == ["finished"] * 3
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,12 @@ class Recipe:
     scheduler_settings: dict[str, Any]
     loss_scaling: dict[str, Any]
 
+    def batch_keys(self) -> dict[str, int]:
+        return {
+            "train_micro_batch_size_per_gpu": self.micro_batch,
+            "gradient_accumulation_steps": self.accumulation,
+        }
+
 
 @dataclass(frozen=True)
 class Job:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from dsrepro.analysis.control import needs_control
+from dsrepro.analysis.crashes import error_of
 from dsrepro.analysis.search import Judge, Reading
 from dsrepro.analysis.timing import SMALLEST_EFFECT
 from dsrepro.checking import check, control
@@ -53,10 +54,15 @@ def _by_verdict(run: Run) -> Judge:
         answer = None if finding.records[0].ran_out else answer
         return Reading(release, answer, "" if answer == "agrees" else finding.summary, finding.records)
 
+    def is_bad(reading: Reading, good: Reading, bad: Reading) -> bool | None:
+        """Another crash than an end's says nothing about that one."""
+        own, of_good, of_bad = ((each.answer, error_of(each.records[0])) for each in (reading, good, bad))
+        return {of_good: False, of_bad: True}.get(own)
+
     return Judge(
         "Where does DeepSpeed stop or start training as plain PyTorch would?",
         read,
-        is_bad=lambda reading, good, bad: {good.answer: False, bad.answer: True}.get(reading.answer),
+        is_bad,
         differ=lambda one, other: one.answer != other.answer,
         wrong_way=lambda good, bad: good.answer != "agrees",
     )

@@ -15,10 +15,10 @@ import pandas as pd
 
 from dsrepro.errors import unknown
 from dsrepro.job import Job
+from dsrepro.launch.devices import ON_CPU
 from dsrepro.run import Run
 from dsrepro.tables import pairs_html, table_html
 
-ON_CPU = "Ran on the CPU"
 PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
 STEP_COLUMNS = [
     "step",
@@ -50,7 +50,7 @@ class Record:
     raw: list[dict[str, Any]] = field(default_factory=list)
     patches: dict[str, str] = field(default_factory=dict)
     ran_out: bool = False
-    """Of time or memory, which may say more about the machine than about the release."""
+    """Of time or memory, or was killed from outside. That may be the machine's doing."""
 
     @property
     def finished(self) -> bool:
@@ -203,7 +203,8 @@ class Arms:
         return self.table().to_string(index=False)
 
     def _repr_html_(self) -> str:
-        return _notes_html(self.all) + table_html(self.table())
+        times = '<p class="device">These runs shared the machine, so their times decide nothing.</p>'
+        return _notes_html(self.all) + table_html(self.table()) + times
 
 
 def notes_of(records: Iterable[Record]) -> list[str]:
@@ -222,10 +223,6 @@ def provenance_of(records: Iterable[Record]) -> dict[str, str]:
         for name, value in record.provenance.items():
             seen.setdefault(name, {})[str(value)] = None
     return {name: ", ".join(sorted(values, key=_in_version_order)) for name, values in seen.items()}
-
-
-def without_rank(error: str | None) -> str:
-    return re.sub(r"^Rank \d+: ", "", error or "")
 
 
 def _in_version_order(text: str) -> list[int]:

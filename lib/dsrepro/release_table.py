@@ -6,9 +6,9 @@ from itertools import groupby
 import pandas as pd
 
 from dsrepro.analysis.control import control_run
+from dsrepro.analysis.crashes import without_rank
 from dsrepro.analysis.replay import judge
 from dsrepro.experiments import train
-from dsrepro.record import without_rank
 from dsrepro.run import Run
 
 _ANY = Run(config={"train_micro_batch_size_per_gpu": 1}, ranks=2)

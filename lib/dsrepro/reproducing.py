@@ -8,6 +8,7 @@ from html import escape
 
 from packaging.version import Version
 
+from dsrepro.analysis.crashes import error_of, without_sizes
 from dsrepro.analysis.replay import GRADIENT, UPDATE, departing, departures, judge
 from dsrepro.analysis.shrink import changes, smallest
 from dsrepro.checking import check
@@ -18,7 +19,7 @@ from dsrepro.launch.planning import plan
 from dsrepro.launch.releases import index
 from dsrepro.launch.runner import run_all
 from dsrepro.privacy import scrub
-from dsrepro.record import Record, without_rank
+from dsrepro.record import Record
 from dsrepro.release_name import short_name
 from dsrepro.report.script import NoScript, write_script
 from dsrepro.run import Run
@@ -111,15 +112,6 @@ def _recognizer(original: Record, cause: Cause | None) -> Callable[[Run], bool]:
     return stays
 
 
-def error_of(record: Record) -> str:
-    """A crash's message, without the rank and the sizes, which change with the set-up."""
-    return _without_sizes(without_rank(record.error))[:120].rstrip(".")
-
-
-def _without_sizes(text: str) -> str:
-    return re.sub(r"\d+", "N", " ".join(text.split()))
-
-
 def _fewest_steps(subject: Run | Record, cause: Cause | None = None) -> Record:
     """Up to the first step in which the weights move wrongly, so that a script can see it."""
     record = train(subject) if isinstance(subject, Run) else subject
@@ -198,7 +190,7 @@ def _how_it_failed(record: Record, ran: Record) -> str:
     if record.finished and _error(ran):
         return f"The script fails on {_release(ran)} ({_error(ran)})."
     if not record.finished and any(
-        error_of(record) in _without_sizes(scrub(rank["errors"])) for rank in ran.raw
+        error_of(record) in without_sizes(scrub(rank["errors"])) for rank in ran.raw
     ):
         return f"The script fails on {_release(ran)} with the same error."
     raise NoScript("it did not fail in the same way when it was run")

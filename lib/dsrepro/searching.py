@@ -11,7 +11,6 @@ from dsrepro.checking import Subject, as_run
 from dsrepro.errors import BadInput
 from dsrepro.judges import Measure, find_judge
 from dsrepro.launch.releases import checkout, index
-from dsrepro.launch.releases.install import install_all
 from dsrepro.release_name import is_version, normal_release
 
 Folder = str | PathLike[str]
@@ -56,5 +55,4 @@ def sweep(
     listed = [] if isinstance(releases, str) else [run.but(release=each).release for each in releases]
     if len(chosen := list(dict.fromkeys(listed))) < 2:
         raise BadInput("A sweep takes two releases or more, such as releases_between('0.17.1', '0.18.2').")
-    install_all(filter(None, chosen))  # Several at once. Each failure is reported when its turn comes.
     return replace(sweep_over(chosen, find_judge(judge, run, chosen[0])), remarks=notes)

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from packaging.version import Version
 
+from dsrepro.analysis.crashes import without_rank
 from dsrepro.analysis.replay import departing, judge
 from dsrepro.finding import Finding
-from dsrepro.record import Record, without_rank
+from dsrepro.record import Record
 from dsrepro.release_name import is_version, short_name
 from dsrepro.run import Run
 

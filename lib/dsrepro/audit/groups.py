@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 
+from dsrepro.analysis.crashes import error_of, without_rank
 from dsrepro.audit.pairs import Setup
 from dsrepro.finding import Cause, Finding
-from dsrepro.record import provenance_of, without_rank
+from dsrepro.record import provenance_of
 from dsrepro.report.summary import fenced, markdown_table, text
-from dsrepro.reproducing import Reproducer, error_of
+from dsrepro.reproducing import Reproducer
 
 # Steps, tensors, numbers and consequences vary with the set-up. A factor's name and a setting's do not.
 _INCIDENTAL = r"^((from step|in step|for) .*?, )+|\(.*\)|, (so|where) .*|\b\d[\d.e+-]*"

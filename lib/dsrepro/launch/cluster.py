@@ -21,6 +21,8 @@ HOSTS, SLURM = "DSREPRO_HOSTS", "DSREPRO_SLURM"
 NODE = "DSREPRO_NODE"
 MOST_NODES = 256
 MOST_SLURM_JOBS = 8
+# A host that freezes keeps no time limit, so ssh gives up on it after a minute.
+SSH = ("ssh", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=20")
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,7 @@ class Cluster:
             return [["srun", "--job-name=dsrepro", *self.srun_options, *ours, *program]]
         numbered = [["env", f"{NODE}={node}", *program] for node in range(nodes)]
         return [
-            command
-            if host == "localhost"
-            else ["ssh", "-oBatchMode=yes", "-oConnectTimeout=30", host, shlex.join(command)]
+            command if host == "localhost" else [*SSH, host, shlex.join(command)]
             for host, command in zip(self.hosts, numbered, strict=False)
         ]
 

@@ -15,15 +15,15 @@ import psutil
 
 from dsrepro.cache import cache_folder
 from dsrepro.launch import cluster
-from dsrepro.record import ON_CPU
 
+ON_CPU = "Ran on the CPU"
 _CGROUPS = Path("/sys/fs/cgroup")
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 # Asked in a process of its own: whatever starts CUDA cannot fork ranks afterwards.
 _LIST_GPUS = (
     "import json, torch; count = torch.cuda.device_count() if torch.cuda.is_available() else 0; "
     "cards = map(torch.cuda.get_device_properties, range(count)); "
-    "print(json.dumps([(card.name, card.total_memory) for card in cards]))"
+    "print(json.dumps([(card.name, card.total_memory, str(getattr(card, 'uuid', ''))) for card in cards]))"
 )
 
 
@@ -33,6 +33,7 @@ class Gpu:
     """How CUDA_VISIBLE_DEVICES names it: an index or a UUID."""
     name: str
     memory: int
+    uuid: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,22 @@ def gpus() -> list[Gpu]:
     return name_gpus(_cards(visible), visible)
 
 
-def name_gpus(cards: list[tuple[str, int]], visible: str | None) -> list[Gpu]:
+def has_cuda(python: str) -> bool:
+    """Another interpreter's torch may be built for the CPU alone."""
+    return bool(cluster.chosen() or _cards(os.environ.get("CUDA_VISIBLE_DEVICES"), python))
+
+
+def name_gpus(cards: list[tuple[str, int, str]], visible: str | None) -> list[Gpu]:
     """CUDA numbers the visible devices from 0, and stops at the first entry that is not one."""
     ids = map(str, range(len(cards))) if visible is None else visible.split(",")
     return [Gpu(each.strip(), *card) for each, card in zip(ids, cards, strict=False)]
 
 
 @cache
-def _cards(visible: str | None) -> list[tuple[str, int]]:
+def _cards(visible: str | None, python: str = sys.executable) -> list[tuple[str, int, str]]:
     if visible == "" or not any(Path(path).exists() for path in _DRIVER_FILES):
         return []
-    answer = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, check=False)
+    answer = subprocess.run([python, "-c", _LIST_GPUS], capture_output=True, text=True, check=False)
     return json.loads(answer.stdout.splitlines()[-1]) if answer.returncode == 0 else []
 
 
@@ -74,6 +80,13 @@ def choose(wanted: str, needed: int, available: int) -> Choice:
     if wanted == "cuda":
         return Choice("cuda", refusal=f"CUDA was asked for, but {shortage}.")
     reason = shortage if available else "the machine has no usable GPU"
+    return Choice("cpu", f"{ON_CPU}, because {reason}.")
+
+
+def without_cuda(asked: bool) -> Choice:
+    reason = "the torch of the interpreter that was named sees no GPU"
+    if asked:
+        return Choice("cuda", refusal=f"CUDA was asked for, but {reason}.")
     return Choice("cpu", f"{ON_CPU}, because {reason}.")
 
 

@@ -17,8 +17,8 @@ PACKAGE = Path(__file__).parents[1]
 _NUMERIC = ("ATEN_", "CUBLAS", "CUDNN_", "DNNL_", "DS_", "MKL_", "NCCL_", "NVIDIA_TF32", "ONEDNN_", "TORCH_")
 # A shell left over from another launcher must not reconfigure the ranks.
 _FOREIGN = ("ACCELERATE_", "TORCHELASTIC_", "LOCAL_SIZE", "DS_ACCELERATOR")
+_RANKS_CODE = ("worker", "job.py", "workload.py")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_SOURCES = (".py", ".cpp", ".cu", ".h")
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
     package = release / "deepspeed" if release else facts["deepspeed"]
     identity = builds_on | {
         # By content, since a maintainer edits an installed DeepSpeed without changing its version.
-        "deepspeed": package and digests.of_path(Path(package), _SOURCES),
-        "worker": [digests.of_path(PACKAGE / part, _SOURCES) for part in ("worker", "job.py", "workload.py")],
+        "deepspeed": package and digests.of_path(Path(package), digests.SOURCES),
+        "worker": [digests.of_path(PACKAGE / part, digests.SOURCES) for part in _RANKS_CODE],
         "variables": numeric,
         "nodes": (nodes := cluster.chosen()) and nodes.nodes,
     }

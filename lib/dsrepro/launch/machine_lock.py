@@ -16,6 +16,10 @@ def machine(alone: bool) -> Iterator[None]:
         try:
             stack.enter_context(locked(path, shared=not alone, wait=False))
         except BlockingIOError:
-            print("Waiting for another dsrepro's runs on this machine.", file=sys.stderr, flush=True)
+            say_waiting()
             stack.enter_context(locked(path, shared=not alone))
         yield
+
+
+def say_waiting() -> None:
+    print("Waiting for another dsrepro's runs on this machine.", file=sys.stderr, flush=True)

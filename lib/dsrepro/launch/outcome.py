@@ -14,7 +14,9 @@ from dsrepro.record import Record
 
 MESSAGE_LIMIT = 600
 FULL_BELOW = 1 << 16
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGXCPU")
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|remote process exited|DistNetworkError")
+_AWAITS_TURN = re.compile(r'\A[^"]*"[^"]*worker/turns.py", line \d+ in turn\b')
 
 
 def collect(plan: Plan, folder: Path, timed_out: bool) -> Record:
@@ -48,13 +50,17 @@ def _failure(plan: Plan, folder: Path, timed_out: bool) -> Record:
     timed_out = timed_out or (folder / "timed_out").exists()
     if by and not timed_out and all(error["rank"] != killed for error in own):
         message = f"Rank {killed} was killed by {by}."
-        if ran_out := by == "SIGKILL":
+        ran_out = by in _FROM_OUTSIDE
+        if by == "SIGKILL":
             message += " That usually means that the machine ran out of memory."
     elif timed_out and not own:
         stacks = [folder / f"stack{rank}" for rank in range(plan.job.processes)]
         texts = [stack.read_text(errors="replace") if stack.exists() else "" for stack in stacks]
         details = "".join(f"Rank {rank}: {text}\n" for rank, text in enumerate(texts) if text) or details
-        message, ran_out = f"Stopped at the time limit of {plan.run.time_limit:g} s. {_stuck(texts)}", True
+        where, ran_out = _stuck(texts), True
+        if all(_AWAITS_TURN.search(text) for text in texts):
+            status, where = "cannot_test", "It was waiting for another arm's step."
+        message = f"Stopped at the time limit of {plan.run.time_limit:g} s. {where}"
         message += " Raise time_limit if it needs more."
     elif errors:
         first = (own or errors)[0]

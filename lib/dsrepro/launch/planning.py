@@ -73,6 +73,10 @@ def plan(runs: Sequence[tuple[str, Run]]) -> list[Plan]:
     needed = max(gpus_needed(run) for _, run in runs)
     available = 0 if wanted == {"cpu"} else len(devices.gpus())
     choice = devices.choose(wanted.pop() if wanted else "auto", needed, available)
+    if choice.device == "cuda" and not choice.refusal:
+        asked = any(run.device == "cuda" for _, run in runs)
+        if not all(devices.has_cuda(run.python) for _, run in runs if run.python):
+            choice = devices.without_cuda(asked)
     folders = install_all(run.release for _, run in runs if run.release and not choice.refusal)
     find = cache(environment.find)
     plans = []

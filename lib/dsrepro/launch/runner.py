@@ -1,7 +1,7 @@
 """Runs what the store lacks, side by side where there are free cores or GPUs."""
 
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,14 +11,14 @@ from dsrepro.launch import outcome, server_link, store
 from dsrepro.launch.machine_lock import machine
 from dsrepro.launch.planning import Plan
 from dsrepro.launch.progress import Progress
-from dsrepro.launch.slots import Slots
+from dsrepro.launch.slots import Slots, Taken
 from dsrepro.record import Record
 
 
 @dataclass
 class _Started:
     key: str
-    slots: list[str]
+    taken: Taken
     at: float
 
 
@@ -45,11 +45,13 @@ def _run(plans: dict[str, Plan]) -> dict[str, Record]:
     waiting = sorted(plans, key=lambda key: plans[key].job.processes)
     running: dict[Path, _Started] = {}
     records: dict[str, Record] = {}
+    held = ExitStack()
     try:
         with writing_to(cache_root()), machine(alone=False), Progress(len(plans)) as progress:
             while waiting or running:
                 while waiting and (taken := slots.take(plan := plans[waiting[0]])):
-                    placement = plan.placement(gpus=taken if slots.are_gpus else [])
+                    held.enter_context(taken.locks)
+                    placement = plan.placement(gpus=taken.gpus)
                     folder = server_link.submit(plan.job, placement, plan.environment)
                     running[folder] = _Started(waiting.pop(0), taken, time.time())
                 for answer in server_link.ended(list(running), timeout=0.25):
@@ -58,7 +60,10 @@ def _run(plans: dict[str, Plan]) -> dict[str, Record]:
                     record = records[started.key] = outcome.collect(
                         plan, Path(answer["folder"]), answer["timed_out"]
                     )
-                    slots.give_back(started.slots, plan, time.time() - started.at, record.peak_memory)
+                    slots.give_back(started.taken, plan, record, time.time() - started.at)
+                    if record.ran_out and started.taken.crowded:
+                        waiting.append(started.key)  # Crowding may be the cause, and is now off for it.
+                        continue
                     if record.finished:
                         store.save(started.key, [plan], [record.raw], started.at)
                     progress.finish(plan.label)
@@ -68,6 +73,8 @@ def _run(plans: dict[str, Plan]) -> dict[str, Record]:
     except BaseException:
         server_link.close_all()
         raise
+    finally:
+        held.close()
     return records
 
 

@@ -89,7 +89,8 @@ _links: dict[tuple[str, str], tuple[str, ServerLink]] = {}
 def submit(job: Job, placement: Placement, environment: Environment) -> Path:
     """Starts a job, and gives the folder that its results will be in."""
     # A server keeps the code that it started with, so it is replaced when that changes.
-    state = digests.of_value([environment.identity | {"deepspeed": None}, str(cache_root())])
+    shared = environment.identity | {"deepspeed": None, "interpreter": None}
+    state = digests.of_value([shared, str(cache_root())])
     place = (environment.interpreter["executable"], environment.device)
     known_state, link = _links.get(place, (None, None))
     if link is None or known_state != state or not link.alive:

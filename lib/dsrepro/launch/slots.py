@@ -1,19 +1,35 @@
 """Which runs may go side by side."""
 
 import math
-from dataclasses import asdict
+import socket
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
 
 import psutil
 
 from dsrepro import digests
+from dsrepro.cache import cache_folder
+from dsrepro.files import locked
 from dsrepro.launch import cluster, devices
+from dsrepro.launch.machine_lock import say_waiting
 from dsrepro.launch.planning import Plan
+from dsrepro.record import Record
 
 # Each rank holds its own copy of the model, so a machine with many cores could run out of memory.
 MOST_CPU_RANKS_AT_ONCE = 16
-# A run is small if it takes less than this share of its time limit.
+# A run is short if it takes less than this share of its time limit.
 SHORT = 0.05
-_DECIDE_SIZE = ("workload", "options", "files", "steps", "epochs", "replay")
+_DECIDE_SIZE = ("workload", "options", "files", "steps", "epochs", "replay", "count")
+_UNKNOWN = (math.inf, math.inf)
+
+
+@dataclass
+class Taken:
+    count: int
+    crowded: bool = False
+    """Whether its ranks share cores that they could have had to themselves."""
+    gpus: list[str] = field(default_factory=list)
+    locks: ExitStack = field(default_factory=ExitStack)
 
 
 class Slots:
@@ -25,34 +41,55 @@ class Slots:
 
     def __init__(self, device: str) -> None:
         self._nodes = cluster.chosen()
-        self.are_gpus = device == "cuda" and not self._nodes
-        if self._nodes:
-            self._free = [""] * self._nodes.jobs_at_once
-        elif self.are_gpus:
-            self._free = [gpu.id for gpu in devices.gpus()]
-        else:
-            self._free = [""] * min(devices.cores(), MOST_CPU_RANKS_AT_ONCE)
-        self._count = len(self._free)
+        self._gpus = devices.gpus() if device == "cuda" and not self._nodes else []
+        here = len(self._gpus) or min(devices.cores(), MOST_CPU_RANKS_AT_ONCE)
+        self._count = self._free = self._nodes.jobs_at_once if self._nodes else here
         self._largest: dict[str, tuple[float, float]] = {}
+        self._ours: set[str] = set()
+        """The GPUs in use here. Locks would do, if every file system had them."""
+        self._said = False
 
-    def take(self, plan: Plan) -> list[str] | None:
+    def take(self, plan: Plan) -> Taken | None:
         """None if the run has to wait."""
-        needed = 1 if self._nodes else plan.job.processes
-        if not (self._nodes or self.are_gpus) and self._is_small(plan):
-            needed = math.ceil(needed * self._count / MOST_CPU_RANKS_AT_ONCE)
-        if min(needed, self._count) > len(self._free):
+        alone = needed = 1 if self._nodes else min(plan.job.processes, self._count)
+        if not (self._nodes or self._gpus) and self._is_small(plan):
+            needed = min(alone, math.ceil(plan.job.processes * self._count / MOST_CPU_RANKS_AT_ONCE))
+        if needed > self._free:
             return None
-        taken, self._free = self._free[:needed], self._free[needed:]
+        taken = Taken(needed, crowded=needed < alone)
+        if self._gpus and not self._lock_gpus(taken):
+            return None
+        self._free -= needed
         return taken
 
-    def give_back(self, taken: list[str], plan: Plan, seconds: float, peak_memory: float) -> None:
-        self._free += taken
-        if math.isfinite(peak_memory):
+    def give_back(self, taken: Taken, plan: Plan, record: Record, seconds: float) -> None:
+        taken.locks.close()
+        self._free += taken.count
+        if record.finished or record.ran_out:
             longest, heaviest = self._largest.get(_size_of(plan), (0, 0))
-            self._largest[_size_of(plan)] = max(longest, seconds), max(heaviest, peak_memory)
+            seen = max(longest, seconds), max(heaviest, record.peak_memory)
+            self._largest[_size_of(plan)] = _UNKNOWN if record.ran_out else seen
+
+    def _lock_gpus(self, taken: Taken) -> bool:
+        """By locks, so that another dsrepro on this machine takes other GPUs."""
+        for gpu in self._gpus:
+            with suppress(BlockingIOError):
+                if len(taken.gpus) < taken.count and gpu.id not in self._ours:
+                    name = digests.of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]
+                    taken.locks.enter_context(locked(cache_folder("locks") / f"gpu-{name}", wait=False))
+                    taken.gpus.append(gpu.id)
+        if len(taken.gpus) == taken.count:
+            self._ours |= set(taken.gpus)
+            taken.locks.callback(self._ours.difference_update, taken.gpus)
+            return True
+        taken.locks.close()
+        if not self._said:
+            self._said = True
+            say_waiting()
+        return False
 
     def _is_small(self, plan: Plan) -> bool:
-        seconds, peak_memory = self._largest.get(_size_of(plan), (math.inf, math.inf))
+        seconds, peak_memory = self._largest.get(_size_of(plan), _UNKNOWN)
         ranks = min(plan.job.processes * self._count, MOST_CPU_RANKS_AT_ONCE)
         return seconds < SHORT * plan.run.time_limit and ranks * peak_memory < _usable_memory() / 2
 

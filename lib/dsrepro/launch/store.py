@@ -78,15 +78,10 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _run_of(job: Job) -> Run:
     """Functions stand by their names. Their source is in the job."""
-    recipe = job.recipe
-    batch = {
-        "train_micro_batch_size_per_gpu": recipe.micro_batch,
-        "gradient_accumulation_steps": recipe.accumulation,
-    }
     same = ("engine", "pipeline_stages", "device", "steps", "epochs", "eval_every", "seed", "replay", "noise")
     return Run(
-        config=job.config or batch,
-        precision=recipe.precision,
+        config=job.config or job.recipe.batch_keys(),
+        precision=job.recipe.precision,
         workload=job.workload.name,
         options=job.options,
         ranks=job.ranks * job.pipeline_stages,

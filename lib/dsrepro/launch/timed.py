@@ -67,7 +67,7 @@ def _launch(plans: list[Plan], shuffler: random.Random) -> list[Record]:
             turns = TurnTaking(str(pipes), arm, order, processes)
             placement = plan.placement(gpus=gpus[: processes[arm]], turns=turns)
             folders[server_link.submit(plan.job, placement, plan.environment)] = arm
-        while len(records) < len(plans) and all(record.finished for record in records.values()):
+        while len(records) < len(plans) and not any(map(_failed_itself, records.values())):
             for answer in server_link.ended(list(folders), timeout=60):
                 arm = folders[Path(answer["folder"])]
                 records[arm] = outcome.collect(plans[arm], Path(answer["folder"]), answer["timed_out"])
@@ -78,3 +78,8 @@ def _launch(plans: list[Plan], shuffler: random.Random) -> list[Record]:
         shutil.rmtree(pipes, ignore_errors=True)
     stopped = "Stopped, because another arm of the timed comparison failed."
     return [records.get(arm) or plans[arm].record("cannot_test", error=stopped) for arm in arms]
+
+
+def _failed_itself(record: Record) -> bool:
+    """An arm whose time ran out while it waited for its turn leaves the one that hangs to be named."""
+    return not record.finished and not (record.ran_out and record.status == "cannot_test")

@@ -5,7 +5,8 @@ from typing import Any
 
 from dsrepro.analysis.divergence import Divergence
 from dsrepro.finding import Finding
-from dsrepro.record import ON_CPU, provenance_of
+from dsrepro.launch.devices import ON_CPU
+from dsrepro.record import provenance_of
 from dsrepro.worker.units import AGREES_UP_TO
 
 FORMAT = 1

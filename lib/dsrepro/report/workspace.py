@@ -3,11 +3,13 @@
 import itertools
 import json
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from dsrepro import digests
 from dsrepro.errors import BadInput, writing_to
 from dsrepro.files import locked
 
@@ -15,18 +17,18 @@ from dsrepro.files import locked
 @contextmanager
 def workspace_in(out: Path) -> Iterator[Path]:
     """A hidden folder beside the reports. Those of processes that were killed are removed."""
+    # On a shared file system, a lock on a folder may not be seen from another machine.
+    prefix = f".unfinished-{digests.of_value(socket.gethostname())[:8]}-"
     with ExitStack() as stack:
         try:
             with writing_to(out):
                 out.mkdir(parents=True, exist_ok=True)
                 with locked(out):
-                    for other in out.glob(".unfinished-*"):
+                    for other in out.glob(f"{prefix}*"):
                         with suppress(OSError), locked(other, wait=False) as held:
                             if held:
                                 shutil.rmtree(other)
-                    folder = Path(
-                        stack.enter_context(tempfile.TemporaryDirectory(dir=out, prefix=".unfinished-"))
-                    )
+                    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=out, prefix=prefix)))
                     stack.enter_context(locked(folder))
         except OSError as error:
             raise BadInput(f"Cannot write reports to {out}: {error.strerror}.") from None

@@ -124,7 +124,7 @@ class Ledger:
     def _part(self, tensors: Tensors, segment: Segment) -> Tensor:
         if segment["name"] not in tensors:
             return torch.zeros(min(segment["length"], SKETCH), device=self._signs.device)
-        return part_of(tensors[segment["name"]], segment)
+        return part_of(tensors[segment["name"]].contiguous(), segment)
 
     def _sketch(self, tensors: Tensors) -> list[Tensor]:
         """A long segment is given random signs and folded. That is linear, so a weighted sum stays one."""

@@ -6,7 +6,6 @@ import ctypes
 import faulthandler
 import os
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,12 +13,14 @@ STACK_SIGNAL = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 LARGE_BLOCK = 16 << 20
+# Looked up now, since that takes a lock which a child of a threaded process may find held.
+_prctl, _mallopt = (getattr(ctypes.CDLL(None), name, None) for name in ("prctl", "mallopt"))
 
 
 def end_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
     """So that none is left, however the parent dies."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
+    if _prctl:
+        _prctl(_PR_SET_PDEATHSIG, by)
 
 
 def be_supervised(stack_file: Path) -> None:
@@ -31,6 +32,6 @@ def be_supervised(stack_file: Path) -> None:
 
 def give_back_large_blocks() -> None:
     """Ranks keep freed memory, for steady timing. Replay's copies of a large model would pile up in it."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 1 << 16)
-        mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK)
+    if _mallopt:
+        _mallopt(_M_MMAP_MAX, 1 << 16)
+        _mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK)

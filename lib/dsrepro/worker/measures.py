@@ -12,10 +12,12 @@ from torch import Tensor
 Tensors = dict[str, Tensor]
 # So many fit in a core's cache. Converting a large tensor whole takes several times as long.
 PIECE = 1 << 15
+# On a GPU each piece costs a wait, so pieces only bound the memory.
+GPU_PIECE = 1 << 24
 
 
 def norm(tensor: Tensor) -> float:
-    if _is_one_piece(tensor):
+    if tensor.numel() <= _piece_size(tensor):
         return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
     return math.sqrt(sum(float(piece.dot(piece)) for piece in _pieces(tensor)))
 
@@ -45,11 +47,11 @@ def _paired(one: Tensors, other: Tensors) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(_pieces(one[name]), _pieces(value), strict=True)
 
 
-def _is_one_piece(tensor: Tensor) -> bool:
-    return tensor.is_cuda or tensor.numel() <= PIECE
+def _piece_size(tensor: Tensor) -> int:
+    return GPU_PIECE if tensor.is_cuda else PIECE
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    flat = tensor.detach().reshape(-1)
-    for piece in [flat] if _is_one_piece(flat) else flat.split(PIECE):
+    flat, size = tensor.detach().reshape(-1), _piece_size(tensor)
+    for piece in flat.split(size) if flat.numel() > size else [flat]:
         yield piece.double()

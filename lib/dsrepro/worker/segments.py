@@ -8,5 +8,5 @@ Segment = dict[str, Any]
 
 
 def part_of(tensor: Any, segment: Segment) -> Any:
-    """A view, if the tensor is contiguous."""
-    return tensor.reshape(-1)[segment["start"] : segment["start"] + segment["length"]]
+    """A view of a contiguous tensor."""
+    return tensor.view(-1)[segment["start"] : segment["start"] + segment["length"]]

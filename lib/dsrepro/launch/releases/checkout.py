@@ -10,14 +10,13 @@ from dsrepro.errors import BadInput
 
 # Everything that setup.py reads, apart from the files beside it.
 _FOLDERS = ("accelerator", "bin", "csrc", "deepspeed", "op_builder", "requirements")
-_SOURCES = (".py", ".cpp", ".cu", ".cuh", ".h")
 
 
 def digest(folder: Path) -> str:
     if not ((folder / "setup.py").is_file() and (folder / "deepspeed").is_dir()):
         raise BadInput(f"{folder} is not a DeepSpeed checkout: that has setup.py and a deepspeed folder.")
     parts = [folder / name for name in (*_FOLDERS, "setup.py", "version.txt")]
-    return digests.of_value([digests.of_path(part, _SOURCES) for part in parts if part.exists()])
+    return digests.of_value([digests.of_path(part, digests.SOURCES) for part in parts if part.exists()])
 
 
 def copy_work_tree(folder: Path, target: Path) -> None:

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
 from dsrepro.cache import cache_folder, made_once
 from dsrepro.launch import devices
 from dsrepro.launch.releases import checkout, index
-from dsrepro.launch.releases.pip import NotInstalled, pip
+from dsrepro.launch.releases.pip import NotInstalled, Stopped, pip, stop_all
 from dsrepro.release_name import is_version, short_name, split_commit
 
 MOST_AT_ONCE = 4
@@ -26,10 +26,14 @@ def install_all(releases: Iterable[str]) -> dict[str, Path | NotInstalled]:
 
     distinct = list(dict.fromkeys(releases))
     pool = ThreadPoolExecutor(min(devices.cores(), MOST_AT_ONCE))
+    futures = [pool.submit(attempt, release) for release in distinct]
     try:
-        return dict(zip(distinct, pool.map(attempt, distinct), strict=True))
+        return {release: future.result() for release, future in zip(distinct, futures, strict=True)}
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+        while not all(future.done() for future in futures):
+            stop_all()
+            wait(futures, timeout=0.1)
 
 
 def install(release: str) -> Path:
@@ -74,6 +78,8 @@ def _build(requirement: str, work: Path, variables: dict[str, str]) -> Path:
     try:
         # setup.py runs twice, and importing torch is most of its time. Few releases insist on it.
         pip(*arguments, cwd=work, variables=variables | {"PYTHONPATH": str(hidden), "DS_ACCELERATOR": "cuda"})
+    except Stopped:
+        raise
     except NotInstalled:
         pip(*arguments, cwd=work, variables=variables)
     if not _is_whole(built):

@@ -2,19 +2,27 @@
 
 import errno
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import util
 from pathlib import Path
 
 from dsrepro.errors import DiskFull, PlainError
 from dsrepro.privacy import scrub
+from dsrepro.worker.lifetime import end_with_parent
 
 TIME_LIMIT = 900
+_running: set[int] = set()
 
 
 class NotInstalled(PlainError):
     """A release could not be fetched or built on this machine."""
+
+
+class Stopped(NotInstalled):
+    """Trying in another way would not help."""
 
 
 def pip(*arguments: str, cwd: Path, variables: dict[str, str] | None = None) -> str:
@@ -22,24 +30,44 @@ def pip(*arguments: str, cwd: Path, variables: dict[str, str] | None = None) -> 
         raise NotInstalled("Other releases are installed with pip. Run `python -m ensurepip` to get it.")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("DS_")}
     settings = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PIP_USER": "0"}
-    try:
-        ran = subprocess.run(
-            [sys.executable, "-m", "pip", *arguments],
-            env=inherited | settings | (variables or {}),
-            cwd=cwd,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=TIME_LIMIT,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        raise NotInstalled(f"pip did not finish in {TIME_LIMIT} s.") from None
-    if ran.returncode and os.strerror(errno.ENOSPC) in ran.stderr:
+    with subprocess.Popen(
+        [sys.executable, "-m", "pip", *arguments],
+        env=inherited | settings | (variables or {}),
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+        preexec_fn=end_with_parent,
+    ) as process:
+        _running.add(process.pid)
+        try:
+            output, errors = process.communicate(timeout=TIME_LIMIT)
+        except subprocess.TimeoutExpired:
+            raise Stopped(f"pip did not finish in {TIME_LIMIT} s.") from None
+        finally:
+            _running.discard(process.pid)
+            _kill(process.pid)
+    if process.returncode < 0:
+        raise Stopped(f"pip was killed by {signal.Signals(-process.returncode).name}.")
+    if process.returncode and os.strerror(errno.ENOSPC) in errors:
         raise DiskFull.under(cwd)
-    if ran.returncode:
-        raise NotInstalled(f"pip said: {scrub(_reason(ran.stderr))}")
-    return ran.stdout
+    if process.returncode:
+        raise NotInstalled(f"pip said: {scrub(_reason(errors))}")
+    return output
+
+
+def stop_all() -> None:
+    """Ctrl-C reaches only the main thread, and others may be waiting for pip."""
+    for group in list(_running):
+        _kill(group)
+
+
+def _kill(group: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def _reason(output: str) -> str:

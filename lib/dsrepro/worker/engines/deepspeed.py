@@ -49,11 +49,7 @@ class DeepSpeed(Engine):
 
     def spelt_out(self, config: dict[str, Any]) -> dict[str, Any]:
         """With the keys that accelerate cannot do without."""
-        batch = {
-            "train_micro_batch_size_per_gpu": self.recipe.micro_batch,
-            "gradient_accumulation_steps": self.recipe.accumulation,
-        }
-        return {"zero_optimization": {"stage": 0}} | config | batch
+        return {"zero_optimization": {"stage": 0}} | config | self.recipe.batch_keys()
 
     @property
     def scored_module(self) -> Callable[..., Any]:

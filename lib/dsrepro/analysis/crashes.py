@@ -1,0 +1,18 @@
+"""Tells whether two crashes are the same one."""
+
+import re
+
+from dsrepro.record import Record
+
+
+def error_of(record: Record) -> str:
+    """A crash's message, without the rank and the sizes, which change with the set-up."""
+    return without_sizes(without_rank(record.error))[:120].rstrip(".")
+
+
+def without_rank(error: str | None) -> str:
+    return re.sub(r"^Rank \d+: ", "", error or "")
+
+
+def without_sizes(text: str) -> str:
+    return re.sub(r"\d+", "N", " ".join(text.split()))
