@@ -22,7 +22,7 @@ def over(marks, search=bisect_over):
 
     judge = Judge(
         "?",
-        read,
+        lambda releases: map(read, releases),
         lambda one, good, bad: one.answer == bad.answer,
         lambda one, other: one.answer != other.answer,
     )

@@ -47,8 +47,19 @@ def check_each(runs: Mapping[Name, Run], *, causes: bool = True) -> dict[Name, F
     """`check` of each run, with their replays side by side where cores or GPUs are free."""
     if not isinstance(runs, Mapping) or not all(isinstance(run, Run) for run in runs.values()):
         raise BadInput("check_each takes a dict from names to Runs.")
-    records = train_separately({name: _replayed(run) for name, run in runs.items()})
+    records = train_with_controls({name: _replayed(run) for name, run in runs.items()})
     return {name: _finding(record, causes) for name, record in records.items()}
+
+
+def train_with_controls(runs: Mapping[Name, Run]) -> dict[Name, Record]:
+    """Each control goes beside its run, while that release is imported. `control` finds it in the store."""
+    together: dict[object, Run] = {}
+    for name, run in runs.items():
+        together[name] = run
+        if needs_control(run):
+            together[control_run(run)] = control_run(run)
+    records = train_separately(together)
+    return {name: records[name] for name in runs}
 
 
 def _replayed(run: Run, every_step: bool = False) -> Run:

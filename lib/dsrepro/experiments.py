@@ -12,6 +12,7 @@ from dsrepro.launch.planning import gpus_needed, plan
 from dsrepro.launch.runner import run_all
 from dsrepro.launch.timed import run_in_turns
 from dsrepro.record import Arms, Record
+from dsrepro.release_name import short_name
 from dsrepro.run import Run
 
 # One arm wins every one of this many launches by chance less than once in a hundred.
@@ -50,7 +51,8 @@ def train_separately(runs: Mapping[Name, Run]) -> dict[Name, Record]:
         alike.setdefault((run.device, gpus_needed(run)), []).append(name)
     records: dict[Name, Record] = {}
     for names in alike.values():
-        records |= zip(names, run_all(plan([(str(name), runs[name]) for name in names])), strict=True)
+        plans = plan([(_label(runs[name]), runs[name]) for name in names])
+        records |= zip(names, run_all(plans), strict=True)
     return {name: records[name] for name in runs}
 
 
@@ -93,6 +95,10 @@ def time_steps(
     return Timing(
         Arms({arm: [records[index] for records in by_launch] for index, arm in enumerate(arms)}), together
     )
+
+
+def _label(run: Run) -> str:
+    return f"{run.engine}, {short_name(run.release)}, {run.ranks} rank(s)"
 
 
 def _check_arms(arms: Mapping[str, Run]) -> None:

@@ -1,15 +1,16 @@
 """The answers that `bisect` and `sweep` can follow: a verdict, a count or a timing ratio."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from dsrepro.analysis.control import needs_control
 from dsrepro.analysis.crashes import error_of
-from dsrepro.analysis.search import Judge, Reading
+from dsrepro.analysis.search import Judge, Reading, Releases
 from dsrepro.analysis.timing import SMALLEST_EFFECT
-from dsrepro.checking import check, control
+from dsrepro.checking import check_each, control, train_with_controls
 from dsrepro.errors import unknown
-from dsrepro.experiments import time_steps, train
+from dsrepro.experiments import time_steps
 from dsrepro.record import Record
 from dsrepro.release_name import short_name
 from dsrepro.run import Run
@@ -48,11 +49,12 @@ def require_called(operators: list[str], records: list[Record]) -> None:
 
 
 def _by_verdict(run: Run) -> Judge:
-    def read(release: str | None) -> Reading:
-        finding = check(run.but(release=release), causes=False)
-        answer = finding.verdict if finding.verdict in ("agrees", "differs", "crashed") else None
-        answer = None if finding.records[0].ran_out else answer
-        return Reading(release, answer, "" if answer == "agrees" else finding.summary, finding.records)
+    def read(releases: Releases) -> Iterator[Reading]:
+        findings = check_each({release: run.but(release=release) for release in releases}, causes=False)
+        for release, finding in findings.items():
+            answer = finding.verdict if finding.verdict in ("agrees", "differs", "crashed") else None
+            answer = None if finding.records[0].ran_out else answer
+            yield Reading(release, answer, "" if answer == "agrees" else finding.summary, finding.records)
 
     def is_bad(reading: Reading, good: Reading, bad: Reading) -> bool | None:
         """Another crash than an end's says nothing about that one."""
@@ -69,15 +71,15 @@ def _by_verdict(run: Run) -> Judge:
 
 
 def _by_count(run: Run, measure: Measure) -> Judge:
-    def read(release: str | None) -> Reading:
-        length = {"steps": COUNTED_STEP, "epochs": None, "eval_every": None, "resume_at": None}
-        counted = run.but(release=release, count=True, replay=0, **length)
-        if untrusted := _failed_control(counted):
-            return untrusted
-        record = train(counted)
-        return Reading(
-            release, float(measure(record)) if record.finished else None, record.error or "", [record]
-        )
+    length = {"steps": COUNTED_STEP, "epochs": None, "eval_every": None, "resume_at": None}
+    counted = run.but(count=True, replay=0, **length)
+
+    def read(releases: Releases) -> Iterator[Reading]:
+        records = train_with_controls({release: counted.but(release=release) for release in releases})
+        for release, record in records.items():
+            yield _failed_control(record.run) or Reading(
+                release, float(measure(record)) if record.finished else None, record.error or "", [record]
+            )
 
     def is_bad(reading: Reading, good: Reading, bad: Reading) -> bool | None:
         to_good, to_bad = (abs(_number(reading) - _number(end)) for end in (good, bad))
@@ -108,7 +110,7 @@ def _by_time(run: Run, baseline: str | None) -> Judge:
         return slower[0] > faster[2] and slower[1] > (1 + SMALLEST_EFFECT) * faster[1]
 
     question = f"Where does a step's time change, as a multiple of {short_name(baseline)}'s?"
-    return Judge(question, read, is_bad, differ, wrong_way=lambda good, bad: _number(bad) < 1)
+    return Judge(question, partial(map, read), is_bad, differ, wrong_way=lambda good, bad: _number(bad) < 1)
 
 
 def _failed_control(run: Run) -> Reading | None:

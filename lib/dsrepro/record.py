@@ -68,7 +68,7 @@ class Record:
     @property
     def peak_memory(self) -> float:
         """Bytes on the rank that used most: tensors on a GPU, the whole process on a CPU."""
-        return max((rank["peak_memory"] for rank in self.raw), default=math.nan)
+        return max((rank.get("peak_memory", math.nan) for rank in self.raw), default=math.nan)
 
     @cached_property
     def steps(self) -> pd.DataFrame:

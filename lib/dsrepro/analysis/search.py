@@ -1,6 +1,6 @@
 """Searches a list of releases for where an answer changes. How the answer is found is up to the caller."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -10,6 +10,8 @@ import pandas as pd
 from dsrepro.finding import Finding
 from dsrepro.record import Record
 from dsrepro.release_name import short_name
+
+Releases = Sequence[str | None]
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Search(Finding):
 @dataclass(frozen=True)
 class Judge:
     question: str
-    read: Callable[[str | None], Reading]
+    read: Callable[[Releases], Iterable[Reading]]
     is_bad: Callable[[Reading, Reading, Reading], bool | None]
     """Of a reading, given the good and the bad end. None skips it."""
     differ: Callable[[Reading, Reading], bool]
@@ -59,14 +61,14 @@ class Judge:
 def bisect_over(releases: Sequence[str], judge: Judge) -> Search:
     """`releases` runs from the good end to the bad one."""
     low, high = 0, len(releases) - 1
-    read = {end: judge.read(releases[end]) for end in (low, high)}
-    good, bad = read[low], read[high]
+    good, bad = judge.read([releases[low], releases[high]])
+    read = {low: good, high: bad}
     if problem := _problem_with_ends(good, bad, judge):
         return _search(judge, *problem, [good, bad])
     skipped: set[int] = set()
     while untried := [index for index in range(low + 1, high) if index not in skipped]:
         middle = min(untried, key=lambda index: abs(2 * index - low - high))
-        read[middle] = judge.read(releases[middle])
+        (read[middle],) = judge.read([releases[middle]])
         is_bad = None if read[middle].answer is None else judge.is_bad(read[middle], good, bad)
         if is_bad is None:
             skipped.add(middle)
@@ -88,8 +90,8 @@ def bisect_over(releases: Sequence[str], judge: Judge) -> Search:
     )
 
 
-def sweep_over(releases: Sequence[str | None], judge: Judge) -> Search:
-    readings = [judge.read(release) for release in releases]
+def sweep_over(releases: Releases, judge: Judge) -> Search:
+    readings = list(judge.read(releases))
     answered = [reading for reading in readings if reading.answer is not None]
     skipped = [reading.name for reading in readings if reading.answer is None]
     changes = [(one, other) for one, other in pairwise(answered) if judge.differ(one, other)]

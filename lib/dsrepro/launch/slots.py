@@ -19,7 +19,7 @@ from dsrepro.record import Record
 MOST_CPU_RANKS_AT_ONCE = 16
 # A run is short if it takes less than this share of its time limit.
 SHORT = 0.05
-_DECIDE_SIZE = ("workload", "options", "files", "steps", "epochs", "replay", "count")
+_DECIDE_SIZE = ("workload", "options", "files", "steps", "epochs", "replay", "count", "script")
 _UNKNOWN = (math.inf, math.inf)
 
 
@@ -65,7 +65,7 @@ class Slots:
     def give_back(self, taken: Taken, plan: Plan, record: Record, seconds: float) -> None:
         taken.locks.close()
         self._free += taken.count
-        if record.finished or record.ran_out:
+        if record.ran_out or math.isfinite(record.peak_memory):
             longest, heaviest = self._largest.get(_size_of(plan), (0, 0))
             seen = max(longest, seconds), max(heaviest, record.peak_memory)
             self._largest[_size_of(plan)] = _UNKNOWN if record.ran_out else seen
