@@ -132,3 +132,17 @@ def test_what_cannot_reach_the_ranks_is_named():
         train(PLAIN.but(hooks=[hook]))
     with pytest.raises(BadInput, match="made with def"):
         train(PLAIN.but(hooks=[lambda training: None]))
+
+
+def look_for_packages(training):
+    from importlib import metadata
+
+    list(metadata.distributions(name="absent"))
+
+
+def test_a_new_file_on_the_import_path_does_not_outdate_a_run(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    run = PLAIN.but(hooks=[look_for_packages])
+    assert train(run).finished
+    (tmp_path / "notes.txt").touch()
+    assert train(run).from_store

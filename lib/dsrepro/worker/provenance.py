@@ -58,4 +58,7 @@ class FileWatch:
 
 
 def _importing() -> bool:
-    return sys._getframe(2).f_code.co_filename.startswith("<frozen importlib")
+    """A search for a package's version lists those folders too."""
+    frame = sys._getframe(2)
+    searching = frame.f_globals.get("__name__") in ("importlib.metadata", "importlib_metadata")
+    return searching or frame.f_code.co_filename.startswith("<frozen importlib")
