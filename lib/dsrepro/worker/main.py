@@ -93,8 +93,8 @@ def _join(job: Job, placement: Placement, meeting_file: Path, rank: int) -> None
         init_method="env://" if placement.nodes else f"file://{meeting_file}",
         rank=rank,
         world_size=job.processes,
-        # Ranks wait in a collective while rank 0 replays or a kernel compiles.
-        timeout=timedelta(seconds=placement.time_limit),
+        # Later than the run's own limit, at which the rank that hangs is named and not one that waits.
+        timeout=timedelta(seconds=placement.time_limit, minutes=1),
     )
 
 
