@@ -191,7 +191,7 @@ def test_a_remote_command_keeps_its_words(monkeypatch):
     program = ["env", "A=b c; $(d)", "python"]
     near, far = cluster.chosen().commands(program, 2)
     assert near == ["env", "DSREPRO_NODE=0", *program]
-    assert far[:-1] == [*cluster.SSH, "me@far"]
+    assert far[:-1] == ["ssh", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=20", "me@far"]
     assert shlex.split(far[-1]) == ["env", "DSREPRO_NODE=1", *program]
 
 
