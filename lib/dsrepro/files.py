@@ -1,4 +1,4 @@
-"""Files that several processes use at once. Ranks import this too, so it needs no other package."""
+"""Locking, writing and searching files. Ranks import this too, so it needs no other package."""
 
 from __future__ import annotations
 
@@ -52,3 +52,7 @@ def written_whole(path: Path, only_writer: bool = False) -> Iterator[Path]:
 def write_json(path: Path, content: Any) -> None:
     with written_whole(path) as partial:
         partial.write_text(json.dumps(content))
+
+
+def holds(path: Path, text: str) -> bool:
+    return path.is_file() and text.encode() in path.read_bytes()

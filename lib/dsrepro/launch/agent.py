@@ -17,7 +17,7 @@ from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
 from dsrepro.files import write_json
-from dsrepro.job import Job, read_order
+from dsrepro.job import Job, Placement, read_order
 from dsrepro.worker.lifetime import end_with_parent
 from dsrepro.worker.main import run_rank
 
@@ -91,12 +91,12 @@ def run_agent(folder: Path) -> None:
     job, placement = read_order(folder)
     if placement.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
-    run_ranks(folder, job, lambda resumed: Meeting.hosted(LOOPBACK) if job.script else Meeting())
+    run_ranks(folder, job, placement, lambda resumed: Meeting.hosted(LOOPBACK) if job.script else Meeting())
 
 
-def run_ranks(folder: Path, job: Job, meet: Callable[[bool], Meeting]) -> None:
+def run_ranks(folder: Path, job: Job, placement: Placement, meet: Callable[[bool], Meeting]) -> None:
     """A run that is interrupted is resumed in new processes, as a real one is."""
-    if job.device == "cpu" and not read_order(folder)[1].turns:
+    if job.device == "cpu" and not placement.turns:
         _let_threads_finish()
     meetings = []  # Kept open, as another node may still be leaving the first.
     for resumed in (False, True) if job.resume_at and not job.script else (False,):

@@ -84,7 +84,7 @@ def _run_agent(folder: Path, node: int) -> None:
         write_json(port, meeting.port)
         return meeting
 
-    run_ranks(folder, job, meet)
+    run_ranks(folder, job, placement, meet)
 
 
 def _once_written(path: Path) -> Any:

@@ -71,12 +71,11 @@ def plan(runs: Sequence[tuple[str, Run]]) -> list[Plan]:
     if len(wanted) > 1:
         raise BadInput("The arms of one comparison must share a device, and these ask for cpu and cuda.")
     needed = max(gpus_needed(run) for _, run in runs)
-    available = 0 if wanted == {"cpu"} else len(devices.gpus())
-    choice = devices.choose(wanted.pop() if wanted else "auto", needed, available)
-    if choice.device == "cuda" and not choice.refusal:
-        asked = any(run.device == "cuda" for _, run in runs)
-        if not all(devices.has_cuda(run.python) for _, run in runs if run.python):
-            choice = devices.without_cuda(asked)
+    device = wanted.pop() if wanted else "auto"
+    choice = devices.choose(device, needed, 0 if device == "cpu" else len(devices.gpus()))
+    on_gpus = choice.device == "cuda" and not choice.refusal
+    if on_gpus and not all(devices.has_cuda(run.python) for _, run in runs if run.python):
+        choice = devices.without_cuda(asked=device == "cuda")
     folders = install_all(run.release for _, run in runs if run.release and not choice.refusal)
     find = cache(environment.find)
     plans = []

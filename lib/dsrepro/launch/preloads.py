@@ -6,9 +6,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from dsrepro.files import holds
 from dsrepro.job import Job
 
 _LIBRARIES = ("safetensors", "sklearn", "torchvision", "transformers")
+_OPT = "transformers.models.opt.modeling_opt"
 _BACKENDS = {"group": "torch.distributed.backends"}
 
 
@@ -19,14 +21,18 @@ def shared(job: Job, deepspeed: Path | None) -> list[str]:
     if job.script:
         return statements
     statements.append("from dsrepro.launch.preloads import list_backends_once; list_backends_once()")
-    if job.uses_deepspeed and _holds(deepspeed, "runtime/zero/muon/original_muon.py", "compile"):
+    if (
+        job.uses_deepspeed
+        and deepspeed
+        and holds(deepspeed / "runtime/zero/muon/original_muon.py", "compile")
+    ):
         statements.append("import torch._inductor.compile_fx")
     if job.device == "cuda":
         return statements
     if job.uses_deepspeed:
         statements.append("import torch.utils.cpp_extension")
-        if _holds(deepspeed, "runtime/hybrid_engine.py", "= transformers.models.opt.modeling_opt"):
-            statements.append("import transformers.models.opt.modeling_opt")
+        if deepspeed and holds(deepspeed / "runtime/hybrid_engine.py", f"= {_OPT}"):
+            statements.append(f"import {_OPT}")
     if job.engine == "accelerate":
         statements += ["import accelerate", "import transformers.integrations.deepspeed"]
     if job.engine.startswith("trainer"):
@@ -40,10 +46,6 @@ def shared(job: Job, deepspeed: Path | None) -> list[str]:
                 if all(name.split(".")[0] in _LIBRARIES for name in names):
                     statements.append(ast.unparse(node))
     return statements
-
-
-def _holds(package: Path | None, file: str, text: str) -> bool:
-    return bool(package and (package / file).is_file() and text.encode() in (package / file).read_bytes())
 
 
 def of_release(job: Job) -> list[str]:

@@ -66,9 +66,10 @@ class Slots:
         taken.locks.close()
         self._free += taken.count
         if record.ran_out or math.isfinite(record.peak_memory):
-            longest, heaviest = self._largest.get(_size_of(plan), (0, 0))
+            size = _size_of(plan)
+            longest, heaviest = self._largest.get(size, (0, 0))
             seen = max(longest, seconds), max(heaviest, record.peak_memory)
-            self._largest[_size_of(plan)] = _UNKNOWN if record.ran_out else seen
+            self._largest[size] = _UNKNOWN if record.ran_out else seen
 
     def _lock_gpus(self, taken: Taken) -> bool:
         """By locks, so that another dsrepro on this machine takes other GPUs."""

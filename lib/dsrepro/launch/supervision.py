@@ -3,11 +3,10 @@
 import os
 import signal
 import time
-from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from dsrepro.worker.lifetime import STACK_SIGNAL, end_with_parent
+from dsrepro.worker.lifetime import STACK_SIGNAL, end_with_parent, signal_group
 
 STACK_SECONDS = 0.3
 
@@ -24,17 +23,13 @@ def detach(log: Path) -> None:
 
 def ask_for_stacks(agent: BaseProcess) -> None:
     """Each rank writes where it is, which tells one that hangs from those that wait for it."""
-    _signal_group(agent, STACK_SIGNAL)
+    assert agent.pid
+    signal_group(agent.pid, STACK_SIGNAL)
     time.sleep(STACK_SECONDS)
 
 
 def kill(agent: BaseProcess) -> None:
-    agent.kill()
-    _signal_group(agent, signal.SIGKILL)
-    agent.join()
-
-
-def _signal_group(agent: BaseProcess, number: signal.Signals) -> None:
     assert agent.pid
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(agent.pid, number)
+    agent.kill()
+    signal_group(agent.pid)
+    agent.join()

@@ -23,6 +23,11 @@ def end_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
         _prctl(_PR_SET_PDEATHSIG, by)
 
 
+def signal_group(leader: int, number: signal.Signals = signal.SIGKILL) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
 def be_supervised(stack_file: Path) -> None:
     """Writes this rank's stack when asked, and offers it as the first to be killed if memory runs out."""
     faulthandler.register(STACK_SIGNAL, os.open(stack_file, os.O_WRONLY | os.O_CREAT), all_threads=False)

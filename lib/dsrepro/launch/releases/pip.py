@@ -5,13 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from importlib import util
 from pathlib import Path
 
 from dsrepro.errors import DiskFull, PlainError
 from dsrepro.privacy import scrub
-from dsrepro.worker.lifetime import end_with_parent
+from dsrepro.worker.lifetime import end_with_parent, signal_group
 
 TIME_LIMIT = 900
 _running: set[int] = set()
@@ -49,7 +48,7 @@ def pip(*arguments: str, cwd: Path, variables: dict[str, str] | None = None) -> 
             raise Stopped(f"pip did not finish in {TIME_LIMIT} s.") from None
         finally:
             _running.discard(process.pid)
-            _kill(process.pid)
+            signal_group(process.pid)
     if process.returncode < 0:
         raise Stopped(f"pip was killed by {signal.Signals(-process.returncode).name}.")
     if process.returncode and os.strerror(errno.ENOSPC) in errors:
@@ -62,12 +61,7 @@ def pip(*arguments: str, cwd: Path, variables: dict[str, str] | None = None) -> 
 def stop_all() -> None:
     """Ctrl-C reaches only the main thread, and others may be waiting for pip."""
     for group in list(_running):
-        _kill(group)
-
-
-def _kill(group: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, signal.SIGKILL)
+        signal_group(group)
 
 
 def _reason(output: str) -> str:

@@ -11,6 +11,7 @@ from functools import cache
 from importlib import import_module, util
 from pathlib import Path
 
+from dsrepro.files import holds
 from dsrepro.worker.patches import cuda_on_cpu, intel_cpu, kernel_lock, missing_names
 from dsrepro.worker.patches.applied import note
 
@@ -63,8 +64,7 @@ def chosen(rules: list[Rule], device: str) -> list[Callable[[], str | None]]:
 def contains(file: str, text: str) -> bool:
     spec = util.find_spec("deepspeed")
     assert spec and spec.origin
-    path = Path(spec.origin).parent / file
-    return path.is_file() and text.encode() in path.read_bytes()
+    return holds(Path(spec.origin).parent / file, text)
 
 
 def cannot_import_unaided(device: str) -> bool:
