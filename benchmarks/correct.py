@@ -16,7 +16,7 @@ WORKLOADS: dict[str, tuple[str, dict[str, Any], int]] = {
 }
 
 
-def draw(seed: int) -> tuple[str, Run]:
+def draw(seed: int, device: str = "cpu") -> tuple[str, Run]:
     chance = random.Random(seed)
     (name,) = chance.choices(list(WORKLOADS), [weight for *_, weight in WORKLOADS.values()])
     workload, options, _ = WORKLOADS[name]
@@ -47,5 +47,5 @@ def draw(seed: int) -> tuple[str, Run]:
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
     if chance.random() < 0.3:
         config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_num_steps": 3, "warmup_min_lr": 1e-5}}
-    run = Run(config=config, workload=workload, options=options, precision=precision, device="cpu")
+    run = Run(config=config, workload=workload, options=options, precision=precision, device=device)
     return name, run.but(ranks=chance.choice([1, 2, 2, 3, 4]), seed=seed, steps=4)

@@ -35,8 +35,8 @@ def grade(finding: Finding, expected: dict[str, str]) -> str:
     return "right" if named.keys() == expected.keys() else "partial" if named else "none"
 
 
-def score(name: str, case: Case) -> dict[str, Any]:
-    finding = check(case.run)
+def score(name: str, case: Case, device: str) -> dict[str, Any]:
+    finding = check(case.run, device=device)
     return {
         "case": name,
         "detected": finding.verdict in ("differs", "crashed"),
@@ -47,7 +47,7 @@ def score(name: str, case: Case) -> dict[str, Any]:
     }
 
 
-def score_extra_work() -> dict[str, Any]:
+def score_extra_work(device: str) -> dict[str, Any]:
     """Upstream issue 5175 changes no number, so it is found by counting operators."""
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -56,7 +56,7 @@ def score_extra_work() -> dict[str, Any]:
         "zero_optimization": {"stage": 1},
         "data_types": {"grad_accum_dtype": "fp32"},
     }
-    run = Run(config=config, ranks=2, pipeline_stages=2, steps=3, count=True, device="cpu")
+    run = Run(config=config, ranks=2, pipeline_stages=2, steps=3, count=True, device=device)
     releases = ("0.12.5", reported(5175)["versions"]["first_bad"])
     before, after = train({release: run.but(release=release) for release in releases}).all
     calls = [each.counts.query("step == 3").groupby("operator")["calls"].sum() for each in (before, after)]
@@ -71,8 +71,8 @@ def score_extra_work() -> dict[str, Any]:
     }
 
 
-def score_correct(count: int, first_seed: int) -> pd.DataFrame:
-    drawn = [draw(seed) for seed in range(first_seed, first_seed + count)]
+def score_correct(count: int, first_seed: int, device: str) -> pd.DataFrame:
+    drawn = [draw(seed, device) for seed in range(first_seed, first_seed + count)]
     # All at once, so that narrow runs share the cores. `check` then finds them in the store.
     train({str(run.seed): run.but(replay=run.steps) for _, run in drawn})
     train({str(run.seed): run.but(engine="pytorch") for _, run in drawn})
@@ -93,9 +93,10 @@ def show(table: pd.DataFrame) -> None:
     print(markdown_table({"columns": list(table.columns), "rows": rows}), end="\n\n", flush=True)
 
 
-def faults() -> bool:
-    real = pd.DataFrame([*(score(name, case) for name, case in DEFECTS.items()), score_extra_work()])
-    planted = pd.DataFrame([score(name, case) for name, case in MISTAKES.items()])
+def faults(device: str) -> bool:
+    defects = [score(name, case, device) for name, case in DEFECTS.items()]
+    real = pd.DataFrame([*defects, score_extra_work(device)])
+    planted = pd.DataFrame([score(name, case, device) for name, case in MISTAKES.items()])
     both = pd.concat([real, planted])
     show(both)
     for name, table in (("Real defects", real), ("Planted mistakes", planted)):
@@ -112,8 +113,8 @@ def faults() -> bool:
     )
 
 
-def false_alarms(count: int, first_seed: int) -> bool:
-    table = score_correct(count, first_seed)
+def false_alarms(count: int, first_seed: int, device: str) -> bool:
+    table = score_correct(count, first_seed, device)
     if len(others := table.query("verdict != 'agrees'")):
         show(others)
     alarms, unsettled = table["verdict"].isin(["differs", "crashed"]).sum(), len(others)
@@ -130,10 +131,11 @@ def main() -> None:
     parser.add_argument("--only", choices=["faults", "correct"])
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     given = parser.parse_args()
     met = [
-        given.only == "correct" or faults(),
-        given.only == "faults" or false_alarms(given.count, given.first_seed),
+        given.only == "correct" or faults(given.device),
+        given.only == "faults" or false_alarms(given.count, given.first_seed, given.device),
     ]
     sys.exit(not all(met))
 

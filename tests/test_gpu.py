@@ -1,4 +1,4 @@
-"""What needs a GPU. Run with `make test-gpu`; each test skips if there are too few."""
+"""What needs a GPU. Run with `make test-gpu`; with one GPU, two ranks share it."""
 
 import pytest
 import torch
@@ -12,9 +12,14 @@ pytestmark = pytest.mark.gpu
 
 
 def on_gpus(run, ranks):
-    if len(devices.gpus()) < ranks:
-        pytest.skip(f"needs {ranks} GPU(s), and this machine has {len(devices.gpus())}")
+    if not devices.gpus():
+        pytest.skip("needs a GPU")
     return run.but(device="cuda", ranks=ranks)
+
+
+@pytest.fixture(autouse=True)
+def one_gpu_is_enough(monkeypatch):
+    monkeypatch.setenv(devices.RANKS_PER_GPU, "2")
 
 
 @pytest.fixture(params=[1, 2])
@@ -73,6 +78,8 @@ def watch_cuda(training):
 
 
 def test_each_rank_has_its_own_gpu_and_is_measured_on_it(ranks):
+    if len(devices.gpus()) < ranks:
+        pytest.skip(f"needs {ranks} GPU(s)")
     record = train(on_gpus(BASE.but(hooks=[watch_cuda]), ranks))
     first = record.watched.xs(1, level="step")
     assert first["device"].tolist() == list(range(ranks))
@@ -86,5 +93,8 @@ def test_each_rank_has_its_own_gpu_and_is_measured_on_it(ranks):
 
 def test_arms_take_turns_on_the_same_gpus(ranks):
     timing = time_steps({"plain": on_gpus(PLAIN, 1), "engine": on_gpus(BASE, ranks)}, pairs=30)
+    if len(devices.gpus()) < ranks:
+        assert timing.compare("plain", "engine").verdict == "cannot_test"
+        return
     low, ratio, high = timing.compare("plain", "engine").interval
     assert 0 < low <= ratio <= high

@@ -52,6 +52,9 @@ def where(
     slurm: Annotated[
         str | None, typer.Option(help='Send each run to Slurm with srun\'s options: "-N 2".')
     ] = None,
+    ranks_per_gpu: Annotated[
+        int | None, typer.Option(help="Let this many ranks share a GPU, except in timed runs.")
+    ] = None,
 ) -> None:
     if hosts is not None or slurm is not None:
         from dsrepro.launch import cluster
@@ -59,6 +62,11 @@ def where(
         os.environ.update({cluster.HOSTS: hosts or "", cluster.SLURM: slurm or ""})
         if not cluster.chosen():
             raise BadInput('--hosts takes names, and --slurm takes options such as "--nodes=1".')
+    if ranks_per_gpu is not None:
+        from dsrepro.launch import devices
+
+        os.environ[devices.RANKS_PER_GPU] = str(ranks_per_gpu)
+        devices.ranks_per_gpu()
 
 
 @app.command()

@@ -89,7 +89,8 @@ def time_steps(
         [
             (arm, run.but(steps=steps, epochs=None, eval_every=None, replay=0, count=False, resume_at=None))
             for arm, run in arms.items()
-        ]
+        ],
+        timed=True,
     )
     by_launch = run_in_turns(plans, launches, together)
     return Timing(

@@ -4,13 +4,12 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed.elastic import multiprocessing, rendezvous
 from torch.distributed.elastic.agent.server.api import WorkerSpec
@@ -18,6 +17,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 
 from dsrepro.files import write_json
 from dsrepro.job import Job, Placement, read_order
+from dsrepro.launch.driver import has_started
 from dsrepro.worker.lifetime import end_with_parent
 from dsrepro.worker.main import run_rank
 
@@ -89,8 +89,6 @@ class Prearranged(rendezvous.RendezvousHandler):
 def run_agent(folder: Path) -> None:
     """Runs a job on this machine."""
     job, placement = read_order(folder)
-    if placement.gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
     run_ranks(folder, job, placement, lambda resumed: Meeting.hosted(LOOPBACK) if job.script else Meeting())
 
 
@@ -101,11 +99,11 @@ def run_ranks(folder: Path, job: Job, placement: Placement, meet: Callable[[bool
     meetings = []  # Kept open, as another node may still be leaving the first.
     for resumed in (False, True) if job.resume_at and not job.script else (False,):
         meetings.append(meet(resumed))
-        if not _launch(folder, job, meetings[-1], resumed):
+        if not _launch(folder, job, placement.gpus, meetings[-1], resumed):
             sys.exit(1)
 
 
-def _launch(folder: Path, job: Job, meeting: Meeting, resumed: bool) -> bool:
+def _launch(folder: Path, job: Job, gpus: list[str], meeting: Meeting, resumed: bool) -> bool:
     shares = [len(range(node, job.processes, meeting.nodes)) for node in range(meeting.nodes)]
     os.environ["LOCAL_SIZE"] = str(shares[meeting.node])
     # Not `elastic_launch`: its LaunchConfig asks whether CUDA is available, which can start the driver.
@@ -113,7 +111,7 @@ def _launch(folder: Path, job: Job, meeting: Meeting, resumed: bool) -> bool:
         role="rank",
         local_world_size=shares[meeting.node],
         entrypoint=_rank,
-        args=(str(folder), resumed),
+        args=(str(folder), gpus, resumed),
         rdzv_handler=Prearranged(meeting),
         max_restarts=0,
         monitor_interval=0.02,
@@ -123,7 +121,7 @@ def _launch(folder: Path, job: Job, meeting: Meeting, resumed: bool) -> bool:
     logs: dict[str, Any] = {"log_dir": str(folder / f"elastic{meeting.node}")}
     if hasattr(multiprocessing, "DefaultLogsSpecs"):  # From torch 2.3.
         logs = {"logs_specs": multiprocessing.DefaultLogsSpecs(**logs)}
-    agent: Any = LocalElasticAgent(spec, start_method="fork" if safe_to_fork() else "spawn", **logs)
+    agent: Any = LocalElasticAgent(spec, start_method="spawn" if has_started() else "fork", **logs)
     result = agent.run()
     # The result has only the failure that was seen first, which may be a rank that lost its killed peer.
     for rank, process in enumerate(agent._pcontext._pc.processes, sum(shares[: meeting.node])):
@@ -140,19 +138,20 @@ def _let_threads_finish() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def safe_to_fork() -> bool:
-    """False once CUDA may have started. The driver can be running before torch calls it initialized."""
-    if torch.cuda.is_initialized():
-        return False
-    for descriptor in Path("/proc/self/fd").glob("*"):
-        with suppress(OSError):
-            if str(descriptor.readlink()).startswith(("/dev/nvidia", "/dev/dxg")):
-                return False
-    return True
-
-
-def _rank(folder: str, resumed: bool) -> None:
+def _rank(folder: str, gpus: list[str], resumed: bool) -> None:
     end_with_parent(signal.SIGKILL)
     # The agent's handlers were inherited, and would turn being stopped into an error of this rank's.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if gpus:
+        os.environ.update(gpu_variables(gpus, os.environ))
     run_rank(folder, resumed)
+
+
+def gpu_variables(gpus: list[str], given: Mapping[str, str]) -> dict[str, str]:
+    """What a rank with the launcher's variables `given` needs to find its own of the job's `gpus`."""
+    rank = int(given["RANK"])
+    if len(set(gpus)) < len(gpus):
+        # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts.
+        return {"CUDA_VISIBLE_DEVICES": gpus[rank], "LOCAL_RANK": "0", "NCCL_HOSTID": f"rank-{rank}"}
+    first = rank - int(given["LOCAL_RANK"])
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + int(given["LOCAL_WORLD_SIZE"])])}

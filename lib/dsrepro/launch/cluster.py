@@ -33,6 +33,10 @@ class Cluster:
     srun_options: tuple[str, ...] = ()
 
     @property
+    def is_this_machine(self) -> bool:
+        return set(self.hosts) == {"localhost"}
+
+    @property
     def jobs_at_once(self) -> int:
         return 1 if self.hosts else MOST_SLURM_JOBS
 
@@ -58,6 +62,12 @@ def chosen() -> Cluster | None:
     if cluster and not 1 <= cluster.nodes <= MOST_NODES:
         raise BadInput(f"Runs can span 1 to {MOST_NODES} nodes, not {cluster.nodes}.")
     return cluster
+
+
+def elsewhere() -> Cluster | None:
+    """The chosen cluster, unless all its nodes are this machine and so have the same GPUs."""
+    cluster = chosen()
+    return None if cluster and cluster.is_this_machine else cluster
 
 
 @cache

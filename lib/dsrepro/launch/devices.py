@@ -1,6 +1,7 @@
 """Which GPUs and cores there are, and which device a comparison gets."""
 
 import json
+import math
 import os
 import platform
 import subprocess
@@ -14,9 +15,16 @@ from typing import Any
 import psutil
 
 from dsrepro.cache import cache_folder
+from dsrepro.errors import BadInput
 from dsrepro.launch import cluster
 
 ON_CPU = "Ran on the CPU"
+RANKS_PER_GPU = "DSREPRO_RANKS_PER_GPU"
+MOST_RANKS_PER_GPU = 16
+SHARED_GPUS = (
+    "Where ranks outnumbered the GPUs they shared one, and NCCL took each for a separate host. That cannot "
+    "speak for NVLink or peer-to-peer copies."
+)
 _CGROUPS = Path("/sys/fs/cgroup")
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 # Asked in a process of its own: whatever starts CUDA cannot fork ranks afterwards.
@@ -45,15 +53,28 @@ class Choice:
 
 def gpus() -> list[Gpu]:
     if nodes := _nodes():
+        uuids = [uuid for node in nodes for *_, uuid in node["gpus"] if uuid]
+        if len(set(uuids)) < len(uuids):
+            raise BadInput("Two of the nodes have the same GPUs. Name each machine once, or use the CPU.")
         # Ranks are spread evenly, so each node counts for as many as the one with fewest has.
         return [Gpu(*card) for card in min((node["gpus"] for node in nodes), key=len)] * len(nodes)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return name_gpus(_cards(visible), visible)
 
 
+def ranks_per_gpu() -> int:
+    """From the environment, so that a notebook need not know."""
+    given = os.environ.get(RANKS_PER_GPU, "").strip() or "1"
+    if given not in map(str, range(1, MOST_RANKS_PER_GPU + 1)):
+        raise BadInput(f"A GPU takes 1 to {MOST_RANKS_PER_GPU} ranks, not {given!r:.80}.")
+    if given != "1" and cluster.elsewhere():
+        raise BadInput("Ranks can share the GPUs of this machine only. Start dsrepro on a node for that.")
+    return int(given)
+
+
 def has_cuda(python: str) -> bool:
     """Another interpreter's torch may be built for the CPU alone."""
-    return bool(cluster.chosen() or _cards(os.environ.get("CUDA_VISIBLE_DEVICES"), python))
+    return bool(cluster.elsewhere() or _cards(os.environ.get("CUDA_VISIBLE_DEVICES"), python))
 
 
 def name_gpus(cards: list[tuple[str, int, str]], visible: str | None) -> list[Gpu]:
@@ -70,12 +91,13 @@ def _cards(visible: str | None, python: str = sys.executable) -> list[tuple[str,
     return json.loads(answer.stdout.splitlines()[-1]) if answer.returncode == 0 else []
 
 
-def choose(wanted: str, needed: int, available: int) -> Choice:
-    """One device for all the arms of a comparison, the largest of which needs `needed` GPUs."""
+def choose(wanted: str, ranks: int, available: int, per_gpu: int = 1) -> Choice:
+    """One device for all the arms of a comparison, the largest of which has `ranks` ranks."""
     if wanted == "cpu":
         return Choice("cpu", f"{ON_CPU}, as asked.")
+    needed = math.ceil(ranks / per_gpu)
     if available >= needed:
-        return Choice("cuda")
+        return Choice("cuda", SHARED_GPUS if ranks > available else None)
     shortage = f"this needs {needed} GPU{'s' * (needed > 1)} and the machine has {available}"
     if wanted == "cuda":
         return Choice("cuda", refusal=f"CUDA was asked for, but {shortage}.")
@@ -135,7 +157,7 @@ def _own_processor() -> tuple[str, str]:
 
 
 def _nodes() -> list[dict[str, Any]]:
-    chosen = cluster.chosen()
+    chosen = cluster.elsewhere()
     return cluster.ask(chosen, "dsrepro.launch.devices", cache_folder("scratch")) if chosen else []
 
 

@@ -69,7 +69,7 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
     kernels = cache_folder("kernels") / f"{name}-{device}-{digests.of_value(builds_on)[:12]}"
     mark_used(kernels)
     set_here = _variables(inherited, numeric, device, facts["executable"], kernels)
-    if not nodes:
+    if not cluster.elsewhere():
         set_here |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": _LOOPBACK}
     elif "GLOO_SOCKET_IFNAME" in inherited:
         set_here["GLOO_SOCKET_IFNAME"] = inherited["GLOO_SOCKET_IFNAME"]

@@ -50,7 +50,8 @@ class Plan:
         variables = [f"{name}={value}" for name, value in (where.set_here | {"PYTHONPATH": imports}).items()]
         program = ["env", *variables, where.interpreter["executable"], "-m", "dsrepro.launch.node"]
         commands = nodes.commands(program, count, alone=placement.turns is not None)
-        return replace(placement, nodes=commands, node_count=count)
+        gpus = placement.gpus if nodes.is_this_machine else []
+        return replace(placement, nodes=commands, node_count=count, gpus=gpus)
 
     def record(self, status: str, **more: Any) -> Record:
         if more.get("raw"):
@@ -63,7 +64,7 @@ def gpus_needed(run: Run) -> int:
     return 1 if run.engine == "pytorch" else run.ranks
 
 
-def plan(runs: Sequence[tuple[str, Run]]) -> list[Plan]:
+def plan(runs: Sequence[tuple[str, Run]], timed: bool = False) -> list[Plan]:
     for label, run in runs:
         if not isinstance(run, Run):
             raise BadInput(f"The arm {label!r} must be a Run, not {type(run).__name__}.")
@@ -72,7 +73,9 @@ def plan(runs: Sequence[tuple[str, Run]]) -> list[Plan]:
         raise BadInput("The arms of one comparison must share a device, and these ask for cpu and cuda.")
     needed = max(gpus_needed(run) for _, run in runs)
     device = wanted.pop() if wanted else "auto"
-    choice = devices.choose(device, needed, 0 if device == "cpu" else len(devices.gpus()))
+    available = 0 if device == "cpu" else len(devices.gpus())
+    # Ranks that share a GPU wait for each other, so their times would mean nothing.
+    choice = devices.choose(device, needed, available, 1 if timed else devices.ranks_per_gpu())
     on_gpus = choice.device == "cuda" and not choice.refusal
     if on_gpus and not all(devices.has_cuda(run.python) for _, run in runs if run.python):
         choice = devices.without_cuda(asked=device == "cuda")

@@ -27,8 +27,22 @@ def shared(job: Job, deepspeed: Path | None) -> list[str]:
         and holds(deepspeed / "runtime/zero/muon/original_muon.py", "compile")
     ):
         statements.append("import torch._inductor.compile_fx")
-    if job.device == "cuda":
-        return statements
+    return statements if job.device == "cuda" else statements + _libraries(job, deepspeed)
+
+
+def of_release(job: Job) -> list[str]:
+    """On CUDA, any of these may start the driver, as `import deepspeed` does in many releases."""
+    if job.script:
+        return []
+    statements = [
+        f"from dsrepro.worker.patches import import_deepspeed; import_deepspeed({job.device!r})",
+        "import sys; sys.modules['deepspeed']; import deepspeed.runtime.zero.muon.muon_optimizer",
+    ] * job.uses_deepspeed
+    return statements + _libraries(job, None) if job.device == "cuda" else statements
+
+
+def _libraries(job: Job, deepspeed: Path | None) -> list[str]:
+    statements = []
     if job.uses_deepspeed:
         statements.append("import torch.utils.cpp_extension")
         if deepspeed and holds(deepspeed / "runtime/hybrid_engine.py", f"= {_OPT}"):
@@ -46,16 +60,6 @@ def shared(job: Job, deepspeed: Path | None) -> list[str]:
                 if all(name.split(".")[0] in _LIBRARIES for name in names):
                     statements.append(ast.unparse(node))
     return statements
-
-
-def of_release(job: Job) -> list[str]:
-    # Some releases start CUDA in `import deepspeed`, and a process that has started it cannot fork.
-    if job.device == "cuda" or job.script or not job.uses_deepspeed:
-        return []
-    return [
-        "from dsrepro.worker.patches import import_deepspeed; import_deepspeed('cpu')",
-        "import sys; sys.modules['deepspeed']; import deepspeed.runtime.zero.muon.muon_optimizer",
-    ]
 
 
 @cache

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.job import read_order
-from dsrepro.launch import node, supervision
+from dsrepro.launch import driver, node, supervision
 from dsrepro.worker.lifetime import end_with_parent
 
 
@@ -51,7 +52,7 @@ def serve(connection: Connection, release: str | None) -> None:
             supervision.kill(job.agent)
 
 
-def preload(statements: list[str]) -> None:
+def preload(statements: Iterable[str]) -> None:
     for statement in statements:
         # The rank repeats the import, and reports the error as the job's.
         with suppress(Exception):
@@ -72,7 +73,8 @@ def _late_imports(job: Running) -> list[str]:
 
 def _start(request: dict[str, Any]) -> Running:
     os.environ.update(request["variables"])
-    preload([*request["shared_preload"], *request["preload"]])
+    preload(request["shared_preload"])
+    preload(driver.harmless(tuple(request["preload"])) if request["device"] == "cuda" else request["preload"])
     agent = multiprocessing.get_context("fork").Process(target=_run_job, args=(Path(request["folder"]),))
     agent.start()
     return Running(request["folder"], agent, time.monotonic() + request["time_limit"])

@@ -48,6 +48,7 @@ class ServerLink:
             # Nodes import for themselves, and keep the time limit themselves.
             "shared_preload": [] if placement.nodes else preloads.shared(job, environment.deepspeed),
             "preload": [] if placement.nodes else preloads.of_release(job),
+            "device": job.device,
             "time_limit": math.inf if placement.nodes else placement.time_limit,
             "variables": {key: value for key, value in environment.variables.items() if key != "PYTHONPATH"},
         }

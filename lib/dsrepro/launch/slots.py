@@ -2,7 +2,7 @@
 
 import math
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 
 import psutil
@@ -33,20 +33,21 @@ class Taken:
 
 
 class Slots:
-    """One for each GPU, core, or job that a cluster takes at once. A rank has one to itself.
+    """One for each core, place on a GPU, or job that a cluster takes at once. A rank has one to itself.
 
     But CPU ranks spend much of their time waiting for each other. So once a run has shown itself to be short
     and light, the ranks of each run like it share cores.
     """
 
     def __init__(self, device: str) -> None:
-        self._nodes = cluster.chosen()
+        self._nodes = cluster.elsewhere() if device == "cuda" else cluster.chosen()
         self._gpus = devices.gpus() if device == "cuda" and not self._nodes else []
-        here = len(self._gpus) or min(devices.cores(), MOST_CPU_RANKS_AT_ONCE)
+        self._places = [(gpu, place) for place in range(devices.ranks_per_gpu()) for gpu in self._gpus]
+        here = len(self._places) or min(devices.cores(), MOST_CPU_RANKS_AT_ONCE)
         self._count = self._free = self._nodes.jobs_at_once if self._nodes else here
         self._largest: dict[str, tuple[float, float]] = {}
         self._ours: set[str] = set()
-        """The GPUs in use here. Locks would do, if every file system had them."""
+        """The places in use here. Locks would do, if every file system had them."""
         self._said = False
 
     def take(self, plan: Plan) -> Taken | None:
@@ -73,18 +74,26 @@ class Slots:
 
     def _lock_gpus(self, taken: Taken) -> bool:
         """By locks, so that another dsrepro on this machine takes other GPUs."""
-        for gpu in self._gpus:
-            with suppress(BlockingIOError):
-                if len(taken.gpus) < taken.count and gpu.id not in self._ours:
-                    name = digests.of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]
-                    taken.locks.enter_context(locked(cache_folder("locks") / f"gpu-{name}", wait=False))
-                    taken.gpus.append(gpu.id)
+        # A run's ranks share no more than they must, so how they talk never depends on what else runs.
+        most_on_one = math.ceil(taken.count / len(self._gpus))
+        held_by_another = False
+        for gpu, place in self._places:
+            name = f"gpu-{digests.of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]}"
+            name += f"-{place}" if place else ""
+            wanted = len(taken.gpus) < taken.count and taken.gpus.count(gpu.id) < most_on_one
+            if wanted and name not in self._ours:
+                try:
+                    taken.locks.enter_context(locked(cache_folder("locks") / name, wait=False))
+                except BlockingIOError:
+                    held_by_another = True
+                    continue
+                self._ours.add(name)
+                taken.locks.callback(self._ours.discard, name)
+                taken.gpus.append(gpu.id)
         if len(taken.gpus) == taken.count:
-            self._ours |= set(taken.gpus)
-            taken.locks.callback(self._ours.difference_update, taken.gpus)
             return True
         taken.locks.close()
-        if not self._said:
+        if held_by_another and not self._said:
             self._said = True
             say_waiting()
         return False
