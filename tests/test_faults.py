@@ -130,6 +130,25 @@ def test_a_stopped_report_leaves_no_process_and_loses_nothing(home, tmp_path, se
     assert {path.name for path in (home / "reports").iterdir()} == {"1_faults", "index.html"}
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("faults")
+@pytest.mark.parametrize("stop", ["Ctrl-C", "SIGKILL"])
+def test_stopping_two_notebooks_at_once_leaves_no_process_and_starts_no_third(tmp_path, stop):
+    waits = "import os, pathlib, time; pathlib.Path(f'kernel{os.getpid()}').touch(); time.sleep(600)"
+    for number in (1, 2, 3):
+        write_notebook(tmp_path / f"notebooks/{number}_waits.ipynb", waits)
+    mark = uuid.uuid4().hex
+    arguments = ["-m", "dsrepro", "report", "1", "2", "3"]
+    with in_a_terminal(*arguments, cwd=tmp_path, env=os.environ | {"MARK": mark}) as command:
+        while len(list(tmp_path.glob("kernel*"))) < 2:
+            assert command.poll() is None
+            time.sleep(0.1)
+        STOPS[stop](command.pid, None)
+        assert_none_is_left(mark)
+    assert len(list(tmp_path.glob("kernel*"))) == 2
+    assert not list(tmp_path.glob("reports/*/*.html"))
+
+
 def hang_on_rank_1(training):
     if training.rank == 1:
         time.sleep(600)

@@ -9,6 +9,7 @@ from dsrepro.cache import cache_folder
 from dsrepro.launch import store
 from dsrepro.launch.planning import plan
 from dsrepro.report.execution import execute
+from dsrepro.report.kernels import Kernel
 from dsrepro.report.parameters import read_notebook
 from support import BASE, PLAIN, write_notebook
 
@@ -106,7 +107,7 @@ def test_a_workload_edited_in_a_cell_gives_the_new_result_in_the_same_kernel(tmp
         *(in_file.format(8), show),
     ]
     notebook = read_notebook(write_notebook(tmp_path / "edits.ipynb", *cells))
-    executed, failure = execute(notebook, {}, tmp_path / "executed.ipynb")
+    executed, failure = execute(notebook, {}, tmp_path / "executed.ipynb", Kernel())
     assert failure is None
     printed = [
         "".join(out["text"] for out in cell.outputs).strip() for cell in executed.cells if cell.source == show

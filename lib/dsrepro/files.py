@@ -20,12 +20,13 @@ def locked(path: Path, shared: bool = False, wait: bool = True) -> Iterator[bool
     """
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        yield _lock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        yield lock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
     finally:
         os.close(descriptor)
 
 
-def _lock(descriptor: int, how: int) -> bool:
+def lock(descriptor: int, how: int) -> bool:
+    """`flock`, which gives False on a file system without locks."""
     try:
         fcntl.flock(descriptor, how)
     except BlockingIOError:

@@ -1,25 +1,78 @@
-"""Lets ordinary runs share a machine, and gives a timed one the machine to itself, across processes."""
+"""Lets ordinary work share a machine, and gives a timed run the machine to itself, across processes."""
 
+import fcntl
+import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from dsrepro.cache import cache_folder
-from dsrepro.files import locked
+from dsrepro.errors import BadInput
+from dsrepro.files import lock, locked
+
+SHARE = "DSREPRO_SHARE"
+"""In a kernel that runs beside another, the descriptor of its `share`."""
 
 
 @contextmanager
 def machine(alone: bool) -> Iterator[None]:
-    path = cache_folder("locks") / socket.gethostname()
-    with ExitStack() as stack:
+    if SHARE not in os.environ:
+        with _opened() as descriptor:
+            _take(descriptor, alone)
+            yield
+    elif (inherited := _inherited_share()) is not None:
         try:
-            stack.enter_context(locked(path, shared=not alone, wait=False))
-        except BlockingIOError:
-            say_waiting()
-            stack.enter_context(locked(path, shared=not alone))
+            _take(inherited, alone, quietly=True)
+            yield
+        finally:
+            lock(inherited, fcntl.LOCK_SH)
+    elif alone:
+        # This process's own kernel keeps its share until this process ends.
+        raise BadInput("A notebook that times steps in a subprocess must be run by itself.")
+    else:
         yield
+
+
+@contextmanager
+def share() -> Iterator[int]:
+    """For all the work of a notebook, whose kernel inherits the descriptor and gives way in `machine`."""
+    with _opened() as descriptor:
+        _take(descriptor, alone=False, quietly=True)
+        yield descriptor
 
 
 def say_waiting() -> None:
     print("Waiting for another dsrepro's runs on this machine.", file=sys.stderr, flush=True)
+
+
+def _take(descriptor: int, alone: bool, quietly: bool = False) -> None:
+    """Through a turnstile, so that a timed run is not overtaken for ever by others that overlap."""
+    turnstile, how = Path(f"{_path()}.turnstile"), fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+    lock(descriptor, fcntl.LOCK_UN)
+    with suppress(BlockingIOError), locked(turnstile, wait=False):
+        lock(descriptor, how | fcntl.LOCK_NB)
+        return
+    if not quietly:
+        say_waiting()
+    with locked(turnstile):
+        lock(descriptor, how)
+
+
+def _inherited_share() -> int | None:
+    with suppress(OSError, ValueError):
+        descriptor = int(os.environ[SHARE])
+        if os.path.samestat(os.fstat(descriptor), _path().stat()):
+            return descriptor
+    return None
+
+
+@contextmanager
+def _opened() -> Iterator[int]:
+    with _path().open("a+b") as file:
+        yield file.fileno()
+
+
+def _path() -> Path:
+    return cache_folder("locks") / socket.gethostname()

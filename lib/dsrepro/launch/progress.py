@@ -7,6 +7,7 @@ from types import TracebackType
 from tqdm.auto import tqdm
 
 HEADLESS = "DSREPRO_HEADLESS"
+"""In a kernel that makes a report, the notebook's name."""
 
 
 class Progress:
@@ -30,7 +31,8 @@ class Progress:
     def finish(self, label: str) -> None:
         self._done += 1
         if self._as_lines:
-            print(f"  run {self._done} of {self._total}: {label}", file=sys.stderr, flush=True)
+            line = f"  {os.environ[HEADLESS]}, run {self._done} of {self._total}: {label}"
+            print(line, file=sys.stderr, flush=True)
 
     def __enter__(self) -> "Progress":
         return self

@@ -53,11 +53,13 @@ def serve(connection: Connection, release: str | None) -> None:
 
 
 def preload(statements: Iterable[str]) -> None:
+    gc.disable()  # Imports make next to no garbage, and looking for it is a fifth of their time.
     for statement in statements:
         # The rank repeats the import, and reports the error as the job's.
         with suppress(Exception):
             exec(statement, {})
     gc.freeze()
+    gc.enable()
 
 
 def _late_imports(job: Running) -> list[str]:

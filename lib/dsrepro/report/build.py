@@ -1,10 +1,5 @@
-"""`report`: runs notebooks, and writes each one's folder and the index."""
+"""`report`: which notebooks run, with what values, and how many at once."""
 
-import base64
-import json
-import shlex
-import sys
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,15 +8,15 @@ import nbformat
 import pandas as pd
 
 from dsrepro.errors import BadInput, unknown, writing_to
-from dsrepro.files import locked
-from dsrepro.privacy import scrub
+from dsrepro.launch import cluster
 from dsrepro.report import catalog
 from dsrepro.report.parameters import declared, read_notebook, share_out
-from dsrepro.report.workspace import attached_in, publish, set_aside, workspace_in
+from dsrepro.report.workspace import workspace_in
 from dsrepro.run import DEVICES
 
 PROFILES = ("quick", "full")
-ERROR_PAGE = "error.html"
+# One notebook imports, draws or waits for a last run while the other trains.
+MOST_AT_ONCE = 2
 
 
 def make_reports(
@@ -37,19 +32,20 @@ def make_reports(
     """
     notebooks = {path: read_notebook(path) for path in catalog.find_notebooks([str(name) for name in names])}
     values = _values(notebooks, dict(parameters or {}), {"profile": profile, "device": device})
+    named = {path.stem: (notebook, values[path]) for path, notebook in notebooks.items()}
     out = Path(out)
-    rows = []
     with writing_to(out), workspace_in(out) as workspace:
-        from dsrepro.report import pages
+        # These take seconds to import, so bad input is refused first.
+        from dsrepro.report.kernels import in_kernels
+        from dsrepro.report.making import make_report, try_plan
 
         if parameters:
-            for path in notebooks:
-                _try_plan(notebooks[path], values[path], workspace / "plan.ipynb")
-        for path, notebook in notebooks.items():
-            print(f"{path.stem}: running", file=sys.stderr, flush=True)
-            rows.append(_make_report(path.stem, notebook, values[path], workspace, out / path.stem))
-            with locked(out):
-                publish({"index.html": pages.index(out).encode()}, workspace, out)
+            in_kernels(named, lambda kernel: try_plan(*named[kernel.name], workspace, kernel), 1)
+        small = not parameters and profile != "full" and not cluster.chosen()
+        at_once = min(len(named), MOST_AT_ONCE) if small else 1
+        rows = in_kernels(
+            named, lambda kernel: make_report(*named[kernel.name], workspace, out, kernel), at_once
+        )
     return pd.DataFrame(rows, columns=["notebook", "verdict", "summary", "page"])
 
 
@@ -70,65 +66,3 @@ def _values(
         if len(lacking) < len(notebooks):
             given = given | {name: value}
     return share_out(given, declarations)
-
-
-def _try_plan(notebook: nbformat.NotebookNode, values: dict[str, Any], saved_as: Path) -> None:
-    """Refuses values that make an impossible run now, and not after another notebook has trained."""
-    from dsrepro.report.execution import execute, planning_part
-
-    if plan := planning_part(notebook):
-        _, failure = execute(plan, values, saved_as)
-        if failure and failure.bad_input:
-            raise BadInput(failure.message)
-
-
-def _make_report(
-    name: str, notebook: nbformat.NotebookNode, values: dict[str, Any], workspace: Path, folder: Path
-) -> tuple[str, str, str, Path]:
-    from dsrepro.report import pages, summary
-    from dsrepro.report.execution import Failure, execute, result_of, scrubbed
-
-    started = time.monotonic()
-    executed, failure = execute(notebook, values, workspace / "executed.ipynb")
-    result, command = result_of(executed), _command(name, values)
-    if failure or result is None:
-        failure = failure or Failure("The notebook never called study.conclude(...), so it has no verdict.")
-        page = pages.error(
-            name, command, failure.message, failure.traceback, has_report=(folder / "report.html").exists()
-        )
-        publish({ERROR_PAGE: page.encode()}, workspace, folder)
-        return name, "bad_input" if failure.bad_input else "failed", failure.message, folder / ERROR_PAGE
-
-    result = {**result, "notebook": name}
-    seconds = round(time.monotonic() - started)
-    result["provenance"] = {
-        **result["provenance"],
-        "parameters": scrubbed(values),
-        "command": command,
-        "seconds": seconds,
-    }
-    figure = result.pop("figure")
-    attached = {file["name"]: file["text"].encode() for file in result["files"]}
-    files = attached | {
-        "executed.ipynb": nbformat.writes(executed).encode(),
-        "report.html": pages.report(result, figure, executed).encode(),
-        "summary.md": summary.markdown(result).encode(),
-        "summary.png": base64.b64decode(figure),
-        "result.json": json.dumps(result, indent=1, allow_nan=False).encode(),
-    }
-    with locked(folder.parent):
-        unedited = attached_in(folder)
-        for edited in attached.keys() - unedited:
-            set_aside(folder / edited)
-        publish(files, workspace, folder)
-        for stale in (ERROR_PAGE, *(unedited - attached.keys())):
-            (folder / stale).unlink(missing_ok=True)
-    return name, result["verdict"], result["headline"], folder / "report.html"
-
-
-def _command(name: str, values: dict[str, Any]) -> str:
-    words = ["dsrepro", "report", name]
-    for key, value in values.items():
-        text = scrub(value) if isinstance(value, str) else json.dumps(value)
-        words += [f"--{key}", text] if key in ("profile", "device") else ["-p", f"{key}={text}"]
-    return shlex.join(words)

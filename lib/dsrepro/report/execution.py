@@ -1,7 +1,6 @@
-"""Runs one notebook with papermill, in a kernel of this very Python."""
+"""Runs one notebook with papermill."""
 
 import logging
-import os
 import re
 import sys
 from dataclasses import dataclass
@@ -10,12 +9,10 @@ from typing import Any
 
 import nbformat
 import papermill
-from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
-from dsrepro.launch.progress import HEADLESS
 from dsrepro.privacy import scrub
+from dsrepro.report.kernels import Kernel
 from dsrepro.report.pages import RESULT_TYPE
 
 PLAN_TAG = "plan"
@@ -29,33 +26,24 @@ class Failure:
     bad_input: bool = False
 
 
-class _OwnKernel(AsyncKernelManager):
-    """Ignores installed kernel specs, one of which may be called python3 and belong to another Python."""
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-
-    async def start_kernel(self, **settings: Any) -> None:  # type: ignore[override]
-        arguments = [*settings.pop("extra_arguments", []), "--log-level=ERROR"]
-        await super().start_kernel(**settings, extra_arguments=arguments, env={**os.environ, HEADLESS: "1"})
-
-
 def execute(
-    notebook: nbformat.NotebookNode, parameters: dict[str, Any], saved_as: Path
+    notebook: nbformat.NotebookNode, parameters: dict[str, Any], saved_as: Path, kernel: Kernel
 ) -> tuple[nbformat.NotebookNode, Failure | None]:
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     nbformat.write(notebook, saved_as)
     failure = None
+    template = str(saved_as).replace("{", "{{").replace("}", "}}")  # papermill fills parameters into paths.
     try:
         papermill.execute_notebook(
-            saved_as,
-            saved_as,
+            template,
+            template,
             parameters,
             kernel_name="python3",
             language="python",
             progress_bar=False,
             stderr_file=sys.stderr,
-            kernel_manager_class=_OwnKernel,
+            request_save_on_cell_execute=False,
+            kernel_manager_class=kernel.manager(),
         )
     except papermill.PapermillExecutionError as error:
         plain = error.ename in ("BadInput", "DiskFull", "DownloadFailed")
@@ -67,9 +55,8 @@ def execute(
         failure = Failure("The notebook's kernel died. That often means that the machine ran out of memory.")
     executed = nbformat.read(saved_as, as_version=4)
     # papermill stops at a cell that was interrupted, and returns as if all were well.
-    if not failure and any(
-        cell.metadata.get("papermill", {}).get("status") == "running" for cell in executed.cells
-    ):
+    states = [cell.metadata.get("papermill", {}).get("status") for cell in executed.cells]
+    if kernel.stopped or (not failure and "running" in states):
         raise KeyboardInterrupt
     return _tidied(executed), failure
 
