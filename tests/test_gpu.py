@@ -91,6 +91,14 @@ def test_each_rank_has_its_own_gpu_and_is_measured_on_it(ranks):
     assert not any(note.startswith("Patch") for note in record.notes)
 
 
+def test_two_nodes_on_this_machine_give_one_nodes_numbers(monkeypatch):
+    alone = train(on_gpus(BASE, 2))
+    monkeypatch.setenv("DSREPRO_HOSTS", "localhost,localhost")
+    spread = train(alone.run)
+    assert spread.provenance["nodes"] == 2
+    assert spread.steps["loss"].equals(alone.steps["loss"])
+
+
 def test_arms_take_turns_on_the_same_gpus(ranks):
     timing = time_steps({"plain": on_gpus(PLAIN, 1), "engine": on_gpus(BASE, ranks)}, pairs=30)
     if len(devices.gpus()) < ranks:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from dsrepro import BadInput, check, time_steps, train
-from dsrepro.launch import devices, preloads
+from dsrepro.launch import devices, driver, preloads
 from dsrepro.launch.planning import plan
 from dsrepro.machine_check import compare_cuda
 from support import BASE, PLAIN
@@ -137,7 +137,7 @@ def test_gpus_keep_the_names_that_cuda_visible_devices_gave_them(visible, ids):
     assert [gpu.id for gpu in devices.name_gpus([("card", 1)] * 2, visible)] == ids
 
 
-def test_what_is_imported_before_a_fork_never_asks_for_cuda():
+def test_what_is_imported_untried_before_a_fork_never_asks_for_cuda():
     (each,) = plan([("a", BASE.but(device="cuda", engine="accelerate", workload="transformer"))])
     script = [
         "import sys, torch",
@@ -145,14 +145,20 @@ def test_what_is_imported_before_a_fork_never_asks_for_cuda():
         "torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = forbid",
         "import dsrepro.launch.fork_server, dsrepro.launch.agent",
         *preloads.shared(each.job, each.environment.deepspeed),
-        *preloads.of_release(each.job),
-        "assert dsrepro.launch.agent.safe_to_fork()",
+        "assert not dsrepro.launch.driver.has_started()",
         "assert not {'deepspeed', 'transformers', 'pandas', 'pydantic'} & set(sys.modules)",
     ]
     ran = subprocess.run(
         [sys.executable, "-c", "\n".join(script)], capture_output=True, text=True, check=False
     )
     assert ran.returncode == 0, ran.stderr
+
+
+def test_only_what_comes_before_the_driver_starts_is_harmless(monkeypatch):
+    monkeypatch.setattr(driver, "has_started", lambda: "STARTED" in os.environ)
+    statements = ("import json", "1 / 0", "import os; os.environ['STARTED'] = '1'", "import csv")
+    assert driver.harmless(statements) == statements[:2]
+    assert not driver.has_started()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 
 from dsrepro import BadInput, Record, check, check_each, train
 from dsrepro.launch import devices
+from dsrepro.launch.agent import gpu_variables
 from dsrepro.launch.planning import plan
 from dsrepro.launch.slots import Slots, Taken
 from support import BASE, PLAIN, stage
@@ -73,6 +74,60 @@ def test_runs_never_share_a_gpu_even_if_two_commands_start_them(monkeypatch, cap
     ours.give_back(first, each, each.record("crashed"), 1)
     with theirs.take(each).locks, second.locks:
         assert ours.take(each) is None
+
+
+@pytest.fixture
+def two_gpus_of_three_places(monkeypatch):
+    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu(name, "card", 1) for name in "46"])
+    monkeypatch.setenv(devices.RANKS_PER_GPU, "3")
+
+
+def test_ranks_share_a_gpu_only_as_far_as_their_run_needs(two_gpus_of_three_places):
+    slots = Slots("cuda")
+    taken = [slots.take(planned(BASE.but(device="cuda", ranks=ranks))) for ranks in (1, 3, 2, 1)]
+    assert [each and each.gpus for each in taken] == [["4"], ["6", "4", "6"], ["4", "6"], None]
+    for each in taken[:3]:
+        each.locks.close()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "timed", "device", "says_so"),
+    [(2, False, "cuda", False), (6, False, "cuda", True), (7, False, "cpu", False), (3, True, "cpu", False)],
+)
+def test_shared_gpus_are_named_and_never_timed(two_gpus_of_three_places, ranks, timed, device, says_so):
+    (each,) = plan([("run", BASE.but(device="auto", ranks=ranks))], timed)
+    assert (each.job.device, devices.SHARED_GPUS in each.notes) == (device, says_so)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "launched", "wanted"),
+    [
+        ("57", (1, 1, 2), {"CUDA_VISIBLE_DEVICES": "5,7"}),
+        ("5713", (3, 1, 2), {"CUDA_VISIBLE_DEVICES": "1,3"}),
+        ("575", (2, 2, 3), {"CUDA_VISIBLE_DEVICES": "5", "LOCAL_RANK": "0", "NCCL_HOSTID": "rank-2"}),
+    ],
+    ids=["one node", "two nodes on this machine", "shared"],
+)
+def test_a_rank_finds_its_own_gpu(gpus, launched, wanted):
+    given = dict(zip(("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"), map(str, launched), strict=True))
+    assert gpu_variables(list(gpus), given) == wanted
+
+
+@pytest.mark.parametrize("given", ["0", "17", "two", "2.5", "-1"])
+def test_an_impossible_number_of_ranks_on_a_gpu_is_refused(monkeypatch, given):
+    monkeypatch.setenv(devices.RANKS_PER_GPU, given)
+    with pytest.raises(BadInput, match="A GPU takes 1 to 16 ranks"):
+        train(BASE)
+
+
+def test_nodes_that_are_one_machine_do_not_count_its_gpus_twice(monkeypatch):
+    monkeypatch.setattr(devices, "_cards", lambda visible: [("card", 1, "one")])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("DSREPRO_HOSTS", "localhost,localhost")
+    assert len(devices.gpus()) == 1
+    monkeypatch.setattr(devices, "_nodes", lambda: [{"gpus": [("0", "card", 1, "one")]}] * 2)
+    with pytest.raises(BadInput, match="same GPUs"):
+        devices.gpus()
 
 
 def test_an_interpreter_without_cuda_keeps_a_comparison_off_the_gpus(monkeypatch):

@@ -203,7 +203,7 @@ class Arms:
         return self.table().to_string(index=False)
 
     def _repr_html_(self) -> str:
-        times = '<p class="device">Ranks may have shared cores, so these times decide nothing.</p>'
+        times = '<p class="device">Ranks may have shared a core or a GPU, so these times decide nothing.</p>'
         return _notes_html(self.all) + table_html(self.table()) + times
 
 

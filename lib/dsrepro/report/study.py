@@ -18,6 +18,7 @@ from dsrepro.analysis.timing import Timing
 from dsrepro.checking import control
 from dsrepro.errors import BadInput, PlainError, unknown
 from dsrepro.finding import Finding, unfinished
+from dsrepro.launch.devices import SHARED_GPUS
 from dsrepro.machine_check import compare_needs
 from dsrepro.record import Arms, Record, notes_of, provenance_of
 from dsrepro.report import pages, plots
@@ -211,4 +212,5 @@ def _scope(records: list[Record], devices: list[str]) -> str:
     if devices == ["cpu"]:
         return f"Measured on a CPU with {versions}; not confirmed on CUDA."
     partly = " Experiments that needed more GPUs ran on the CPU, and say so." * ("cpu" in devices)
-    return f"Measured on {facts.get('gpu', 'a GPU')} with {versions}.{partly}"
+    shared = f" {SHARED_GPUS}" * (SHARED_GPUS in notes_of(records))
+    return f"Measured on {facts.get('gpu', 'a GPU')} with {versions}.{shared}{partly}"
