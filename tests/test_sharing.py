@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dsrepro import BadInput, Record, check, check_each, train
-from dsrepro.launch import devices
+from dsrepro.launch import devices, store
 from dsrepro.launch.agent import gpu_variables
 from dsrepro.launch.planning import plan
 from dsrepro.launch.slots import Slots, Taken
@@ -88,6 +88,34 @@ def test_ranks_share_a_gpu_only_as_far_as_their_run_needs(two_gpus_of_three_plac
     assert [each and each.gpus for each in taken] == [["4"], ["6", "4", "6"], ["4", "6"], None]
     for each in taken[:3]:
         each.locks.close()
+
+
+def test_a_run_that_ran_out_beside_others_then_has_its_gpu_to_itself(two_gpus_of_three_places):
+    slots, each = Slots("cuda"), planned(BASE.but(device="cuda", ranks=1))
+    first = slots.take(each)
+    slots.give_back(first, each, each.record("crashed", ran_out=True), 1)
+    again = slots.take(each)
+    with again.locks:
+        assert (first.crowded, again.crowded) == (True, False)
+        assert slots.take(planned(BASE.but(device="cuda", ranks=2, steps=99))) is None
+
+
+def test_a_command_that_does_not_share_keeps_others_off_its_gpu(two_gpus_of_three_places, monkeypatch):
+    sharing, each = Slots("cuda"), planned(BASE.but(device="cuda", ranks=1))
+    monkeypatch.delenv(devices.RANKS_PER_GPU)
+    taken = [Slots("cuda").take(each), sharing.take(each), sharing.take(each)]
+    assert [one.gpus for one in taken] == [["4"], ["6"], ["6"]]
+    for one in taken:
+        one.locks.close()
+
+
+def test_a_run_on_a_shared_gpu_does_not_stand_for_one_on_two(two_gpus_of_three_places, monkeypatch):
+    def keys():
+        return [store.key_of([planned(BASE.but(device="cuda", ranks=ranks))]) for ranks in (1, 2)]
+
+    on_two = keys()
+    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("4", "card", 1)])
+    assert [ours == theirs for ours, theirs in zip(keys(), on_two, strict=True)] == [True, False]
 
 
 @pytest.mark.parametrize(

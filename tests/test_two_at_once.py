@@ -1,6 +1,14 @@
 """Notebooks that run beside each other."""
 
+import os
+import signal
+from contextlib import ExitStack
+
+import psutil
+
 from dsrepro import make_reports
+from dsrepro.launch import machine_lock
+from dsrepro.launch.machine_lock import machine
 from support import write_notebook
 
 START = """
@@ -71,3 +79,34 @@ def test_notebooks_with_other_parameters_may_be_large_and_so_take_turns(tmp_path
     source = "note('start'); time.sleep(1); note('end')"
     log, _ = run_together(tmp_path, monkeypatch, source, source, parameters={"seed": 1})
     assert log == ["start", "end", "start", "end"]
+
+
+def test_a_child_that_outlives_its_kernel_keeps_no_lock(tmp_path, monkeypatch):
+    leaves = "note(subprocess.Popen(['sleep', '100'], close_fds=False, start_new_session=True).pid)"
+    (child,), _ = run_together(tmp_path, monkeypatch, leaves, "")
+    try:
+        with machine(alone=True):
+            assert psutil.Process(int(child)).status() != psutil.STATUS_ZOMBIE
+    finally:
+        os.kill(int(child), signal.SIGKILL)
+
+
+def test_waiting_for_another_command_is_said(tmp_path, monkeypatch):
+    with ExitStack() as other:
+        other.enter_context(machine(alone=True))
+        monkeypatch.setattr(machine_lock, "say_waiting", lambda: (said.append(True), other.close()))
+        said = []
+        assert run_together(tmp_path, monkeypatch, "note('ran')", "")[0] == ["ran"]
+    assert said == [True]
+
+
+def test_a_notebook_may_make_reports_itself_and_time_with_another_cache(tmp_path, monkeypatch):
+    nested = """
+from dsrepro import make_reports
+note(len(make_reports(2, 3, out="inner")))
+os.environ["DSREPRO_CACHE"] = "another"
+with machine(alone=True):
+    note("timed")
+"""
+    log, _ = run_together(tmp_path, monkeypatch, nested, "with machine(alone=True): pass", "")
+    assert log == ["2", "timed"]

@@ -66,7 +66,9 @@ def _devices() -> Iterator[Row]:
         yield "GPUs", "limited", f"{reason}. Runs use the CPU, and findings are not confirmed on CUDA."
     else:
         names = ", ".join(sorted({gpu.name for gpu in gpus}))
-        yield "GPUs", "ok", f"{len(gpus)} ({names}). Comparisons with more ranks than that use the CPU."
+        most = len(gpus) * devices.ranks_per_gpu()
+        beyond = f"Comparisons with over {most} rank(s) use the CPU. --ranks-per-gpu raises that."
+        yield "GPUs", "ok", f"{len(gpus)} ({names}). {beyond}"
         yield ("NCCL", "ok", "in torch") if torch["nccl"] else ("NCCL", "missing", "This torch lacks it.")
     yield ("nvcc", *compare_cuda(nvcc_version(torch["home"]), torch["cuda"]))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed.elastic import multiprocessing, rendezvous
 from torch.distributed.elastic.agent.server.api import WorkerSpec
@@ -144,6 +145,8 @@ def _rank(folder: str, gpus: list[str], resumed: bool) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if gpus:
         os.environ.update(gpu_variables(gpus, os.environ))
+        if forget := getattr(torch.cuda.device_count, "cache_clear", None):  # Before torch 2.4.
+            forget()
     run_rank(folder, resumed)
 
 

@@ -13,12 +13,12 @@ from dsrepro.errors import BadInput
 from dsrepro.files import lock, locked
 
 SHARE = "DSREPRO_SHARE"
-"""In a kernel that runs beside another, the descriptor of its `share`."""
+"""In a kernel that runs beside another, the descriptor of its `share` and the file that it locks."""
 
 
 @contextmanager
 def machine(alone: bool) -> Iterator[None]:
-    if SHARE not in os.environ:
+    if not is_shared():
         with _opened() as descriptor:
             _take(descriptor, alone)
             yield
@@ -30,17 +30,26 @@ def machine(alone: bool) -> Iterator[None]:
             lock(inherited, fcntl.LOCK_SH)
     elif alone:
         # This process's own kernel keeps its share until this process ends.
-        raise BadInput("A notebook that times steps in a subprocess must be run by itself.")
+        raise BadInput("A notebook whose subprocess needs the machine to itself must be run by itself.")
     else:
         yield
 
 
 @contextmanager
-def share() -> Iterator[int]:
+def share(quietly: bool) -> Iterator[int]:
     """For all the work of a notebook, whose kernel inherits the descriptor and gives way in `machine`."""
     with _opened() as descriptor:
-        _take(descriptor, alone=False, quietly=True)
+        _take(descriptor, alone=False, quietly=quietly)
         yield descriptor
+
+
+def handed_on(descriptor: int) -> dict[str, str]:
+    return {SHARE: f"{descriptor} {_path()}"}
+
+
+def is_shared() -> bool:
+    """Whether this process, or a kernel that started it, holds a `share`."""
+    return os.environ.get(SHARE, "").partition(" ")[2] == str(_path())
 
 
 def say_waiting() -> None:
@@ -62,7 +71,7 @@ def _take(descriptor: int, alone: bool, quietly: bool = False) -> None:
 
 def _inherited_share() -> int | None:
     with suppress(OSError, ValueError):
-        descriptor = int(os.environ[SHARE])
+        descriptor = int(os.environ[SHARE].split()[0])
         if os.path.samestat(os.fstat(descriptor), _path().stat()):
             return descriptor
     return None
@@ -71,7 +80,10 @@ def _inherited_share() -> int | None:
 @contextmanager
 def _opened() -> Iterator[int]:
     with _path().open("a+b") as file:
-        yield file.fileno()
+        try:
+            yield file.fileno()
+        finally:
+            lock(file.fileno(), fcntl.LOCK_UN)  # A child that lives on may have a copy of the descriptor.
 
 
 def _path() -> Path:

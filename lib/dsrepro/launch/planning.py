@@ -1,6 +1,7 @@
 """Turns the runs of one comparison into jobs on one device."""
 
 import ast
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,7 @@ class Plan:
     notes: list[str]
     refusal: str | None
     """Why the run cannot be tested here, if it cannot."""
+    ranks_on_a_gpu: int = 1
 
     def placement(self, **more: Any) -> Placement:
         folders = [Path(entry).absolute() for entry in sys.path]
@@ -89,7 +91,8 @@ def plan(runs: Sequence[tuple[str, Run]], timed: bool = False) -> list[Plan]:
         one = _plan_one(label, run.but(device=choice.device), named, choice)
         # Plain PyTorch takes only its defaults from a release, so its runs serve for other releases too.
         where = named if one.job.uses_deepspeed else find(choice.device, run.python, None)
-        plans.append(replace(one, environment=where, refusal=trouble or one.refusal))
+        sharing = math.ceil(gpus_needed(run) / available) if on_gpus and choice.device == "cuda" else 1
+        plans.append(replace(one, environment=where, refusal=trouble or one.refusal, ranks_on_a_gpu=sharing))
     return plans
 
 

@@ -27,7 +27,7 @@ _UNKNOWN = (math.inf, math.inf)
 class Taken:
     count: int
     crowded: bool = False
-    """Whether its ranks share cores that they could have had to themselves."""
+    """Whether its ranks share cores or GPUs that the run could have had to itself."""
     gpus: list[str] = field(default_factory=list)
     locks: ExitStack = field(default_factory=ExitStack)
 
@@ -58,8 +58,11 @@ class Slots:
         if needed > self._free:
             return None
         taken = Taken(needed, crowded=needed < alone)
-        if self._gpus and not self._lock_gpus(taken):
-            return None
+        if self._gpus:
+            ran_out = self._largest.get(_size_of(plan)) == _UNKNOWN
+            taken.crowded = len(self._places) > max(len(self._gpus), needed) and not ran_out
+            if not self._lock_gpus(taken):
+                return None
         self._free -= needed
         return taken
 
@@ -76,14 +79,18 @@ class Slots:
         """By locks, so that another dsrepro on this machine takes other GPUs."""
         # A run's ranks share no more than they must, so how they talk never depends on what else runs.
         most_on_one = math.ceil(taken.count / len(self._gpus))
-        held_by_another = False
+        folder, held_by_another = cache_folder("locks"), False
         for gpu, place in self._places:
-            name = f"gpu-{digests.of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]}"
-            name += f"-{place}" if place else ""
+            card = f"gpu-{digests.of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]}"
+            name = f"{card}-{place}"
             wanted = len(taken.gpus) < taken.count and taken.gpus.count(gpu.id) < most_on_one
             if wanted and name not in self._ours:
                 try:
-                    taken.locks.enter_context(locked(cache_folder("locks") / name, wait=False))
+                    with ExitStack() as both:
+                        if gpu.id not in taken.gpus:
+                            both.enter_context(locked(folder / card, shared=taken.crowded, wait=False))
+                        both.enter_context(locked(folder / name, wait=False))
+                        taken.locks.push(both.pop_all())
                 except BlockingIOError:
                     held_by_another = True
                     continue

@@ -30,7 +30,7 @@ def key_of(plans: list[Plan], **more: Any) -> str:
     described = [
         asdict(plan.job)
         | {"files": {name: digests.of_path(Path(path)) for name, path in plan.job.files.items()}}
-        | {"environment": plan.environment.identity}
+        | {"environment": plan.environment.identity, "ranks_on_a_gpu": plan.ranks_on_a_gpu}
         for plan in plans
     ]
     return digests.of_value({"jobs": described, **more})

@@ -8,7 +8,7 @@ import nbformat
 import pandas as pd
 
 from dsrepro.errors import BadInput, unknown, writing_to
-from dsrepro.launch import cluster
+from dsrepro.launch import cluster, machine_lock
 from dsrepro.report import catalog
 from dsrepro.report.parameters import declared, read_notebook, share_out
 from dsrepro.report.workspace import workspace_in
@@ -36,16 +36,20 @@ def make_reports(
     out = Path(out)
     with writing_to(out), workspace_in(out) as workspace:
         # These take seconds to import, so bad input is refused first.
+        from papermill.iorw import local_file_io_cwd
+
         from dsrepro.report.kernels import in_kernels
         from dsrepro.report.making import make_report, try_plan
 
         if parameters:
             in_kernels(named, lambda kernel: try_plan(*named[kernel.name], workspace, kernel), 1)
         small = not parameters and profile != "full" and not cluster.chosen()
-        at_once = min(len(named), MOST_AT_ONCE) if small else 1
-        rows = in_kernels(
-            named, lambda kernel: make_report(*named[kernel.name], workspace, out, kernel), at_once
-        )
+        at_once = min(len(named), MOST_AT_ONCE) if small and not machine_lock.is_shared() else 1
+        # papermill keeps the working folder in a global, which its threads would restore out of order.
+        with local_file_io_cwd():
+            rows = in_kernels(
+                named, lambda kernel: make_report(*named[kernel.name], workspace, out, kernel), at_once
+            )
     return pd.DataFrame(rows, columns=["notebook", "verdict", "summary", "page"])
 
 

@@ -1,6 +1,8 @@
 """Kernels of this very Python, and running work in several at once."""
 
 import os
+import sys
+import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -12,7 +14,7 @@ from jupyter_client.manager import AsyncKernelManager
 
 from dsrepro.launch import machine_lock
 from dsrepro.launch.progress import HEADLESS
-from dsrepro.worker.lifetime import signal_group
+from dsrepro.worker.lifetime import end_with_parent, signal_group
 
 Outcome = TypeVar("Outcome")
 
@@ -34,18 +36,26 @@ class Kernel:
 
     def manager(self) -> type[AsyncKernelManager]:
         kernel, shares = self, [] if self.share is None else [self.share]
-        variables = {HEADLESS: self.name} | ({machine_lock.SHARE: str(self.share)} if shares else {})
+        variables = {HEADLESS: self.name} | (machine_lock.handed_on(*shares) if shares else {})
         first = "__import__('gc').set_threshold(50_000)"  # Its imports then take a fifth less.
+        # A TCP port that is picked for the kernel could be taken by another notebook's ranks meanwhile.
+        sockets = (
+            {"transport": "ipc", "ip": f"@dsrepro-{uuid.uuid4().hex}"} if sys.platform == "linux" else {}
+        )
 
         class Manager(AsyncKernelManager):
             def __init__(self, **settings: Any) -> None:
                 # An installed kernel spec may be called python3 and belong to another Python.
-                super().__init__(**settings, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+                super().__init__(**settings, **sockets, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
             async def start_kernel(self, **settings: Any) -> None:  # type: ignore[override]
                 arguments = [*settings.pop("extra_arguments", []), "--log-level=ERROR", "-c", first]
                 await super().start_kernel(
-                    **settings, extra_arguments=arguments, env=os.environ | variables, pass_fds=shares
+                    **settings,
+                    extra_arguments=arguments,
+                    env=os.environ | variables,
+                    pass_fds=shares,
+                    preexec_fn=end_with_parent,
                 )
                 kernel._pid = getattr(self.provisioner, "pid", None)
                 if kernel.stopped:
@@ -78,7 +88,9 @@ def in_kernels(names: Iterable[str], work: Callable[[Kernel], Outcome], at_once:
             for name in names:
                 wait_until_fewer_than(at_once)
                 held = ExitStack()
-                kernel = Kernel(name, held.enter_context(machine_lock.share()) if at_once > 1 else None)
+                kernel = Kernel(name)
+                if at_once > 1:
+                    kernel.share = held.enter_context(machine_lock.share(quietly=bool(running)))
                 future = pool.submit(work_and_release, kernel, held)
                 futures[future] = kernel
                 running.add(future)

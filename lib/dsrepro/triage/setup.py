@@ -79,7 +79,7 @@ def prepare(
         return Setup(
             items[0], changes=adapter.changes, obstacle=printable(str(error)), guessed=adapter.guessed
         )
-    if run.device == "cpu" or len(devices.gpus()) < ranks:
+    if run.device == "cpu" or len(devices.gpus()) * devices.ranks_per_gpu() < ranks:
         adapter.note_cpu_limits()
     if items[0].kind != "ds_config":
         why = f"only its main keys were recovered, from the {items[0].kind.replace('_', ' ')}."
