@@ -58,6 +58,8 @@ def simplifications(run: Run) -> Iterator[Simplification]:
     yield "no arguments for Trainer", lambda run: run.but(arguments={})
     yield "DeepSpeed's own interface", lambda run: run.but(engine="deepspeed")
     yield "the mlp workload", lambda run: run.but(workload="mlp", options={})
+    yield "engine.backward", lambda run: run.but(backward="engine")
+    yield "a plain checkpoint", lambda run: run.but(resume_from="checkpoint")
     yield "no resuming", lambda run: run.but(resume_at=None)
     yield "no pipeline", lambda run: run.but(ranks=run.data_ranks, pipeline_stages=1)
     yield (

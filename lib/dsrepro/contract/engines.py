@@ -17,6 +17,8 @@ class Abilities:
     """Otherwise one process stands for all ranks."""
     pipeline_module: str | None = None
     resumes: bool = False
+    front_end: bool = False
+    """Whether another library calls DeepSpeed."""
     trainer: bool = False
     """Whether Hugging Face's Trainer owns the loop."""
     imports: tuple[str, ...] = ()
@@ -32,8 +34,11 @@ ENGINES = {
     "accelerate": Abilities(
         "accelerate",
         deepspeed=True,
+        front_end=True,
         imports=("import accelerate", "import transformers.integrations.deepspeed"),
     ),
     "trainer": Abilities("trainer", trainer=True, imports=_TRAINER),
-    "trainer_deepspeed": Abilities("trainer_deepspeed", deepspeed=True, trainer=True, imports=_TRAINER),
+    "trainer_deepspeed": Abilities(
+        "trainer_deepspeed", deepspeed=True, front_end=True, trainer=True, imports=_TRAINER
+    ),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,8 @@ class Job:
     trace: int = 0
     """The step from which work is charged to functions, if it is."""
     coverage: bool = False
+    backward: str = "engine"
+    resume_from: str = "checkpoint"
 
     @property
     def abilities(self) -> Abilities:
@@ -98,6 +100,15 @@ class Job:
     @property
     def processes(self) -> int:
         return self.ranks * self.pipeline_stages if self.abilities.distributed and not self.hollow else 1
+
+    @property
+    def zero_stage(self) -> int:
+        zero = self.config.get("zero_optimization")
+        return zero.get("stage", 0) if isinstance(zero, dict) else int(bool(zero))
+
+    def on_fewer_ranks(self) -> Job:
+        config = {key: value for key, value in self.config.items() if key != "train_batch_size"}
+        return replace(self, ranks=self.ranks - 1, config=config | self.recipe.batch_keys())
 
     @property
     def uses_deepspeed(self) -> bool:

@@ -13,7 +13,7 @@ from dsrepro.experiments.locating import locate
 from dsrepro.experiments.memory_judge import rise_in_memory
 from dsrepro.experiments.real_size import hollow_run
 from dsrepro.experiments.replaying import control, findings_of, unguarded
-from dsrepro.experiments.runs import Name, train_separately
+from dsrepro.experiments.runs import Name, attempt, train_separately
 from dsrepro.values.finding import Finding
 from dsrepro.values.located import Explanation, Located
 from dsrepro.values.record import Record
@@ -30,12 +30,13 @@ def gated(finding: Finding, base: str, causes: bool) -> Located:
     new = only_new({"head": finding}, base, causes)["head"]
     head = new.records[0]
     if new.departs:
-        return _explained(new, locate(_on_the_base({"base": head}, base)["base"].records[0], head))
+        return _explained(new, locate(attempt(head.run.but(release=base)), head))
     if new.verdict != "agrees" or not head.finished:
         return new
     risen, uncompared = _costs(head.run.but(replay=0, resume_at=None), base)
     if not risen:
         sentence = f"{' and '.join(uncompared).capitalize()} could not be compared." if uncompared else ""
+        new = replace(new, uncompared=uncompared)
         return _explained(new, Explanation(sentence or "Neither calls nor memory rise clearly."))
     summary = f"It trains no worse than {short_name(base)}, but costs more."
     new = replace(new, verdict="differs", summary=summary, origin="deepspeed")
@@ -47,15 +48,11 @@ def gated(finding: Finding, base: str, causes: bool) -> Located:
 def only_new(findings: Mapping[Name, Finding], base: str, causes: bool) -> dict[Name, Located]:
     """From what `check` found on the head. The first record of each is the head's."""
     failing = {name: each.records[0] for name, each in findings.items() if each.departs}
-    on_base = _on_the_base(failing, base)
+    on_base = findings_of({name: each.run.but(release=base) for name, each in failing.items()}, causes=False)
     return {
         name: _beside(each, on_base[name], base) if name in on_base else _unopposed(each, base, causes)
         for name, each in findings.items()
     }
-
-
-def _on_the_base(heads: Mapping[Name, Record], base: str) -> dict[Name, Finding]:
-    return findings_of({name: each.run.but(release=base) for name, each in heads.items()}, causes=False)
 
 
 def _unopposed(head: Finding, base: str, causes: bool) -> Located:

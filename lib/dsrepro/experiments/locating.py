@@ -29,6 +29,8 @@ def locate(good: Record, bad: Record) -> Explanation:
     evidence = _evidence(good, bad, packages[0], packages[1])
     hunks = list(hunks_between(packages[0], packages[1]))
     if not (candidates := ranked(hunks, evidence)):
+        if not (evidence.good and (evidence.bad or not bad.finished)):
+            return Explanation("The runs could not be followed line by line, so no change is named.")
         return Explanation("The run reaches no Python line that changed, so look at compiled code.")
     # Undoing needs a difference that repeats, and a hang would take the whole time limit each time.
     cure = [] if bad.ran_out else _cure(candidates, hunks, good, bad, packages[1])

@@ -81,6 +81,8 @@ def _refuse_what_needs_more(job: Job) -> None:
         raise NoScript("it needs Trainer's arguments")
     if job.engine != PLAIN_DEEPSPEED:
         raise NoScript(f"it needs the {job.engine} engine")
+    if job.backward != "engine" or job.resume_from != "checkpoint":
+        raise NoScript("it needs another way of driving backward, or of resuming")
     if job.recipe.optimizer == "Lamb":
         raise NoScript("it needs LAMB, which torch does not have")
     if job.files:

@@ -171,6 +171,8 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
         coverage=run.coverage and uses_deepspeed,
         # The reference stands for the run that was never interrupted.
         resume_at=run.resume_at if uses_deepspeed else None,
+        resume_from=run.resume_from if uses_deepspeed and run.resume_at else "checkpoint",
+        backward=run.backward if uses_deepspeed else "engine",
     )
     refusal = _beyond_us(run) or choice.refusal
     notes = [choice.note, *remarks.notes] if choice.note else remarks.notes
@@ -201,6 +203,8 @@ def _beyond_us(run: Run) -> str | None:
         and highest not in (None, recipe.optimizer_settings.get("lr"))
     ):
         return "Trainer refuses a warmup_max_lr that is not the optimizer's lr. The deepspeed engine runs it."
+    if uses_deepspeed and run.resume_at and run.resume_from == "fewer ranks" and cluster.chosen():
+        return "A run on a cluster cannot resume from fewer ranks."
     if uses_deepspeed and (nvme := keys.nvme_keys(config)):
         return f"NVMe offload writes where the config says, so it is not run: {', '.join(nvme)}."
     return None

@@ -104,7 +104,7 @@ def _run_of(job: Job) -> Run:
         ranks=job.ranks * job.pipeline_stages,
         hooks=[hook.name for hook in job.hooks],
         reference_hooks=[hook.name for hook in job.reference_hooks],
-        **{name: getattr(job, name) for name in (*same, "count", "resume_at")},
+        **{name: getattr(job, name) for name in (*same, "count", "resume_at", "resume_from", "backward")},
     )
 
 

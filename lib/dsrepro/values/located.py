@@ -24,6 +24,8 @@ class Explanation:
 class Located(Finding):
     where: list[Place] = field(default_factory=list, kw_only=True)
     excerpts: list[Excerpt] = field(default_factory=list, kw_only=True, repr=False)
+    uncompared: list[str] = field(default_factory=list, kw_only=True)
+    """The costs that could not be measured on both."""
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {

@@ -130,11 +130,13 @@ def first_in_reference(raw: list[dict[str, Any]]) -> NonFinite | None:
 def _recorded(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
     recordings: list[Recording] = [rank["recording"] for rank in raw if "recording" in rank]
     cannot_be_cured = {step for step, backward in _witnessed(raw) if backward["gradient_is_lost"]}
+    omitted = {step for each in raw for step, row in enumerate(each.get("steps", []), 1) if "omitted" in row}
     for rank, recording in enumerate(recordings):
         for row in recording["steps"]:
+            is_skipped = row["skipped"] and row["step"] not in omitted
             if row["non_finite"]:
                 yield NonFinite(row["step"], row["non_finite"], rank, row.get("birth"), row["loss_scale"])
-            elif row["skipped"] and (row["step"] in cannot_be_cured or row["loss_scale"] <= 1):
+            elif is_skipped and (row["step"] in cannot_be_cured or row["loss_scale"] <= 1):
                 yield NonFinite(row["step"], "gradient", rank, row.get("birth"))
 
 
@@ -156,5 +158,5 @@ def _logged(rank: dict[str, Any]) -> Iterator[NonFinite]:
 
 def _gradient_is_lost(row: dict[str, Any]) -> bool:
     if row["skipped"]:
-        return row.get("loss_scale", math.inf) <= 1
+        return row.get("loss_scale", math.inf) <= 1 and "omitted" not in row
     return not math.isfinite(row["grad_norm"] or 0)

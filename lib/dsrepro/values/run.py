@@ -16,6 +16,7 @@ from dsrepro.config.arguments import Joined, changed_alike, join
 from dsrepro.config.keys import assign
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
 from dsrepro.contract.engines import ENGINES, Abilities
+from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.mirrors import Mirror
 from dsrepro.values.release_name import normal_release, short_name
@@ -81,6 +82,8 @@ class Run:
     hollow: bool = False
     gpu_gb: float | None = None
     coverage: bool = False
+    backward: str = "engine"
+    resume_from: str = "checkpoint"
 
     def __post_init__(self) -> None:
         for name in ("config", "options", "arguments"):
@@ -96,6 +99,7 @@ class Run:
             object.__setattr__(self, "python", _interpreter(self.python))
         self._check_choices()
         self._check_numbers()
+        self._check_ways()
         read_recipe(self.full_config(), self.data_ranks)
 
     @property
@@ -189,6 +193,20 @@ class Run:
             )
         if type(self.time_limit) not in (int, float) or not 0 < self.time_limit < 1e9:
             raise BadInput(f"time_limit must be a positive number of seconds, not {self.time_limit!r}.")
+
+    def _check_ways(self) -> None:
+        for name, ways in (("backward", BACKWARD), ("resume_from", RESUME_FROM)):
+            if not isinstance(way := getattr(self, name), str) or way not in ways:
+                raise unknown(f"{name}:", way, ways)
+        is_driven_for_us = self.abilities.front_end or self.pipeline_stages > 1
+        if self.backward != "engine" and self.abilities.deepspeed and is_driven_for_us:
+            raise BadInput("A pipeline, accelerate and Trainer drive backward themselves, so leave it out.")
+        if self.backward != "engine" and self.config.get("managed_gradient_accumulation") is False:
+            raise BadInput("Without managed_gradient_accumulation, backward can only be 'engine'.")
+        if self.resume_at and self.resume_from != "checkpoint" and self.pipeline_stages > 1:
+            raise BadInput("A pipeline resumes only from a checkpoint.")
+        if self.resume_at and self.resume_from == "fewer ranks" and self.ranks == 1:
+            raise BadInput("To resume from fewer ranks, a run needs at least 2.")
 
     def _repr_html_(self) -> str:
         from dsrepro.system.tables import pairs_html

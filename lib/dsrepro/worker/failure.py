@@ -44,6 +44,10 @@ class CannotJudge(Exception):
         self.origin = origin
 
 
+class WrongExport(Exception):
+    """DeepSpeed's fault, though it is dsrepro that notices."""
+
+
 @dataclass
 class Position:
     step: int | None = None
@@ -96,6 +100,8 @@ def describe(error: BaseException, rank: int) -> RankFailure:
 
 def _whose_code(error: BaseException) -> str:
     """`dsrepro`, `hook` or `config` if it was raised there; else `deepspeed`, `workload` or `library`."""
+    if isinstance(error, WrongExport):
+        return "deepspeed"
     modules = list(_modules(error))
     parties = [_party(module) for module in modules]
     if modules[-1] in _CALLERS_OF_THE_WORKLOAD:

@@ -17,7 +17,7 @@ from dsrepro.system.files import write_json
 from dsrepro.worker import failure, patches, provenance, schema, script
 from dsrepro.worker.hollow import world
 from dsrepro.worker.lifetime import be_supervised, give_back_large_blocks, mark_while_idle
-from dsrepro.worker.loop import steps
+from dsrepro.worker.loop import resuming, steps
 from dsrepro.worker.patches import applied
 from dsrepro.worker.witness.testimony import testify
 
@@ -61,6 +61,23 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
             # A rank that left early would break the connection under one that is still using it.
             dist.barrier()
             dist.destroy_process_group()
+    except BaseException as error:
+        write_json(folder / f"error{rank}.json", failure.describe(error, rank))
+        sys.exit(1)
+
+
+def run_relay(order_folder: str) -> None:
+    """Between the two halves of a run that resumes from fewer ranks."""
+    folder, rank = Path(order_folder), int(os.environ["RANK"])
+    try:
+        be_supervised(folder / f"stack{rank}")
+        job, placement = read_order(folder)
+        job, failure.position.step = job.on_fewer_ranks(), (job.resume_at or 0) + 1
+        device = _set_up(job, placement, rank)
+        _join(job, placement, folder / "group_of_relay", rank)
+        resuming.relay(job, rank, device, folder)
+        dist.barrier()
+        dist.destroy_process_group()
     except BaseException as error:
         write_json(folder / f"error{rank}.json", failure.describe(error, rank))
         sys.exit(1)

@@ -69,6 +69,7 @@ def draft(found: Group, reproducer: Reproducer) -> str:
     failure = found.clearest
     finding, record = failure.finding, failure.finding.records[0]
     setups = [each.setup for each in found.failures]
+    factors = list(dict.fromkeys(factor for setup in setups for factor in setup))
     facts = provenance_of([record]) or {"deepspeed": record.run.release or "as installed"}
     parts = [
         f"# [BUG] {text(found.title[0].upper() + found.title[1:])}",
@@ -90,7 +91,7 @@ def draft(found: Group, reproducer: Reproducer) -> str:
         else fenced(repr(reproducer.run.config), "python"),
         "## Set-ups that show it",
         markdown_table(
-            {"columns": list(setups[0]), "rows": [list(map(str, each.values())) for each in setups]}
+            {"columns": factors, "rows": [[str(each.get(name, "")) for name in factors] for each in setups]}
         ),
         "## Environment",
         text("; ".join(f"{name} {value}" for name, value in facts.items())) + ".",

@@ -1,5 +1,6 @@
 """Chooses few set-ups that between them hold every allowed pair of levels."""
 
+import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations, product
@@ -12,7 +13,7 @@ from dsrepro.system.errors import BadInput
 Levels = dict[str, Any]
 """A set-up, as each factor's level."""
 Pair = tuple[tuple[str, Any], tuple[str, Any]]
-MOST_COMBINATIONS = 500_000
+MOST_COMBINATIONS, DRAWN = 500_000, 60_000
 
 
 def pairs_in(setups: Iterable[Levels]) -> set[Pair]:
@@ -20,14 +21,16 @@ def pairs_in(setups: Iterable[Levels]) -> set[Pair]:
 
 
 class Combinations:
-    """Every allowed combination of the factors' levels."""
+    """Every allowed combination of the factors' levels or, if they are too many, a fixed sample."""
 
     def __init__(self, factors: Mapping[str, Sequence[Any]], allowed: Callable[[Levels], bool]) -> None:
-        if not 0 < np.prod([float(len(levels)) for levels in factors.values()]) <= MOST_COMBINATIONS:
-            raise BadInput(
-                f"Each factor needs a level, and together at most {MOST_COMBINATIONS:,} combinations."
-            )
-        every = (dict(zip(factors, levels, strict=True)) for levels in product(*factors.values()))
+        if not all(factors.values()):
+            raise BadInput("Each factor needs a level.")
+        rows: Iterable[Sequence[Any]] = product(*factors.values())
+        if math.prod(map(len, factors.values())) > MOST_COMBINATIONS:
+            chance = random.Random(0)
+            rows = zip(*(chance.choices(levels, k=DRAWN) for levels in factors.values()), strict=True)
+        every = (dict(zip(factors, levels, strict=True)) for levels in rows)
         self._setups = list(filter(allowed, every))
         if not self._setups:
             raise BadInput("DeepSpeed allows no combination of these levels.")

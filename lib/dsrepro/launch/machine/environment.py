@@ -21,7 +21,7 @@ _NUMERIC = (
 )
 # A shell left over from another launcher must not reconfigure the ranks.
 _FOREIGN = ("ACCELERATE_", "TORCHELASTIC_", "LOCAL_SIZE", "DS_ACCELERATOR")
-_RANKS_CODE = ("worker", "contract", "config/schedules.py", "workloads/__init__.py")
+_RANKS_CODE = ("worker", "contract", "config/schedules.py", "workloads/__init__.py", "workloads/tagger.py")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from dsrepro.contract.job import Job, Placement, read_order
 from dsrepro.launch.machine.driver import has_started
 from dsrepro.system.files import write_json
 from dsrepro.worker.lifetime import end_with_parent
-from dsrepro.worker.main import run_rank, run_witness
+from dsrepro.worker.main import run_rank, run_relay, run_witness
 
 LOOPBACK = "127.0.0.1"
 
@@ -100,8 +101,12 @@ def run_ranks(folder: Path, job: Job, placement: Placement, meet: Callable[[bool
         _let_threads_finish()
     meetings = []  # Kept open, as another node may still be leaving the first.
     for resumed in (False, True) if job.resume_at and not job.script else (False,):
+        if resumed and job.resume_from == "fewer ranks":
+            relay = partial(run_relay, str(folder))
+            if not _launch(folder, job.on_fewer_ranks(), placement.gpus, Meeting(), relay):
+                sys.exit(1)
         meetings.append(meet(resumed))
-        if not _launch(folder, job, placement.gpus, meetings[-1], resumed):
+        if not _launch(folder, job, placement.gpus, meetings[-1], partial(run_rank, str(folder), resumed)):
             sys.exit(1)
     if job.replay and not job.script and meetings[0].node == 0:
         _call_witness(folder, placement.gpus)
@@ -118,7 +123,7 @@ def _call_witness(folder: Path, gpus: list[str]) -> None:
     sys.exit(bool(witness.exitcode))
 
 
-def _launch(folder: Path, job: Job, gpus: list[str], meeting: Meeting, resumed: bool) -> bool:
+def _launch(folder: Path, job: Job, gpus: list[str], meeting: Meeting, run: Callable[[], None]) -> bool:
     shares = [len(range(node, job.processes, meeting.nodes)) for node in range(meeting.nodes)]
     os.environ["LOCAL_SIZE"] = str(shares[meeting.node])
     # Not `elastic_launch`: its LaunchConfig asks whether CUDA is available, which can start the driver.
@@ -126,7 +131,7 @@ def _launch(folder: Path, job: Job, gpus: list[str], meeting: Meeting, resumed: 
         role="rank",
         local_world_size=shares[meeting.node],
         entrypoint=_in_child,
-        args=(run_rank, gpus, str(folder), resumed),
+        args=(run, gpus),
         rdzv_handler=Prearranged(meeting),
         max_restarts=0,
         monitor_interval=0.02,

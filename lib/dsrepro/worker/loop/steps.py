@@ -14,6 +14,7 @@ from dsrepro.contract.job import Job, Placement
 from dsrepro.contract.memory import Stretch
 from dsrepro.system.errors import BadInput
 from dsrepro.worker import failure
+from dsrepro.worker.loop import resuming
 from dsrepro.worker.loop.evaluation import evaluate
 from dsrepro.worker.loop.precision import naming_other_precisions
 from dsrepro.worker.loop.recorded import RecordedLoop
@@ -34,7 +35,7 @@ def train(
     job: Job, placement: Placement, device: torch.device, folder: Path, resumed: bool
 ) -> dict[str, Any]:
     """All of a run's steps or, if it is interrupted, those before or after its checkpoint."""
-    failure.position.step = 0
+    failure.position.step, job = 0, resuming.configured(job, loads=resumed)
     coverage = Coverage() if job.coverage else None
     stretches: list[Stretch] = []
     memory, device = memory_probe(job, device, stretches.append)
@@ -48,7 +49,7 @@ def train(
     first, last = _span(job, total, resumed)
     if resumed:
         failure.position.step = first
-        training.engine.load_checkpoint(folder / "checkpoint")
+        resuming.load(training, folder)
     if recorded:
         recorded.attach(settings)
     turns = Turns(placement.turns, training.rank, device) if placement.turns else None
@@ -78,6 +79,7 @@ def train(
                 "grad_norm": outcome.grad_norm,
                 "lr": outcome.lr,
                 "skipped": outcome.skipped,
+                **({"omitted": True} if outcome.omitted else {}),
                 "loss_scale": loss_scale,
                 "marks": training.timer.take(),
                 "watched": training.watch(),
@@ -95,7 +97,7 @@ def train(
             (folder / "progress").write_text(str(step / total))
 
     if last < total:
-        training.engine.save_checkpoint(folder / "checkpoint")
+        resuming.save(training, folder)
     elif not turns:
         evaluations += evaluate(training, "test", total)
     if memory:

@@ -32,6 +32,8 @@ class Outcome:
     grad_norm: Tensor | float | None
     lr: float
     skipped: bool
+    omitted: bool = False
+    """The engine never came to an update, so the skip says nothing of the gradient."""
 
 
 class Engine(ABC):

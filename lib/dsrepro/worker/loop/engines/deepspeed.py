@@ -12,12 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsrepro.contract.job import Job
+from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.system.errors import BadInput
 from dsrepro.worker.failure import CannotJudge
-from dsrepro.worker.loop.engines import optimizers
+from dsrepro.worker.loop.engines import driving, optimizers
 from dsrepro.worker.loop.engines.base import Engine, Outcome, fp32_norm
+from dsrepro.worker.loop.resuming import TAG
 from dsrepro.worker.loop.training import Batch, Training
 from dsrepro.worker.models import is_expert
+from dsrepro.worker.patches import contains
 from dsrepro.worker.patches import engine as patches
 from dsrepro.worker.recorder import layout
 from dsrepro.worker.recorder.layout import Shard
@@ -28,6 +32,7 @@ class DeepSpeed(Engine):
         super().__init__(training)
         patches.apply(training.job, training.model)
         config = dict(training.job.config)
+        _check_release(training.job)
         _check_model(training)
         self.groups = optimizers.parameter_groups(training, self.parameters)
         self._has_experts = any(map(is_expert, self.parameters.values()))
@@ -65,7 +70,8 @@ class DeepSpeed(Engine):
         # Otherwise every call of `step` is an update, and it is for the loop to count micro-batches.
         self._is_managed = getattr(self.module, "managed_gradient_accumulation", lambda: True)()
         # The call that DeepSpeed's own allreduce timer surrounds.
-        self.module.allreduce_gradients = training.timer("allreduce")(self.module.allreduce_gradients)
+        self._reduce = training.timer("allreduce")(self.module.allreduce_gradients)
+        self.module.allreduce_gradients = self._reduce
         # accelerate calls `step` from inside `backward`, so it is observed where it runs.
         self._step, self.module.step = self.module.step, self._observed_step
 
@@ -96,7 +102,10 @@ class DeepSpeed(Engine):
 
     def train_step(self, batches: list[list[Batch]]) -> Outcome:
         (micro_batches,) = batches
-        self.outcome = Outcome(None, self.optimizer.param_groups[0]["lr"], skipped=True)
+        self.outcome = Outcome(None, self.optimizer.param_groups[0]["lr"], skipped=True, omitted=True)
+        if self.training.job.backward != "engine":
+            driving.drive(self.training, self.module, micro_batches)
+            return self.outcome
         for batch in micro_batches:
             loss = self.training.forward(self.module, batch)
             self.backward_and_step(loss, last=batch is micro_batches[-1])
@@ -122,15 +131,32 @@ class DeepSpeed(Engine):
         loss_scale = self.loss_scale if self._keeps_scaled_norm else 1
         with self.training.timer("optimizer"):
             # With no wrapper DeepSpeed keeps no norm. The reference pays for one in this phase too.
-            if engine.optimizer is self.optimizer:
+            if engine.optimizer is not self.optimizer:
+                update()
+            elif self._is_managed:
                 grad_norm = self._gradient_norm()
-            update()
+                update()
+            else:
+                grad_norm = self._norm_within(update)
         skipped = engine.skipped_steps > skipped_before
         if grad_norm is None and not skipped:
             grad_norm = getattr(engine.optimizer, "_global_grad_norm", None)
             if grad_norm is not None and self._keeps_scaled_norm:
                 grad_norm = grad_norm / loss_scale
         self.outcome = Outcome(grad_norm, lr, skipped)
+
+    def _norm_within(self, update: Callable[[], None]) -> Tensor | None:
+        """An unmanaged engine reduces the gradient inside `step`."""
+        norms = []
+
+        def reduce_and_measure() -> None:
+            self._reduce()
+            norms.append(self._gradient_norm())
+
+        self.module.allreduce_gradients = reduce_and_measure
+        update()
+        self.module.allreduce_gradients = self._reduce
+        return norms[0] if norms else None
 
     def _gradient_norm(self) -> Tensor:
         gradients = {p: p.grad for p in self.parameters.values() if p.grad is not None}
@@ -148,10 +174,10 @@ class DeepSpeed(Engine):
         return self.ranks[0] == 0
 
     def save_checkpoint(self, folder: Path) -> None:
-        self.module.save_checkpoint(str(folder), "interrupted")
+        self.module.save_checkpoint(str(folder), TAG)
 
     def load_checkpoint(self, folder: Path) -> None:
-        self.module.load_checkpoint(str(folder), "interrupted")
+        self.module.load_checkpoint(str(folder), TAG)
         # Loading may replace the tensors that hold the master weights.
         vars(self).pop("_shards", None)
 
@@ -191,9 +217,14 @@ class DeepSpeed(Engine):
         return float(getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1))
 
 
+def _check_release(job: Job) -> None:
+    for name, ways in (("backward", BACKWARD), ("resume_from", RESUME_FROM)):
+        if not contains("runtime/engine.py", ways[way := getattr(job, name)]):
+            raise CannotJudge(f"DeepSpeed {deepspeed.__version__} does not offer {name}={way!r}.", None)
+
+
 def _check_model(training: Training) -> None:
-    zero = training.job.config.get("zero_optimization")
-    stage = zero.get("stage", 0) if isinstance(zero, dict) else int(bool(zero))
+    stage = training.job.zero_stage
     if stage != 3 and any(hasattr(parameter, "ds_id") for parameter in training.model.parameters()):
         raise BadInput(
             f"A model that is built under zero.Init needs ZeRO stage 3, and the config has {stage}."

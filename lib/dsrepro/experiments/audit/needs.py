@@ -1,0 +1,30 @@
+"""Which of a failing set-up's levels its fault needs."""
+
+from dsrepro.analysis.crashes import error_of
+from dsrepro.analysis.judge.assessment import departures
+from dsrepro.experiments.audit.pairs import Levels
+from dsrepro.experiments.audit.parts import Part
+from dsrepro.experiments.runs import attempt
+from dsrepro.values.record import Record
+
+
+def needed_levels(part: Part, setup: Levels, failed: Record) -> Levels:
+    """Those that cannot be made their factor's plainest without losing the first symptom."""
+
+    def symptom(record: Record) -> str | None:
+        if not record.finished:
+            return error_of(record)
+        return next((row.quantity for row in departures(record)), None)
+
+    def stays(tried: Levels) -> bool:
+        run = part.run_for(tried)
+        steps = min(run.steps, max(first_step, (run.resume_at or 0) + 1))
+        return symptom(attempt(run.but(steps=steps, replay=steps))) == symptom(failed)
+
+    first_step = failed.failed_step or next((row.step for row in departures(failed)), 1)
+    # Backwards, since the stage comes first and other levels depend on it.
+    for factor, plainest in reversed(part.plainest.items()):
+        tried = setup | {factor: plainest}
+        if tried != setup and part.supported(tried) and stays(tried):
+            setup = tried
+    return {factor: level for factor, level in setup.items() if level != part.plainest[factor]}
