@@ -4,7 +4,7 @@ PROFILE ?= quick
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: reports test test-kernels test-notebooks test-gpu test-clusters test-wheel test-front-ends test-slow scorecard bench gpu-readings lint lab doctor install
+.PHONY: reports test test-kernels test-notebooks test-gpu test-clusters test-wheel test-front-ends test-slow scorecard mutants bench gpu-readings lint lab doctor install
 
 reports: $(READY)
 	$(BIN)/dsrepro report $(ONLY) --profile $(PROFILE) $(if $(DEVICE),--device $(DEVICE))
@@ -39,6 +39,9 @@ test-slow: $(READY)
 
 scorecard: $(READY)
 	$(BIN)/python benchmarks/scorecard.py
+
+mutants: $(READY)
+	$(BIN)/python benchmarks/mutants.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/bench.py $(ONLY)

@@ -159,3 +159,13 @@ def test_junit_counts_each_verdict_and_holds_any_text():
         "<crashed>",
     ]
     assert suite.find("testcase/failure").get("message") == 'a "b" & [0m</failure>'
+
+
+@pytest.mark.slow
+def test_a_head_that_leaves_the_weights_in_fp32_fails_the_gate_at_its_line(tmp_path):
+    casts = "p.dtype in CASTABLE_DTYPES and p.dtype != param_dtype"
+    line = checkout(tmp_path, (ENGINE, casts, casts.replace("!=", "==")))
+    found = check(stage(2, release=tmp_path, precision="bf16", workload="tagger"), base=RELEASE)
+    assert found.verdict == "differs"
+    assert "asks for bf16, and the weights are kept in fp32" in found.summary
+    assert (found.where[0].file, found.where[0].line) == (ENGINE, line)

@@ -58,8 +58,10 @@ def only_new(findings: Mapping[Name, Finding], base: str, causes: bool) -> dict[
 def _unopposed(head: Finding, base: str, causes: bool) -> Located:
     """The head agrees, or has no verdict. That may be because it breaks even the control."""
     run = head.records[0].run
-    if head.verdict == "agrees" or (controlled := control(run)).verdict == "agrees":
+    if head.verdict == "agrees":
         return _located(head)
+    if (controlled := control(run)).verdict == "agrees":
+        return _in_another_precision(head, base) or _located(head)
     record = controlled.records[0]
     failure = unguarded(record, causes)
     # What fails while DeepSpeed is imported looks like the machine's fault, until the base runs here.
@@ -69,6 +71,23 @@ def _unopposed(head: Finding, base: str, causes: bool) -> Located:
     lead = f"The control (stage 0, SGD, fp32) passes on {short_name(base)}, and fails on {_head(record)}."
     summary = f"{lead} {failure.summary if failure.departs else record.raised or record.error}"
     return _located(failure, verdict="differs", summary=summary, origin="deepspeed")
+
+
+def _in_another_precision(head: Finding, base: str) -> Located | None:
+    """The reference cannot follow such weights. If the base casts them, the workload is not to blame."""
+    record = head.records[0]
+    if record.status != "cannot_test" or record.origin != "dsrepro" or not record.job:
+        return None
+    run, asked = record.run.but(replay=0, steps=1, resume_at=None), record.job.recipe.precision
+    ours, theirs = attempt(run), attempt(run.but(release=base))
+    if not (ours.finished and theirs.finished and theirs.settings["precision"] == asked):
+        return None
+    if (kept := ours.settings["precision"]) == asked:
+        return None
+    summary = (
+        f"New since {short_name(base)}. The config asks for {asked}, and the weights are kept in {kept}."
+    )
+    return _located(head, verdict="differs", summary=summary, origin="deepspeed")
 
 
 def _beside(head: Finding, other: Finding, base: str) -> Located:

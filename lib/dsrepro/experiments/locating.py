@@ -32,8 +32,10 @@ def locate(good: Record, bad: Record) -> Explanation:
         if not (evidence.good and (evidence.bad or not bad.finished)):
             return Explanation("The runs could not be followed line by line, so no change is named.")
         return Explanation("The run reaches no Python line that changed, so look at compiled code.")
-    # Undoing needs a difference that repeats, and a hang would take the whole time limit each time.
-    cure = [] if bad.ran_out else _cure(candidates, hunks, good, bad, packages[1])
+    # Undoing needs a run that can be judged, and a hang would take the whole time limit each time.
+    cure = (
+        [] if bad.ran_out or bad.status == "cannot_test" else _cure(candidates, hunks, good, bad, packages[1])
+    )
     if len(cure) > MOST_SHOWN:
         places = [each.places[0] for each in cure]
     else:

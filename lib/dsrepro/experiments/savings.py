@@ -62,22 +62,19 @@ def cheapest_that_fits(
 
     Also gives all that it tried.
     """
-    tried: dict[tuple[Saving, ...], Alternative | None] = {}
-    verdicts: dict[tuple[Saving, ...], str] = {}
+    tried: dict[tuple[Saving, ...], tuple[str | None, Alternative | None]] = {}
 
     def outcome(chosen: tuple[Saving, ...]) -> str | None:
         if chosen not in tried:
             changed = reduce(lambda run, saving: saving.apply(run), chosen, run)
             unsaid = {saving.replaces for saving in chosen}
             words = tuple(saving.words for saving in chosen if saving.words not in unsaid)
-            tried[chosen] = None
+            tried[chosen] = None, None
             if memory := measure(changed):
-                verdicts[chosen] = verdict_on(
-                    memory.device_peak, gpu_gb, more_on_the_last_rank(memory, changed)
-                )
-                fits = verdicts[chosen] != "does_not_fit"
-                tried[chosen] = Alternative(words, memory.device_peak, memory.host_peak, fits)
-        return verdicts.get(chosen)
+                verdict = verdict_on(memory.device_peak, gpu_gb, more_on_the_last_rank(memory, changed))
+                fits = verdict != "does_not_fit"
+                tried[chosen] = verdict, Alternative(words, memory.device_peak, memory.host_peak, fits)
+        return tried[chosen][0]
 
     ladder, best = tuple(savings(run)), None
     for good in ({"fits"}, {"fits", "may_fit"}):
@@ -86,9 +83,9 @@ def cheapest_that_fits(
             for saving in reversed(chosen[:-1]):
                 if outcome(fewer := tuple(each for each in chosen if each is not saving)) in good:
                     chosen = fewer
-            best = tried[chosen]
+            best = tried[chosen][1]
             break
-    return best, list(dict.fromkeys(filter(None, tried.values())))
+    return best, list(dict.fromkeys(each for _, each in tried.values() if each))
 
 
 def _setting(words: str, replaces: str | None = None, **zero: Any) -> Saving:

@@ -1,0 +1,133 @@
+"""The audit's levels on real DeepSpeed: ways of driving backward and of resuming, and what they show."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dsrepro import BadInput, Run, check, check_each
+from dsrepro.contract.ways import BACKWARD
+from dsrepro.experiments.audit.needs import needed_levels
+from dsrepro.experiments.audit.pairs import Combinations, pairs_in
+from dsrepro.experiments.audit.parts import CONFIG, parts_of
+from mutations import mutations_of
+from support import BASE, stage
+
+USUAL = Run(config=CONFIG, device="cpu", steps=4)
+
+
+def test_each_way_of_driving_backward_agrees():
+    runs = {way: stage(1, backward=way, steps=2) for way in BACKWARD if way != "engine"}
+    assert {way: each.verdict for way, each in check_each(runs).items()} == dict.fromkeys(runs, "agrees")
+
+
+def test_an_unmanaged_engine_without_zero_is_judged_by_its_reduced_norm():
+    run = stage(0, steps=2).with_config({"managed_gradient_accumulation": False, "gradient_clipping": 0.01})
+    assert check(run).verdict == "agrees"
+
+
+def never_step(training):
+    training.engine.module.step = lambda: None
+
+
+def test_an_update_that_never_comes_is_not_called_a_nan():
+    found = check(BASE.but(hooks=[never_step], steps=1), causes=False)
+    assert (found.verdict, found.non_finite) == ("differs", None)
+    assert "NaN" not in found.summary
+
+
+@pytest.mark.slow
+def test_a_run_resumes_through_each_export_and_on_fewer_ranks():
+    ways = ("fp32 export", "16-bit export", "fewer ranks")
+    runs = {
+        (number, way): stage(number, precision="bf16", resume_at=2, resume_from=way)
+        for number in (2, 3)
+        for way in ways
+    }
+    assert {name: each.verdict for name, each in check_each(runs).items()} == dict.fromkeys(runs, "agrees")
+
+
+def spoil_the_export(training):
+    import torch
+
+    save = training.engine.module.save_16bit_model
+
+    def save_doubled(folder, name):
+        save(folder, name)
+        if training.rank == 0:
+            path = f"{folder}/{name}"
+            torch.save({key: 2 * value for key, value in torch.load(path).items()}, path)
+
+    training.engine.module.save_16bit_model = save_doubled
+
+
+@pytest.mark.slow
+def test_a_wrong_export_shows_in_the_first_step_after_it():
+    run = stage(3, resume_at=2, resume_from="16-bit export", hooks=[spoil_the_export])
+    found = check(run, causes=False)
+    assert (found.verdict, found.first_step) == ("differs", 3)
+
+
+@pytest.mark.slow
+def test_frozen_weights_missing_from_an_export_need_only_three_levels():
+    saving = parts_of(USUAL)[2]
+    needed = {"stage": 1, "model": "LoRA", "resume": "fp32 export"}
+    setup = saving.plainest | needed | {"groups": 2, "buckets": "small"}
+    found = check(saving.run_for(setup))
+    assert (found.verdict, found.origin) == ("crashed", "deepspeed")
+    assert "lack tensors" in found.summary
+    assert needed_levels(saving, setup, found.records[0]) == needed
+
+
+@pytest.mark.slow
+def test_what_a_release_lacks_is_left_out_of_the_audit_and_refused_by_name():
+    old = USUAL.but(release="0.18.2")
+    assert {"loss", "coalesced", "unmanaged"}.isdisjoint(parts_of(old)[1].factors["loop"])
+    assert "boundary" in parts_of(old)[1].factors["loop"]
+    found = check(stage(1, release="0.18.2", backward="coalesced"))
+    assert found.verdict == "cannot_test"
+    assert "backward='coalesced'" in found.summary
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"backward": "lose"}, "loss"),
+        ({"resume_from": ["export"]}, "resume_from"),
+        ({"backward": "loss", "engine": "accelerate"}, "drive backward themselves"),
+        ({"resume_at": 2, "resume_from": "fewer ranks", "ranks": 1}, "at least 2"),
+        ({"resume_at": 2, "resume_from": "fp32 export", "pipeline_stages": 2}, "only from a checkpoint"),
+    ],
+)
+def test_a_way_that_cannot_be_is_refused(fields, words):
+    with pytest.raises(BadInput, match=words):
+        BASE.but(**fields)
+
+
+def test_too_many_combinations_to_list_are_still_covered():
+    combinations = Combinations({name: range(4) for name in "abcdefghijk"}, lambda setup: True)
+    assert len(pairs_in(combinations.cover())) == 55 * 16
+
+
+def test_a_mutation_changes_one_line_and_still_compiles():
+    source = "def f(é, b):\n    print(b + 1)\n    if é < b:\n        b /= 2\n"
+    found = mutations_of(source)
+    assert {line: {each.after.strip() for each in own} for line, own in found.items()} == {
+        3: {"if not (é < b):", "if é <= b:"},
+        4: {"b *= 2", "pass", "b /= 3"},
+    }
+    for mutation in found[3] + found[4]:
+        compile(mutation.applied_to(source), "mutant", "exec")
+
+
+@pytest.mark.slow
+def test_the_script_for_a_dataclass_fails_and_its_neighbour_passes():
+    script = Path(__file__).parents[1] / "defects/dataclass_output.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=1", script]
+    bad, good = (
+        subprocess.run([*launcher, kind, "1"], capture_output=True, text=True, check=False)
+        for kind in ("dataclass", "namedtuple")
+    )
+    assert "KeyError: 0" in bad.stderr
+    assert (bad.returncode, good.returncode) == (1, 0)
