@@ -6,8 +6,8 @@ from typing import Any
 
 from dsrepro.analysis.attribution.finding import has_counts
 from dsrepro.analysis.attribution.rises import counted_rises, places_of
+from dsrepro.analysis.crashes import frames_of
 from dsrepro.analysis.novelty import adds_nothing, new_departures
-from dsrepro.analysis.where.ranking import frames_of
 from dsrepro.experiments.attributing import traced
 from dsrepro.experiments.locating import locate
 from dsrepro.experiments.memory_judge import rise_in_memory

@@ -5,11 +5,12 @@ import linecache
 import re
 from pathlib import Path
 
+from dsrepro.analysis.crashes import frames_of
 from dsrepro.analysis.judge.measurement import STAGES
 from dsrepro.analysis.novelty import adds_nothing, new_departures
 from dsrepro.analysis.where.hunks import Hunk, hunks_between, undone
 from dsrepro.analysis.where.narrowing import narrowed
-from dsrepro.analysis.where.ranking import Candidate, Evidence, Steps, frames_of, ranked, steps_by_line
+from dsrepro.analysis.where.ranking import Candidate, Evidence, Steps, ranked, steps_by_line
 from dsrepro.experiments.runs import attempt
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases.edited import edited_copy

@@ -16,6 +16,7 @@ from dsrepro.worker.mirrors import Hook
 Train = Callable[[Run], Record]
 Remedies = dict[str, Callable[[Run], Run]]
 MOST_NAMED = 3
+LONGEST_NAME = 60
 
 
 @dataclass(frozen=True)
@@ -117,5 +118,6 @@ def by_factor(factor: float, notable: Notable) -> tuple[str, frozenset[str]]:
 
 def listed(names: Iterable[str]) -> str:
     first, rest = (names := list(names))[:MOST_NAMED], len(names) - MOST_NAMED
+    first = [name if len(name) <= LONGEST_NAME else f"...{name[-LONGEST_NAME // 2 :]}" for name in first]
     *others, last = [*first, f"{rest} more"] if rest > 0 else first
     return f"{', '.join(others)} and {last}" if others else last

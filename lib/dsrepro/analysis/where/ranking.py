@@ -20,7 +20,6 @@ _WORDS = {
     "restored state": "load|state_dict|checkpoint|restore",
     None: "optimizer|step|param|weight|fp32|state",
 }
-_FRAME = re.compile(r'File "[^"]*/deepspeed/([^"]+)", line (\d+)')
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,6 @@ def steps_by_line(record: Record) -> Steps:
         for file, line, ran_in in rank["coverage"]:
             steps[file, line].update(ran_in)
     return dict(steps)
-
-
-def frames_of(record: Record) -> list[tuple[str, int]]:
-    return [(file, int(line)) for file, line in reversed(_FRAME.findall(record.traceback or ""))]
 
 
 def ranked(hunks: Iterable[Hunk], evidence: Evidence) -> list[Candidate]:

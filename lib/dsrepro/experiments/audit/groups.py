@@ -3,8 +3,9 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from string import ascii_uppercase
+from textwrap import shorten
 
-from dsrepro.analysis.crashes import error_of, message_of
+from dsrepro.analysis.crashes import crash_of, frames_of, message_of
 from dsrepro.display.markdown import fenced, markdown_table, text
 from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.reproducing import Reproducer
@@ -41,7 +42,10 @@ class Group:
             return f"the {failure.finding.divergence.quantity} differs, for no cause that was found"
         if failure.finding.records[0].finished:
             return failure.finding.why
-        return "crash: " + message_of(failure.finding.records[0])[:140].rstrip(".")
+        record = failure.finding.records[0]
+        place = next((f" at {file}:{line}" for file, line in frames_of(record)), "")
+        message = shorten(message_of(record).rstrip(":."), 100, placeholder="...")
+        return f"crash{place}: {message}"
 
 
 def group(results: Sequence[tuple[Levels, Finding]]) -> list[Group]:
@@ -61,13 +65,15 @@ def _keys(finding: Finding) -> Iterator[tuple[Hashable, Cause | None]]:
     if finding.divergence and not finding.causes:
         yield finding.divergence.quantity, None
     elif finding.departs and not finding.causes and not finding.records[0].ran_out:
-        yield error_of(finding.records[0]), None
+        yield crash_of(finding.records[0]), None
 
 
-def draft(found: Group, reproducer: Reproducer) -> str:
-    """A bug report in Markdown, for a person to read and file."""
+def draft(found: Group, reproducer: Reproducer | str) -> str:
+    """A bug report in Markdown, for a person to read and file. A sentence can stand for the reproducer."""
     failure = found.clearest
     finding, record = failure.finding, failure.finding.records[0]
+    if isinstance(reproducer, str):
+        reproducer = Reproducer(record.run, reproducer)
     setups = [each.setup for each in found.failures]
     factors = list(dict.fromkeys(factor for setup in setups for factor in setup))
     facts = provenance_of([record]) or {"deepspeed": record.run.release or "as installed"}

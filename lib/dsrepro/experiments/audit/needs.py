@@ -1,6 +1,6 @@
 """Which of a failing set-up's levels its fault needs."""
 
-from dsrepro.analysis.crashes import error_of
+from dsrepro.analysis.crashes import crash_of
 from dsrepro.analysis.judge.assessment import departures
 from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.audit.parts import Part
@@ -13,7 +13,7 @@ def needed_levels(part: Part, setup: Levels, failed: Record) -> Levels:
 
     def symptom(record: Record) -> str | None:
         if not record.finished:
-            return error_of(record)
+            return crash_of(record)
         return next((row.quantity for row in departures(record)), None)
 
     def stays(tried: Levels) -> bool:
