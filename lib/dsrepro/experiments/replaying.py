@@ -52,7 +52,7 @@ def _followed_up(finding: Finding, record: Record, causes: bool) -> Finding:
     if finding.verdict == "agrees" and record.job and record.job.resume_at:
         finding = beside_uninterrupted(finding, train(record.run.but(resume_at=None)))
     if finding.verdict == "differs":
-        finding = origin.of_difference(replace(finding, draw=_divergence_html), attempt)
+        finding = origin.of_difference(replace(finding, draw=divergence_html), attempt)
     if not causes:
         # A cause that is shown both ways can still settle what the cross-check leaves open.
         checked = cross_checked(finding, attempt)
@@ -65,7 +65,7 @@ def _followed_up(finding: Finding, record: Record, causes: bool) -> Finding:
     return cross_checked(finding, attempt)
 
 
-def _divergence_html(finding: Finding) -> str:
+def divergence_html(finding: Finding) -> str:
     from dsrepro.display import plots
 
     return plots.divergence(finding)._repr_html_()

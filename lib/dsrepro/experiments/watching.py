@@ -18,6 +18,7 @@ from dsrepro.analysis.watching.memory import with_memory
 from dsrepro.analysis.watching.verdict import judge_recording
 from dsrepro.contract.watched import MANIFEST
 from dsrepro.display import sketch
+from dsrepro.experiments.replaying import divergence_html
 from dsrepro.intake.recordings import open_recording, rank_files
 from dsrepro.launch import command as commands
 from dsrepro.launch.releases.install import install
@@ -91,7 +92,7 @@ def judged(folder: Folder) -> Finding:
     with _as_damage(folder):
         finding = with_memory(judge_recording(recording), recording)
     return (
-        replace(finding, draw=_heat_map)
+        replace(finding, draw=divergence_html)
         if finding.divergence and not finding.divergence.units.empty
         else finding
     )
@@ -118,12 +119,6 @@ def _curves_html(found: Finding) -> str:
     from dsrepro.display import plots
 
     return plots.parting(found)._repr_html_()
-
-
-def _heat_map(finding: Finding) -> str:
-    from dsrepro.display import plots
-
-    return plots.divergence(finding)._repr_html_()
 
 
 def _path(folder: Folder) -> Path:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -24,8 +26,7 @@ from dsrepro.worker.witness.testimony import testify
 
 def run_rank(order_folder: str, resumed: bool = False) -> None:
     folder, rank = Path(order_folder), int(os.environ["RANK"])
-    try:
-        be_supervised(folder / f"stack{rank}")
+    with _supervised(folder, rank):
         job, placement = read_order(folder)
         if job.script:
             write_json(folder / f"rank{rank}.json", script.run(job, folder, rank))
@@ -61,16 +62,12 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
             # A rank that left early would break the connection under one that is still using it.
             dist.barrier()
             dist.destroy_process_group()
-    except BaseException as error:
-        write_json(folder / f"error{rank}.json", failure.describe(error, rank))
-        sys.exit(1)
 
 
 def run_relay(order_folder: str) -> None:
     """Between the two halves of a run that resumes from fewer ranks."""
     folder, rank = Path(order_folder), int(os.environ["RANK"])
-    try:
-        be_supervised(folder / f"stack{rank}")
+    with _supervised(folder, rank):
         job, placement = read_order(folder)
         job, failure.position.step = job.on_fewer_ranks(), (job.resume_at or 0) + 1
         device = _set_up(job, placement, rank)
@@ -78,16 +75,12 @@ def run_relay(order_folder: str) -> None:
         resuming.relay(job, rank, device, folder)
         dist.barrier()
         dist.destroy_process_group()
-    except BaseException as error:
-        write_json(folder / f"error{rank}.json", failure.describe(error, rank))
-        sys.exit(1)
 
 
 def run_witness(order_folder: str) -> None:
     """In rank 0's place and with its variables, but in no process group."""
     folder = Path(order_folder)
-    try:
-        be_supervised(folder / "stack0")
+    with _supervised(folder, 0):
         job, placement = read_order(folder)
         give_back_large_blocks()
         device, files = _set_up(job, placement, 0), provenance.FileWatch()
@@ -95,8 +88,15 @@ def run_witness(order_folder: str) -> None:
         testimony = testify(job, device, folder, recordings)
         told = {"testimony": testimony, "inputs": files.read(), "patches": applied.patches()}
         write_json(folder / WITNESS_FILE, told)
+
+
+@contextmanager
+def _supervised(folder: Path, rank: int) -> Iterator[None]:
+    try:
+        be_supervised(folder / f"stack{rank}")
+        yield
     except BaseException as error:
-        write_json(folder / "error0.json", failure.describe(error, 0))
+        write_json(folder / f"error{rank}.json", failure.describe(error, rank))
         sys.exit(1)
 
 

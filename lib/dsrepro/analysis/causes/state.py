@@ -10,6 +10,8 @@ from dsrepro.values.record import Record
 from dsrepro.worker import mirrors, remedies
 
 INITIAL = frozenset({"initial weights", "initial optimizer state"})
+EARLY_STEP = "the optimizer takes one step on zero gradients while the engine starts"
+COUNTED_EARLY_STEP = f"{EARLY_STEP}, so its step count begins at 2"
 UNINTERRUPTED: Remedies = {"an uninterrupted run": lambda run: run.but(resume_at=None)}
 
 
@@ -19,10 +21,9 @@ def suspects(record: Record) -> Iterator[Suspect]:
     if mirrors.mirror_early_step not in record.run.reference_hooks and found & (
         INITIAL | UPDATE if counted else INITIAL
     ):
-        what = "the optimizer takes one step on zero gradients while the engine starts"
         yield Suspect(
             "early step",
-            f"{what}, so its step count begins at 2" if counted else what,
+            COUNTED_EARLY_STEP if counted else EARLY_STEP,
             INITIAL | UPDATE,
             mirrors.take_early_step,
             {"clearing that step": with_hook(remedies.forget_steps_before_training)},

@@ -118,6 +118,12 @@ class Recorded:
             for own, firsts in zip(self.recordings, self._firsts, strict=True)
         ]
 
+    def common_picks(self, name: str) -> np.ndarray:
+        """Where a tensor's picks are that every layout has, in the order of its elements."""
+        own = np.flatnonzero(self.tensor_of_pick == self.grid.numbers[name])
+        own = own[np.argsort(self.element_of_pick[own])]
+        return own[np.isin(self.element_of_pick[own], self.grid.picks[name])]
+
     @property
     def can_be_judged(self) -> bool:
         """With no second model, only the config can say what the optimizer should do."""

@@ -77,11 +77,7 @@ class CopyJudge:
 
     def __init__(self, recorded: Recorded) -> None:
         self._recorded = recorded
-        self._among_masters = {}
-        for tensor, name in enumerate(recorded.names):
-            own = np.flatnonzero(recorded.tensor_of_pick == tensor)
-            own = own[np.argsort(recorded.element_of_pick[own])]
-            self._among_masters[name] = own[np.isin(recorded.element_of_pick[own], recorded.grid.picks[name])]
+        self._among_masters = {name: recorded.common_picks(name) for name in recorded.names}
 
     def measure(self, step: JoinedStep) -> Iterator[Measurement]:
         yield self._held_against(step.number, [row["model"] for row in step.ranks], step.after)

@@ -7,6 +7,7 @@ from dsrepro.analysis.causes import clipping, optimizer, schedule, weighting
 from dsrepro.analysis.causes.accounting import Account
 from dsrepro.analysis.causes.explain import STEPS_TO_CONFIRM, peel
 from dsrepro.analysis.causes.known import upstream_link
+from dsrepro.analysis.causes.state import COUNTED_EARLY_STEP
 from dsrepro.analysis.causes.suspect import Suspect, Train, affected_steps
 from dsrepro.analysis.judge.assessment import assess, departing, departures
 from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
@@ -64,11 +65,7 @@ def _suspects(record: Record, train: Train) -> Iterator[Suspect]:
     elif found & UPDATE:
         for each in optimizer.suspects(record):
             if each.kind == "step count" and record.settings["optimizer steps before training"] == 1:
-                what = (
-                    "the optimizer takes one step on zero gradients while the engine starts, so its step "
-                    "count begins at 2"
-                )
-                yield replace(each, kind="early step", what=what)
+                yield replace(each, kind="early step", what=COUNTED_EARLY_STEP)
             else:
                 yield replace(each, read_back=each.kind == "unused parameter")
 

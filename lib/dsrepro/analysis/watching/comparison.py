@@ -172,7 +172,7 @@ def _agreement(pair: Pair, first: Finding) -> str:
 
 def _settings(labels: tuple[str, ...], records: list[Watched]) -> pd.DataFrame:
     ours, theirs = (settings_of(record) | record.provenance for record in records)
-    if all(record.run.engine == "deepspeed" for record in records):
+    if all(record.run.abilities.deepspeed for record in records):
         configs = [
             pd.json_normalize(record.recording.headers[0]["config"]).iloc[0].astype(str).to_dict()
             for record in records

@@ -83,7 +83,7 @@ def hints_in(record: Watched) -> Iterator[str]:
         yield "The script sets the learning rate over the config's scheduler, so the schedule was not judged."
     if (step := first_step_with(recording, "steps_scheduler")) and not _stepped_twice_from(recording):
         yield f"The script moves the engine's scheduler before step {step}, so the schedule was not judged."
-    if (step := first_step_with(recording, "zeroes_gradients")) and record.run.engine != "deepspeed":
+    if (step := first_step_with(recording, "zeroes_gradients")) and not record.run.abilities.deepspeed:
         yield (
             f"In step {step} the script zeroes the gradients after a backward pass, which then counts for "
             "nothing."
@@ -120,7 +120,7 @@ def _reads_the_same_samples(recording: Recording) -> bool:
 
 def _weights_unlike_masters(record: Watched) -> Iterator[Mistake]:
     """The next update overwrites whatever was put into the model alone."""
-    if not (recorded := assess(record).recorded) or record.run.engine != "deepspeed":
+    if not (recorded := assess(record).recorded) or not record.run.abilities.deepspeed:
         return
     copies = CopyJudge(recorded)
     for step, ranks in zip(recorded.steps(), record.recording.judged, strict=False):

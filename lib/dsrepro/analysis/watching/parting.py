@@ -61,11 +61,7 @@ class Side:
         self.record, self.judged, self.headers = record, record.recording.judged, record.recording.headers
         self.names, self.steps, self._recorded = names or recorded.names, list(recorded.steps()), recorded
         self._tensors = [recorded.grid.numbers[name] for name in self.names]
-        self._picks = []
-        for name, tensor in zip(self.names, self._tensors, strict=True):
-            own = np.flatnonzero(recorded.tensor_of_pick == tensor)
-            own = own[np.argsort(recorded.element_of_pick[own])]
-            self._picks.append(own[np.isin(recorded.element_of_pick[own], recorded.grid.picks[name])])
+        self._picks = list(map(recorded.common_picks, self.names))
 
     def weights(self, step: JoinedStep) -> list[np.ndarray]:
         return [step.before["weight"][own] for own in self._picks]

@@ -121,9 +121,9 @@ def _with_causes(finding: Finding, causes: list[Cause]) -> Finding:
 def _with_origin(finding: Finding, record: Watched) -> Finding:
     """Only what the script cannot have done is put on DeepSpeed."""
     recording, kinds = record.recording, {cause.kind for cause in finding.causes}
-    if record.run.engine != "deepspeed":
+    if not record.run.abilities.deepspeed:
         # Without DDP or FSDP, ranks may be meant to differ.
-        is_meant = record.run.engine == "pytorch" and "reduction" in kinds
+        is_meant = not record.run.abilities.distributed and "reduction" in kinds
         if kinds and kinds <= _SLIPS_IN_PLAIN_PYTORCH and not is_meant:
             return replace(finding, origin="your_code")
         return _unjudged(finding, "what this script does between its backward pass and the end of its update")

@@ -43,7 +43,8 @@ def load(training: Training, folder: Path) -> None:
     way = training.job.resume_from
     _load(training, folder / (RELAYED if way == "fewer ranks" else SAVED))
     if way == "16-bit export":
-        _into_model(training, torch.load(folder / SAVED / "exported.bin", map_location="cpu"))
+        exported = torch.load(folder / SAVED / "exported.bin", map_location="cpu", weights_only=True)
+        _into_model(training, exported)
     elif way == "fp32 export":
         exporter = import_module("deepspeed.utils.zero_to_fp32")
         exported = exporter.get_fp32_state_dict_from_zero_checkpoint(str(folder / SAVED), TAG)
