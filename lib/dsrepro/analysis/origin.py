@@ -112,7 +112,8 @@ def _in_plain_pytorch(record: Record, attempt: Attempt) -> Iterator[Record]:
     for hooks in dict.fromkeys([(), plain.hooks]):
         with suppress(BadInput):
             yield of_crash(attempt(plain.but(hooks=hooks)), attempt)
-    for alone in _trainer_alone(record.run.but(steps=plain.steps, epochs=plain.epochs), attempt):
+    shortened = record.run.but(steps=plain.steps, epochs=plain.epochs, resume_at=None)
+    for alone in _trainer_alone(shortened, attempt):
         yield of_crash(alone, attempt)
 
 
