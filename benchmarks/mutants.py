@@ -196,7 +196,7 @@ def trials(seed: int, hidden: int) -> Iterator[Trial]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1, help="0 was used in development.")
+    parser.add_argument("--seed", type=int, default=2, help="0 and 1 were used in development.")
     parser.add_argument("--count", type=int, default=60, help="Stop when this many mutants count.")
     parser.add_argument("--hidden", type=int, default=300, help=f"Locate so many draws from {EARLIER} too.")
     given = parser.parse_args()

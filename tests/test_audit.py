@@ -17,6 +17,37 @@ from support import BASE, stage
 USUAL = Run(config=CONFIG, device="cpu", steps=4)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_each_16_bit_optimizer_is_audited_with_clipping_and_with_accumulation(seed):
+    part = parts_of(USUAL)[-1]
+    runs = list(map(part.run_for, part.combinations.cover(seed)))
+
+    def wrappers_with(is_set):
+        return {
+            (run.precision, run.config["zero_optimization"]["stage"], run.pipeline_stages)
+            for run in runs
+            if is_set(run.config)
+        }
+
+    every = {("fp16", 0, 1), ("bf16", 0, 2), *(("bf16", number, 1) for number in range(4))}
+    assert wrappers_with(lambda config: config["gradient_clipping"]) == every
+    assert wrappers_with(lambda config: config["gradient_accumulation_steps"] > 1) == every
+    assert wrappers_with(lambda config: "data_types" in config) == {
+        ("bf16", number, 1) for number in (1, 2, 3)
+    }
+
+
+@pytest.mark.parametrize("resume_from", ["checkpoint", "fewer ranks"])
+def test_a_crash_before_the_run_resumes_has_a_verdict(resume_from):
+    run = stage(1, workload="habits", options={"returns": "dataclass"}, backward="loss", steps=6)
+    found = check(run.but(resume_at=3, resume_from=resume_from))
+    assert (found.verdict, found.origin, found.records[0].failed_step) == ("crashed", "deepspeed", 1)
+
+
+def test_a_part_with_nothing_to_vary_is_left_out():
+    assert [part.name for part in parts_of(USUAL, precisions=["fp32"], scripts=False)] == ["Config"]
+
+
 def test_each_way_of_driving_backward_agrees():
     runs = {way: stage(1, backward=way, steps=2) for way in BACKWARD if way != "engine"}
     assert {way: each.verdict for way, each in check_each(runs).items()} == dict.fromkeys(runs, "agrees")

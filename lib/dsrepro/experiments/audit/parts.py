@@ -1,8 +1,9 @@
-"""What an audit varies: a config, the habits of a training script, and how it is saved."""
+"""What an audit varies: a config, a training script's habits, how it is saved, and the 16-bit optimizer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 from dsrepro.contract.ways import BACKWARD, RESUME_FROM
@@ -42,8 +43,22 @@ _REDUCTIONS: dict[str, dict[str, bool]] = {
     "round robin": {"round_robin_gradients": True},
 }
 _FRONT_ENDS = {"accelerate": "accelerate", "Trainer": "trainer_deepspeed"}
+# Several settings together choose each of these, so pairs of those settings would not try its own code.
+_WRAPPERS = {
+    "fp16 without ZeRO": ("fp16", [0]),
+    "bf16 without ZeRO": ("bf16", [0]),
+    "bf16 pipeline": ("bf16", [0]),
+    "fp32 accumulation": ("bf16", [1, 2, 3]),
+}
 # The text by which a release's engine.py shows that it has a level.
-_NEEDS = BACKWARD | RESUME_FROM | {"unmanaged": "managed_gradient_accumulation", "Muon": "MUON", "MoE": "MoE"}
+_NEEDS = {
+    **BACKWARD,
+    **RESUME_FROM,
+    "unmanaged": "managed_gradient_accumulation",
+    "Muon": "MUON",
+    "MoE": "MoE",
+    "fp32 accumulation": "gradient_accumulation_dtype",
+}
 
 
 @dataclass
@@ -71,6 +86,7 @@ def parts_of(
     rank_counts: Sequence[int] = (1, 2, 3),
     kernels: bool = False,
     base: str | None = None,
+    scripts: bool = True,
 ) -> list[Part]:
     """Without the levels that `usual`'s release or the base lacks."""
     ranks = sorted(set(rank_counts))
@@ -107,6 +123,8 @@ def parts_of(
         "passes": [1, 2],
     }
     saving = {"resume": list(RESUME_FROM)}
+    wrapping = {"ranks": script["ranks"][:1], "wrapper": list(_WRAPPERS)}
+    wrapping |= {factor: config[factor] for factor in ("accum.", "clipping", "resume")}
     sources = [
         each.environment.deepspeed
         for each in plan([("", usual), ("", usual.but(release=base or usual.release))])
@@ -118,16 +136,22 @@ def parts_of(
 
     def part(name: str, factors: dict[str, Any], supported: Any, run_for: Any) -> Part:
         offered = {factor: list(filter(is_offered, levels)) for factor, levels in (common | factors).items()}
-        return Part(name, offered, supported, partial(run_for, usual), run_for is _config_run)
+        return Part(name, offered, supported, partial(run_for, usual), run_for is not _script_run)
 
     of_scripts = [
         part("Training loop", script | loop, _script_is_supported, _script_run),
         part("Saving and loading", script | saving, _script_is_supported, _script_run),
     ]
     has_a_sound_engine = any(stages) or "fp32" in precisions
+    wrappers = part("16-bit optimizer", wrapping, _wrapper_is_supported, _wrapper_run)
+    has_a_wrapper = any(
+        _wrapper_is_supported({"wrapper": wrapper, "stage": stage, "precision": precision})
+        for wrapper, stage, precision in product(wrappers.factors["wrapper"], stages, precisions)
+    )
     return [
         part("Config", config, _config_is_supported, _config_run),
-        *(of_scripts if has_a_sound_engine else []),
+        *(of_scripts if scripts and has_a_sound_engine else []),
+        *([wrappers] if has_a_wrapper else []),
     ]
 
 
@@ -137,6 +161,11 @@ def _config_is_supported(setup: Levels) -> bool:
     return setup["ranks"] != "pipeline" or (
         setup["stage"] <= 1 and setup["offload"] == "none" and setup["model"] not in ("tied", "twice-used")
     )
+
+
+def _wrapper_is_supported(setup: Levels) -> bool:
+    precision, stages = _WRAPPERS[setup["wrapper"]]
+    return setup["precision"] == precision and setup["stage"] in stages
 
 
 def _script_is_supported(setup: Levels) -> bool:
@@ -195,6 +224,13 @@ def _config_run(usual: Run, setup: Levels) -> Run:
         pipeline_stages=2 if is_pipeline else 1,
         resume_at=usual.steps // 2 if setup["resume"] == "yes" else None,
     )
+
+
+def _wrapper_run(usual: Run, setup: Levels) -> Run:
+    plain = {"offload": "none", "optimizer": "AdamW", "scheduler": "none", "model": "plain"}
+    ranks = "pipeline" if setup["wrapper"] == "bf16 pipeline" else setup["ranks"]
+    keys = {"data_types.grad_accum_dtype": "fp32"} if setup["wrapper"] == "fp32 accumulation" else {}
+    return _config_run(usual, plain | setup | {"ranks": ranks}).with_config(keys)
 
 
 def _script_run(usual: Run, setup: Levels) -> Run:
