@@ -48,6 +48,8 @@ def quick_reports() -> Results:
 
 def quick_audit() -> Results:
     with tempfile.TemporaryDirectory() as out:
-        seconds = dsrepro("report", "release_audit", "--device", "cpu", "--out", out).seconds
+        seconds = dsrepro(
+            "report", "release_audit", "-p", "release=0.20.4", "--device", "cpu", "--out", out
+        ).seconds
         result = json.loads(Path(out, "release_audit/result.json").read_text())
     yield seconds <= 600, f"from an empty store: {seconds:.0f} s (600). {result['headline']}"

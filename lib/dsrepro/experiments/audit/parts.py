@@ -94,7 +94,7 @@ def parts_of(
         "stage": sorted(set(stages)),
         "precision": sorted(set(precisions), reverse=True),
     }
-    config = {
+    config: dict[str, list[Any]] = {
         "accum.": [1, 4],
         "clipping": [0.0, 0.05],
         "offload": ["none", "optimizer", "both"],
