@@ -67,8 +67,8 @@ class Part:
     factors: dict[str, list[Any]]
     supported: Callable[[Levels], bool]
     run_for: Callable[[Levels], Run]
-    has_scripts: bool = False
-    """Whether `shrink` can write one for its model."""
+    is_shrinkable: bool = False
+    """Whether `shrink` can write a script for its model."""
 
     @cached_property
     def combinations(self) -> Combinations:
