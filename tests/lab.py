@@ -12,6 +12,11 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parents[1]
 PATIENCE_MS = 300_000
 NOTEBOOK = "jupyterapp.shell.currentWidget"
+UNTIL_THE_KERNEL_RUNS_CODE = f"""async () => {{
+    const kernel = {NOTEBOOK}.sessionContext.session.kernel;
+    const ask = () => kernel.requestExecute({{code: "", silent: true}}).done;
+    while ((await ask()).content.status === "aborted");
+}}"""
 
 
 @contextmanager
@@ -82,11 +87,11 @@ class Lab:
         )
 
     def run_all(self):
-        self.do("notebook:run-all-cells")
+        self._run("notebook:run-all-cells")
 
     def run_cell(self, words):
         self.page.evaluate(f"index => {{ {NOTEBOOK}.content.activeCellIndex = index }}", self._index(words))
-        self.do("notebook:run-cell")
+        self._run("notebook:run-cell")
 
     def edit(self, old, new):
         index = self._index(old)
@@ -120,6 +125,11 @@ class Lab:
         frame = self.page.frame_locator(".jp-HTMLViewer:visible iframe")
         frame.get_by_text(words).first.wait_for(timeout=60_000)
         return frame
+
+    def _run(self, command):
+        self.do(command)
+        # The command returns at the first error, while the kernel still aborts whatever it is sent.
+        self.page.evaluate(UNTIL_THE_KERNEL_RUNS_CODE)
 
     def _index(self, words):
         return next(
