@@ -70,7 +70,7 @@ def _unopposed(head: Finding, base: str, causes: bool) -> Located:
         return _located(head)
     lead = f"The control (stage 0, SGD, fp32) passes on {short_name(base)}, and fails on {_head(record)}."
     summary = f"{lead} {failure.summary if failure.departs else record.raised or record.error}"
-    return _located(failure, verdict="differs", summary=summary, origin="deepspeed")
+    return _located(failure, verdict="differs", summary=summary, origin="deepspeed", is_of_control=True)
 
 
 def _in_another_precision(head: Finding, base: str) -> Located | None:

@@ -26,6 +26,8 @@ class Located(Finding):
     excerpts: list[Excerpt] = field(default_factory=list, kw_only=True, repr=False)
     uncompared: list[str] = field(default_factory=list, kw_only=True)
     """The costs that could not be measured on both."""
+    is_of_control: bool = field(default=False, kw_only=True)
+    """The head fails the control, so the run that was asked about is not what was judged."""
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {

@@ -10,6 +10,7 @@ from dsrepro.display.markdown import fenced, markdown_table, text
 from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.reproducing import Reproducer
 from dsrepro.values.finding import Cause, Finding
+from dsrepro.values.located import Located
 from dsrepro.values.record import provenance_of
 
 
@@ -34,6 +35,16 @@ class Group:
         )
 
     @property
+    def seen_in(self) -> str:
+        setups = [each.setup for each in self.failures if not is_of_control(each.finding)]
+        if not setups:
+            return "the control: stage 0; fp32"
+        stages, precisions = (
+            ", ".join(sorted({str(setup[factor]) for setup in setups})) for factor in ("stage", "precision")
+        )
+        return f"stage {stages}; {precisions}"
+
+    @property
     def title(self) -> str:
         failure = self.clearest
         if failure.cause:
@@ -46,6 +57,10 @@ class Group:
         place = next((f" at {file}:{line}" for file, line in frames_of(record)), "")
         message = shorten(message_of(record).rstrip(":."), 100, placeholder="...")
         return f"crash{place}: {message}"
+
+
+def is_of_control(finding: Finding) -> bool:
+    return isinstance(finding, Located) and finding.is_of_control
 
 
 def group(results: Sequence[tuple[Levels, Finding]]) -> list[Group]:
