@@ -77,6 +77,8 @@ def affected_steps(record: Record, quantities: Iterable[str]) -> tuple[list[int]
 
 def simplest(value: float, tolerance: float, notable: Iterable[float] = ()) -> float:
     """The number with the shortest description within `tolerance` of `value`."""
+    if not math.isfinite(value):
+        return value
     if abs(value) <= tolerance:
         return 0.0
     candidates = [1.0, *notable, *(1 / each for each in notable), float(round(value))]

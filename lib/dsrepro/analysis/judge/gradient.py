@@ -13,7 +13,15 @@ import numpy as np
 from dsrepro.analysis.judge.measurement import Measurement, worst_tensor
 from dsrepro.analysis.judge.recorded import Gradient, JoinedStep, Recorded, Terms
 from dsrepro.contract.recording import unpack
-from dsrepro.contract.units import AGREES_UP_TO, EPS, EPS32, LARGEST_NORM, coarsest_eps, ratio
+from dsrepro.contract.units import (
+    AGREES_UP_TO,
+    EPS,
+    EPS32,
+    LARGEST_NORM,
+    SMALLEST_NORMAL32,
+    coarsest_eps,
+    ratio,
+)
 from dsrepro.values.mirrors import Clipped, Mirror, Rounded, Stale, Weighted
 
 # One rounding is off by about a fifth of eps. This puts a correct sum near one unit.
@@ -22,7 +30,7 @@ SHARE_OF_EPS = 1 / 8
 UNBIASED_TERMS = 16
 # The noise in a tensor with few elements is measured too roughly to go by.
 ENOUGH_ELEMENTS = 16
-SMALLEST_FP16, SMALLEST_FP32 = 2.0**-24, 2.0**-149
+SMALLEST_FP16 = 2.0**-24
 FP16_SAFELY_FINITE = 65504 / 2
 
 
@@ -47,7 +55,8 @@ class GradientJudge:
         rounded = [each.precision for each in mirrors if isinstance(each, Rounded)]
         self._eps = max([coarsest_eps(recipe), *(EPS[precision] for precision in rounded)])
         precisions = recipe.precision, recipe.accumulation_precision, recipe.communication_precision, *rounded
-        self._smallest = SMALLEST_FP16 if "fp16" in precisions else SMALLEST_FP32
+        # Kernels may flush to zero whatever is below the normal range of fp32 and bf16.
+        self._smallest = SMALLEST_FP16 if "fp16" in precisions else SMALLEST_NORMAL32
         self._sizes = np.array(list(recorded.grid.sizes.values()))
         # A norm is one long fp32 sum, which engines add up in different orders.
         self._norm_unit = EPS32 * math.sqrt(self._sizes.sum())

@@ -31,9 +31,19 @@ class Elements:
     gradient: np.ndarray
     after: State
 
-    def expected(self, changes: dict[str, Any] | None = None, nudge: float = 1) -> State:
+    def expected(self, changes: dict[str, Any] | None = None) -> State:
         settings = self.settings | (changes or {})
-        return formulas.update(settings, self.lr, self.before, self.gradient * nudge, self.count)
+        return formulas.update(settings, self.lr, self.before, self.gradient, self.count)
+
+    def with_one_rounding(self, eps: float) -> "Elements":
+        """The same, with inputs that are off by as much as a correct optimizer's may be.
+
+        Where terms cancel, one rounding of the gradient moves the result by far more than one. And a
+        moment below fp32's normal range loses its digits, which Adam magnifies by dividing by its eps.
+        """
+        underflow = np.full_like(self.gradient, SMALLEST_NORMAL32)
+        moments = {key: underflow + self.before.get(key, 0) for key in ("exp_avg", "exp_avg_sq")}
+        return replace(self, before=self.before | moments, gradient=self.gradient * (1 + eps))
 
 
 class UpdateJudge:
@@ -72,8 +82,7 @@ class UpdateJudge:
         if recorded.header["has_formula"]:
             expected = self._by_formula(step, reached)
             self._unseen = {key: picks for key, picks in expected.items() if key not in step.after}
-            # Where terms cancel, one rounding of the gradient moves the result by far more than one.
-            nudged = self._by_formula(step, reached, 1 + recorded.master_eps)
+            nudged = self._by_formula(step, reached, is_rounded=True)
         elif step.updated:
             expected, nudged, eps = step.updated, step.updated, np.maximum(eps, WITHOUT_FORMULA)
         else:
@@ -82,6 +91,7 @@ class UpdateJudge:
             before, after = step.before.get(key, np.zeros_like(expected[key])), step.after[key]
             ours = expected[key].astype(np.float32).astype(float)  # Beyond fp32's range, infinity is right.
             errors, sensitivity = norms(after - expected[key]), norms(nudged[key] - expected[key])
+            sensitivity += SMALLEST_NORMAL32 * norms(np.ones_like(ours))
             if key == "weight":
                 moved = norms(ours - before)
                 units = recorded.master_eps * norms(before) + eps * moved + sensitivity
@@ -94,7 +104,6 @@ class UpdateJudge:
                 yield worst_tensor(step.number, "update", recorded.names, errors, units, moved, **sizes)
             else:
                 units = eps * (norms(ours) + norms(before)) + sensitivity
-                units += SMALLEST_NORMAL32 * norms(np.ones_like(ours))
                 yield worst_tensor(step.number, "optimizer state", recorded.names, errors, units, norms(ours))
 
     def elements(self, step: JoinedStep, tensors: np.ndarray) -> Iterator[Elements]:
@@ -115,11 +124,13 @@ class UpdateJudge:
             after = {key: picks[mask] for key, picks in step.after.items()}
             yield Elements(mask, settings, group["lr"], int(done) + 1, before, step.given.picks[mask], after)
 
-    def _by_formula(self, step: JoinedStep, reached: np.ndarray, nudge: float = 1) -> State:
+    def _by_formula(self, step: JoinedStep, reached: np.ndarray, is_rounded: bool = False) -> State:
         """A tensor that no micro-batch reached stays as it is."""
         zeros, expected = np.zeros_like(step.given.picks), {"weight": step.before["weight"].copy()}
         for elements in self.elements(step, reached):
-            for key, values in elements.expected(nudge=nudge).items():
+            if is_rounded:
+                elements = elements.with_one_rounding(self._recorded.master_eps)
+            for key, values in elements.expected().items():
                 expected.setdefault(key, step.before.get(key, zeros).copy())[elements.mask] = values
         return expected
 
