@@ -86,7 +86,7 @@ def compare_findings(each: dict[str, Finding]) -> Comparison:
         return replace(
             found,
             verdict="inconclusive",
-            summary=" ".join(["They do not part in what could be compared.", *pair.doubts]),
+            summary=" ".join(["It is not settled whether they part.", *pair.doubts]),
         )
     return replace(found, summary=_agreement(pair, findings[0]))
 
@@ -161,12 +161,14 @@ def _parted(found: Comparison, first: Parting, partings: list[Parting]) -> Compa
 def _agreement(pair: Pair, first: Finding) -> str:
     judged = min(len(first.records[0].raw[0]["recording"]["steps"]), len(pair.steps))
     limits = pair.limits[0]
+    assert pair.widest
     shared = f" Both depart alike from what they ask for: {first.why}." if first.verdict == "differs" else ""
     return (
         f"They do not part: samples and settings are the same in {counted(judged, 'step')}, and the "
         f"learning rate in {len(pair.steps)}. While the weights are the same "
         f"({counted(len(pair.limits), 'step')}), loss and gradient match to within {limits.loss:.1%} of the "
-        f"loss and {limits.norm:.0%} of the norm. Each run was also judged by itself.{shared}"
+        f"loss and {limits.norm:.0%} of the norm. In all steps, their mean losses stay within "
+        f"{pair.widest.share:.1%} of each other. Each run was also judged by itself.{shared}"
     )
 
 
@@ -174,7 +176,7 @@ def _settings(labels: tuple[str, ...], records: list[Watched]) -> pd.DataFrame:
     ours, theirs = (settings_of(record) | record.provenance for record in records)
     if all(record.run.abilities.deepspeed for record in records):
         configs = [
-            pd.json_normalize(record.recording.headers[0]["config"]).iloc[0].astype(str).to_dict()
+            pd.json_normalize(record.recording.headers[0]["config"]).iloc[0].map(str).to_dict()
             for record in records
         ]
         keys = [key for key in configs[0] | configs[1] if configs[0].get(key) != configs[1].get(key)][

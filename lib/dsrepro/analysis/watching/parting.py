@@ -1,4 +1,4 @@
-"""Where two recordings first part. Numbers are compared only while the weights are the same."""
+"""Where two recordings first part. Tensors are compared only while the weights are the same."""
 
 import math
 from collections.abc import Iterator
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
+import pandas as pd
 
 from dsrepro.analysis.judge.assessment import assess
 from dsrepro.analysis.judge.recorded import JoinedStep
+from dsrepro.analysis.watching import drift
 from dsrepro.contract.recording import unpack
 from dsrepro.contract.units import EPS, EPS32, eps_of, ratio
 from dsrepro.system.wording import rounded
@@ -98,6 +100,8 @@ class Pair:
         """Why some things could not be compared."""
         self.limits: list[Limits] = []
         """For each step whose numbers were."""
+        self.widest: drift.Gap | None = None
+        """Between their mean losses."""
         self.steps = sorted(first.recording.steps.keys() & second.recording.steps.keys())
         skips = [record.steps.set_index("step")["skipped"] for record in self._records]
         # Loss scalers differ in when they skip. From there on the two are no longer at the same update.
@@ -129,6 +133,7 @@ class Pair:
                     yield from self._numbers(index, one, other, limits)
                 yield from self._settings(one, other)
         yield from self._later_learning_rates()
+        yield from self._later_curves()
 
     def _both(self, one: object, other: object) -> str:
         return f"{one} in {self._labels[0]} and {other} in {self._labels[1]}"
@@ -330,6 +335,43 @@ class Pair:
                 "learning rate",
                 f"the learning rate is {self._both(_shown(ours[step]), _shown(theirs[step]))}",
             )
+
+    def _later_curves(self) -> Iterator[Parting]:
+        """Labels and later samples are not recorded, so a slip in them shows only here."""
+        losses = self._curves("loss")
+        self.widest = drift.widest_gap(losses)
+        if self.widest is None:
+            self._doubt("The losses could not be compared.")
+        elif self.widest.share > drift.FAR_APART:
+            means = self._both(*(rounded(each, 3) for each in self.widest.values))
+            self._doubt(
+                f"By step {self.widest.step} the mean loss is {means}. Rounding alone can grow to that, so "
+                "try several seeds."
+            )
+        if not self.limits:
+            return  # They were not comparable from the start.
+        is_fp32 = all(record.settings["precision"] == "fp32" for record in self._records)
+        limits = FP32_LATER if is_fp32 else IN_16_BITS
+        gap = drift.sudden_gap(losses, drift.SUDDEN_LOSS, limits.loss)
+        if gap and gap.step > len(self.limits):
+            yield self._sudden(gap, "loss", "the loss")
+        gap = drift.sudden_gap(losses, drift.SUSPICIOUS_LOSS, limits.loss)
+        if gap and gap.step > len(self.limits):
+            what = self._sudden(gap, "loss", "the loss").what
+            self._doubt(f"At step {gap.step} {what}. Rounding seldom does that.")
+        gap = drift.sudden_gap(self._curves("grad_norm"), drift.SUDDEN_NORM, limits.norm)
+        if gap and gap.step > len(self.limits):
+            yield self._sudden(gap, "reduced gradient", "the gradient's norm")
+
+    def _curves(self, column: str) -> pd.DataFrame:
+        """Only the steps in which both values are known and finite."""
+        curves = pd.concat([record.steps.set_index("step")[column] for record in self._records], axis=1)
+        curves = curves.loc[self.steps]
+        return curves[np.isfinite(curves).all(axis=1)]
+
+    def _sudden(self, gap: drift.Gap, stage: str, name: str) -> Parting:
+        values = self._both(*(rounded(each, 4) for each in gap.values))
+        return Parting(gap.step, stage, f"{name} is {values}, and until then the two kept together")
 
 
 def _differ(key: str, one: dict[str, object], other: dict[str, object]) -> bool:
