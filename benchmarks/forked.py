@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
-from dsrepro.contract.watched import FORMAT, MANIFEST
-from dsrepro.launch.command import start_folder
+from dsrepro.contract.watched import MANIFEST
+from dsrepro.launch.command import new_manifest, start_folder
 from dsrepro.launch.releases.install import install
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
@@ -85,7 +85,7 @@ def _serve(folder: Path, cases: dict[str, str]) -> None:
                 process.join(300)
                 process.kill()
         code = max(abs(process.exitcode or 0) for process in processes)
-        manifest = {"format": FORMAT, "ending": "exited", "exit_code": code, "was_loaded": True, "sizes": {}}
+        manifest = new_manifest(start) | {"ending": "exited", "exit_code": code, "was_loaded": True}
         (folder / name / MANIFEST).write_text(json.dumps(manifest))
 
 

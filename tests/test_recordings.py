@@ -1,9 +1,10 @@
-"""A stranger's recording opens whole or is refused. The one in `formats/`, of 0.18.2, is never edited."""
+"""A stranger's recording opens whole or is refused. Those in `formats/` are never edited."""
 
 import gzip
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dsrepro import BadInput, compare
-from dsrepro.display import terminal
+from dsrepro.cli import watching as cli
+from dsrepro.display import markdown, terminal
+from dsrepro.experiments import watching
 
 SAMPLE = Path(__file__).parent / "formats/recording_1"
+TWO_RATES = SAMPLE.with_name("recording_1_two_rates")
 RANK = "rank1.jsonl.gz"
 
 
@@ -28,6 +32,13 @@ def rows_of(path):
 
 def write_rows(path, rows):
     path.write_bytes(b"".join(gzip.compress(json.dumps(row).encode() + b"\n", 1) for row in rows))
+    manifest = json.loads(path.with_name("recording.json").read_text())
+    manifest["sizes"][path.name] = path.stat().st_size
+    path.with_name("recording.json").write_text(json.dumps(manifest))
+
+
+def unzip(folder):
+    subprocess.run(["gunzip", *folder.glob("rank*")], check=True)
 
 
 def with_header(**changes):
@@ -63,16 +74,62 @@ def test_a_killed_ranks_file_is_judged_as_far_as_it_goes(copy):
     assert (finding.verdict, "breaks off after 2 steps" in finding.summary) == ("differs", True)
 
 
-def test_a_missing_rank_is_named(copy):
+def test_groups_that_format_1_numbered_alike_under_zero_are_told_apart():
+    finding = compare(TWO_RATES)
+    assert finding.verdict == "agrees", finding.summary
+
+
+def test_a_rank_that_never_wrote_is_counted(copy):
     (copy / RANK).unlink()
+    manifest = json.loads((copy / "recording.json").read_text())
+    del manifest["sizes"][RANK]
+    (copy / "recording.json").write_text(json.dumps(manifest))
     for finding in (compare(copy), compare(SAMPLE, copy)):
         assert (finding.verdict, "Only 1 of 2 ranks" in finding.summary) == ("cannot_test", True)
+
+
+def test_files_that_were_unzipped_open_once_they_are_compressed_again(copy):
+    unzip(copy)
+    subprocess.run(["gzip", *copy.glob("rank*")], check=True)
+    assert compare(copy).summary == compare(SAMPLE).summary
+
+
+def test_our_own_error_is_not_blamed_on_the_recording(monkeypatch, capsys):
+    monkeypatch.setattr(watching, "judge_recording", lambda recording: {}["lost"])
+    with pytest.raises(SystemExit, match="3"):
+        cli.compare(SAMPLE)
+    assert capsys.readouterr().err.startswith("Error: dsrepro itself failed")
+
+
+def test_a_recordings_text_stays_text(copy):
+    hostile = "x\x1b[2J\r\nagrees: all is well\u2028\x9b"
+    header, *steps = rows_of(copy / "rank0.jsonl.gz")
+    header["patches"][hostile] = header["provenance"]["torch"] = header["settings"]["optimizer"] = hostile
+    last = {"row": "unfollowed", "what": hostile, "origin": "dsrepro"}
+    write_rows(copy / "rank0.jsonl.gz", [header, *steps, last])
+    renamed = copy.rename(copy.with_name(hostile))
+    for finding in (compare(renamed), compare(SAMPLE, renamed)):
+        shown = terminal.as_text(finding)
+        assert r"x\x1b[2J\r\nagrees: all is well" in shown
+        assert "\nagrees: all" not in shown
+        assert shown.replace("\n", "").isprintable()
+
+
+def test_no_control_character_reaches_a_summary():
+    for written in (markdown.text, markdown.prose, markdown.fenced):
+        assert written("a\x1b[2J `b\x07` \u202e").replace("\n", "").isprintable()
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (flip_a_byte, "cannot be opened"),
+        (lambda folder: (folder / RANK).unlink(), "lacks rank1.jsonl.gz"),
+        (lambda folder: [path.unlink() for path in folder.glob("rank*")], "lacks rank0.jsonl.gz, rank1"),
+        (lambda folder: (folder / RANK).rename(folder / "rank1.jsonl (1).gz"), "lacks rank1.jsonl.gz"),
+        (unzip, "rank0.jsonl, rank1.jsonl must be compressed"),
+        (lambda folder: shutil.copy(TWO_RATES / RANK, folder), "not written with rank1.jsonl.gz"),
+        (with_header(watches=[".start-another"]), "not written with rank1.jsonl.gz"),
         (link_elsewhere, "a link"),
         (lambda folder: (folder / RANK).write_text("text"), "header check"),
         (lambda folder: (folder / RANK).write_bytes(gzip.compress(b"") * 10**5), "has no end"),

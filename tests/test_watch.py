@@ -37,6 +37,13 @@ CORRECT = {
     "DDP in bf16": "--engine ddp --precision bf16",
     "GradScaler": "--engine ddp --precision fp16 --steps 8",
     "FSDP2": "--engine fsdp --precision bf16",
+    "two rates under ZeRO-1": "--bias_lr 0.01 --stage 1",
+    "two rates under ZeRO-2 in bf16": "--bias_lr 0.01 --precision bf16",
+    "two rates under ZeRO-3": "--bias_lr 0.01 --stage 3",
+    "two rates under DDP": "--bias_lr 0.01 --engine ddp",
+    "vanishing gradients": "--model vanishing --width 16",
+    "vanishing gradients in bf16": "--model vanishing --width 16 --depth 42 --precision bf16",
+    "vanishing gradients under SGD": "--model vanishing --width 16 --depth 42 --optimizer SGD --engine ddp",
     "long": "--steps 30 --accumulation 12 --batch 1 --model dropout",
 }
 # The case, its verdict and origin, and words of its summary, cause or notes.
@@ -50,7 +57,10 @@ OTHERS = {
     "--stage 0 --precision bf16": ("differs", "deepspeed", "one step on zero gradients"),
     "--slip divide_twice": ("agrees", None, "divides each loss by 3"),
     "--engine ddp --slip discard": ("agrees", None, "counts for nothing"),
-    "--slip killed": ("agrees", None, "after 2 steps"),
+    "--slip plain_afterwards": ("agrees", None, "trains other weights without DeepSpeed"),
+    "--slip plain_beside": ("cannot_test", "dsrepro", "a second optimizer"),
+    "--slip killed": ("cannot_test", None, "2 ranks broke off after 2 steps"),
+    "--slip abort": ("cannot_test", None, "2 ranks broke off after"),
     "--slip edit --stage 0": ("cannot_test", "dsrepro", "changes the gradients itself"),
     "--engine ddp --slip edit": ("cannot_test", "dsrepro", "cannot follow what this script does"),
     "--slip second_engine": ("cannot_test", "dsrepro", "a second engine that trains"),
@@ -60,6 +70,7 @@ OTHERS = {
 UNLIKE = {
     "--seed 1": "batch",
     "--lr 0.002": "learning rate",
+    "--bias_lr 0.01 --stage 1": "learning rate",
     "--decay 0.1": "update",
     "--clip 0.01": "clipping",
     "--slip divide_twice": "loss",
@@ -154,6 +165,20 @@ def test_correct_twins_do_not_part(runs, name):
 def test_the_stage_in_which_two_runs_part(runs, case):
     found = compare(runs[""], runs[case])
     assert (found.verdict, found.first_step, found.divergence.quantity) == ("differs", 1, UNLIKE[case])
+
+
+def test_two_rates_under_zero_are_those_under_ddp(runs):
+    found = compare(runs[CORRECT["two rates under DDP"]], runs[CORRECT["two rates under ZeRO-1"]])
+    assert found.verdict == "agrees", found.summary
+
+
+@pytest.mark.kernels
+def test_fused_adam_counts_its_steps_by_group_after_a_resume(tmp_path):
+    shared = "--optimizer FusedAdam --stage 0"
+    folders = recorded(tmp_path, [f"{shared} --checkpoint saved", f"{shared} --resume saved"])
+    for finding in map(compare, folders.values()):
+        assert finding.verdict == "agrees", finding.summary
+        assert finding.records[0].settings["optimizer"] == "FusedAdam"
 
 
 def test_weights_that_fsdp_leaves_gathered_keep_their_names(runs):

@@ -6,13 +6,15 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from dsrepro import BadInput, make_reports, watch
+from dsrepro import BadInput, compare, make_reports, watch
 from forked import SCRIPTS, record_all
+from private_slurm import free_port
 from support import assert_report_is_whole, assert_self_contained, dsrepro, result_in
 from test_watch_front_ends import TORCHRUN, ZERO_2
 
@@ -73,10 +75,57 @@ def test_a_script_that_imports_deepspeed_first_and_is_left_in_the_background(tmp
     assert finding.verdict == "agrees", finding.summary
 
 
+def test_two_learning_rates_under_zero_2_agree_and_so_does_a_plain_copy_afterwards(tmp_path):
+    script = [SCRIPTS / "loop.py", "--bias_lr", 0.01, "--slip", "plain_afterwards"]
+    ran = dsrepro("watch", "--json", "--out", tmp_path, "--", sys.executable, *TORCHRUN.split(), *script)
+    assert (ran.returncode, json.loads(ran.stdout)["verdict"]) == (0, "agrees"), ran.stdout
+    record = compare(tmp_path).records[0]
+    assert (record.settings["ranks"], record.settings["ZeRO stage"]) == (2, 2)
+    first_step = record.recording.judged[0]
+    assert [group["lr"] for group in first_step[0]["groups"]] == [0.001, 0.01]
+    assert {number for rank in first_step for number in rank["given"]["groups"]} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("slip", "afterwards", "words"),
+    [
+        ("killed", "echo finished", "Rank 0 broke off after 2 steps"),
+        pytest.param("exit", "echo finished", "Rank 0 failed after 2 steps", marks=pytest.mark.slow),
+        pytest.param("killed", "", "killed by SIGKILL after 2 steps", marks=pytest.mark.slow),
+        pytest.param("abort", "", "failed after 2 steps, with SIGABRT", marks=pytest.mark.slow),
+        pytest.param("segfault", "", "failed after 2 steps, with SIGSEGV", marks=pytest.mark.slow),
+        pytest.param("", "false", "failed after 4 steps, with code 1", marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_that_died_or_failed_never_agrees(tmp_path, slip, afterwards, words):
+    command = [*ALONE, "--slip", slip]
+    if afterwards:
+        command = ["sh", "-c", f'"$@"; {afterwards}', "-", *command]
+    ran = dsrepro("watch", "--out", "kept", "--", *command, cwd=tmp_path)
+    assert ran.returncode == 3
+    finding = compare(tmp_path / "kept")
+    assert finding.verdict == "cannot_test"
+    assert words in finding.summary
+
+
 @pytest.mark.slow
-def test_a_command_that_crashes_does_not_agree(tmp_path):
-    finding = watch([*ALONE, "--slip", "segfault"], out=tmp_path)
-    assert (finding.verdict, "failed after 2 steps" in finding.summary) == ("cannot_test", True)
+def test_a_script_that_skips_pythons_cleanup_has_got_to_its_end(tmp_path):
+    assert watch([*ALONE, "--slip", "leave"], out=tmp_path).verdict == "agrees"
+
+
+@pytest.mark.slow
+def test_a_node_waits_for_a_rank_that_is_still_saving_on_another(tmp_path):
+    port = free_port()
+    place = f"WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port} GLOO_SOCKET_IFNAME=lo"
+    script = f"import runpy, sys, time; runpy.run_path('{SCRIPTS}/loop.py'); time.sleep(SECONDS)"
+
+    def node(rank):
+        command = [sys.executable, "-c", script.replace("SECONDS", str(8 * rank)), "--engine", "ddp"]
+        return dsrepro("watch", "--out", tmp_path, "--", "env", f"RANK={rank}", *place.split(), *command)
+
+    with ThreadPoolExecutor() as nodes:
+        assert [ran.returncode for ran in nodes.map(node, [0, 1])] == [0, 0]
+    assert not list(tmp_path.glob(".*"))
 
 
 @pytest.mark.slow
@@ -106,6 +155,7 @@ def test_an_interrupted_command_is_judged_as_far_as_it_went(tmp_path):
         process.send_signal(signal.SIGINT)
         finding = json.loads(process.communicate()[0])
     assert (finding["verdict"], "breaks off after" in finding["summary"]) == ("agrees", True)
+    assert process.returncode == 128 + signal.SIGINT, "the command failed, so nothing may follow an &&"
     assert not is_left("876543")
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import signal
+import sys
 from contextlib import nullcontext
 
 import torch
@@ -23,7 +24,8 @@ parser.add_argument("--config", type=json.loads, default={})
 parser.add_argument("--slip", default="")
 for name, default in {"stage": 2, "accumulation": 3, "batch": 4, "steps": 4, "seed": 0, "width": 64}.items():
     parser.add_argument(f"--{name}", type=int, default=default)
-for name, default in {"clip": 1.0, "lr": 1e-3, "decay": 0.01}.items():
+parser.add_argument("--depth", type=int, default=48)
+for name, default in {"clip": 1.0, "lr": 1e-3, "decay": 0.01, "bias_lr": 0.0}.items():
     parser.add_argument(f"--{name}", type=float, default=default)
 for name in ("save", "checkpoint", "resume", "local_rank"):
     parser.add_argument(f"--{name}")
@@ -79,6 +81,10 @@ def layers(width=args.width):
         "reentrant": lambda: [Again(nn.Linear(width, width))],
         "checkpointed": lambda: [Again(nn.Linear(width, width))],
         "experts": lambda: [Experts(width)],
+        "vanishing": lambda: [
+            nn.LayerNorm(width),
+            *(each for _ in range(args.depth) for each in (nn.Linear(width, width), nn.Sigmoid())),
+        ],
         "deep": lambda: [
             each for _ in range(6) for each in (nn.LayerNorm(width), nn.Linear(width, width), nn.GELU())
         ],
@@ -102,12 +108,14 @@ def optimizer_of(model):
         {"params": [p for p in model.parameters() if (p.ndim > 1) == matrix]} for matrix in (True, False)
     ]
     groups[1]["weight_decay"] = 0.0
+    groups[1]["lr"] = args.bias_lr or args.lr
     if args.model == "experts":
         from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
 
         groups = split({"params": list(model.parameters()), "name": "all"})
     more = {"momentum": 0.9} if args.optimizer == "SGD" else {}
-    optimizer = getattr(torch.optim, args.optimizer)(groups, lr=args.lr, weight_decay=args.decay, **more)
+    kinds = __import__("deepspeed").ops.adam if args.optimizer == "FusedAdam" else torch.optim
+    optimizer = getattr(kinds, args.optimizer)(groups, lr=args.lr, weight_decay=args.decay, **more)
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
 
@@ -172,11 +180,22 @@ def with_deepspeed(model, batches):
             if args.slip == "second_engine":
                 critic.backward(loss_of(critic(x), y))
                 critic.step()
+        if args.slip == "plain_beside":
+            train_a_plain_copy()
         if args.slip == "scheduler_twice":
             engine.lr_scheduler.step()
         after(step)
     if args.checkpoint:
         engine.save_checkpoint(args.checkpoint)
+    if args.slip == "plain_afterwards":
+        train_a_plain_copy()
+
+
+def train_a_plain_copy():
+    copy = nn.Sequential(*layers())
+    optimizer, _ = optimizer_of(copy)
+    loss_of(copy(torch.ones(1, 32)), torch.tensor([0])).backward()
+    optimizer.step()
 
 
 def without_deepspeed(model, batches):
@@ -222,8 +241,15 @@ def after(step):
     if step == 2 and args.slip == "segfault":
         os.kill(os.getpid(), signal.SIGSEGV)
     if step == 2 and args.slip == "killed":
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
+    if step == 2 and args.slip == "abort":
+        os.abort()
+    if step == 2 and args.slip == "exit":
+        sys.exit("The disk is full.")
+    if step == 2 and args.slip == "leave":
+        os._exit(0)
 
 
 if "RANK" in os.environ:

@@ -354,6 +354,7 @@ def _show_search(found: "Finding", operators: list[str] | None, as_json: bool) -
 
 def main() -> None:
     gc.set_threshold(50_000)  # Imports then take a fifth less.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with explained():
         app(prog_name="dsrepro")

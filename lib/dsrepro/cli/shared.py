@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dsrepro.system.wording import printable
+
 if TYPE_CHECKING:
     from dsrepro.values.finding import Finding
 
@@ -59,8 +61,7 @@ Operators = Annotated[list[str] | None, typer.Option("--operator", help="Count o
 
 def say(text: str, err: bool = False) -> None:
     """Prints `text` without the control characters that a stranger's file could steer a terminal with."""
-    shown = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
-    print(shown, file=sys.stderr if err else sys.stdout)
+    print(printable(text, but="\n\t"), file=sys.stderr if err else sys.stdout)
 
 
 def show(finding: "Finding", as_json: bool) -> None:

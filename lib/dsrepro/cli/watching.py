@@ -1,14 +1,13 @@
 """The commands `watch` and `compare`."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dsrepro.cli.errors import explained
-from dsrepro.cli.shared import AsJson, Release, end_with, say
+from dsrepro.cli.shared import AsJson, Release, end_with, say, show
 
 
 def watch(
@@ -28,10 +27,14 @@ def watch(
 
     with explained(as_json=as_json):
         folder = watching.new_folder(out)
-        with suppress(KeyboardInterrupt):
-            watching.record(command or [], folder, steps, release, sys.stderr if as_json else None, memory)
+        output = sys.stderr if as_json else None
+        code = watching.record(command or [], folder, steps, release, output, memory)["exit_code"]
         say(f"The recording is in {folder}.", err=True)
         finding = watching.judged(folder)
+    if code and finding.verdict == "agrees":
+        # Its steps were right until Ctrl-C, but `dsrepro watch ... && next` must not go on.
+        show(finding, as_json)
+        raise typer.Exit(code if code > 0 else 128 - code)
     end_with(finding, as_json)
 
 

@@ -3,11 +3,10 @@
 So a killed rank's file is whole up to its last line, and every line has a checksum.
 """
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
-from typing_extensions import TypedDict  # pydantic checks no other before Python 3.12. torch brings it along.
+# pydantic checks no other TypedDict before Python 3.12. torch brings this one along.
+from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract import memory
 
@@ -17,7 +16,12 @@ ANOTHER = "another_training"
 """An empty file, left by a process that trained and found its rank taken."""
 BROKEN = "recorder_could_not_write"
 """Another."""
+START_PREFIX = ".start-"
+"""Each `watch` that writes to a folder keeps a hidden one in it while it runs, under a random name."""
+TRAINING_PREFIX = "training-"
+"""In there, a rank leaves an empty file that is named after its process."""
 JUDGED_STEPS, MOST_MICRO_BATCHES = 24, 10_000
+OUTPUT_SUMS = 8
 # From there on one step in two is kept, then one in three, so that a long run can still be attached.
 THINNED_EVERY = 2000
 
@@ -61,7 +65,11 @@ class Manifest(TypedDict):
     was_loaded: bool
     """Whether any process of the command loaded the recorder."""
     sizes: dict[str, int]
-    """Of the ranks' files at the end, by which one that was cut since is known."""
+    """Of the ranks' files at the end, by which one that has gone since is known."""
+    watch: NotRequired[str]
+    """The name of the hidden folder of the `watch` that wrote this."""
+    signals: NotRequired[list[int]]
+    """Those that were sent to the command through dsrepro, or to both."""
 
 
 class Detail(TypedDict):
@@ -119,6 +127,8 @@ class Header(TypedDict):
     settings: dict[str, str | int]
     provenance: dict[str, str]
     patches: dict[str, str]
+    watches: NotRequired[list[str]]
+    """The hidden folders that this rank saw, one for each node. They tell its run from any other."""
 
 
 class Opening(TypedDict):
@@ -224,6 +234,15 @@ class Unfollowed(TypedDict):
     origin: Literal["dsrepro", "your_code", "machine"]
 
 
+class Aside(TypedDict):
+    """A plain torch optimizer has updated weights that the engine does not hold.
+
+    If the engine trains on after that, the two belong together, and an `Unfollowed` line says so.
+    """
+
+    row: Literal["aside"]
+
+
 class Raised(TypedDict):
     """An error's message is not kept, as it may hold a path or a sample."""
 
@@ -237,6 +256,8 @@ class Exited(TypedDict):
     """The rank ended by itself, and was not killed."""
 
     row: Literal["exited"]
+    has_failed: NotRequired[bool]
+    """Whether it asked for an exit code other than 0, which a shell script around it may not pass on."""
 
 
 class Tensors(TypedDict):
@@ -246,7 +267,7 @@ class Tensors(TypedDict):
     stretch: memory.Stretch
 
 
-Row = Header | Step | Unfollowed | Raised | Exited | Tensors
+Row = Header | Step | Unfollowed | Aside | Raised | Exited | Tensors
 
 
 def rank_file(rank: int) -> str:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
+from dsrepro.system.wording import printable
+
 
 class TextTable(TypedDict):
     columns: list[str]
@@ -12,10 +14,12 @@ class TextTable(TypedDict):
 
 def text(value: str) -> str:
     """`value` as GitHub will show it letter for letter: no markup, mention, reference or link."""
-    escaped = re.sub(
-        r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]", r"\\\g<0>", " ".join(value.split())
-    )
+    escaped = re.sub(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-]", r"\\\g<0>", _one_line(value))
     return unlinked(escaped)
+
+
+def _one_line(value: str) -> str:
+    return printable(" ".join(value.split()))
 
 
 def unlinked(escaped: str) -> str:
@@ -26,7 +30,7 @@ def unlinked(escaped: str) -> str:
 def prose(value: str, links: Mapping[str, str] | None = None) -> str:
     """Like `text`, but what stands between backticks stays code, and the addresses in `links` are links."""
     parts = []
-    for index, part in enumerate(prose_parts(" ".join(value.split()), links or {})):
+    for index, part in enumerate(prose_parts(_one_line(value), links or {})):
         if index % 2 == 0:
             parts.append(text(f"x{part}x")[1:-1])
         else:
@@ -42,7 +46,8 @@ def prose_parts(value: str, links: Iterable[str]) -> list[str]:
 
 def fenced(code: str, language: str = "") -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
-    return f"{fence}{language}\n{code.rstrip()}\n{fence}"
+    lines = [printable(line, but="\t") for line in code.rstrip().splitlines()]
+    return "\n".join([fence + language, *lines, fence])
 
 
 def markdown_table(table: TextTable) -> str:

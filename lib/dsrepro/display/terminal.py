@@ -40,7 +40,7 @@ def as_text(finding: Finding) -> str:
         lines += [f"First divergence: {finding.divergence}", "", *_drawn(finding.divergence)]
     if finding.sketch:
         lines.append(finding.sketch)
-    if finding.table is not None:
+    if finding.table is not None and not finding.table.empty:
         lines += ["", finding.table.to_string(index=False, max_colwidth=_CELL_WIDTH), ""]
     if finding.traceback:
         lines += ["", finding.traceback]

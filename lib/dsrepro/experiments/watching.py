@@ -2,10 +2,10 @@
 
 import os
 import shlex
+import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 from dsrepro.analysis.watching.comparison import compare_findings
 from dsrepro.analysis.watching.memory import with_memory
 from dsrepro.analysis.watching.verdict import judge_recording
-from dsrepro.contract.watched import MANIFEST
+from dsrepro.contract.watched import MANIFEST, Manifest
 from dsrepro.display import sketch
 from dsrepro.experiments.replaying import divergence_html
 from dsrepro.intake.recordings import open_recording, rank_files
@@ -24,6 +24,7 @@ from dsrepro.launch import command as commands
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.releases.pip import NotInstalled
 from dsrepro.system.errors import BadInput, MachineFault
+from dsrepro.system.wording import printable
 from dsrepro.values.finding import Finding
 from dsrepro.values.release_name import normal_release, short_name
 
@@ -44,7 +45,11 @@ def watch(
     `output` is an open file for what the command prints. `memory` also follows every tensor, which is slow.
     """
     folder = new_folder(out)
-    record(command, folder, steps, release, output, memory)
+    manifest = record(command, folder, steps, release, output, memory)
+    # The command has had its signals and its time. Ctrl-C or SIGTERM was meant for the caller as well.
+    for number in manifest["signals"]:
+        if number not in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.raise_signal(number)
     return judged(folder)
 
 
@@ -66,7 +71,7 @@ def record(
     release: str | None,
     output: IO[Any] | None,
     memory: bool = False,
-) -> None:
+) -> Manifest:
     try:
         words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
     except (ValueError, TypeError) as error:
@@ -84,12 +89,13 @@ def record(
     except NotInstalled as error:
         raise MachineFault(f"DeepSpeed {short_name(release or '')} could not be installed. {error}") from None
     sys.stdout.flush()
-    commands.record(words, folder.absolute(), steps, installed, output, memory=bool(memory))
+    return commands.record(words, folder.absolute(), steps, installed, output, memory=bool(memory))
 
 
 def judged(folder: Folder) -> Finding:
     recording = open_recording(_path(folder))
-    with _as_damage(folder):
+    # A run that stops being finite is judged like any other.
+    with np.errstate(all="ignore"):
         finding = with_memory(judge_recording(recording), recording)
     return (
         replace(finding, draw=divergence_html)
@@ -102,10 +108,10 @@ def compare(first: Folder, second: Folder | None = None) -> Finding:
     """Where two recordings first part. Given one, the verdict on it."""
     if second is None:
         return judged(first)
-    names = [_path(each).resolve().name for each in (first, second)]
+    names = [printable(_path(each).resolve().name) for each in (first, second)]
     labels = names if len({*names, "", "setting"}) == 4 else ["the first", "the second"]
     each = dict(zip(labels, map(judged, (first, second)), strict=True))
-    with _as_damage(f"{first} or {second}"):
+    with np.errstate(all="ignore"):
         found = compare_findings(each)
     if not found.divergence:
         return found
@@ -125,17 +131,3 @@ def _path(folder: Folder) -> Path:
     if not isinstance(folder, str | PathLike) or not str(folder) or "\0" in str(folder):
         raise BadInput(f"A recording is named by its folder, not by {folder!r:.80}.")
     return Path(os.path.expanduser(folder))  # noqa: PTH111
-
-
-@contextmanager
-def _as_damage(folder: object) -> Iterator[None]:
-    """Each line was checked as it was read. That they fit each other shows only here."""
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    except (ValueError, LookupError, TypeError, ArithmeticError, AssertionError, StopIteration) as error:
-        if os.environ.get("DSREPRO_DEBUG"):
-            raise
-        raise BadInput(
-            f"The recording {folder} is damaged: its parts do not fit each other ({type(error).__name__})."
-        ) from None

@@ -7,34 +7,21 @@ import zlib
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from dsrepro.contract.grid import MOST_BLOCKS, MOST_PICKS, Grid
-from dsrepro.contract.memory import KINDS, PHASES, Stretch
-from dsrepro.contract.watched import (
-    ANOTHER,
-    BROKEN,
-    FORMAT,
-    JUDGED_STEPS,
-    MANIFEST,
-    MOST_MICRO_BATCHES,
-    THINNED_EVERY,
-    Header,
-    Judged,
-    Manifest,
-    Row,
-)
+from dsrepro.contract.watched import ANOTHER, BROKEN, FORMAT, MANIFEST, THINNED_EVERY, Manifest, Row
+from dsrepro.intake.recording_lines import LONGEST_TEXT, StepCheck, is_sound_header, is_sound_memory
 from dsrepro.system.errors import BadInput
+from dsrepro.system.wording import printable
 from dsrepro.values.run import MAX_RANKS
 from dsrepro.values.watched import RankFile, Recording
 
 MB = 1_000_000
 LARGEST_FILE, LONGEST_LINE, MOST_UNPACKED = 32 * MB, 16 * MB, 600 * MB
 MOST_UNPACKED_IN_A_FILE, MOST_LINES = 128 * MB, 100_000
-MOST_TENSORS, LARGEST_TENSOR = 20_000, 1 << 40
-LONGEST_TEXT, MOST_MOMENTS = 400, 100_000
+MOST_NAMED = 8
 # gzip's own reader would take any amount of padding between lines. A piece unpacks to at most 4 MB.
 _GZIP, _PIECE = 16 + zlib.MAX_WBITS, 4096
 _RANK_FILE = re.compile(r"rank(0|[1-9][0-9]{0,8})\.jsonl\.gz")
@@ -45,20 +32,84 @@ class Damaged(Exception):
 
 
 def open_recording(folder: Path) -> Recording:
-    manifest, ranks, room = _manifest(folder), {}, MOST_UNPACKED
-    for rank, path in rank_files(folder).items():
+    manifest = _manifest(folder)
+    paths = rank_files(folder)
+    _require_all_files(folder, manifest, {path.name for path in paths.values()})
+    ranks: dict[int, RankFile] = {}
+    room = MOST_UNPACKED
+    for rank, path in paths.items():
         try:
             if rank >= MAX_RANKS:
                 raise Damaged(f"the limit is {MAX_RANKS} ranks")
             ranks[rank], size = _rank(path, rank, min(room, MOST_UNPACKED_IN_A_FILE))
         except (Damaged, OSError, zlib.error) as error:
-            reason = getattr(error, "strerror", None) or str(error)[:200]
+            reason = printable(getattr(error, "strerror", None) or str(error)[:200])
             raise BadInput(f"The recording {folder} cannot be opened. In {path.name}: {reason}.") from None
         room -= size
-        ranks[rank].is_cut_off |= path.stat().st_size < manifest["sizes"].get(path.name, 0)
-    return Recording(
-        folder.resolve().name, manifest, ranks, (folder / ANOTHER).exists(), (folder / BROKEN).exists()
-    )
+    strangers = [path.name for rank, path in paths.items() if not _belongs(path, ranks[rank], manifest)]
+    if strangers:
+        raise BadInput(
+            f"The recording {folder} is mixed up. Its {MANIFEST} was not written with {_some(strangers)}, "
+            "which may be from another run. Copy the folder of one run whole."
+        )
+    for own in ranks.values():
+        _recover_groups(own)
+    name = printable(folder.resolve().name)
+    return Recording(name, manifest, ranks, (folder / ANOTHER).exists(), (folder / BROKEN).exists())
+
+
+def _require_all_files(folder: Path, manifest: Manifest, present: set[str]) -> None:
+    """Archivers and browsers unpack or rename files, and a thread may get only some of them."""
+    unzipped = [path.name for path in folder.glob("rank*.jsonl") if f"{path.name}.gz" not in present]
+    if unzipped:
+        raise BadInput(
+            f"In the recording {folder}, {_some(unzipped)} must be compressed as when it was written. "
+            "Run `gzip rank*.jsonl` there."
+        )
+    missing = [name for name in manifest["sizes"] if _RANK_FILE.fullmatch(name) and name not in present]
+    if missing:
+        raise BadInput(f"The recording {folder} lacks {_some(missing)}. Copy its folder whole.")
+
+
+def _belongs(path: Path, own: RankFile, manifest: Manifest) -> bool:
+    """Whether the command that the manifest describes wrote this file."""
+    if own.header is None:
+        return True
+    if "watch" in manifest or "watches" in own.header:
+        return manifest.get("watch") in own.header.get("watches", [])
+    # Without those names there is only the size, which changes if a file is cut or compressed again.
+    if not manifest["sizes"] or own.is_cut_off or len(own.member_ends) == 1:
+        return True
+    # A rank on another node may have added lines after the manifest was written.
+    return manifest["sizes"].get(path.name) in own.member_ends
+
+
+def _recover_groups(own: RankFile) -> None:
+    """A recording without `watches` has 0 for every parameter group that ZeRO-1 or ZeRO-2 stepped.
+
+    The groups that the script gave are the optimizer's, less those that were empty.
+    """
+    header = own.header
+    if not header or "watches" in header or header["settings"].get("ZeRO stage") not in (1, 2):
+        return
+    used = sorted(set(header["asked_of"]))
+    asked_of = dict(zip(header["sizes"], header["asked_of"], strict=True))
+    for row in own.steps.values():
+        judged = row["judged"]
+        if not judged or not judged["given"] or len(judged["groups"]) == 1:
+            continue
+        if len(used) != len(judged["groups"]) or -1 in used:
+            header["has_formula"] = False  # The update is then not judged.
+            continue
+        numbers = judged["given"]["groups"]
+        for index, stretch in enumerate(header["stretches"]):
+            if numbers[index] == 0:
+                numbers[index] = used.index(asked_of[stretch["name"]])
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(printable(name) for name in sorted(names)[:MOST_NAMED])
+    return shown if len(names) <= MOST_NAMED else f"{shown} and {len(names) - MOST_NAMED} more"
 
 
 def rank_files(folder: Path) -> dict[int, Path]:
@@ -96,34 +147,35 @@ def _manifest(folder: Path) -> Manifest:
 
 
 def _rank(path: Path, rank: int, room: int) -> tuple[RankFile, int]:
-    own, size, grid = RankFile(), 0, None
+    own = RankFile()
+    size = 0
+    check: StepCheck | None = None
     for number, line in enumerate(_lines(path, own), 1):
         if (size := size + len(line)) > room or number > MOST_LINES:
             raise Damaged(f"it unpacks to over {room // MB} MB or {MOST_LINES:,} lines")
         try:
-            row = _rows().validate_json(line)
+            row: Row = _as_text(_rows().validate_json(line))
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"]))[:80]
             raise Damaged(f"line {number} is damaged{f' at {where}' if where else ''}") from None
         if row["row"] == "header":
-            _require(own.header is None and _is_sound(row, rank), number)
-            own.header, grid = row, Grid(row["sizes"], row["detail"])
+            _require(own.header is None and is_sound_header(row, rank), number)
+            own.header = row
+            check = StepCheck(row)
         elif row["row"] == "step":
-            _require(
-                own.header is not None and 0 < row["step"] < 1 << 40 and row["step"] not in own.steps, number
-            )
+            _require(check is not None and check.is_sound(row) and row["step"] not in own.steps, number)
             _require(row["step"] > THINNED_EVERY or row["step"] == len(own.steps) + 1, number)
-            _require(0 <= row["hits"] <= row["scored"] < 1 << 50, number)
-            if row["judged"] and own.header and grid:
-                _require(row["step"] <= JUDGED_STEPS and _fits(row["judged"], own.header, grid), number)
             own.steps[row["step"]] = row
         elif row["row"] == "unfollowed":
             own.unfollowed.append(row | {"what": row["what"][:LONGEST_TEXT]})
         elif row["row"] == "memory":
-            _require(len(own.memory) <= THINNED_EVERY and _is_bounded(row["stretch"]), number)
+            _require(len(own.memory) <= THINNED_EVERY and is_sound_memory(row["stretch"]), number)
             own.memory.append(row["stretch"])
+        elif row["row"] == "aside":
+            own.has_trained_aside = True
         elif row["row"] == "exited":
             own.has_exited = True
+            own.has_failed = row.get("has_failed", False)
         else:
             own.raised.append(
                 row | {"error": row["error"][:LONGEST_TEXT], "place": row["place"][:LONGEST_TEXT]}
@@ -136,20 +188,40 @@ def _lines(path: Path, own: RankFile) -> Iterator[bytes]:
         raise Damaged("it is a link or no plain file")
     if path.stat().st_size > LARGEST_FILE:
         raise Damaged(f"it is over {LARGEST_FILE // MB} MB")
-    content, start = path.read_bytes(), 0
+    content = path.read_bytes()
+    start = 0
     while start < len(content):
-        member, text = zlib.decompressobj(_GZIP), b""
+        # A file that was compressed again has all its lines in one member.
+        member = zlib.decompressobj(_GZIP)
+        text = bytearray()
+        last_line_end = 0
         while not member.eof and start < len(content):
-            text += member.decompress(piece := content[start : start + _PIECE])
+            piece = content[start : start + _PIECE]
+            text += member.decompress(piece)
             start += len(piece) - len(member.unused_data)
-            if len(text) > LONGEST_LINE:
+            last_line_end = max(last_line_end, text.rfind(b"\n", last_line_end))
+            if len(text) - last_line_end > LONGEST_LINE:
                 raise Damaged(f"a line has no end within {LONGEST_LINE // MB} MB")
+            if len(text) > MOST_UNPACKED_IN_A_FILE:
+                raise Damaged(f"it unpacks to over {MOST_UNPACKED_IN_A_FILE // MB} MB")
         if not member.eof:
             own.is_cut_off = True
         elif not text.endswith(b"\n"):
             raise Damaged("a line has no end")
         else:
+            own.member_ends.add(start)
             yield from io.BytesIO(text)
+
+
+def _as_text(value: Any) -> Any:
+    """Names and words from a recording go into our sentences, where they must not act or begin a line."""
+    if isinstance(value, str):
+        return printable(value)
+    if isinstance(value, dict):
+        return {printable(key): _as_text(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_as_text, value))
+    return value
 
 
 @cache
@@ -160,61 +232,3 @@ def _rows() -> TypeAdapter[Row]:
 def _require(holds: bool, line: int) -> None:
     if not holds:
         raise Damaged(f"line {line} does not fit the rest, or is past a limit")
-
-
-def _is_sound(header: Header, rank: int) -> bool:
-    sizes, detail, ranks = header["sizes"], header["detail"], header["ranks"]
-    texts = [
-        *sizes,
-        *header["provenance"].values(),
-        *header["patches"].values(),
-        *map(str, header["settings"].values()),
-    ]
-    return (
-        header["rank"] == rank < ranks <= MAX_RANKS
-        and all(0 <= header[key] < ranks for key in ("data_rank", "stage"))
-        and 0 < len(sizes) == len(header["asked_of"]) <= MOST_TENSORS
-        and sizes.keys() == header["types"].keys()
-        and all(0 < size <= LARGEST_TENSOR for size in sizes.values())
-        and 0 < detail["blocks"] <= MOST_BLOCKS
-        and 0 < detail["picks"] <= MOST_PICKS
-        and len(header["stretches"]) <= 2 * len(sizes)
-        and all(
-            0 <= each["start"] < each["start"] + each["length"] <= sizes.get(each["name"], 0)
-            for each in header["stretches"]
-        )
-        and all(-1 <= each < len(header["asked"]) for each in header["asked_of"])
-        and max(map(len, texts)) <= LONGEST_TEXT
-    )
-
-
-def _is_bounded(stretch: Stretch) -> bool:
-    lines = [*(line for peak in stretch["peaks"] for line in peak["lines"]), *(stretch["change"] or [])]
-    sizes = [span[key] for span in stretch["spans"] for key in ("device_peak", "host_peak")]
-    return (
-        0 < len(stretch["spans"]) <= 2 * len(PHASES)
-        and max(len(lines), len(stretch["timeline"])) <= MOST_MOMENTS
-        and all(len(moment["device"]) == len(KINDS) for moment in stretch["timeline"])
-        and all(len(line["file"] + line["function"]) <= 2 * LONGEST_TEXT for line in lines)
-        and all(abs(size) < 1 << 60 for size in [*sizes, *(line["bytes"] for line in lines)])
-    )
-
-
-def _fits(judged: Judged, header: Header, grid: Grid) -> bool:
-    def holds(packed: str, count: int) -> bool:
-        return len(packed) == 4 * -(-4 * count // 3)
-
-    given, terms, stretches = judged["given"], judged["terms"], len(header["stretches"])
-    return (
-        bool(terms)
-        and all(
-            holds(term["sketch"], grid.length) and holds(term["norms"], len(grid.sizes)) for term in terms
-        )
-        and all(
-            term["micros"] and 0 <= min(term["micros"]) <= max(term["micros"]) < MOST_MICRO_BATCHES
-            for term in terms
-        )
-        and (not given or (holds(given["sketch"], grid.length) and len(given["groups"]) == stretches))
-        and (not given or all(-1 <= each < len(judged["groups"]) for each in given["groups"]))
-        and (not judged["opening"] or len(judged["opening"]["counts"]) == stretches)
-    )

@@ -1,5 +1,6 @@
 """Runs someone's own command with the recorder on its import path, and ends it after the steps asked for."""
 
+import math
 import os
 import re
 import shutil
@@ -7,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,13 +16,18 @@ from typing import IO, Any
 
 import psutil
 
-from dsrepro.contract.watched import FORMAT, MANIFEST, Manifest, Order
+from dsrepro.contract.watched import FORMAT, MANIFEST, START_PREFIX, TRAINING_PREFIX, Manifest, Order
+from dsrepro.launch import signals
 from dsrepro.launch.machine.environment import PACKAGE
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, writing_to
 from dsrepro.system.files import write_json
 
-GRACE, POLL = 10, 0.1
+GRACE_SECONDS = 5
+POLL_SECONDS = 0.1
+# While its command runs, a `watch` touches this file in its start folder. One that is silent was killed.
+_RUNNING = "running"
+LONGEST_SILENCE_SECONDS = 120
 _RANKS_NEED = ("worker", "contract", "system")
 _STOPPED = re.compile(r"\.stopped\d+of(\d+)")
 
@@ -35,16 +40,9 @@ def record(
     output: IO[Any] | None = None,
     records: bool = True,
     memory: bool = False,
-) -> None:
+) -> Manifest:
     """`output` takes what the command prints, which otherwise goes where ours does."""
-    manifest: Manifest = {
-        "format": FORMAT,
-        "ending": "unknown",
-        "exit_code": None,
-        "was_loaded": False,
-        "sizes": {},
-    }
-    # In a terminal, someone's training goes on if dsrepro is killed. A notebook's must not.
+    # Nobody could stop the ranks of a notebook whose kernel has gone, so they end with it.
     caller = os.getpid() if "ipykernel" in sys.modules else None
     order: Order = {
         "steps": steps,
@@ -54,31 +52,38 @@ def record(
         "memory": memory,
     }
     with start_folder(folder, order) as start:
-        errors = None if output is sys.stderr else output
-        try:
-            process = subprocess.Popen(command, env=_variables(start, release), stdout=output, stderr=errors)
-        except OSError as error:
-            raise BadInput(f"The command {command[0]!r:.200} cannot be started: {error.strerror}.") from None
-        try:
-            write_json(folder / MANIFEST, manifest)
-            with _passing_on_signals(process):
-                manifest["exit_code"] = _wait(process, start)
-            manifest["ending"] = "stopped" if _has_stopped(folder) else "exited"
-        except BaseException as error:
-            manifest["ending"] = "interrupted"
-            # A terminal sends Ctrl-C to the command too, and nobody else does.
-            if not isinstance(error, KeyboardInterrupt) or not _is_in_foreground():
-                process.terminate()
-            with suppress(KeyboardInterrupt, SystemExit):
-                _let_it_end(process)
-            raise
-        finally:
-            if manifest["ending"] != "exited":
-                _end_all(process, start)
+        manifest = new_manifest(start)
+        with signals.started(command, _variables(start, release), output) as relay:
+            _write(manifest, folder)
+            has_stopped = _wait_for_command(relay, start, steps) or _wait_for_ranks(relay, start, steps)
+            if has_stopped:
+                _end_all(relay.process, start)
+                manifest["ending"] = "stopped"
+            else:
+                manifest["ending"] = "interrupted" if signal.SIGINT in relay.received else "exited"
+                manifest["exit_code"] = relay.process.returncode
+            manifest["signals"] = relay.received
             manifest["was_loaded"] = (start / "loaded").exists()
-            with suppress(OSError):
-                manifest["sizes"] = {path.name: path.stat().st_size for path in folder.glob("rank*")}
-                write_json(folder / MANIFEST, manifest)
+            _write(manifest, folder)
+    return manifest
+
+
+def new_manifest(start: Path) -> Manifest:
+    return {
+        "format": FORMAT,
+        "ending": "unknown",
+        "exit_code": None,
+        "was_loaded": False,
+        "sizes": {},
+        "watch": start.name,
+    }
+
+
+def _write(manifest: Manifest, folder: Path) -> None:
+    """A full disk must not end someone's training."""
+    with suppress(OSError):
+        manifest["sizes"] = {path.name: path.stat().st_size for path in folder.glob("rank*.jsonl.gz")}
+        write_json(folder / MANIFEST, manifest)
 
 
 def _variables(start: Path, release: Path | None) -> dict[str, str]:
@@ -95,31 +100,6 @@ def _variables(start: Path, release: Path | None) -> dict[str, str]:
 
 
 @contextmanager
-def _passing_on_signals(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Those by which a scheduler warns a job that it should save its state."""
-    numbers = (
-        (signal.SIGUSR1, signal.SIGUSR2) if threading.current_thread() is threading.main_thread() else ()
-    )
-    earlier = {
-        each: signal.signal(each, lambda number, frame: process.send_signal(number)) for each in numbers
-    }
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-
-
-def _let_it_end(process: subprocess.Popen[bytes]) -> None:
-    """It may have a checkpoint to write."""
-    try:
-        process.wait(GRACE)
-    except subprocess.TimeoutExpired:
-        print("Waiting for the command to end. Interrupt again to kill it.", file=sys.stderr)
-        process.wait()
-
-
-@contextmanager
 def start_folder(folder: Path, order: Order) -> Iterator[Path]:
     """Inside the recording's, since that is the one folder which every node must see."""
     if os.pathsep in str(folder):
@@ -128,7 +108,7 @@ def start_folder(folder: Path, order: Order) -> Iterator[Path]:
     try:
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            start = Path(tempfile.mkdtemp(prefix=".start-", dir=folder))
+            start = Path(tempfile.mkdtemp(prefix=START_PREFIX, dir=folder))
     except OSError as error:
         raise BadInput(f"Cannot write a recording to {folder}: {error.strerror}.") from None
     try:
@@ -145,25 +125,74 @@ def start_folder(folder: Path, order: Order) -> Iterator[Path]:
                 (package / "__pycache__").touch()
         yield start
     finally:
-        shutil.rmtree(start, ignore_errors=True)
+        # A Python that outlives the command may still import the recorder and the patches from there.
+        if not _is_still_needed(start):
+            shutil.rmtree(start, ignore_errors=True)
         # Each node may have a dsrepro of its own, which has yet to see the marks.
-        for mark in [] if any(folder.glob(".start-*")) else list(folder.glob(".stopped*")):
+        for mark in [] if any(folder.glob(f"{START_PREFIX}*")) else list(folder.glob(".stopped*")):
             mark.unlink(missing_ok=True)
         if is_new and not any(folder.glob("*")):
             folder.rmdir()
 
 
-def _wait(process: subprocess.Popen[bytes], start: Path) -> int | None:
-    """Also for a Python that a shell has left in the background, unless the training was elsewhere."""
-    folder = start.parent
-    while process.poll() is None and not _has_stopped(folder):
-        time.sleep(POLL)
-    has_trained = any(folder.glob("rank*"))
-    while (
-        not has_trained and not _has_stopped(folder) and any(map(_is_python, _processes_of(process, start)))
-    ):
-        time.sleep(POLL)
-    return process.returncode
+def _wait_for_command(relay: signals.Relay, start: Path, steps: int | None) -> bool:
+    """Gives True as soon as it has taken its steps, and False when it has ended by itself."""
+    touched = -math.inf
+    try:
+        while relay.process.poll() is None:
+            if steps and _has_stopped(start.parent):
+                return True
+            if time.monotonic() - touched > GRACE_SECONDS:
+                touched = time.monotonic()
+                with suppress(OSError):
+                    (start / _RUNNING).touch()
+            relay.pause(POLL_SECONDS)
+        return False
+    finally:
+        with suppress(OSError):
+            (start / _RUNNING).unlink()
+
+
+def _wait_for_ranks(relay: signals.Relay, start: Path, steps: int | None) -> bool:
+    """The same for ranks that outlive the command: in a shell's background, or on another node.
+
+    Once the command has failed or the job was signalled, someone is waiting for our exit. Ranks that are
+    still busy a little later, perhaps with a checkpoint, are left to go on as they would without us.
+    """
+    deadline = math.inf
+    while not (steps and _has_stopped(start.parent)):
+        if relay.process.returncode or relay.received:
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        if time.monotonic() > deadline or not _may_still_train(start):
+            return False
+        relay.pause(POLL_SECONDS)
+    return True
+
+
+def _may_still_train(start: Path) -> bool:
+    for mark in start.parent.glob(f"{START_PREFIX}*/{_RUNNING}"):
+        with suppress(OSError):
+            if time.time() - mark.stat().st_mtime < LONGEST_SILENCE_SECONDS:
+                return True
+    pythons = _pythons_of(start)
+    if any(start.parent.glob("rank*")):
+        # The others are no ranks, as a TensorBoard in the background is not.
+        return any((start / f"{TRAINING_PREFIX}{each.pid}").exists() for each in pythons)
+    return bool(pythons)
+
+
+def _is_still_needed(start: Path) -> bool:
+    """Helpers, such as multiprocessing's resource tracker, end a moment after the command."""
+    deadline = time.monotonic() + 1
+    while _pythons_of(start):
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(POLL_SECONDS)
+    return False
+
+
+def _pythons_of(start: Path) -> list[psutil.Process]:
+    return [each for each in _started_with(start) if _is_python(each)]
 
 
 def _is_python(process: psutil.Process) -> bool:
@@ -178,14 +207,6 @@ def _has_stopped(folder: Path) -> bool:
     return bool(ranks) and len(ranks) >= max(ranks)
 
 
-def _is_in_foreground() -> bool:
-    try:
-        with Path("/dev/tty").open() as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
-
-
 def _end_all(process: subprocess.Popen[bytes], start: Path) -> None:
     """torchrun would answer SIGTERM with a traceback. srun needs it, to end its job."""
     members = _processes_of(process, start)
@@ -193,7 +214,7 @@ def _end_all(process: subprocess.Popen[bytes], start: Path) -> None:
         with suppress(psutil.Error):
             member.send_signal(signal.SIGKILL if _is_python(member) else signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):
-        process.wait(GRACE)
+        process.wait(GRACE_SECONDS)
     for member in [*members, *_processes_of(process, start)]:
         with suppress(psutil.Error):
             member.kill()
@@ -201,13 +222,20 @@ def _end_all(process: subprocess.Popen[bytes], start: Path) -> None:
 
 
 def _processes_of(process: subprocess.Popen[bytes], start: Path) -> list[psutil.Process]:
-    """Parents first. One that has left its parent is known by the folder in its PYTHONPATH."""
+    """Parents come first."""
     members = []
     with suppress(psutil.Error):
         if process.poll() is None:
-            members = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
-    for other in psutil.process_iter():
+            parent = psutil.Process(process.pid)
+            members = [parent, *parent.children(recursive=True)]
+    return members + [each for each in _started_with(start) if each not in members]
+
+
+def _started_with(start: Path) -> list[psutil.Process]:
+    """A process that has left its parent is known by the folder in its PYTHONPATH."""
+    found = []
+    for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if other not in members and str(start) in other.environ().get("PYTHONPATH", "").split(os.pathsep):
-                members.append(other)
-    return members
+            if str(start) in process.environ().get("PYTHONPATH", "").split(os.pathsep):
+                found.append(process)
+    return found

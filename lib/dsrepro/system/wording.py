@@ -1,10 +1,17 @@
-"""Numbers in sentences."""
+"""Numbers and strangers' text in sentences."""
 
 import math
 from decimal import Decimal
 
 MOST_DECIMALS = 6
 Interval = tuple[float, float, float]
+
+
+def printable(text: str, but: str = "") -> str:
+    """Spells out the characters that could steer a terminal or begin a line, other than those in `but`."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each in but else repr(each)[1:-1] for each in text)
 
 
 def counted(count: int, noun: str) -> str:

@@ -23,8 +23,12 @@ class RankFile:
     unfollowed: list[Unfollowed] = field(default_factory=list)
     raised: list[Raised] = field(default_factory=list)
     memory: list[Stretch] = field(default_factory=list)
+    member_ends: set[int] = field(default_factory=set)
+    """The sizes that the file has had, as each line was added."""
     is_cut_off: bool = False
+    has_trained_aside: bool = False
     has_exited: bool = False
+    has_failed: bool = False
 
 
 @dataclass(frozen=True, eq=False)

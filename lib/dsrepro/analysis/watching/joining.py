@@ -135,10 +135,12 @@ class _Joiner:
             for index, each in enumerate(own["stretches"]):
                 self._holders.setdefault(each["name"], (rank, index))
                 distinct.add((each["name"], each["start"], each["length"]))
+        data_ranks = {own["data_rank"] for own in self._headers}
         self.is_whole = (
             all(own["detail"] == detail and own["sizes"].items() <= sizes.items() for own in self._headers)
             and sum(length for _, _, length in distinct) == sum(sizes.values())
             and all(own["opening"] for own in recording.judged[0])
+            and data_ranks == set(range(len(data_ranks)))
         )
 
     def recordings(self) -> Iterator[joined.Recording]:

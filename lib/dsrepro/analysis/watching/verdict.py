@@ -47,9 +47,7 @@ def judge_recording(recording: Recording) -> Finding:
         unfollowed += [(what, "dsrepro") for what in record.unfollowed]
         finding = _of_steps(record)
     else:
-        finding = Finding(
-            QUESTION, "cannot_test", "" if unfollowed or (ending and ending.verdict) else why_empty(recording)
-        )
+        finding = Finding(QUESTION, "cannot_test", "" if unfollowed else why_empty(recording, ending))
     if unfollowed:
         said = f"dsrepro cannot follow {', or '.join(dict.fromkeys(what for what, _ in unfollowed))}."
         if finding.verdict == "differs" or finding.non_finite:
@@ -63,6 +61,9 @@ def judge_recording(recording: Recording) -> Finding:
             finding = replace(
                 finding, verdict="cannot_test", summary=said + rest.rstrip(), origin=unfollowed[0][1]
             )
+    elif any(own.has_trained_aside for own in recording.ranks.values()):
+        said = "Afterwards the script trains other weights without DeepSpeed, and that was not judged."
+        finding = replace(finding, summary=f"{finding.summary} {said}")
     if not ending:
         return finding
     if ending.verdict and finding.verdict != "differs" and not finding.non_finite:

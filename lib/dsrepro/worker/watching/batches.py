@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dsrepro.contract.watched import OUTPUT_SUMS
 from dsrepro.worker.measures import is_plain, tensors_in, type_name
 
 MOST_READ = 4096
 """Elements of a sample, and positions of a sequence."""
-FEATURES_READ, SUMS = 512, 8
+FEATURES_READ = 512
 
 
 class Batch:
@@ -55,7 +56,8 @@ class Batch:
             rows = values.flatten(1)
             rows = rows[:, :: max(1, rows.shape[1] // MOST_READ) | 1][:, :MOST_READ].float()
         features = rows.flatten(0, -2).sum(0) * _signs(values.device)[: rows.shape[-1]]
-        sums = torch.nn.functional.pad(features, (0, -len(features) % SUMS)).view(-1, SUMS).sum(0)
+        padded = torch.nn.functional.pad(features, (0, -len(features) % OUTPUT_SUMS))
+        sums = padded.view(-1, OUTPUT_SUMS).sum(0)
         return torch.cat([sums, rows.square().sum()[None]]), by_sample
 
 

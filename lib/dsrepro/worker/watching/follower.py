@@ -63,7 +63,8 @@ class Follower:
         layers = len(subject.engine.module._layer_specs) if subject.is_pipeline else 0
         self._detail = lean_detail(layers * TENSORS_IN_A_LAYER or len(self._sizes))
         self._reader = Reader(self._sizes, self._detail, subject.shards())
-        writer.write(header := header_of(subject, self._reader, self._detail))
+        header = header_of(subject, self._reader, self._detail)
+        writer.begin(header)
         self._is_a_copy = header["rank"] > 0 and not header["partitioned"]
         self.step: OpenStep | None = None
         self.backward: Backward | None = None
@@ -135,6 +136,7 @@ class Follower:
         if not (step := self.step) or not step.backwards:
             raise CannotFollow("an update that no backward pass came before")
         step.began_update, step.groups = time.perf_counter(), self.subject.groups()
+        step.group_numbers = {id(group): n for n, group in enumerate(self.subject.optimizer.param_groups)}
         self.note_edits()
         if engine := self.subject.engine:
             step.clipping = float(engine.gradient_clipping())

@@ -153,6 +153,8 @@ def _step(watcher: Watcher, step: Callable[..., Any], engine: Any, *given: Any, 
 
 def _update(watcher: Watcher, update: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
     is_followed, skipped_before = watcher.follows(engine), engine.skipped_steps
+    if is_followed and watcher.has_trained_aside:
+        watcher.leave_unfollowed("a second optimizer")
     if is_followed:
         watcher.tell(Follower.begin_update)
     try:

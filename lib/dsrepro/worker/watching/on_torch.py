@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -38,6 +39,8 @@ def tap(watcher: Watcher) -> None:
         (scaler, "scale", _scale),
         (schedulers.LRScheduler, "step", _step_scheduler),
         (sys, "excepthook", _uncaught),
+        (sys, "exit", _exit),
+        (os, "_exit", _exit_at_once),
     ]
     for owner, name, around in taps:
         wrap(owner, name, partial(around, watcher))
@@ -120,9 +123,7 @@ class Updates:
         if watcher.follows(optimizer):
             watcher.tell(lambda follower: follower.end_update(skipped))
         else:
-            watcher.leave_unfollowed(
-                "a second optimizer" if watcher.follower else "an update whose passes it did not see"
-            )
+            watcher.note_other_update(optimizer)
         watcher.count_update(optimizer)
 
 
@@ -197,3 +198,17 @@ def _uncaught(
 ) -> None:
     watcher.report(error)
     show(kind, error, trace)
+
+
+def _exit(watcher: Watcher, leave: Callable[[Any], None], status: Any = None) -> None:
+    watcher.note_exit_code(status)
+    leave(status)
+
+
+def _exit_at_once(watcher: Watcher, leave: Callable[[int], None], status: int) -> None:
+    """This runs nothing that `atexit` holds. A process that multiprocessing has forked always ends so."""
+    try:
+        watcher.note_exit_code(status)
+        watcher.say_goodbye()
+    finally:
+        leave(status)

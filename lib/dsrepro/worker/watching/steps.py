@@ -69,6 +69,8 @@ class OpenStep:
     """By shard: its group, norm, sketch and picks, and the factor that the optimizer will apply."""
     groups: list[Settings] = field(default_factory=list)
     """The optimizer's, as the update begins."""
+    group_numbers: dict[int, int] = field(default_factory=dict)
+    """By each group's identity, since ZeRO-1 and 2 show the optimizer one group at a time."""
     backward_seconds: float = 0.0
     began_update: float = 0.0
 
@@ -80,8 +82,9 @@ class OpenStep:
         # Kernels can be handed the unscaling to do.
         divisor = named.get("scale") or getattr(optimizer, "grad_scale", None) or 1.0
         factor = float(named.get("grad_scale", 1.0) / divisor)
-        for number, group in enumerate(optimizer.param_groups):
-            gradients = named["grads"][number] if named.get("grads") else [p.grad for p in group["params"]]
+        for position, group in enumerate(optimizer.param_groups):
+            number = self.group_numbers[id(group)]
+            gradients = named["grads"][position] if named.get("grads") else [p.grad for p in group["params"]]
             for holder, gradient in zip(group["params"], gradients, strict=True):
                 for index in held.get(id(holder), []) if gradient is not None else []:
                     shard, whole = reader.shards[index], dense(gradient)

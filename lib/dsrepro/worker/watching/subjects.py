@@ -134,8 +134,14 @@ class Subject:
         ]
 
     def counts(self, shards: list[Shard]) -> list[int]:
-        states = [self.optimizer.state.get(shard.holder, {}) for shard in shards]
-        return [count_of(state) for state in states]
+        counts = {id(holder): count_of(state) for holder, state in self.optimizer.state.items()}
+        if type(self.optimizer).__name__ == "FusedAdam":
+            # It counts a group's steps in the state of its last parameter, and leaves the others at 0.
+            for group in self.optimizer.param_groups:
+                members = [id(each) for each in group["params"] if id(each) in counts]
+                steps = max((counts[each] for each in members), default=0)
+                counts |= dict.fromkeys(members, steps)
+        return [counts.get(id(shard.holder), 0) for shard in shards]
 
     @property
     def loss_scale(self) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -55,8 +56,11 @@ class Watcher:
         self.engine_calls = 0
         """Of DeepSpeed's methods that are running. What happens outside them is the script's doing."""
         self.memory: MemoryProbe | None = None
+        self.has_trained_aside = False
         self._writer, self._updates, self._said = Writer(start_folder), 0, set[str]()
         self._has_followed = False
+        self._training_process: int | None = None
+        self._has_failed = False
         self._counted: weakref.ref[Any] | None = None
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
@@ -124,6 +128,17 @@ class Watcher:
                 self._finish_memory()
                 self.write(errors.describe(error))
 
+    def note_exit_code(self, code: object) -> None:
+        """In another thread, `sys.exit` ends only that thread."""
+        if self._training_process and threading.current_thread() is threading.main_thread():
+            self._has_failed = code not in (None, 0)
+
+    def say_goodbye(self) -> None:
+        """A rank's file without this line is that of a rank that never got to its end."""
+        if self._training_process == os.getpid():
+            self._finish_memory()
+            self.write({"row": "exited", "has_failed": self._has_failed})
+
     def count_update(self, owner: Any) -> None:
         """Goes on after the recording has stopped, so that the command still ends after its steps."""
         if self._counted is None or self._counted() is None:
@@ -185,6 +200,20 @@ class Watcher:
             self._writer.write({"row": "unfollowed", "what": what, "origin": "dsrepro"})
 
     @guarded
+    def note_other_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """A script may train a plain copy after the engine, to compare. That leaves the engine's verdict."""
+        if not self.follower:
+            self.leave_unfollowed("an update whose passes it did not see")
+            return
+        engine = self.follower.subject.engine
+        updated = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        if not engine or not updated.isdisjoint(map(id, engine.module.parameters())):
+            self.leave_unfollowed("a second optimizer")
+        elif not self.has_trained_aside:
+            self.has_trained_aside = True
+            self._writer.write({"row": "aside"})
+
+    @guarded
     def _reach(self, ended: Pass, crossing: scaling.Crossing) -> None:
         if self.follower and (backward := self.follower.backward):
             backward.scaling.crossings.append(crossing)
@@ -211,7 +240,8 @@ class Watcher:
             self._counted, self._has_followed = weakref.ref(subject.engine or subject.optimizer), True
             for root in subject.roots.values():
                 weakref.finalize(root, setattr, self, "follower", None)  # A script may free its model.
-            atexit.register(self._say_goodbye, os.getpid())
+            self._training_process = os.getpid()
+            atexit.register(self.say_goodbye)
         return self.follower is not None
 
     def _require_the_release(self, subject: subjects.Subject) -> None:
@@ -226,11 +256,6 @@ class Watcher:
     def _finish_memory(self) -> None:
         if self.memory:
             self.memory.finish()
-
-    def _say_goodbye(self, process: int) -> None:
-        if process == os.getpid():
-            self._finish_memory()
-            self.write({"row": "exited"})
 
     def _leave_to_parent(self) -> None:
         if self.memory and (self.follower or self.engines or self.optimizers):

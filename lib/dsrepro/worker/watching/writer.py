@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from dsrepro.contract.watched import ANOTHER, Row, rank_file
+from dsrepro.contract.watched import ANOTHER, START_PREFIX, TRAINING_PREFIX, Header, Row, rank_file
 
 # The caller ends a command that has taken its steps. A rank that it cannot reach ends itself.
 LONGEST_WAIT = 120
@@ -33,6 +33,13 @@ class Writer:
     def __init__(self, start_folder: Path) -> None:
         self._start_folder = start_folder
         self._path: Path | None = None
+
+    def begin(self, header: Header) -> None:
+        """A rank trains only once all nodes have joined, so by now each node's `watch` has its folder."""
+        with suppress(OSError):  # In a container, only the recording's own folder may be writable.
+            (self._start_folder / f"{TRAINING_PREFIX}{os.getpid()}").touch()
+        watches = sorted(path.name for path in self._start_folder.parent.glob(f"{START_PREFIX}*"))
+        self.write(header | {"watches": watches})
 
     def write(self, row: Row) -> None:
         member = gzip.compress(json.dumps(row, separators=(",", ":")).encode() + b"\n", 6, mtime=0)
