@@ -4,25 +4,29 @@ import re
 
 from dsrepro.intake import configs
 from dsrepro.intake.aftermath import Aftermath
-from dsrepro.intake.config_file import MAX_BYTES, MAX_DEPTH, STRAIGHT_QUOTES
+from dsrepro.intake.config_file import MAX_BYTES, MAX_DEPTH, STRAIGHT_QUOTES, has_full_width_marks
 from dsrepro.intake.edits import Edits
 from dsrepro.intake.items import Found, Item
 from dsrepro.system.errors import BadInput
 
 _TOKENS = re.compile(r""""(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|#|//|/\*|[][{}():,]|```""")
-_OPENING = re.compile(r"""\{\s*(?:$|["'\u201c\u2018\ufffd#/.\u2026]|\*\*|\w+\s*:)""")
+_OPENING = re.compile(r"""\{\s*(?:$|["'\u201c\u2018\ufffd#/.]|\*\*|\w+\s*:)""")
 # What a line inside a config can start with. Anything else is prose, so the config was cut off.
 _CONTINUES = re.compile(
-    r"""\s*(?:$|["'\u201c\u2018\ufffd#/{}()\],:.\u2026]|\*\*\w|\[(?!\d{4}-|[A-Za-z]{3})"""
+    r"""\s*(?:$|["'\u201c\u2018\ufffd#/{}()\],:.]|\*\*\w|\[(?!\d{4}-|[A-Za-z]{3})"""
     r"""|[-+]?\d[\d.e+-]*\s*(?:[],#/]|$)|[\w-]+\s*:|[\w.]+(?:[],([]|\s*(?:$|#|/[/*]))"""
     r"""|(?:if|else|for|and|or)\b)"""
 )
-_OWNER = re.compile(r"""(\w+)["'\u201d\u2019]?\]?\s*[:=]\s*$""")
-_IN_CODE = re.compile(r"(?:(?<!json )=|\breturn|\w\()\s*$")
+_OWNER = re.compile(r"""(\w+)["'\u201d\u2019]?\]?\s*[:=]\s*$""", re.ASCII)
+_IN_CODE = re.compile(r"(?:(?<!json )=|\breturn|\w\()\s*$", re.ASCII)
 _IN_DICT = re.compile(r"""(?:["'\u201d\u2019]\s*:|\{[^{}]*)\s*$""")
 _DIVIDEND = re.compile(r"(?<!true)(?<!false)(?<!null)(?<=[\w)\]]) ?$")
 _HOST = re.compile(r"[\w.-]+: ")
 _MOST_ON_A_LINE, _MOST_TOO_DEEP = 1000, 20
+_LONGEST_TYPED = 2000
+_FULL_WIDTH = (
+    "Full-width marks were repaired. DeepSpeed would not read them so, and this is not the file that ran."
+)
 
 
 class Blocks:
@@ -36,8 +40,8 @@ class Blocks:
         self._code_line = self._too_deep = 0
         self._host: str | None = None
 
-    def feed(self, number: int, line: str, live: str) -> None:
-        """`live` is the line with spaces for its comments."""
+    def feed(self, number: int, line: str, live: str, typed: str) -> None:
+        """`live` is the line with spaces for its comments, and `typed` the line before it was normalized."""
         if self.is_open or self.aftermath:
             line, live = self._go_on(line, live)
         if not self.is_open:
@@ -46,7 +50,7 @@ class Blocks:
             live = live.translate(STRAIGHT_QUOTES)
         position = 0
         if self.is_open or _may_stay_open(live) or configs.mentions_config(live):
-            position = self._take_blocks(number, line, live)
+            position = self._take_blocks(number, line, live, typed)
         if not self.is_open:
             self._pass_on(number, live[position:])
             self._end_statement()
@@ -88,7 +92,7 @@ class Blocks:
     def _is_after_gap(self) -> bool:
         return not self._lines[-1].strip()
 
-    def _take_blocks(self, number: int, line: str, live: str) -> int:
+    def _take_blocks(self, number: int, line: str, live: str, typed: str) -> int:
         straight, position = line if line.isascii() else line.translate(STRAIGHT_QUOTES), 0
         for _ in range(_MOST_ON_A_LINE):
             if not self.is_open:
@@ -100,6 +104,7 @@ class Blocks:
             end, ended = self._scan(straight, position)
             self._lines.append(line[position:end])
             self._live.append(live[position:end])
+            self._typed.append(typed[:_LONGEST_TYPED])
             self._size += end - position + 1
             position = len(line) if len(self._stack) > MAX_DEPTH else end
             if self._size > MAX_BYTES:
@@ -118,6 +123,7 @@ class Blocks:
         self._is_code, self._is_nested = bool(_IN_CODE.search(before)), bool(_IN_DICT.search(before))
         self._lines: list[str] = []
         self._live: list[str] = []
+        self._typed: list[str] = []
         self._stack: list[str] = []
         self._size = 0
 
@@ -127,6 +133,10 @@ class Blocks:
         self.is_open, text = False, "\n".join(self._lines).rstrip()
         items = list(configs.read_block(text, self._first_line, self._owner, self._is_code))
         whole = [item for item in items if not item.problem]
+        if whole and has_full_width_marks("\n".join(self._typed)):
+            for item in whole:
+                item.notes.append(_FULL_WIDTH)
+                item.repairs.append(_FULL_WIDTH)
         self._code.append(self._edits.stand_in_for(whole) if whole else "\n".join(self._live))
         is_debris = self.aftermath and self.aftermath.is_broken and self._owner and not whole
         if items and not (is_debris and not self._is_code):

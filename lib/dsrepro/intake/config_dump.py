@@ -31,9 +31,7 @@ _KEYS = {name: name for name in (*_SAME, "world_size")} | {
     "zero_optimization_stage": "zero_optimization.stage",
 }
 # A long name leaves no room for dots.
-ROW = re.compile(
-    rf"(?<![\w\"'-])({'|'.join(_KEYS)}) (?:[.\u2026\ufffd]{{1,40}}|(?<=per_gpu )) (\S.{{0,5000}})"
-)
+ROW = re.compile(rf"(?<![\w\"'-])({'|'.join(_KEYS)}) (?:[.\ufffd]{{1,40}}|(?<=per_gpu )) (\S.{{0,5000}})")
 _FIELDS = (
     *("enabled", "stage", "overlap_comm", "reduce_scatter", "contiguous_gradients", "reduce_bucket_size"),
     *(

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,6 +60,12 @@ def parse_config(text: str, first_line: int = 1, is_code: bool = False) -> Parse
     if not isinstance(parsed.config, dict):
         raise ConfigProblem("not_a_config", "a config is an object in braces, and this is not.")
     return parsed
+
+
+def has_full_width_marks(text: str) -> bool:
+    """Whether any stand between the outermost braces. In a string or a comment they do no harm."""
+    inside = re.split(r"[{\uff5b]", text, maxsplit=1)[-1].rsplit("}", 1)[0]
+    return not unicodedata.is_normalized("NFKC", _bare(inside.translate(STRAIGHT_QUOTES)))
 
 
 def _bare(text: str) -> str:
@@ -149,7 +156,8 @@ class _Reader:
                 self._python_words.add(note)
                 self._parsed.repaired(note)
             return ast.literal_eval(value.text)
-        return value.text if value.text.isidentifier() else self._expression(name, value.line)
+        is_word = value.text.isascii() and value.text.isidentifier()
+        return value.text if is_word else self._expression(name, value.line)
 
     def _expression(self, name: str, line: int | None = None) -> object:
         """`line` counts from the start of the text."""

@@ -12,7 +12,7 @@ _END = r"[ \t]*(?=[,}\]#\n]|//|/\*|\Z)"
 _JSON_VALUE = re.compile(rf"(?:true|false|null|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?){_END}")
 # Hjson would take the rest of the line with these, and so hide the keys after them.
 _UNQUOTED = re.compile(rf"(?:True|False|None|\$\w+|\$\{{[^{{}}\n]*\}}){_END}|[^\n]*")
-_QUOTED_OR_PLAIN_KEY = re.compile(r"""["']|[\w$@][\w.$@/-]*\s*:""")
+_QUOTED_OR_PLAIN_KEY = re.compile(r"""["']|[\w$@][\w.$@/-]*\s*:""", re.ASCII)
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,16 @@ from dsrepro.intake.items import Found, Item
 KIND = "model"
 _GIVEN = r"""["']?(?:\s{0,8}[=:]\s{0,8}|(?<=\w) {1,8})"""
 _MODEL = re.compile(
-    r"(?:(?:--|(?<![\w.-]))(?i:(?:base_)?model(?:_name|_id|_path)?(?:_or_path)?)"
+    r"(?:(?:--|(?<!(?a:[\w.-])))(?i:(?:base_)?model(?:_name|_id|_path)?(?:_or_path)?)"
     + _GIVEN
     + r"""|(?<!Tokenizer)(?<!Processor)\.from_pretrained\(\s{0,8}(?=["']))"""
-    + r"""["']?(?P<name>[\w~./-]{1,200})(?=["'`,;]|\s|$)"""
+    + r"""["']?(?P<name>[\w~./-]{1,200})(?=["'`,;。]|\s|$)"""
 )
 _LENGTH = re.compile(
-    r"(?<![\w.])(?i:(?:model_)?max[_-](?:seq[_-])?len(?:gth)?|seq(?:uence)?[_-]len(?:gth)?|cutoff_len|block_size)"
+    r"(?<!(?a:[\w.]))"
+    r"(?i:(?:model_)?max[_-](?:seq[_-])?len(?:gth)?|seq(?:uence)?[_-]len(?:gth)?|cutoff_len|block_size)"
     + _GIVEN
-    + r"""["']?(\d{1,7})(?=["'`,;)}]|\s*(?:\\|$)|\s+[-\w])"""
+    + r"""["']?(\d{1,7})(?=["'`,;)}。]|\.?\s*(?:\\|$)|\s+[-\w])"""
 )
 _HUB_NAME = re.compile(r"(?:[A-Za-z0-9][\w-]{0,95}/)?[A-Za-z0-9](?:[\w.-]{0,94}[A-Za-z0-9])?", re.ASCII)
 _MOST = 8

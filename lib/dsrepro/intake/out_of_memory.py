@@ -13,7 +13,9 @@ _OPENING = re.compile(
     r"|(?:CUDA|HIP) error: out of memory|cuda runtime error \(2\) ?: out of memory"
     r"|Allocation on device \d+ would exceed"
 )
-_MENTION = re.compile(r"\bOOM|\b[Oo]om\b|(?i:out[ -]?of[ -]?(?:GPU )?memory)")
+_MENTION = re.compile(
+    r"\bOOM|\b[Oo]om\b|(?i:out[ -]?of[ -]?(?:GPU )?memory)|爆[显内]存|[显内]存(?:不足|不够|溢出|爆)", re.ASCII
+)
 # The patterns below see the message with no white space, since a terminal wraps it even inside a word.
 _SIZE = r"(?<!\d)(?<!\d[.,])(\d{1,15}(?:\.\d{1,4})?)(bytes|[KMG]iB)"
 _IN_A_GIB = {"bytes": 2**30, "KiB": 2**20, "MiB": 2**10, "GiB": 1}

@@ -1,6 +1,7 @@
 """Shows each line of one source to the readers that may want it."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from dsrepro.intake import memory_logs, out_of_memory
@@ -29,7 +30,7 @@ _PREFIX = re.compile(
 _PICTURE = re.compile(r"<img\b|!\[[^\]]{0,200}\]\(")
 _PACKAGE = re.compile(
     r"(?:eep[sS]peed|orch|ransformers|ccelerate|nvcc)(?:[^/\]]{0,70}?\d\.\d|"
-    r"[\w .]{0,20} [.\u2026\ufffd]{2}|\s*$)|ds_report"
+    r"[\w .]{0,20} [.\ufffd]{2}|\s*$)|ds_report"
 )
 _OVERFLOWS = ("Skipping step", ", skipped=", "Grad overflow", "Reducing dynamic")
 _YAML_KEY, _OVERFLOW = (re.compile("|".join(words)) for words in (FIRST_KEYS, _OVERFLOWS))
@@ -61,7 +62,9 @@ class Scanner:
 
     def scan(self, lines: Iterable[tuple[int, str]]) -> list[Item]:
         number = 0
-        for number, line in lines:
+        for number, typed in lines:
+            # A Chinese or Japanese keyboard types full-width marks, which this turns into ASCII's.
+            line = unicodedata.normalize("NFKC", typed)
             if self._state.is_open:
                 line = self._state.take(number, _without_prefix(line))
             live = self._without_comments(number, line)
@@ -78,7 +81,7 @@ class Scanner:
                     self._blocks.close()
                 if live is line and "train_" not in line and "zero_" not in line:
                     continue
-            self._read_other(number, line, live)
+            self._read_other(number, line, live, typed)
         self._finish(number)
         return self._found.items
 
@@ -120,10 +123,10 @@ class Scanner:
             read = True
         return read
 
-    def _read_other(self, number: int, line: str, live: str) -> None:
+    def _read_other(self, number: int, line: str, live: str, typed: str) -> None:
         self._read_launch(number, line, live)
         self._read_for_memory(number, line, live)
-        has_dots = " ." in live or "per_gpu  " in live or "\u2026" in live or "\ufffd" in live
+        has_dots = " ." in live or "per_gpu  " in live or "\ufffd" in live
         if "_" in live and has_dots and self._dump.feed(number, live):
             self._blocks.close()
             return
@@ -133,7 +136,7 @@ class Scanner:
         if in_blocks or in_yaml or in_versions or self._edits.wants(live):
             text = _without_prefix(line)
             live = live[len(line) - len(text) :]
-            self._blocks.feed(number, text, live)
+            self._blocks.feed(number, text, live, typed)
             if in_yaml:
                 self._yaml.feed(number, live)
             if in_versions:
@@ -159,7 +162,7 @@ class Scanner:
             self._messages.tracebacks.feed(number, line)
             return
         lowered = line.lower()
-        if "oom" in lowered or "memory" in lowered:
+        if "oom" in lowered or "memory" in lowered or "存" in line:
             # A heading starts as a comment does, so only comments among settings are passed over.
             self._messages.note_mention(number, live if self._blocks.is_open or self._yaml.is_open else line)
         if "model" in lowered or "len" in lowered or "block_size" in lowered or "pretrained" in lowered:

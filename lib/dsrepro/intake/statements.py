@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 LITERAL = "\0"
 """Stands for a config that was written out. No pasted text has this character."""
+# Chinese puts no space before a name, so letters of another script are a token of their own.
 _TOKEN = re.compile(
-    r""""(?:[^"\\\n]|\\.)*"?|(?<!\w)'(?:[^'\\\n]|\\.)*'?|\w+|(?:\*\*|//|<<|>>|[-+*/%|&^:=!<>])=|\*\*|\S"""
+    r""""(?:[^"\\\n]|\\.)*"?|(?<!\w)'(?:[^'\\\n]|\\.)*'?|(?a:\w+)|[^\W\x00-\x7f]+"""
+    r"|(?:\*\*|//|<<|>>|[-+*/%|&^:=!<>])=|\*\*|\S"
 )
 _ASSIGNS = re.compile(r"(?:\*\*|//|<<|>>|[-+*/%|&^:])?=")
 MUTATORS = (
