@@ -28,10 +28,6 @@ _PREFIX = re.compile(
     r"| {0,4}\d{1,4}: |\d{4}-\d\d-\d\dT[\d:.]+Z ){0,20}"
 )
 _PICTURE = re.compile(r"<img\b|!\[[^\]]{0,200}\]\(")
-_PACKAGE = re.compile(
-    r"(?:eep[sS]peed|orch|ransformers|ccelerate|nvcc)(?:[^/\]]{0,70}?\d\.\d|"
-    r"[\w .]{0,20} [.\ufffd]{2}|\s*$)|ds_report"
-)
 _OVERFLOWS = ("Skipping step", ", skipped=", "Grad overflow", "Reducing dynamic")
 _YAML_KEY, _OVERFLOW = (re.compile("|".join(words)) for words in (FIRST_KEYS, _OVERFLOWS))
 _SCRIPT_OR_KEY = re.compile(
@@ -132,7 +128,7 @@ class Scanner:
             return
         in_blocks = self._blocks.is_open or self._blocks.aftermath or "{" in live
         in_yaml = self._yaml.is_open or ("_" in live and _YAML_KEY.search(live))
-        in_versions = self._versions.shown or _PACKAGE.search(line)
+        in_versions = self._versions.wants(line)
         if in_blocks or in_yaml or in_versions or self._edits.wants(live):
             text = _without_prefix(line)
             live = live[len(line) - len(text) :]

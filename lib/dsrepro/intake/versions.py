@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from dsrepro.intake.items import Found, Item
-from dsrepro.intake.sentences import deepspeed_versions_in
+from dsrepro.intake.sentences import versions_in
 
 _VERSION = (
     r"(\d{1,4}\.\d{1,4}(?:\.\d{1,4})?(?:(?:a|b|rc|\.dev|\.post)\d{1,10})?(?:\+\w[\w.]{0,40}\w)?)(?![.\d]?\d)"
@@ -18,22 +18,43 @@ _ROWS = {
     "deepspeed wheel compiled w.": "wheel_torch",
 }
 _ROW = re.compile(
-    rf"({'|'.join(map(re.escape, _ROWS))}) [.\u2026\ufffd]{{2,40}} "
+    rf"({'|'.join(map(re.escape, _ROWS))}) [.\ufffd]{{2,40}} "
     rf"(?:torch )?(?:{_VERSION}(?:, (\w{{1,40}}))?)?"
 )
+_NAME = r"(?<![\w/.-])(deepspeed|(?:py)?torch|transformers|accelerate)"
+_LABEL = r"(?:version|versi[óo]n|vers[ãa]o|版本[号號]?|バージョン|버전|версия)"
 _LISTED = re.compile(
-    r"(?<![\w/.-])(deepspeed|(?:py)?torch|transformers|accelerate)[`*\"']{0,2}"
-    r"(?: info: version=|[ _]version(?: \(GPU\?\))?(?: is)?[`*\"']{0,2}[:= ][ *]{0,3}|==?|-| ?: ?|"
-    r" {1,60}(?:[|=]=? {0,40})?)"
+    rf"{_NAME}[`*\"']{{0,2}}"
+    rf"(?: info: version=|[ _]?[的の]? ?{_LABEL}(?: \(GPU\?\))?(?: is| ?[是为])?[`*\"']{{0,2}} ?[:=]?[ *]{{0,8}}"
+    r"|==?|-| ?:[ *]{0,8}| {0,60}(?:[|=]=? {0,40})?)"
     rf"[`\"'(]?v?{_VERSION}",
-    re.IGNORECASE,
+    re.IGNORECASE | re.ASCII,
 )
-_SHOWN = re.compile(r"Name: (deepspeed|torch|transformers|accelerate)\s*$")
+# `pip show` and the forms of issue trackers put a package's version on a line after its name.
+_SHOWN = re.compile(
+    rf"(?:Name: |^[#* -]*(?=\w+ ?{_LABEL})){_NAME}(?: ?{_LABEL})?[*: ]*$", re.IGNORECASE | re.ASCII
+)
+_SHOWN_VERSION = re.compile(rf"(?:Version: |^[`* ]*v?){_VERSION}[`* ]*$")
+_MAY_HAVE_ONE = re.compile(
+    r"(?:eep[sS]peed|orch|ransformers|ccelerate|nvcc)(?:[^/\]]{0,70}?\d\.\d|"
+    rf"[\w .]{{0,20}} [.\ufffd]{{2}}|(?i: ?{_LABEL})?[*:\s]*$)|ds_report"
+)
+_LIKE_A_RELEASE = re.compile(r"0\.(?:(?<=[vV]0\.)\d|\d\d?\.[\dxX*])")
 _HEADING = re.compile(r"^\W{0,10}ds_report(?: output)?\W{0,10}$")
 _WORD = re.compile(r"(?<!\S)[A-Za-z']{1,20}[,.?!]?(?!\S)")
+_CAPTION = re.compile(rf"{_LABEL}|我的|环境|信息|如下")
+# One such word makes a sentence: that a release works says nothing of which one ran.
+_REMARK = re.compile(r"[^\W\x00-\x7f]|(?i:\b(?:work(?:s|ed|ing)|fine|ok|okay|good)\b)")
 _PRINTED = re.compile(r"DeepSpeed info: version=|Successfully installed")
+_PIPS_PROGRESS = re.compile(
+    r"Requirement already|Collecting |Downloading |Using cached |Version: [\w.+]+\s*$"
+)
 _PIN = re.compile(r"[=:]")
 _MOST_VERSIONS, _MOST_WORDS_IN_A_LIST = 20, 1
+_LONGEST_SENTENCE = 4000
+MENTIONED = "mentioned_versions"
+MAYBE_DEEPSPEED = "maybe_deepspeed"
+"""Stands in place of a package, for versions in sentences that do not make plain whose they are."""
 
 
 class Versions:
@@ -43,8 +64,14 @@ class Versions:
         self._listed: dict[str, Item] = {}
         self._heading_at = 0
         self._has_report = False
-        self.shown: str | None = None
-        """The package whose version `pip show` gives on the next line."""
+        self._shown: str | None = None
+        """The package whose version is due on the next line."""
+        self._unnamed: dict[tuple[str, str], int] = {}
+        """The line of each package and version that counts only if the paste names a release outright."""
+        self._releases: set[str] = set()
+
+    def wants(self, line: str) -> bool:
+        return bool(self._shown or _MAY_HAVE_ONE.search(line) or _LIKE_A_RELEASE.search(line))
 
     def feed(self, number: int, line: str, live: str) -> None:
         """`live` is the line without its comments."""
@@ -54,21 +81,35 @@ class Versions:
         rows = list(_ROW.finditer(line))
         for row in rows:
             self._add_row(number, _ROWS[row[1]], row[2], row[3])
-        if rows or "install path" in line:
+        if rows or "install path" in line or not line.strip():
             return
-        if self.shown and (version := re.search(f"Version: {_VERSION}", line)):
-            self._add("versions", number, self.shown, version[1])
-        self.shown = shown[1] if (shown := _SHOWN.search(line)) else None
-        named = [(each[1].lower().removeprefix("py"), each[2]) for each in _LISTED.finditer(line)]
-        rest = _LISTED.sub(" ", line)
-        has_words = len(_WORD.findall(rest)) > _MOST_WORDS_IN_A_LIST
-        is_prose = is_title or (has_words and not _PRINTED.search(line))
-        if is_prose and "deepspeed" in dict(named):
-            named += [("deepspeed", version) for version in deepspeed_versions_in(line)]
-        for package, text in named:
-            self._add("mentioned_versions" if is_prose else "versions", number, package, text)
+        if self._shown and (version := _SHOWN_VERSION.search(line)):
+            self._add("versions", number, self._shown, version[1])
+        shown = _SHOWN.search(line)
+        self._shown = shown[1] if shown else None
+        is_prose = is_title or _is_prose(line)
+        for package, text in _LISTED.findall(line):
+            self._add(MENTIONED if is_prose else "versions", number, package, text)
+        if _LIKE_A_RELEASE.search(line) and not _PIPS_PROGRESS.search(line):
+            self._read_sentence(number, line[:_LONGEST_SENTENCE], is_prose)
         if _HEADING.match(line):
             self._heading_at = self._heading_at or number
+
+    def _read_sentence(self, number: int, line: str, is_prose: bool) -> None:
+        named = versions_in(line)
+        listed = [text for package, text in _LISTED.findall(line) if package.lower() == "deepspeed"]
+        # A list's line may name two, as in "deepspeed 0.17.1 -> 0.18.2".
+        kind = "versions" if listed and not is_prose else MENTIONED
+        for version in named.deepspeeds:
+            if version not in map(_release_of, listed):
+                self._add(kind, number, "deepspeed", version)
+        unnamed = [("deepspeed" if is_prose else MAYBE_DEEPSPEED, version) for version in named.ownerless]
+        # Outside a sentence, a word before a version is a package, as in `pip list`.
+        if is_prose:
+            unnamed += [(MAYBE_DEEPSPEED, version) for version in named.doubtful]
+        for each in unnamed:
+            if len(self._unnamed) < _MOST_VERSIONS:
+                self._unnamed.setdefault(each, number)
 
     def finish(self) -> None:
         self._close_report()
@@ -77,19 +118,30 @@ class Versions:
                 f"The ds_report heading on line {self._heading_at} has no report under it. Ask for ds_report."
             )
             self._found.add(Item("ds_report", self._heading_at, problem=("no_ds_report", sentence)))
+        if self._releases:
+            for (package, version), number in self._unnamed.items():
+                if version not in self._releases:
+                    self._add(MENTIONED, number, package, version)
         for item in self._listed.values():
             for package, versions in item.values.items():
                 item.values[package] = versions if len(versions) > 1 else versions[0]
-                if len(versions) > 1:
+                if package == MAYBE_DEEPSPEED:
+                    item.notes.append(f"The text does not make plain whose versions {package} holds.")
+                elif len(versions) > 1:
                     item.notes.append(f"Several versions of {package} are named, so which ran is not known.")
-            if item.kind == "mentioned_versions":
+            if item.kind == MENTIONED:
                 item.notes.append("These stand in sentences, and may not be the versions that ran.")
             self._found.add(item)
 
     def _add(self, kind: str, number: int, package: str, version: str) -> None:
-        versions = self._listed.setdefault(kind, Item(kind, number)).values.setdefault(package, [])
+        package = package.lower().removeprefix("py")
+        item = self._listed.setdefault(kind, Item(kind, number))
+        item.line = min(item.line, number)
+        versions = item.values.setdefault(package, [])
         if version not in versions and len(versions) < _MOST_VERSIONS:
             versions.append(version)
+            if package == "deepspeed":
+                self._releases.add(_release_of(version))
 
     def _add_row(self, number: int, name: str, version: str | None, git_hash: str | None) -> None:
         if self._report and name in self._report.values:
@@ -99,6 +151,7 @@ class Versions:
         values[name] = version
         if name == "deepspeed" and version:
             values[name], _, build = version.partition("+")
+            self._releases.add(_release_of(version))
             values["git_hash"] = git_hash if git_hash not in (None, "unknown") else build or None
 
     def _close_report(self) -> None:
@@ -116,3 +169,16 @@ class Versions:
                 'wheel_torch is not the torch that ran. [NO] under "installed" only means built on demand.'
             )
         self._found.add(report)
+
+
+def _is_prose(line: str) -> bool:
+    if _PRINTED.search(line):
+        return False
+    rest = _LISTED.sub(" ", line)
+    has_words = len(_WORD.findall(rest)) > _MOST_WORDS_IN_A_LIST
+    return has_words or bool(_REMARK.search(_CAPTION.sub(" ", rest)))
+
+
+def _release_of(version: str) -> str:
+    """Leaves out what follows the numbers, as in 0.14.4+abc and 0.15.0rc1."""
+    return re.split(r"\.?[^\d.]", version)[0]

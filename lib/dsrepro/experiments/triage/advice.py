@@ -38,12 +38,12 @@ def questions(paste: Paste, setup: Setup) -> list[str]:
             f"The configs on lines {', '.join(str(item.line) for item in configs[:20])} differ. "
             "Which one shows the problem?"
         )
-    named = choice.releases_named(paste)
-    if len(choice.releases_named(paste, stated_only=True)) != 1:
+    named = choice.releases_named(paste) + choice.other_releases(paste)
+    if len(named) > 1:
+        asked.append(f"Which release ran: {' or '.join(named)}? We need the one that shows the problem.")
+    elif not choice.releases_named(paste, stated_only=True):
         asked.append(
-            f"Which release ran: {' or '.join(named)}?"
-            if named
-            else "Which release ran? Please paste ds_report."
+            f"Which release ran: {named[0]}?" if named else "Which release ran? Please paste ds_report."
         )
     asked += [
         f"The ds_report on line {item.line} is of a source build. Does it happen on a published release?"

@@ -8,10 +8,12 @@ from dsrepro.config.recipe import PRECISIONS
 from dsrepro.intake.accelerate_settings import RIVALS, is_deepspeed_setup, why_not_deepspeed
 from dsrepro.intake.items import Item
 from dsrepro.intake.paste import Paste
+from dsrepro.intake.versions import MAYBE_DEEPSPEED, MENTIONED
 from dsrepro.system.errors import BadInput
 from dsrepro.values.release_name import is_version
 
 CONFIG_KINDS = ("ds_config", "engine_config_dump", "accelerate_yaml")
+_VERSION_KINDS = ("ds_report", "versions", MENTIONED)
 
 
 def config_items(paste: Paste, line: int | None = None) -> list[Item]:
@@ -103,11 +105,25 @@ def world_size(paste: Paste, item: Item) -> int | None:
 
 def releases_named(paste: Paste, stated_only: bool = False) -> list[str]:
     """A ds_report outranks a list of versions, which outranks what a sentence mentions."""
-    for kind in ("ds_report", "versions", "mentioned_versions")[: 2 if stated_only else 3]:
-        given = [item.values.get("deepspeed") or [] for item in paste.of_kind(kind)]
-        names = [
-            name.partition("+")[0] for each in given for name in ([each] if isinstance(each, str) else each)
-        ]
-        if versions := list(dict.fromkeys(filter(is_version, names))):
+    for kind in _VERSION_KINDS[: 2 if stated_only else 3]:
+        if versions := list(filter(is_version, _versions_of(paste, "deepspeed", kind))):
             return versions
     return []
+
+
+def other_releases(paste: Paste) -> list[str]:
+    """Those that were outranked, or may be another package's. People paste the ds_report of a good one too."""
+    deepspeeds = filter(is_version, _versions_of(paste, "deepspeed", *_VERSION_KINDS))
+    versions = dict.fromkeys([*deepspeeds, *_versions_of(paste, MAYBE_DEEPSPEED, MENTIONED)])
+    named = releases_named(paste)
+    # "0.18" and "0.18.x" are no other release than 0.18.2.
+    series = {name.rpartition(".")[0] for name in named}
+    return [version for version in versions if version not in named and version.rstrip(".xX*") not in series]
+
+
+def _versions_of(paste: Paste, package: str, *kinds: str) -> list[str]:
+    versions: list[str] = []
+    for item in paste.of_kind(*kinds):
+        given = item.values.get(package) or []
+        versions += [given] if isinstance(given, str) else given
+    return list(dict.fromkeys(version.partition("+")[0] for version in versions))

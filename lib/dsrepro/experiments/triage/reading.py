@@ -1,6 +1,8 @@
 """What a paste's checks mean for its reporter: which release is theirs, what is in doubt, and what to do."""
 
-from dsrepro.experiments.triage.choice import releases_named
+from collections.abc import Sequence
+
+from dsrepro.experiments.triage.choice import other_releases, releases_named
 from dsrepro.experiments.triage.setup import Setup
 from dsrepro.intake.paste import Paste
 from dsrepro.launch.releases import index
@@ -43,12 +45,25 @@ def sentence(finding: Finding) -> str:
     return f"{finding.summary} So {where} gets no verdict."
 
 
-def doubts(paste: Paste, setup: Setup, ran_theirs: bool, is_release_given: bool) -> str:
-    """With any of these, agreement says nothing of the reporter's run, and a difference may not be theirs."""
+def doubts(
+    paste: Paste, setup: Setup, ran_theirs: bool, is_release_given: bool, checked: Sequence[Finding] = ()
+) -> str:
+    """With any of these, agreement says nothing of the reporter's run, and a difference may not be theirs.
+
+    The first of `checked` is the finding on their release.
+    """
     assumed = list(setup.assumed)
     if ran_theirs and not is_release_given and not releases_named(paste, stated_only=True):
         assumed.append("the release")
     said = [] if ran_theirs else ["The reporter's own release was not run."]
+    named = releases_named(paste)
+    others = other_releases(paste)
+    # A difference shows that a bad release was run. Agreement may only show that it was the good one.
+    departs = bool(checked and checked[0].departs)
+    if not ran_theirs and len(named) > 1:
+        said.append(f"The paste names {' and '.join(named)}, so choose one with -p release=.")
+    elif ran_theirs and others and not (is_release_given or departs):
+        said.append(f"The paste also names {' and '.join(others)}, which may be the release that fails.")
     if assumed:
         said.append(f"The paste does not state {' or '.join(assumed)}, so that was assumed.")
     if setup.left_out:
