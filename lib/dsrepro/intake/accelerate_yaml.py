@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from dsrepro.intake import prose
 from dsrepro.intake.accelerate_settings import KEYS, RIVALS, Entry, item_from
 from dsrepro.intake.items import Found
 
@@ -10,11 +11,17 @@ FIRST_KEYS = (
     *("compute_environment", "deepspeed_config", "distributed_type", "mixed_precision"),
     *("num_processes", "num_machines"),
 )
-_STARTS = re.compile(rf"(?<![\w\"'])(?:{'|'.join(FIRST_KEYS)}) ?: *(?=[\w'\"{{$]|$)")
-_ENTRY = re.compile(r"""[\s*\ufffd-]*["']?(\w+)["']? ?:(.*)""")
+_STARTS = re.compile(rf"(?<![\w\"'])(?:{'|'.join(FIRST_KEYS)}) ?: *(?=[\w'\"{{$]|$)", re.ASCII)
+# These can go on with a file after other text. Trainer's YAML has the first two too, but not indented.
+_RESUMES = re.compile(
+    r"(?:\s+gradient_(?:accumulation_steps|clipping)|\s*zero_stage|\s*offload_(?:optimizer|param)_device) ?:"
+)
+_GARBLED = re.compile(rf"[\s*-]*(?:{'|'.join(KEYS)})(?:[ =;]+[^ =;]+)?")
+_ENTRY = re.compile(r"""[\s*\ufffd-]*["']?(\w+)["']?[ \t]{0,40}:(.*)""")
 _INLINE = re.compile(r"""(?:^|[{,])\s*['"]?(\w+)['"]?: ?([^,{}]+)""")
 _TELLING = {"compute_environment", "distributed_type", "zero_stage"}
 _IN_A_SENTENCE = re.compile(r"[A-Za-z,] `?\w+: *[\w'\"]+`?[,.]? +[A-Za-z]+\b(?!:)")
+_IN_A_CHINESE_SENTENCE = re.compile(r"[^\W\x00-\x7f] ?`?(?a:\w+: *[\w'\"]+)`?,? ?[^\W\x00-\x7f]")
 _ALSO_TRAINERS = ("gradient_accumulation_steps", "fp16")
 _ONLY_TRAINERS = ("model_name_or_path", "base_model", "per_device_train_batch_size")
 _LONGEST_LINE, _MOST_STRAY_LINES = 2000, 3
@@ -40,6 +47,13 @@ class _File:
         shared = self.entries.keys() & earlier.entries.keys()
         return self.is_whole and (len(shared) > 1 or (self.after_gap and bool(shared & _TELLING)))
 
+    def is_rest_of(self, earlier: "_File") -> bool:
+        """Whether it has what the earlier one lacks, and cannot stand beside it as another file."""
+        shared = self.entries.keys() & earlier.entries.keys()
+        if not earlier.is_whole and self.first_key == "compute_environment":
+            return False
+        return len(shared) < len(self.entries) and not (shared and self.is_whole)
+
     def note_stray(self, number: int) -> None:
         fault = f"line {number} is not a setting or a comment. Ask for the whole file."
         self.problem = self.problem or ("syntax", fault)
@@ -60,24 +74,45 @@ class AccelerateYaml:
         self.is_open, self._prefix = False, ""
         self._strays: list[int] = []
         self._after_gap = self._in_braces = False
+        self._earlier: _File | None = None
+        """A file that other text has broken off. The next keys may be the rest of it."""
+        self._broken_at = 0
+        self.taken_at = 0
+        """The last line that gave a setting."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._earlier is not None
 
     def feed(self, number: int, line: str) -> None:
         """`line` has no comments."""
         line = line[:_LONGEST_LINE]
         if self.is_open:
             self._go_on(number, line.removeprefix(self._prefix))
-        if (not self.is_open or self._strays[-1:] == [number]) and (start := _STARTS.search(line)):
-            if line[: start.start()].rstrip().endswith((";", "/", "%")):
-                return  # Another language's comment mark, or what is left of one.
-            if any(_IN_A_SENTENCE.match(line, max(0, start.start() - back)) for back in (2, 3)):
-                return
+        elif "```" in line or number - self._broken_at > prose.FURTHEST_APART:
             self.close()
-            self.is_open, self._prefix = True, line[: start.start()].rstrip("` ")
+        if self.is_open and self._strays[-1:] != [number]:
+            return
+        start = _STARTS.search(line)
+        if start and not _is_remark(line, start.start()):
+            self._break_off(number)
+            self.is_open = True
+            self._prefix = line[: start.start()].rstrip("` ")
             self._go_on(number, line[start.start() :])
+        elif self._earlier and not self.is_open and _RESUMES.match(line):
+            self.is_open = True
+            self._go_on(number, line)
 
     def close(self) -> None:
+        self._break_off(0)
+        self._hand_on_earlier()
+
+    def _break_off(self, number: int) -> None:
+        if not self.is_open:
+            return
         self._settle()
         self._emit()
+        self._broken_at = self._strays[0] if self._strays else number
         self.is_open, self._strays, self._after_gap, self._in_braces = False, [], False, False
 
     def _go_on(self, number: int, line: str) -> None:
@@ -88,10 +123,12 @@ class AccelerateYaml:
             self._take(number, entry[1], entry[2].strip("` \t\ufffd"))
         elif text in ("", "---"):
             self._after_gap = True
-        elif text.startswith("-"):
+        elif self._files and not self._after_gap and _GARBLED.fullmatch(text):
+            self._files[-1].note_stray(number)
+        elif text.startswith("-") and not prose.is_omission(text):
             pass  # An item of a list, which none of our keys has.
         elif (text.endswith(":") and self._after_gap) or len(self._strays) >= _MOST_STRAY_LINES:
-            self.close()
+            self._break_off(number)
         else:
             self._strays.append(number)
         if "```" in text[1:] or (text.startswith("```") and self._files):
@@ -103,8 +140,9 @@ class AccelerateYaml:
         if key not in KEYS and key != "deepspeed_config":
             return
         if self._strays and self._after_gap and key in _ALSO_TRAINERS:
-            self.close()
+            self._break_off(number)
             return
+        self.taken_at = number
         last = self._files[-1] if self._files else None
         is_repeat = last is not None and (key == last.first_key or key in last.entries)
         if last and self._strays and is_repeat:
@@ -147,5 +185,26 @@ class AccelerateYaml:
     def _emit(self) -> None:
         files, self._files = self._files, []
         for file in files:
-            if file.is_whole:
-                self._found.add(item_from(file.entries, file.line, file.problem))
+            if self._earlier and self._broken_at and file.is_rest_of(self._earlier):
+                self._earlier.note_stray(self._broken_at)
+                self._earlier.entries = file.entries | self._earlier.entries
+            else:
+                self._hand_on_earlier()
+                self._earlier = file
+            self._broken_at = 0
+
+    def _hand_on_earlier(self) -> None:
+        file = self._earlier
+        self._earlier = None
+        if file and file.is_whole:
+            self._found.add(item_from(file.entries, file.line, file.problem))
+
+
+def _is_remark(line: str, start: int) -> bool:
+    """Whether the key at `start` is in a sentence, or behind another language's comment mark."""
+    if line[:start].rstrip().endswith((";", "/", "%")):
+        return True
+    is_in_english = any(_IN_A_SENTENCE.match(line, max(0, start - back)) for back in (2, 3))
+    return is_in_english or any(
+        _IN_A_CHINESE_SENTENCE.match(line, max(0, start - back)) for back in (1, 2, 3)
+    )

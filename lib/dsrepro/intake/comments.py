@@ -43,6 +43,11 @@ class Comments:
         return "".join(kept) + line[position:]
 
     @property
+    def is_hiding(self) -> bool:
+        """Whether a comment of several lines is open."""
+        return bool(self.awaited) and self._hides
+
+    @property
     def _in_code(self) -> bool:
         return self._is_python or self._in_fence
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
-from dsrepro.intake import accelerate_settings, front_ends
+from dsrepro.intake import accelerate_settings, front_ends, prose
 from dsrepro.intake import training_settings as settings
 from dsrepro.intake.items import Item
 
@@ -15,6 +15,8 @@ SHELL_STOPS = (
     "A comment or a missing backslash breaks the command, so a shell would stop there. The flags after it "
     "were read all the same."
 )
+CUT = "\0"
+"""Stands where words were left out. No pasted text has this character."""
 _MODULES = {
     "torch.distributed.run": "torchrun",
     "torch.distributed.launch": "torchrun",
@@ -22,7 +24,15 @@ _MODULES = {
     "deepspeed.launcher.runner": "deepspeed",
 }
 _SCRIPT = re.compile(r"[^-].*\.(?:py|sh)")
-_FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+_FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL | re.ASCII)
+# A sentence's next mark can touch a word of the command, and so can the rest of a Chinese sentence.
+_TAIL = r"(?P<tail>[.,:!?)\]]*(?:[^\x00-\x7f].*)?)"
+_FILE_AND_TAIL = re.compile(rf"(?P<word>.*\.(?:py|sh|json|ya?ml)){_TAIL}")
+_WORD_AND_TAIL = re.compile(rf"(?P<word>[\w.,:@+=-]*[A-Za-z0-9])(?![百千万亿]){_TAIL}", re.ASCII)
+_SWITCHES = (
+    *("bf16", "fp16", "average_tokens_across_devices", "use_reentrant_gc"),
+    *settings.LORA_SWITCHES,
+)
 _OVERRIDE = re.compile(r"(\w+)=(.*)", re.DOTALL)
 _SETTINGS_FILE = re.compile(r".*\.(?:ya?ml|json)")
 _TASK = re.compile(r"(?:\b|_)(dpo|grpo|kto|orpo|ppo|rloo|gkd|reward|rlhf)(?:\b|_)")
@@ -34,6 +44,7 @@ _ACCELERATES_FLAGS = {
     "offload_param_device": "offload_param",
     "mixed_precision": "precision",
 }
+_KEPT_FLAGS = {*settings.KEYS, *_ACCELERATES_FLAGS}
 _ACCELERATES_WORDS = ("auto", "cpu", "nvme", "fp32", "fp16", "bf16", "fp8")
 
 
@@ -44,6 +55,7 @@ class Flags:
         self.given: dict[str, str] = {}
         self.loose: list[str] = []
         self.repeated: list[str] = []
+        self.after_prose = _first_after_prose(words)
         for index, word in enumerate(words):
             if flag := _FLAG.fullmatch(word):
                 after = words[index + 1 : index + 2]
@@ -63,16 +75,60 @@ class Flags:
 
 
 def _is_value(word: str) -> bool:
-    return not (_FLAG.fullmatch(word) or re.match(r"\d?>|<(?!.*>)", word))
+    return not (word == CUT or _FLAG.fullmatch(word) or re.match(r"<(?!.*>)", word))
+
+
+def _first_after_prose(words: list[str]) -> str | None:
+    """The flag that may belong to a sentence and not to the command, as in "--bf16. Then I tried --fp16"."""
+    is_prose = False
+    for index, word in enumerate(words):
+        flag = _FLAG.fullmatch(word)
+        if not (flag and is_known_flag(word)):
+            continue
+        if is_prose:
+            return flag[1]
+        # The flags that we keep take one value at most, so a further word is the sentence's.
+        own = list(takewhile(lambda each: not _FLAG.fullmatch(each), words[index + 1 : index + 4]))
+        is_prose = any(each[:1].isalpha() and "=" not in each for each in own[1:])
+    return None
+
+
+def is_known_flag(word: str) -> bool:
+    """Whether it starts as a flag that we keep does, whatever follows the name."""
+    flag = re.match(r"--([\w-]+)", word, re.ASCII)
+    return flag is not None and flag[1].replace("-", "_") in _KEPT_FLAGS
+
+
+def _apart_from_prose(words: list[str]) -> list[str]:
+    """Parts each word from the sentence that goes on after it, as in "--bf16." and "--bf16,然后报错"."""
+    parted: list[str] = []
+    for word, following in zip(words, [*words[1:], "--"], strict=True):
+        found = _FILE_AND_TAIL.fullmatch(word) or _WORD_AND_TAIL.fullmatch(word)
+        # Only a switch's own words are its value. Here "and" is the sentence's: "--bf16 and it hangs".
+        follows_switch = bool(parted) and parted[-1].removeprefix("--") in _SWITCHES
+        is_remark = not word.isascii() or (word.isalpha() and not following.startswith("-"))
+        if follows_switch and is_remark and not settings.is_switch_word(found["word"] if found else word):
+            parted.append("True")
+        if not (found and found["tail"]):
+            parted.append(word)
+            continue
+        parted.append(found["word"])
+        if re.search(prose.DOTS, found["tail"]):
+            parted.append(CUT)
+            continue
+        if _FLAG.fullmatch(found["word"]) and "=" not in word and not found["tail"].startswith(":"):
+            parted.append("True")  # The next word is the sentence's, and not this flag's value.
+        parted += re.findall(r"\w.*", found["tail"])
+    return parted
 
 
 def command_item(words: list[str], variables: Mapping[str, str], line: int, is_broken: bool) -> Item | None:
     """None if the words launch nothing, or say nothing that is of use."""
-    if not (parts := _split(words)):
+    if not (parts := _split(_apart_from_prose(words))):
         return None
     before, launcher, options, program, rest = parts
     environment = dict(variables) | {each[1]: each[2] for each in map(_OVERRIDE.fullmatch, before) if each}
-    flags = Flags(list(takewhile(lambda word: not re.match(r"\d?>", word), rest)))
+    flags = Flags(rest)
     own = Flags(options) if program != launcher else flags
     front_end = _front_end(flags, program)
     item = Item(settings.COMMAND, line, {"launcher": launcher})
@@ -147,10 +203,15 @@ def _keep_trainers(item: Item, flags: Flags, front_end: str, program: str) -> No
         item.values["task"] = task[1]
     settings.keep_known(item, flags.given, front_end)
     for word in flags.loose:
-        if word in ("...", "\u2026"):
+        if word == CUT or re.fullmatch(prose.DOTS, word):
             settings.fault(item, "incomplete", "some flags are cut off or left out. Ask for all of it.")
+        elif is_known_flag(word):
+            settings.fault(item, "syntax", "a flag is joined to other text. Ask for the command that ran.")
         elif re.fullmatch(r"\$[^/]+", word) and (name := settings.placeholder_in(word)):
             settings.fault(item, "unresolved_expression", f"{name} may hold more flags. Ask for its value.")
+    if flags.after_prose:
+        fault = f"{flags.after_prose} follows words that are no flags. Ask for the command that ran."
+        settings.fault(item, "syntax", fault)
     item.notes += [f"{name} is given twice, and the last counts." for name in dict.fromkeys(flags.repeated)]
 
 

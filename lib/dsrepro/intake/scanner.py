@@ -31,7 +31,7 @@ _PICTURE = re.compile(r"<img\b|!\[[^\]]{0,200}\]\(")
 _OVERFLOWS = ("Skipping step", ", skipped=", "Grad overflow", "Reducing dynamic")
 _YAML_KEY, _OVERFLOW = (re.compile("|".join(words)) for words in (FIRST_KEYS, _OVERFLOWS))
 _SCRIPT_OR_KEY = re.compile(
-    rf"{_PREFIX.pattern}(?:[ \t`]*(?P<key>[a-z]\w*) ?:|#!|[$%+] |(?:\(\w+\) )?\[?[\w.-]+@|{SCRIPT_LINE})"
+    rf"{_PREFIX.pattern}(?:[ \t`]*(?P<key>[a-z]\w*) {{0,40}}:|#!|[$%+] |(?:\(\w+\) )?\[?[\w.-]+@|{SCRIPT_LINE})"
 )
 _NOT_IN_BRACES = "has a config's keys, but no brace opens a config before them. Ask for the whole config."
 
@@ -55,6 +55,9 @@ class Scanner:
         self._memory, self._messages = MemoryLines(found), OutOfMemoryMessages(found)
         self._models = ModelNames(found)
         self._picture_at = self._commented_at = self._keys_at = 0
+        self._hidden_from = 0
+        """The line on which the comment that is still open began."""
+        self._last_text_at = 0
 
     def scan(self, lines: Iterable[tuple[int, str]]) -> list[Item]:
         number = 0
@@ -87,6 +90,9 @@ class Scanner:
             return line
         text = _without_prefix(line)
         live = self._comments.blanked(text, self._blocks.is_open, self._edits.is_continued)
+        if text.strip():
+            self._last_text_at = number
+        self._hidden_from = (self._hidden_from or number) if self._comments.is_hiding else 0
         if not self._commented_at and _has_settings(text) and not _has_settings(live):
             self._commented_at = number
         return line[: len(line) - len(text)] + live
@@ -120,6 +126,8 @@ class Scanner:
         return read
 
     def _read_other(self, number: int, line: str, live: str, typed: str) -> None:
+        if self._yaml.is_open or self._yaml.is_waiting or ("_" in live and _YAML_KEY.search(live)):
+            self._yaml.feed(number, live[len(line) - len(_without_prefix(line)) :])
         self._read_launch(number, line, live)
         self._read_for_memory(number, line, live)
         has_dots = " ." in live or "per_gpu  " in live or "\ufffd" in live
@@ -127,14 +135,11 @@ class Scanner:
             self._blocks.close()
             return
         in_blocks = self._blocks.is_open or self._blocks.aftermath or "{" in live
-        in_yaml = self._yaml.is_open or ("_" in live and _YAML_KEY.search(live))
         in_versions = self._versions.wants(line)
-        if in_blocks or in_yaml or in_versions or self._edits.wants(live):
+        if in_blocks or in_versions or self._edits.wants(live):
             text = _without_prefix(line)
             live = live[len(line) - len(text) :]
             self._blocks.feed(number, text, live, typed)
-            if in_yaml:
-                self._yaml.feed(number, live)
             if in_versions:
                 self._versions.feed(number, text, live)
         if not self._keys_at and ("train_" in live or '":' in live) and mentions_config(live):
@@ -166,7 +171,9 @@ class Scanner:
 
     def _read_launch(self, number: int, line: str, live: str) -> None:
         start = _SCRIPT_OR_KEY.match(line)
-        in_yaml = self._training_yaml.is_open or (start and start["key"] in WANTED)
+        # Accelerate's YAML shares some keys with Trainer's.
+        starts_yaml = start and start["key"] in WANTED and self._yaml.taken_at != number
+        in_yaml = self._training_yaml.is_open or starts_yaml
         in_shell = (
             self._shell.is_open or (start and not start["key"]) or "```" in line or names_launcher(line)
         )
@@ -197,6 +204,12 @@ class Scanner:
         of_memory = (memory_logs.KIND, out_of_memory.KIND, out_of_memory.MENTION)
         if any(item.kind in of_memory for item in self._found.items):
             self._models.finish()
+        if 0 < self._hidden_from < self._last_text_at:
+            sentence = (
+                f"Line {self._hidden_from} opens a comment that is never closed, so nothing after it is "
+                "read. Close it or remove its mark."
+            )
+            self._found.add(Item("unknown", self._hidden_from, problem=("syntax", sentence)))
         if self._picture_at:
             sentence = (
                 f"Line {self._picture_at} has a picture, which is not fetched or read. For numbers, ask for "

@@ -4,9 +4,11 @@ import re
 import shlex
 from collections import deque
 
+from dsrepro.intake import prose
+from dsrepro.intake import training_settings as settings
 from dsrepro.intake.config_file import STRAIGHT_QUOTES
-from dsrepro.intake.items import Found
-from dsrepro.intake.launch_commands import LAUNCHER, command_item
+from dsrepro.intake.items import Found, Item
+from dsrepro.intake.launch_commands import CUT, LAUNCHER, command_item, is_known_flag
 
 _LONGEST, _MOST_VARIABLES = 20_000, 500
 _PROMPT = re.compile(
@@ -20,19 +22,29 @@ SCRIPT_LINE = (
     rf"\s*(?:(?:(?:export|local|then|else|do) +)?{_ASSIGNS}|(?:srun|nohup|env|cd|(?:if |elif )?\[\[?) "
     r"|if .{1,200}then\s*$|for \w+ in |case \S+ in|(?:fi|esac)\s*$|[\w*\"|-]{1,40}\) +\w+=|\$\{?[A-Za-z])"
 )
-_LAUNCHES = re.compile(rf"(?:{LAUNCHER}) +(?:[-$\x22\\\u2013\u2014]|\S{{1,300}}\.(?:py|sh|ya?ml|json)\b)")
+_LAUNCHES = re.compile(
+    rf"(?:{LAUNCHER}) +(?:[-$\x22\\\u2013\u2014]|\S{{1,300}}\.(?:py|sh|ya?ml|json)\b)", re.ASCII
+)
 _STARTS_LINE = re.compile(SCRIPT_LINE)
 _IN_A_LINE = re.compile(
-    rf"(?<![\w./=-])(?:[A-Z_]{{1,40}}=\S{{0,200}} +){{0,10}}(?:[\w./~-]{{0,200}}/)?{_LAUNCHES.pattern}"
+    rf"(?<![\w./=-])(?:[A-Z_]{{1,40}}=\S{{0,200}} +){{0,10}}(?:[\w./~-]{{0,200}}/)?{_LAUNCHES.pattern}",
+    re.ASCII,
 )
-_FLAG_LINE = re.compile(r"\s*(?:--[A-Za-z]|(?:\.\.\.|\u2026)[\s\\]*$)")
-_SMART_DASH = re.compile(r"(?<!\S)[\u2013\u2014]-?(?=[a-z])")
+# A line of a command that has lost its backslashes holds flags, or a variable that stands for some.
+_FLAG_LINE = re.compile(r"""\s*--[A-Za-z]|\s+"?\$\{?\w+\}?"?[\s\\]*$""")
+_FLAG_AFTER_A_MARK = re.compile(r"\s*\S{1,12}? ?(--[\w-]+)")
+_CONTRACTION = re.compile(r"(?<=[A-Za-z])'(?=(?:s|t|m|d|ve|re|ll) )")
+_SMART_DASH = re.compile(r"(?<!\S)[\u2013\u2014][-\u2013\u2014]?(?=[a-z])")
+# A comma, a backslash or a Chinese word may be all that stands before a flag.
+_BEFORE_A_FLAG = re.compile(r"(?<=[^\x00-\x7f])(?=--[a-z])|[,\\] *(?=--[a-z])")
 _SUBSTITUTION = re.compile(r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`")
 _ARRAY = re.compile(r"^(\s*\w+\+?=)\((.*)\)\s*$", re.DOTALL)
 _VARIABLE = re.compile(
     r"""(?<![\w"])'[^'"]*'|"\$\{(\w+)\[@\]\}"|\$\{(\w+)(?:\[[@*]\]|:?[-=][^{}]*)?\}|\$(\w+)"""
 )
 _OPERATOR = re.compile(r"[;&|]+")
+# Flags after a redirection still reach the program.
+_REDIRECTION = re.compile(r"(?<!\S)(?:\d?>&[\d-]|[\d&]?>[>&]? *(?!-)[^\s;&|'\"]*)")
 
 
 def names_launcher(line: str) -> bool:
@@ -54,6 +66,8 @@ class Shell:
         self.is_open, self._text = False, ""
         self._variables: dict[str, str] = {}
         self._branches = 0
+        self._stray_at = 0
+        """The first line of other text since the open command's last words."""
         self._unread: deque[str] = deque(maxlen=_MOST_VARIABLES)
         """Splitting is slow and logs have lines like `step=1`, so these wait until a command follows."""
 
@@ -64,16 +78,32 @@ class Shell:
             text = line.rstrip()  # The end of a long string, which only looks like a comment.
         if not text.isascii():
             text = _SMART_DASH.sub("--", text).translate(STRAIGHT_QUOTES)
-        if self.is_open and not self._takes(text.partition("```")[0], is_comment=bool(line.strip())):
-            self.close()
-        if not self.is_open and (start := _start_of(line, text)):
-            self.is_open, self._line, self._text = True, number, ""
-            self._uses_backslashes, self._stops_at, self._after_gap = start.endswith("\\"), 0, False
-            self._add(start)
+        if not (self.is_open and self._takes(text.partition("```")[0], is_comment=bool(line.strip()))):
+            self._start_or_wait(number, line, text)
         if self.is_open and text.endswith("\\") and len(line.rstrip()) > len(live.rstrip()):
             self._stops_at = self._stops_at or len(self._text)  # A comment follows the backslash.
         if "```" in line or line.startswith("#!"):
             self.end_script()
+
+    def _start_or_wait(self, number: int, line: str, text: str) -> None:
+        """A launch stays open for a while after a line that is no part of it, as more flags may follow."""
+        start = _start_of(line, text)
+        if self.is_open:
+            self._stray_at = self._stray_at or number
+            flag = _FLAG_AFTER_A_MARK.match(text)
+            if flag and is_known_flag(flag[1]) and not (start or self._after_gap):
+                self._broken_at = self._broken_at or number
+            self._is_continued = False
+            is_near = number - self._stray_at < prose.FURTHEST_APART
+            if start or not is_near or len(self._text) > _LONGEST or not _LAUNCHES.search(self._text):
+                self.close()
+        if start:
+            self.is_open = True
+            self._line = number
+            self._text = ""
+            self._uses_backslashes = start.endswith("\\")
+            self._stops_at = self._stray_at = self._broken_at = 0
+            self._add(start)
 
     def end_script(self) -> None:
         self.close()
@@ -90,24 +120,38 @@ class Shell:
             self._unread.append(self._text)
             return
         while self._unread:
-            self._read(self._unread.popleft())
-        self._read(self._text, is_broken=bool(self._stops_at) and "--" in self._text[self._stops_at :])
+            for item in self._read(self._unread.popleft()):
+                self._found.add(item)
+        is_broken = bool(self._stops_at) and "--" in self._text[self._stops_at :]
+        for item in self._read(self._text, is_broken):
+            if self._broken_at:
+                fault = f"line {self._broken_at} breaks it off, and more flags follow. Ask for all of it."
+                settings.fault(item, "syntax", fault)
+            self._found.add(item)
 
-    def _read(self, text: str, is_broken: bool = False, is_inner: bool = False) -> None:
-        text = _SUBSTITUTION.sub("$(...)", text)
+    def _read(self, text: str, is_broken: bool = False, is_inner: bool = False) -> list[Item]:
+        """Gives the launches, and remembers what is assigned."""
+        text = _SUBSTITUTION.sub("$(...)", _BEFORE_A_FLAG.sub(" ", text))
+        if text.count("'") % 2:
+            text = _CONTRACTION.sub("", text)  # A sentence goes on after the command.
         if array := _ARRAY.match(text):
             text = array[1] + '"' + array[2].replace('"', "") + '"'
         is_conditional = False
+        items: list[Item] = []
         for words in _simple_commands(self._expanded(text)):
             is_conditional |= words[0] in ("[", "[[", "test") or words[0].endswith(")")
             if words[-3:-1] in (["bash", "-c"], ["sh", "-c"]) and not is_inner:
-                self._read(words[-1], is_broken, is_inner=True)
-            else:
-                self._follow(words, is_conditional, is_broken)
+                items += self._read(words[-1], is_broken, is_inner=True)
+            elif item := self._follow(words, is_conditional, is_broken):
+                items.append(item)
+            elif items and words[0] != "echo" and any(map(is_known_flag, words)):
+                fault = "a semicolon, an ampersand or a bar ends it before its last flags. Ask for what ran."
+                settings.fault(items[-1], "syntax", fault)
+        return items
 
     def _takes(self, text: str, is_comment: bool) -> bool:
         if len(self._text) > _LONGEST:
-            self._text += " ..."
+            self._text += f" {CUT}"
             return False
         is_quoted = _ends_in_quotes(self._text)
         if not text.strip():
@@ -115,6 +159,11 @@ class Shell:
                 self._stops_at = self._stops_at or len(self._text)
             self._after_gap = True
             return True
+        if not (is_quoted or self._stray_at) and prose.is_omission(text.rstrip("\\")):
+            self._add(f"{CUT} {text}")
+            return True
+        if self._stray_at:
+            return self._resumes(text)
         # People leave a backslash on a command's last line, so what comes after a gap may be the next one.
         is_next = (_STARTS_LINE.match(text) or names_launcher(text)) and _LAUNCHES.search(self._text)
         follows_on = self._is_continued and (not self._after_gap or (text.endswith("\\") and not is_next))
@@ -123,6 +172,15 @@ class Shell:
             return False
         if self._uses_backslashes and not (self._is_continued or is_quoted):
             self._stops_at = self._stops_at or len(self._text)
+        self._add(text)
+        return True
+
+    def _resumes(self, text: str) -> bool:
+        """Other programs have flags too, so only one that we know goes on with the launch."""
+        if not (_FLAG_LINE.match(text) and any(map(is_known_flag, text.split()))):
+            return False
+        self._broken_at = self._broken_at or self._stray_at
+        self._stray_at = 0
         self._add(text)
         return True
 
@@ -142,7 +200,7 @@ class Shell:
 
         return _VARIABLE.sub(value_of, text)
 
-    def _follow(self, words: list[str], is_conditional: bool, is_broken: bool) -> None:
+    def _follow(self, words: list[str], is_conditional: bool, is_broken: bool) -> Item | None:
         if words[0] in ("if", "case"):
             self._branches += 1
         elif words[0] in ("fi", "esac"):
@@ -150,9 +208,10 @@ class Shell:
         elif words[0] == "for" and len(words) > 1:
             self._variables.pop(words[1], None)
         elif item := command_item(words, self._variables, self._line, is_broken):
-            self._found.add(item)
+            return item
         else:
             self._assign(words, is_conditional or self._branches > 0)
+        return None
 
     def _assign(self, words: list[str], is_conditional: bool) -> None:
         words = [word for word in words if word not in ("export", "local", "then", "else", "do")]
@@ -176,8 +235,12 @@ def _start_of(line: str, text: str) -> str | None:
         return text.partition("```")[0]
     if not (found := _IN_A_LINE.search(text[:_LONGEST]) if names_launcher(text) else None):
         return None
-    end = "`" if "`" in text[: found.start()] else "```"
-    return text[found.start() :].partition(end)[0]
+    before = text[: found.start()]
+    command = text[found.start() :].partition("`" if "`" in before else "```")[0]
+    quote = before[-1:]
+    if quote in ('"', "'") and command.count(quote) % 2:
+        return command.rpartition(quote)[0]
+    return command
 
 
 def _ends_in_quotes(text: str) -> bool:
@@ -186,7 +249,7 @@ def _ends_in_quotes(text: str) -> bool:
 
 
 def _simple_commands(text: str) -> list[list[str]]:
-    lexer = shlex.shlex(text, posix=True, punctuation_chars=";&|")
+    lexer = shlex.shlex(_REDIRECTION.sub(" ", text), posix=True, punctuation_chars=";&|")
     lexer.whitespace_split, lexer.commenters = True, ""
     commands: list[list[str]] = [[]]
     try:
@@ -196,5 +259,5 @@ def _simple_commands(text: str) -> list[list[str]]:
             else:
                 commands[-1].append(word)
     except ValueError:
-        commands[-1].append("...")  # A quote is left open, so the rest is not known.
+        commands[-1].append(CUT)  # A quote is left open, so the rest is not known.
     return [words for words in commands if words]

@@ -46,13 +46,20 @@ def _count_or_share(text: str) -> float:
     return number(text) if number(text) < 1 else count(text)
 
 
+def is_switch_word(text: str) -> bool:
+    return text.lower() in ("true", "t", "yes", "y", "1", "on", "false", "f", "no", "n", "0", "off")
+
+
 def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "t", "yes", "y", "1", "on", "false", "f", "no", "n", "0", "off"):
+    if not is_switch_word(text):
         raise ValueError(text)
     return text.lower() in ("true", "t", "yes", "y", "1", "on")
 
 
 def _is_on(text: str) -> bool:
+    """Any path or number turns such a setting on, but "false" with a remark after it must not."""
+    if re.match(r"(?i:false|no|off|none|null)[^\w/-]", text, re.ASCII):
+        raise ValueError(text)
     return text.lower() not in ("false", "no", "off", "0", "0.0", "[]", "{}")
 
 

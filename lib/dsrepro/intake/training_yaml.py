@@ -1,90 +1,197 @@
 """Reads the YAML of LLaMA-Factory, ms-swift, axolotl or TRL, one key at a time."""
 
 import re
+from dataclasses import dataclass, field
 
+from dsrepro.intake import prose
 from dsrepro.intake import training_settings as settings
 from dsrepro.intake.front_ends import FRONT_ENDS, front_end_of
 from dsrepro.intake.items import Found, Item
 
 WANTED = {*settings.KEYS, *settings.WHOLE_SIGNS, "do_train", "save_strategy", "save_total_limit"}
 WANTED |= {key for front_end in FRONT_ENDS.values() for key in front_end.telling}
-_ENTRY = re.compile(r"([ \t]*)(?:`{1,3})?([\w.-]+) ?:(?:[ \t]+(.*)|$)")
-_ANNOTATION = re.compile(r"(?:str|int|float|bool|Optional|Union|Literal|[Ll]ist|[Dd]ict)\b")
+_NAMES_THE_MODEL = settings.WHOLE_SIGNS - {"output_dir"}
+_ENTRY = re.compile(
+    r"""(?P<indent>[ \t]*)`{0,3}["']?(?P<key>[\w.-]+)["']?[ \t]{0,40}:(?P<space>[ \t]*)(?P<value>.*)"""
+)
+# Python's annotations and a list of versions look like settings.
+_NO_SETTING = re.compile(r"(?:str|int|float|bool|Optional|Union|Literal|[Ll]ist|[Dd]ict)\b|v?\d+\.\d+\.\d")
+_OPENS_A_SECTION = re.compile(r"""$|[|>&]|\[[^\]]*$|\{[^}]*$|"[^"]*$|'[^']*$""")
+_SETTING = "|".join(sorted(settings.KEYS))
+_GARBLED = re.compile(rf"(?:- )?(?:--)?(?:{_SETTING})(?:[ =;]+[^ =;]+)?")
+_AMONG_OTHER_TEXT = re.compile(rf"[\s,;](?:{_SETTING}) ?:")
 # A web page shows "### model" as a heading, and a copy of that page has the bare word.
-_FILLER = re.compile(r"\s*(?:\w{1,12}|- .*)?\s*")
+_FILLER = re.compile(r"\w{0,12}|- .*")
 _FEWEST_SETTINGS, _LONGEST_LINE = 2, 1000
 
 
+@dataclass
+class _Part:
+    """Keys that no other text interrupts."""
+
+    line: int
+    indent: int
+    after_caption: bool
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    """The value of each key, each time that it appears."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """The first sentence for each code."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def front_end(self) -> str | None:
+        """None if these keys are too few, or not Trainer's, to make a file by themselves."""
+        has_enough = len(self.texts.keys() & settings.KEYS) >= _FEWEST_SETTINGS
+        return front_end_of(self.texts) if has_enough else None
+
+    def is_another_file_than(self, earlier: "_Part") -> bool:
+        shared = self.texts.keys() & earlier.texts.keys()
+        if shared & settings.WHOLE_SIGNS or (shared and self.front_end):
+            return True
+        # Loose keys before a whole file are a reporter's own summary, as in "stage: 2".
+        names_the_model = bool(self.texts.keys() & _NAMES_THE_MODEL)
+        starts_as_a_file = next(iter(self.texts)) in _NAMES_THE_MODEL or (
+            self.after_caption and names_the_model
+        )
+        return starts_as_a_file and not earlier.front_end
+
+    def go_on_with(self, later: "_Part", interrupted_at: int) -> None:
+        if any(key in settings.KEYS and texts != self.texts.get(key) for key, texts in later.texts.items()):
+            fault = f"line {interrupted_at} breaks it off, and more settings follow. Ask for the whole file."
+            self.faults.setdefault("syntax", fault)
+        for key, texts in later.texts.items():
+            self.texts[key] = [*self.texts.get(key, [])[:2], *texts]
+        self.faults = later.faults | self.faults
+
+
 class TrainingYaml:
-    """A thread is no YAML document, so a file is a stretch of keys that stand equally far in."""
+    """A thread is no YAML document, so a file is made of the keys that stand near each other."""
 
     def __init__(self, found: Found) -> None:
         self._found = found
-        self.is_open = False
+        self._part: _Part | None = None
+        self._earlier: _Part | None = None
+        """What came before the last line that is no setting. The next keys may be the rest of it."""
+        self._interrupted_at = 0
+        self._after_caption = self._after_gap = self._in_section = False
+        self._key: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._part or self._earlier)
 
     def feed(self, number: int, line: str) -> None:
         """`line` has no comments."""
         line = line[:_LONGEST_LINE].rstrip()
-        entry = _ENTRY.match(line)
-        if entry and _ANNOTATION.match(entry[3] or ""):
-            entry = None
-        if self.is_open:
-            self._go_on(line, entry)
-        if entry and entry[2] in WANTED:
-            if not self.is_open:
-                self._open(number, len(entry[1]))
-            if len(entry[1]) == self._indent:
-                self._take(entry[2], (entry[3] or "").rstrip("`"))
-        if "```" in line[3:]:
+        entry = _entry_in(line)
+        if self._part:
+            self._go_on(self._part, number, line, entry)
+        if not self._part:
+            self._look_for_keys(number, line, entry)
+        self._after_gap = not line
+        if line:
+            self._after_caption = prose.is_caption(line)
+        if "```" in line[3:] or ("```" in line and not entry):
             self.close()
 
     def close(self) -> None:
-        if not self.is_open:
-            return
-        self.is_open = False
-        given = {key: _scalar(texts[-1]) for key, texts in self._texts.items()}
-        front_end = front_end_of(given)
-        if not front_end or len(given.keys() & settings.KEYS) < _FEWEST_SETTINGS:
-            return
-        item = Item(settings.YAML, self._line, {"front_end": front_end})
-        for key, texts in self._texts.items():
-            if key in settings.KEYS and len(set(map(_scalar, texts))) > 1:
-                settings.fault(item, "duplicate_key", f"{key} appears twice. Ask which one ran.")
-                del given[key]
-        if self._is_cut:
-            settings.fault(item, "incomplete", "an ellipsis stands for settings. Ask for the whole file.")
-        settings.keep_known(item, given, front_end)
-        if not given.keys() & settings.WHOLE_SIGNS:
-            item.notes.append(settings.SEEMS_PARTIAL)
-        self._found.add(item)
+        self._end_part()
+        self._emit()
 
-    def _open(self, number: int, indent: int) -> None:
-        self.is_open, self._line, self._indent, self._is_cut = True, number, indent, False
-        self._texts: dict[str, list[str]] = {}
-        self._key: str | None = None
+    def _look_for_keys(self, number: int, line: str, entry: re.Match[str] | None) -> None:
+        if number - self._interrupted_at > prose.FURTHEST_APART:
+            self._emit()
+        if entry and entry["key"] in WANTED:
+            self._part = _Part(number, len(entry["indent"]), self._after_caption)
+            self._take(self._part, number, entry)
 
-    def _go_on(self, line: str, entry: re.Match[str] | None) -> None:
+    def _go_on(self, part: _Part, number: int, line: str, entry: re.Match[str] | None) -> None:
+        text = line.strip()
         indent = len(line) - len(line.lstrip())
-        if line.strip() in ("...", "\u2026", "......"):
-            self._is_cut = True
-        elif "```" in line and not entry:
+        if prose.is_omission(text):
+            part.faults.setdefault("incomplete", "an ellipsis stands for settings. Ask for the whole file.")
+        elif self._in_section and (indent > part.indent or text.startswith("- ")):
+            if self._key and len(part.texts[self._key][-1]) < _LONGEST_LINE:
+                part.texts[self._key][-1] += f"\n{line}"
+        elif entry and entry["key"] == "compute_environment":
             self.close()
-        elif indent > self._indent or line.lstrip().startswith("- "):
-            if self._key and len(self._texts[self._key][-1]) < _LONGEST_LINE:
-                self._texts[self._key][-1] += f"\n{line}"
+        elif entry and self._starts_again(part, entry["key"]):
+            self._interrupt(number)
+        elif entry and indent < part.indent:
+            self._interrupt(number)
         elif entry:
-            self._key = None
-            starts_another = entry[2] in self._texts and (
-                entry[2] in settings.WHOLE_SIGNS or entry[2] == next(iter(self._texts))
-            )
-            if indent < self._indent or starts_another or entry[2] == "compute_environment":
-                self.close()
-        elif not _FILLER.fullmatch(line):
-            self.close()
+            # Nothing can stand under a key that has its value, so more indentation is a slip.
+            self._take(part, number, entry)
+        elif self._is_garbled_setting(text):
+            part.faults.setdefault("syntax", _unreadable(number))
+        elif not _FILLER.fullmatch(text):
+            self._interrupt(number)
 
-    def _take(self, key: str, text: str) -> None:
-        self._key = key
-        self._texts[key] = [*self._texts.get(key, [])[:2], text]
+    def _starts_again(self, part: _Part, key: str) -> bool:
+        if key in part.texts:
+            return key in settings.WHOLE_SIGNS or key == next(iter(part.texts))
+        # A caption of one word looks like a key, so it did not end the part.
+        return key in _NAMES_THE_MODEL and self._after_caption and not part.front_end
+
+    def _is_garbled_setting(self, text: str) -> bool:
+        """After a blank line, a key's name is more likely to stand in a sentence."""
+        return not self._after_gap and bool(_GARBLED.fullmatch(text) or _AMONG_OTHER_TEXT.search(text))
+
+    def _take(self, part: _Part, number: int, entry: re.Match[str]) -> None:
+        key = entry["key"]
+        value = entry["value"].rstrip("`")
+        self._in_section = bool(_OPENS_A_SECTION.match(value))
+        self._key = key if key in WANTED else None
+        if value[:1] not in "\"'{[" and self._is_garbled_setting(value) and ":" in value:
+            part.faults.setdefault("syntax", _unreadable(number))
+        if self._key:
+            part.texts[key] = [*part.texts.get(key, [])[:2], value]
+        if self._key and value and not entry["space"] and not part.notes:
+            part.notes.append(f"Line {number} was read, though YAML needs an ASCII colon and then a space.")
+
+    def _interrupt(self, number: int) -> None:
+        self._end_part()
+        self._interrupted_at = number
+
+    def _end_part(self) -> None:
+        part = self._part
+        self._part = None
+        if not part:
+            return
+        if self._earlier and not part.is_another_file_than(self._earlier):
+            self._earlier.go_on_with(part, self._interrupted_at)
+        else:
+            self._emit()
+            self._earlier = part
+
+    def _emit(self) -> None:
+        if self._earlier and self._earlier.front_end:
+            self._found.add(_item_from(self._earlier, self._earlier.front_end))
+        self._earlier = None
+
+
+def _entry_in(line: str) -> re.Match[str] | None:
+    entry = _ENTRY.match(line)
+    return None if entry is None or _NO_SETTING.match(entry["value"]) else entry
+
+
+def _unreadable(number: int) -> str:
+    return f"line {number} names a setting and cannot be read. Ask for the file that ran."
+
+
+def _item_from(part: _Part, front_end: str) -> Item:
+    item = Item(settings.YAML, part.line, {"front_end": front_end}, part.notes)
+    given = {key: _scalar(texts[-1]) for key, texts in part.texts.items()}
+    for key, texts in part.texts.items():
+        if key in settings.KEYS and len(set(map(_scalar, texts))) > 1:
+            settings.fault(item, "duplicate_key", f"{key} appears twice. Ask which one ran.")
+            del given[key]
+    for code, sentence in part.faults.items():
+        settings.fault(item, code, sentence)
+    settings.keep_known(item, given, front_end)
+    if not given.keys() & settings.WHOLE_SIGNS:
+        item.notes.append(settings.SEEMS_PARTIAL)
+    return item
 
 
 def _scalar(text: str) -> str:

@@ -99,6 +99,9 @@ class Case:
         if self.launch.rivals:
             yield "which command or YAML ran"
         if not self.request:
+            # The flags that were lost may be the ones that show Trainer.
+            if any(item.problem and item.problem[0] == "syntax" for item in self.launch.items):
+                yield "all of the command"
             return
         config = self.config()
         if self.launch.lacks_its_yaml:
