@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from dsrepro.intake.items import Item, Series
-from dsrepro.intake.logs import NUMBER, Log
+from dsrepro.intake.logs import NUMBER, Log, names_a_rank
 
 _TIMER = re.compile(r" ?\| ([\w /-]{1,40}): ?(\d{1,12}\.\d\d)(?!\d)")
 _RANK = re.compile(r"(?:\[Rank |rank=| Rank )(\d{1,6})")
@@ -34,13 +34,21 @@ class _OneRank(Log):
     """Some releases print from every rank. The first that is seen stands for all."""
 
     def reset(self) -> None:
-        self._rank: str | None = None
+        self._rank = self._label = ""
 
-    def is_other_rank(self, text: str) -> bool:
-        if not (rank := _RANK.search(text)):
-            return False
-        self._rank = self._rank or rank[1]
-        return rank[1] != self._rank
+    def is_other_rank(self, label: str, text: str) -> bool:
+        """DeepSpeed's own mark of the rank is in `text`, and the launcher's is `label`."""
+        rank = _RANK.search(text)
+        if rank:
+            self._rank = self._rank or rank[1]
+            is_other = rank[1] != self._rank
+        elif names_a_rank(label):
+            self._label = self._label or label
+            is_other = label != self._label
+        else:
+            is_other = False
+        self.ranks.repeats += is_other
+        return is_other
 
 
 class Timers(_OneRank):
@@ -52,9 +60,10 @@ class Timers(_OneRank):
         self._parts = {_OPTIMIZER: Series(), _PIPE: Series()}
 
     def feed(self, number: int, line: str) -> None:
+        label = self.take_label(line)
         before, *prints = line.split("time (ms)")
         for text in prints:
-            if text[:2].strip() in ("|", "") and not self.is_other_rank(before[-30:]):
+            if text[:2].strip() in ("|", "") and not self.is_other_rank(label, before[-30:]):
                 self._read(number, text)
             before = text
 
@@ -123,20 +132,22 @@ class Throughput(Log):
                 self.cut(number)
             return
         micro, step, old_step, running, average, current, memory = found.groups()
-        form, step = (bool(micro), bool(running)), int(step or old_step)
-        self.begin(
-            number, new_run=bool(self._form) and (form != self._form or step < self.series.last["step"])
-        )
+        form = (bool(micro), bool(running))
+        step = int(step or old_step)
+        label = self.take_label(line)
+        if self.ranks.is_repeat(label, step):
+            return
+        row = {
+            "step": step,
+            "running_avg": float(average),
+            "current": current and float(current),
+            "max_mem_gb": memory and float(memory),
+            "micro_step": micro and int(micro),
+        }
+        last_step = self.series.last.get("step", -1)
+        goes_back = step <= last_step if self.is_interrupted else step < last_step
+        self.add_step(number, label, step, row, new_run=goes_back or self._form not in (None, form))
         self._form = form
-        self.series.add(
-            {
-                "step": step,
-                "running_avg": float(average),
-                "current": current and float(current),
-                "max_mem_gb": memory and float(memory),
-                "micro_step": micro and int(micro),
-            }
-        )
 
     def describe(self) -> tuple[dict[str, Any], list[str]]:
         values = self.series.columns("step", "running_avg", "current", "max_mem_gb")
@@ -154,11 +165,14 @@ class PipelineSteps(Log):
     def feed(self, number: int, line: str) -> None:
         if found := _PIPELINE.search(line):
             step = int(found[1])
-            self.begin(number, new_run=step <= self.series.last.get("steps", -1))
+            label = self.take_label(line)
+            if self.ranks.is_repeat(label, step):
+                return
             numbers = dict(
                 zip(("loss", "iter_time_s", "samples_per_s"), map(float, found.groups()[1:]), strict=True)
             )
-            self.series.add({"steps": step, **numbers})
+            goes_back = step <= self.series.last.get("steps", -1)
+            self.add_step(number, label, step, {"steps": step, **numbers}, new_run=goes_back)
         elif re.search(r"\bsteps: \d+ loss: ", line):
             self.cut(number)
 
@@ -183,18 +197,20 @@ class Overflows(_OneRank):
     def feed(self, number: int, line: str) -> None:
         if progress := _PROGRESS.search(line):
             step = int(progress[1])
-            self.begin(number, new_run=step < self.series.last.get("step", 0))
+            label = self.take_label(line)
+            if self.ranks.is_repeat(label, step):
+                return
             learning_rates = [float(each) for each in re.findall(NUMBER, progress[3].replace("float64", ""))]
-            self.series.add(
-                {"step": step, "skipped": int(progress[2]), "lr": learning_rates, "lines": self._lines}
-            )
+            row = {"step": step, "skipped": int(progress[2]), "lr": learning_rates}
+            self.add_step(number, label, step, row, new_run=step < self.series.last.get("step", 0))
+            row["lines"] = self._lines  # Only now, as a new run counts from none.
         elif iteration := _ITERATION.search(line):
             self.begin(number)
             self._iterations += iteration[1] != self._iteration
             self._iteration = iteration[1]
         elif reduced := _REDUCED.search(line):
             self._scale = float(reduced[1])
-        elif "Skipping step" in line and not self.is_other_rank(line):
+        elif "Skipping step" in line and not self.is_other_rank(self.take_label(line), line):
             self.begin(number)
             self._lines += 1
             if scales := _SCALES.search(line):

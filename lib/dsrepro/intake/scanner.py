@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from dsrepro.intake import memory_logs, out_of_memory
+from dsrepro.intake import memory_logs, out_of_memory, prose
 from dsrepro.intake.accelerate_settings import explain_lack_of_config, is_deepspeed_setup
 from dsrepro.intake.accelerate_yaml import FIRST_KEYS, AccelerateYaml
 from dsrepro.intake.blocks import Blocks
@@ -14,6 +14,7 @@ from dsrepro.intake.configs import mentions_config
 from dsrepro.intake.edits import Edits
 from dsrepro.intake.engine_logs import Overflows, PipelineSteps, Throughput, Timers
 from dsrepro.intake.items import Found, Item
+from dsrepro.intake.logs import label_of, names_a_rank
 from dsrepro.intake.memory_logs import MemoryLines
 from dsrepro.intake.model_names import ModelNames
 from dsrepro.intake.out_of_memory import OutOfMemoryMessages
@@ -144,19 +145,20 @@ class Scanner:
                 self._versions.feed(number, text, live)
         if not self._keys_at and ("train_" in live or '":' in live) and mentions_config(live):
             self._keys_at = number
-        # These lines do not count their steps, so only a new code block, engine or caption shows a new run.
         if "```" in line or "DeepSpeed info: version" in line:
-            self._timers.finish()
-            self._overflows.finish()
-            self._trainer.interrupt()
-            self._memory.finish()
+            self._part_runs()
             self._messages.end_run()
-        elif line.endswith(":") and " " in line and line[:1].isalpha():
-            self._timers.finish()
-            self._trainer.interrupt()
-            self._memory.finish()
+        elif _is_caption(line):
+            self._part_runs()
         if not self._picture_at and ("<img" in line or "![" in line) and _PICTURE.search(line):
             self._picture_at = number
+
+    def _part_runs(self) -> None:
+        # These lines do not count their steps, so only a new code block, engine or caption shows a new run.
+        for log in (self._timers, self._overflows, self._memory):
+            log.finish()
+        for counted in (self._trainer, self._throughput, self._pipeline):
+            counted.interrupt()
 
     def _read_for_memory(self, number: int, line: str, live: str) -> None:
         if (".py" in line and " in " in line) or "Traceback" in line:
@@ -235,6 +237,13 @@ class Scanner:
                 f"The settings on line {self._commented_at} are in a comment. Ask for the config that ran."
             )
             self._found.add(Item("unknown", self._commented_at, problem=("no_data", sentence)))
+
+
+def _is_caption(line: str) -> bool:
+    if not prose.is_caption(line.lstrip(">")):
+        return False
+    # A launcher puts its prefix before an empty line too, and before whatever the program prints.
+    return not names_a_rank(label_of(f"{line} "))
 
 
 def _has_settings(text: str) -> bool:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from dsrepro.intake.items import Series
-from dsrepro.intake.logs import NUMBER, Log
+from dsrepro.intake.logs import NUMBER, Log, Ranks
 
 _ENTRY = re.compile(r"\{([^{}]{0,20000})(\})?")
 _QUOTE = "['\"\u2018\u2019\u201c\u201d\ufffd]"
@@ -27,44 +27,47 @@ class TrainerLines(Log):
         self._evaluations = Series()
         self._summary: dict[str, float] = {}
         self._bar_at_last_loss = ""
-        self._blew_up = self._interrupted = False
-
-    def interrupt(self) -> None:
-        """After a caption or a code fence, only a later epoch shows that the same run goes on."""
-        self._interrupted = bool(self.series.count)
+        self._blew_up = False
+        self._evaluating_ranks = Ranks()
 
     def feed(self, number: int, line: str) -> bool:
         """Whether the line held an entry."""
         read = False
         for body, closed in _ENTRY.findall(line):
-            read |= self.add(number, body, bool(closed))
+            read |= self.add(number, body, bool(closed), line)
         return read
 
-    def add(self, number: int, body: str, closed: bool) -> bool:
+    def add(self, number: int, body: str, closed: bool, line: str = "") -> bool:
         row = {name: float(value) for name, value in _FIELD.findall(body)}
         if not ("loss" in row or "eval_loss" in row or "train_runtime" in row):
             return False
+        label = self.take_label(line)
+        position = row.get("step", row.get("epoch", 0))
         if not closed:
             self.cut(number)
         elif "loss" in row:
-            last = self.series.last
-            if (
-                self._summary
-                or row.get("epoch", 0) < last.get("epoch", 0)
-                or row.get("step", 1) <= last.get("step", 0)
-            ) or (self._interrupted and row.get("epoch", 0) <= last.get("epoch", 0)):
-                self.finish()
-            self.line, self._interrupted = self.line or number, False
-            self.series.add(row)
-            self._bar_at_last_loss = self.progress_bar
-            if not math.isfinite(row["loss"] + row.get("grad_norm", 0)):
-                self._blew_up = True
+            if not self.ranks.is_repeat(label, position):
+                self.add_step(number, label, position, row, new_run=self._starts_again(row))
+                self._bar_at_last_loss = self.progress_bar
+                self._blew_up |= not math.isfinite(row["loss"] + row.get("grad_norm", 0))
         else:
             self.begin(number)
-            if "eval_loss" in row:
+            if "eval_loss" in row and not self._evaluating_ranks.is_repeat(label, position):
+                self._evaluating_ranks.keep(label, position)
                 self._evaluations.add(row | {"loss": row["eval_loss"]})
             self._summary |= {name: row[name] for name in _SUMMARY if name in row}
+            if self._summary:
+                self.ranks.admit_no_more()
         return True
+
+    def _starts_again(self, row: dict[str, float]) -> bool:
+        last = self.series.last
+        if self._summary or row.get("step", 1) <= last.get("step", 0):
+            return True
+        # Trainer rounds the epoch, so lines of one run can share it.
+        if self.is_interrupted:
+            return row.get("epoch", 0) <= last.get("epoch", 0)
+        return row.get("epoch", 0) < last.get("epoch", 0)
 
     def describe(self) -> tuple[dict[str, Any], list[str]]:
         values = self.series.columns(*_CURVE) | self._evaluations.columns(
@@ -102,15 +105,18 @@ class TrainerState(TrainerLines):
             self._unread += line
             return ""
         text, position = self._unread + line, 0
-        while (
-            (entry := _ENTRY.search(text, position))
-            and "]" not in text[position : entry.start()]
-            and entry[2]
-        ):
-            self.add(number, entry[1], True)
+        for entry in _ENTRY.finditer(text):
+            between = text[position : entry.start()]
+            is_unfinished = not entry[2] and entry.end() == len(text)
+            if is_unfinished or _closes_list(between):
+                break
+            if between.strip(", \t") or not entry[2]:
+                self.cut(number)
+            if entry[2]:
+                self.add(number, entry[1], True)
             position = entry.end()
         self._unread = text[position:]
-        ended = "]" in self._unread.partition("{")[0]
+        ended = _closes_list(self._unread.partition("{")[0])
         if ended or "`" in self._unread or len(self._unread) >= _LONGEST_ENTRY:
             self.close(number, ended)
             return self._unread.partition("]")[2] if ended else line[line.find("`") :]
@@ -122,3 +128,8 @@ class TrainerState(TrainerLines):
             if not whole:
                 self.cut(number)
             self.finish()
+
+
+def _closes_list(text: str) -> bool:
+    """A mark of omission, "[...]", closes nothing."""
+    return text.count("]") > text.count("[")
