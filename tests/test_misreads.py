@@ -196,6 +196,63 @@ def test_code_that_only_uses_a_config_leaves_it_whole(pasted, code):
 
 
 @pytest.mark.parametrize(
+    "code",
+    [
+        "enable_stage3(cfg)",
+        "utils.enable_stage3(model, config=cfg)",
+        "final = enable_stage3(copy.deepcopy(cfg))",
+        "enable_stage3(\n    cfg,\n)",
+        'enable_stage3(cfg["zero_optimization"])',
+        "alias = cfg\nif big:\n    enable_stage3([alias])",
+        "deepspeed.initialize(model=model, config=enable_stage3(cfg))",
+        "print(enable_stage3(cfg))",
+        "def tune(c):\n    enable_stage3(c)\n\ntune(cfg)",
+        "class Runner:\n    def __init__(self, c):\n        enable_stage3(c)\n\nRunner(cfg)",
+        "```\n然后调用enable_stage3(cfg)。",
+    ],
+)
+def test_a_config_that_is_passed_to_code_that_is_not_pasted_may_have_changed(pasted, tmp_path, code):
+    paste = pasted(f"```python\ncfg = {TEXT}\n{code}\n")
+    (item,) = paste.items
+    assert "to enable_stage3, which is not pasted, so it may have changed" in item.notes[-1]
+    setup = prepare(paste, device="cpu")
+    assert "a function that is not pasted" in setup.assumed[-1]
+    assert item.doubt in advice.questions(paste, setup)
+    with pytest.raises(BadInput, match=r"may have changed.*--line 2"):
+        config_to_check(tmp_path / "paste.md")
+    assert item.doubt in config_to_check(tmp_path / "paste.md", line=2)[1]
+
+
+def test_a_pasted_file_may_have_changed_once_a_script_loads_it_and_passes_it_on(pasted):
+    script = f"{TEXT}\n\nds_config = json.load(open(path))\n"
+    assert "to enable_stage3" in pasted(script + "enable_stage3(ds_config)").items[0].doubt
+    assert pasted(script + "deepspeed.initialize(config=ds_config)").items[0].doubt is None
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "engine, *_ = deepspeed.initialize(model=model, config_params=cfg)",
+        "args = Seq2SeqTrainingArguments(deepspeed=cfg)\nTrainer(model, args).train()",
+        "keep = HfDeepSpeedConfig(cfg)",
+        "Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=cfg))",
+        "with deepspeed.zero.Init(config_dict_or_path=cfg):\n    build()",
+        "json.dump(cfg, file)\nsend(json.dumps(cfg))",
+        'print(cfg)\nlogger.info("%s", cfg)\nwandb.init(config=cfg)',
+        'load(size=cfg["train_batch_size"])',
+        'describe(**cfg["zero_optimization"])',
+        "def start(c):\n    return deepspeed.initialize(config=c)\n\nstart(cfg)",
+        "class Runner:\n    def __init__(self, c):\n        print(c)\n\nRunner(cfg)",
+        "# enable_stage3(cfg)",
+        "```\nWith this config (cfg) it hangs. 配置（cfg）如上。",  # noqa: RUF001
+    ],
+)
+def test_well_known_and_pasted_functions_raise_no_doubt(pasted, code):
+    (item,) = pasted(f"```python\ncfg = {TEXT}\n{code}\n").items
+    assert (item.values, item.doubt) == (CONFIG, None)
+
+
+@pytest.mark.parametrize(
     "comment",
     [
         f"# old = {OTHER}",

@@ -1,9 +1,9 @@
-"""Follows configs through pasted Python, and refuses those that it changes. Nothing is evaluated."""
+"""Follows configs through pasted Python, and finds those that it changes or may. Nothing is evaluated."""
 
 import re
 from collections import defaultdict
 
-from dsrepro.intake.configs import leads_into_config
+from dsrepro.intake.configs import is_config_key, leads_into_config
 from dsrepro.intake.items import Found, Item, flattened
 from dsrepro.intake.statements import LITERAL, MUTATORS, Statement, Use, statements_in
 
@@ -13,13 +13,22 @@ Held = set[int | Parameter]
 """What a name may stand for: the fingerprints of configs, and whatever is passed as a parameter."""
 
 _MAY_MATTER = re.compile(
-    r"\0|\][ )]*(?:[-+*/%|&^<>]{0,2}=|,.{0,200}=)|de[fl][ (]|\|=|= ?(?:\{|dict\()|"
+    r"\0|\][ )]*(?:[-+*/%|&^<>]{0,2}=|,.{0,200}=)|de[fl][ (]|class |load\(|\|=|= ?(?:\{|dict\()|"
     rf"\.(?:{'|'.join(MUTATORS)}) ?\("
 )
 _DEFINITION = re.compile(r"\s*(?:async )?def (\w+)")
+_CLASS = re.compile(r"\s*class (\w+)")
 _COPIES = re.compile(r"(?:deep)?copy|\w*[dD]ict|DictConfig|loads|dumps|create|cast|dedent|(?:literal_)?eval")
 _MERGES = re.compile(
     r"(?i)update|merge|patch(?!er)|overr?(?:id|writ)|modif|(?:set|del)(?:item|attr)|ior|chainmap"
+)
+# These are known to run a config as it is, or only to show, save or inspect it.
+_LEAVES_ALONE = re.compile(
+    r"initialize|init_inference|Init|(?:Hf(?:Trainer)?)?DeepSpeed(?:Config|Plugin|Strategy|Engine)|"
+    r"\w*(?:TrainingArguments|(?:SFT|DPO|GRPO|PPO|KTO|ORPO|Reward)Config)|Namespace|from_pretrained|"
+    r"(?:safe_)?dump|to_yaml|save|write(?:_text)?|p?print\w*|rank_?0_print|pformat|pp|display|format|"
+    r"log|log_dist|log_params|debug|info|warn(?:ing)?|error|\w*Error|"
+    r"len|str|repr|bool|int|float|list|tuple|set|sorted|type|id|isinstance|enumerate|hasattr|getattr|get"
 )
 _CONFIG_NAME = re.compile(r"(?i)(?:^|_)(?:ds|deepspeed)_?(?:config|cfg)")
 _TYPE_NAME = re.compile(r"dict|typing|Dict|Optional|Union|Any|(?:Mutable)?Mapping|Final|ClassVar")
@@ -49,6 +58,16 @@ class Edits:
         self._changed_at: dict[int | Parameter, int] = {}
         self._changed_in_functions: dict[str, int] = {}
         self._unknown_changed_at = 0
+        self._class = ""
+        self._defined: set[str] = set()
+        self._loaded: set[str] = set()
+        """The names of configs that code loads from a file, which may be one that was pasted."""
+        self._handed: dict[Parameter, Held] = defaultdict(set)
+        """Of what is passed, the configs and sections themselves, as a function can change only those."""
+        self._called_at: dict[Parameter, int] = {}
+        self._given_a_loaded: set[Parameter] = set()
+        self._from_files: Held = set()
+        """Configs that were pasted outside any code."""
 
     @property
     def is_continued(self) -> bool:
@@ -68,7 +87,9 @@ class Edits:
     def wants(self, line: str) -> bool:
         if self._lines or self._function or line.rstrip().endswith(_UNFINISHED) or _MAY_MATTER.search(line):
             return True
-        return len(self._names) > _MOST_NAMES_TO_SEARCH or any(name in line for name in self._names)
+        if len(self._names) + len(self._loaded) > _MOST_NAMES_TO_SEARCH:
+            return True
+        return any(name in line for name in self._names) or any(name in line for name in self._loaded)
 
     def feed(self, number: int, line: str) -> None:
         if "```" in line:
@@ -102,6 +123,35 @@ class Edits:
                 sentence = f"Line {self._unknown_changed_at} sets a config in code, and nothing is evaluated."
                 problem = ("unresolved_expression", f"{sentence} Ask for the final values.")
                 self._found.add(Item("ds_config", self._unknown_changed_at, problem=problem))
+        self._doubt_what_left_the_paste()
+
+    def _doubt_what_left_the_paste(self) -> None:
+        """A function whose code we do not have may change what it is given, or what is passed on to it."""
+        followed: Held = set()
+        for call, number in self._called_at.items():
+            function = call[0]
+            if function in self._defined:
+                continue
+            waiting: list[int | Parameter] = [call]
+            while waiting:
+                each = waiting.pop()
+                if each in followed:
+                    continue
+                followed.add(each)
+                if isinstance(each, int):
+                    self._doubt(each, function, number)
+                else:
+                    waiting += self._handed.get(each, ())
+                    waiting += self._from_files if each in self._given_a_loaded else ()
+
+    def _doubt(self, fingerprint: int, function: str, number: int) -> None:
+        item = self._found.get(fingerprint)
+        if item and not item.problem:
+            item.doubt = (
+                f"Line {number} passes the config at line {item.line} to {function[:60]}, which is not "
+                "pasted, so it may have changed. Ask for that function or for the final values."
+            )
+            item.notes.append(item.doubt)
 
     def _refuse(self, fingerprint: int | Parameter, cause: str) -> None:
         if isinstance(fingerprint, int) and (item := self._found.get(fingerprint)) and not item.problem:
@@ -116,14 +166,22 @@ class Edits:
         if indent <= self._indent:
             self._function, self._locals = None, {}
         literals = iter(self._literals)
-        for statement in statements_in("\n".join(lines)):
+        text = "\n".join(lines)
+        started_class = _CLASS.match(text)
+        self._class = started_class[1] if started_class else self._class
+        for statement in statements_in(text):
             if definition := _DEFINITION.match(" ".join(statement.tokens[:3])):
                 self._enter(definition[1], indent, statement)
             held = [next(literals) if use.path[0] == LITERAL else self._held(use) for use in statement.uses]
+            if not (definition or started_class):
+                self._note_calls(statement, held, text)
             self._read(statement, held, is_conditional=indent > 0)
         self._literals = list(literals)
 
     def _enter(self, function: str, indent: int, statement: Statement) -> None:
+        if function == "__init__" and self._class:
+            function = self._class  # Its callers know it by this name.
+        self._defined.add(function)
         self._function, self._indent = function, indent
         names = [
             use.path[0]
@@ -132,6 +190,26 @@ class Edits:
         ]
         names = names[1:] if names[:1] in (["self"], ["cls"]) else names
         self._locals = {name: {(function, name), (function, position)} for position, name in enumerate(names)}
+
+    def _note_calls(self, statement: Statement, holdings: list[Held], text: str) -> None:
+        for use, held in zip(statement.uses, holdings, strict=True):
+            if (
+                use.is_target
+                and _CONFIG_NAME.search(use.path[-1])
+                and {"load", "safe_load"} & set(statement.tokens)
+            ):
+                self._loaded.add(use.path[-1])
+            is_loaded = use.path[0] in self._loaded or use.path[-1] in self._loaded
+            is_dict = not use.keys or (is_config_key(use.keys[-1]) and use.keys[-1] not in self._plain_keys)
+            if not (is_dict and (held or is_loaded)) or use.after == "=" or use.before == "**":
+                continue
+            call = _receiver_of(use)
+            # A bracket in a sentence has a space or another script before it: "my config (ds_config)".
+            if call and call[0].isascii() and f"{call[0]}(" in text:
+                self._handed[call] |= held
+                self._called_at.setdefault(call, self._number)
+                if is_loaded:
+                    self._given_a_loaded.add(call)
 
     def _held(self, use: Use) -> Held:
         if use.after == "=" and use.inside and use.inside.callee and not use.is_target:
@@ -157,6 +235,7 @@ class Edits:
             self._bind(self._function, {each for each in assigned if isinstance(each, int)})
         if not targets:
             self._exposed |= written
+            self._from_files |= written
         value = statement.at(statement.tokens.index("=") + 1) if "=" in statement.tokens else ""
         for target in targets:
             is_replaced = not is_conditional and target.before == "" and not target.ends_in_subscript
@@ -236,3 +315,24 @@ class Edits:
     def _change(self, held: Held, number: int) -> None:
         for each in held:
             self._changed_at.setdefault(each, number)
+
+
+def _receiver_of(use: Use) -> Parameter | None:
+    """The parameter that gets this value or a copy of it, unless its function is known to be harmless."""
+    inside = use.inside
+    argument = use.argument
+    for _ in range(_MOST_LEVELS):
+        if inside is None or inside.is_subscript:
+            break
+        if inside.callee and not _COPIES.fullmatch(inside.callee[-1]):
+            is_logged = inside.callee[0] == "wandb"
+            return (
+                None
+                if is_logged or _LEAVES_ALONE.fullmatch(inside.callee[-1])
+                else (inside.callee[-1], argument)
+            )
+        if inside.callee[-1:] == ["dumps"]:
+            break
+        argument = inside.argument
+        inside = inside.outer
+    return None

@@ -26,6 +26,8 @@ class Item:
     implied: dict[str, Any] = field(default_factory=dict)
     repairs: list[str] = field(default_factory=list)
     """Those of the notes that say where DeepSpeed would have read the text otherwise."""
+    doubt: str | None = None
+    """The note that says why other values may have run, though these were read whole."""
 
     @property
     def place(self) -> str:
@@ -38,6 +40,7 @@ class Item:
     def refuse(self, code: str, sentence: str) -> None:
         """For an item that later text puts wholly in doubt."""
         self.problem, self.values, self.implied, self.notes = (code, sentence), {}, {}, []
+        self.doubt = None
 
     def to_dict(self) -> dict[str, Any]:
         error = self.problem and {"code": self.problem[0], "reason": self.problem[1]}

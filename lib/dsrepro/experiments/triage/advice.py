@@ -24,6 +24,8 @@ def leads(paste: Paste, setup: Setup, release: str | None) -> list[str]:
 
 def questions(paste: Paste, setup: Setup) -> list[str]:
     asked = [item.problem[1] for item in paste.problems if item.problem]
+    if setup.item and setup.item.doubt:
+        asked.append(setup.item.doubt)
     if setup.obstacle and setup.obstacle not in printable(asked):
         asked.append(f"{setup.obstacle} Which config ran?")
     if setup.launch and setup.launch.rivals:

@@ -94,6 +94,8 @@ class Case:
         """Each ends the sentence "The paste does not state"."""
         if self.preset:
             yield f"the contents of {self.preset}"
+        if self.configs and self.configs[0].doubt:
+            yield "that the config is unchanged by a function that is not pasted"
         if not self.launch:
             return
         if self.launch.rivals:

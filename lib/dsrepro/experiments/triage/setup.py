@@ -95,7 +95,9 @@ def config_to_check(
         raise BadInput(f"{path}: {broken}")
     if case.launch and not items:
         raise BadInput(f"{path}: {case.obstacle()}")
-    notes = []
+    notes = [printable(item.doubt) for item in items if item.doubt]
+    if notes and not line:
+        raise BadInput(f"{path}: {notes[0]} To check it as it is written, give --line {items[0].line}.")
     if case.launch and case.launch.rivals:
         rivals = f"The commands or YAML files on lines {_listed(case.launch.rivals)} differ"
         if case.request and not line and any(auto_keys(case.config())):
