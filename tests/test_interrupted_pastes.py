@@ -52,6 +52,7 @@ def only(text):
         '"gradient_accumulation_steps": 8',
         " gradient_accumulation_steps: 8",
         "dataset:alpaca\n\tgradient_accumulation_steps: 8",
+        "datasets:\n  - path: a\n gradient_accumulation_steps: 8",
         "训练参数：\ngradient_accumulation_steps: 8",
         "system: |\n  fp16: true\ngradient_accumulation_steps: 8",
     ],
@@ -80,6 +81,9 @@ def test_a_training_yaml_goes_on_after_other_text_with_a_problem(between):
         "bf16=true",
         "bf16",
         "- bf16: true",
+        "**bf16**: true",
+        "+bf16: true",
+        "\nbf16 = true",
         "dataset: a bf16: true",
         "gradient_checkpointing: false（关闭）",
         "I changed it to\nper_device_train_batch_size: 2",
@@ -97,6 +101,7 @@ def test_a_last_setting_that_cannot_be_read_is_a_problem(last):
     [
         f"{YAML}\n训练到一半就卡住了……\n请问是什么原因？",
         f"{YAML}\nWith bf16: true it is the same...",
+        f"{YAML}deepspeed==0.14.4",
         f"{YAML}\nMy versions are\ndeepspeed: 0.14.4",
         f"model: Qwen\nstage: 2\n\n我的配置如下：\n{YAML}",
         f"```yaml\n{YAML}```\nTry this\n```\nbf16: true\n```",
@@ -151,6 +156,9 @@ def test_a_last_line_of_accelerates_that_lacks_its_colon_is_a_problem():
         "命令：{} --learning_rate 2e-5 --bf16 然后就卡住了",
         "运行“{} --learning_rate 2e-5 --bf16”之后卡住\n请问为什么",
         "运行「{} --learning_rate 2e-5 --bf16」之后卡住",
+        "**{} --learning_rate 2e-5 --bf16**",
+        "<code>{} --learning_rate 2e-5 --bf16</code>",
+        "{} --learning_rate 2e-5 -- bf16",
         "It hangs ({} --learning_rate 2e-5 --bf16).",
         "{} --learning_rate 2e-5 --bf16\nThen pip said\n  --no-deps is needed",
         "{} --learning_rate 2e-5 --bf16\n\n... and then it hangs",
@@ -159,6 +167,12 @@ def test_a_last_line_of_accelerates_that_lacks_its_colon_is_a_problem():
 def test_a_sentence_around_a_command_changes_nothing(form):
     item = only(form.format(COMMAND))
     assert (item.values, item.problem) == (only(f"{COMMAND} --learning_rate 2e-5 --bf16").values, None)
+
+
+@pytest.mark.parametrize("between", ["", "……\n", "这里是脚本。\n"])
+def test_the_script_may_stand_on_a_later_line_with_no_backslash(between):
+    item = only(f"deepspeed --num_gpus 4\n{between}  train.py --do_train --bf16")
+    assert (item.values["world_size"], item.values["bf16"], bool(item.problem)) == (4, True, bool(between))
 
 
 def test_a_full_stop_is_no_part_of_a_files_name():
@@ -184,6 +198,7 @@ def test_a_command_with_other_text_in_it_is_read_or_has_a_problem(between, end):
         "--bf16 maybe",
         "\n... --bf16",
         "\n还有 --bf16",
+        "\n  learning_rate=1e-4\n  --bf16",
         "\n  $MORE\n  --bf16",
     ],
 )

@@ -20,6 +20,9 @@ PREFIXES = [
     "[node{}] ",
     "trainer_{}  | ",
     "> {}: ",
+    "worker-1: [default{}]:",
+    "2024-01-01T00:00:00.1Z {}: ",
+    "{}:  10%|█| 1/10\r",
 ]
 STEPS = {
     "loss": "{{'loss': {value}, 'epoch': 0.{step}}}",
@@ -51,6 +54,7 @@ def runs_in(lines, column):
         "=== new ===",
         "0.18.2:",
         "ZeRO-3:",
+        "FSDP run:",
         "2) with offload:",
         "After the upgrade",
         "<details><summary>Slow</summary>",
@@ -114,6 +118,20 @@ def test_two_runs_on_two_nodes_are_two_runs_each_with_its_evaluation():
         ([7, 2], [9]),
     ]
     assert "Lines that repeat a step from another rank are left out (2)." in items[0].notes
+
+
+@pytest.mark.parametrize(
+    ("caption", "runs"), [("After:", [[1], [2]]), ("升级后：", [[1], [2]]), ("After 100 steps:", [[1, 2]])]
+)
+def test_a_later_epoch_goes_on_with_a_run_unless_the_caption_names_another(caption, runs):
+    assert runs_in([line("loss", 1), caption, line("loss", 2)], "loss") == runs
+
+
+@pytest.mark.parametrize("labels", [("INFO", "WARNING"), ("step1", "step2")])
+def test_other_labels_are_neither_ranks_nor_runs(labels):
+    assert runs_in([f"{labels[0]}: {line('loss', 1, 5)}", f"{labels[1]}: {line('loss', 1, 7)}"], "loss") == [
+        [5, 7]
+    ]
 
 
 def test_a_run_on_another_node_after_a_caption_is_another_run():

@@ -34,6 +34,9 @@ def doubts_about(text, checked=()):
         "DeepSpeedのバージョン：0.14.4",
         "DeepSpeed 버전: 0.14.4",
         "**DeepSpeed:** 0.14.4",
+        "【DeepSpeed版本】0.14.4",
+        "deepspeed\t0.14.4",
+        "deepspeed==0.14.4\nFutureWarning: This is deprecated and will be removed in version 0.32.0.",
         "### DeepSpeed Version\n\n0.14.4",
         "DeepSpeed版本：\n0.14.4",
         "torch 2.1.2\n……（省略）\nnumba 0.19.1\ndeepspeed 0.14.4\nsome-lib 0.18.2",
@@ -114,3 +117,10 @@ def test_agreement_on_the_stated_release_settles_nothing_if_another_is_named(tex
     assert "also names 0.18.2" in doubts_about(text, [SimpleNamespace(departs=False)])
     assert doubts_about(text, [SimpleNamespace(departs=True)]) == ""
     assert any("0.17.1 or 0.18.2" in question for question in advice.questions(paste, prepare(paste)))
+
+
+@pytest.mark.parametrize(
+    "sentence", ["升级到0.18之后不行", "I upgraded to 0.18 and it hangs", "On v0.18 it hangs"]
+)
+def test_a_release_without_its_last_number_is_another_too(sentence):
+    assert "also names 0.18," in doubts_about(f"deepspeed==0.17.1\n{sentence}")

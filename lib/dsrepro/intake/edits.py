@@ -24,11 +24,12 @@ _MERGES = re.compile(
 )
 # These are known to run a config as it is, or only to show, save or inspect it.
 _LEAVES_ALONE = re.compile(
-    r"initialize|init_inference|Init|(?:Hf(?:Trainer)?)?DeepSpeed(?:Config|Plugin|Strategy|Engine)|"
-    r"\w*(?:TrainingArguments|(?:SFT|DPO|GRPO|PPO|KTO|ORPO|Reward)Config)|Namespace|from_pretrained|"
+    r"(?:(?:deepspeed|ds)\.)?(?:initialize|init_inference)|(?:zero\.)?Init|wandb\.\w+|config\.update|"
+    r"len|str|repr|bool|int|float|list|tuple|set|sorted|type|id|isinstance|enumerate|hasattr|getattr|"
+    r"(?:.*\.)?(?:(?:Hf(?:Trainer)?)?DeepSpeed(?:Config|Plugin|Strategy|Engine)|Namespace|from_pretrained|"
+    r"\w*(?:TrainingArguments|(?:SFT|DPO|GRPO|PPO|KTO|ORPO|Reward)Config)|"
     r"(?:safe_)?dump|to_yaml|save|write(?:_text)?|p?print\w*|rank_?0_print|pformat|pp|display|format|"
-    r"log|log_dist|log_params|debug|info|warn(?:ing)?|error|\w*Error|"
-    r"len|str|repr|bool|int|float|list|tuple|set|sorted|type|id|isinstance|enumerate|hasattr|getattr|get"
+    r"log|log_dist|log_params|debug|info|warn(?:ing)?|error|\w*Error)"
 )
 _CONFIG_NAME = re.compile(r"(?i)(?:^|_)(?:ds|deepspeed)_?(?:config|cfg)")
 _TYPE_NAME = re.compile(r"dict|typing|Dict|Optional|Union|Any|(?:Mutable)?Mapping|Final|ClassVar")
@@ -204,8 +205,7 @@ class Edits:
             if not (is_dict and (held or is_loaded)) or use.after == "=" or use.before == "**":
                 continue
             call = _receiver_of(use)
-            # A bracket in a sentence has a space or another script before it: "my config (ds_config)".
-            if call and call[0].isascii() and f"{call[0]}(" in text:
+            if call and not _is_word_before_a_bracket(call[0], text):
                 self._handed[call] |= held
                 self._called_at.setdefault(call, self._number)
                 if is_loaded:
@@ -317,6 +317,11 @@ class Edits:
             self._changed_at.setdefault(each, number)
 
 
+def _is_word_before_a_bracket(name: str, text: str) -> bool:
+    """In a sentence, a bracket has a space or another script before it, as in "my config (ds_config)"."""
+    return not name.isascii() or ("_" not in name and f"{name} (" in text)
+
+
 def _receiver_of(use: Use) -> Parameter | None:
     """The parameter that gets this value or a copy of it, unless its function is known to be harmless."""
     inside = use.inside
@@ -325,12 +330,8 @@ def _receiver_of(use: Use) -> Parameter | None:
         if inside is None or inside.is_subscript:
             break
         if inside.callee and not _COPIES.fullmatch(inside.callee[-1]):
-            is_logged = inside.callee[0] == "wandb"
-            return (
-                None
-                if is_logged or _LEAVES_ALONE.fullmatch(inside.callee[-1])
-                else (inside.callee[-1], argument)
-            )
+            is_harmless = _LEAVES_ALONE.fullmatch(".".join(inside.callee[-2:]))
+            return None if is_harmless else (inside.callee[-1], argument)
         if inside.callee[-1:] == ["dumps"]:
             break
         argument = inside.argument

@@ -26,7 +26,7 @@ _MODULES = {
 _SCRIPT = re.compile(r"[^-].*\.(?:py|sh)")
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL | re.ASCII)
 # A sentence's next mark can touch a word of the command, and so can the rest of a Chinese sentence.
-_TAIL = r"(?P<tail>[.,:!?)\]]*(?:[^\x00-\x7f].*)?)"
+_TAIL = r"(?P<tail>[.,:!?)*\]]*(?:(?:[^\x00-\x7f]|</).*)?)"
 _FILE_AND_TAIL = re.compile(rf"(?P<word>.*\.(?:py|sh|json|ya?ml)){_TAIL}")
 _WORD_AND_TAIL = re.compile(rf"(?P<word>[\w.,:@+=-]*[A-Za-z0-9])(?![百千万亿]){_TAIL}", re.ASCII)
 _SWITCHES = (
@@ -139,6 +139,10 @@ def command_item(words: list[str], variables: Mapping[str, str], line: int, is_b
     if front_end:
         item.values["front_end"] = front_end
         _keep_trainers(item, flags, front_end, program)
+    # Of a script with a loop of its own, only the launcher's options matter.
+    read = [*own.loose, *flags.loose] if front_end or any(map(is_known_flag, rest)) else own.loose
+    if any(word == CUT or re.fullmatch(prose.DOTS, word) for word in read):
+        settings.fault(item, "incomplete", "some flags are cut off or left out. Ask for all of it.")
     if _names_settings_file(flags):
         item.values["settings_file"] = True
     elif front_end and not flags.given.keys() & settings.WHOLE_SIGNS:
@@ -203,9 +207,7 @@ def _keep_trainers(item: Item, flags: Flags, front_end: str, program: str) -> No
         item.values["task"] = task[1]
     settings.keep_known(item, flags.given, front_end)
     for word in flags.loose:
-        if word == CUT or re.fullmatch(prose.DOTS, word):
-            settings.fault(item, "incomplete", "some flags are cut off or left out. Ask for all of it.")
-        elif is_known_flag(word):
+        if is_known_flag(word):
             settings.fault(item, "syntax", "a flag is joined to other text. Ask for the command that ran.")
         elif re.fullmatch(r"\$[^/]+", word) and (name := settings.placeholder_in(word)):
             settings.fault(item, "unresolved_expression", f"{name} may hold more flags. Ask for its value.")

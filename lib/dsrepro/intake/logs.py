@@ -2,32 +2,38 @@
 
 import re
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import Any
 
+from dsrepro.intake import prose
 from dsrepro.intake.items import Found, Item, Series
 
 NUMBER = r"[-+]?(?:\d{1,30}(?:\.\d{0,30})?(?:[eE][-+]?\d{1,3})?|nan|inf|NaN|Infinity)"
 
-# What srun, pdsh, torchrun, mpirun, Ray and docker compose put before a line, or a person in place of a caption.
+# What srun, pdsh, torchrun, mpirun, Ray and docker compose put before a line, or a person as a caption.
 _LABEL = re.compile(
-    r"[>\s]{0,20}(?:(?P<word>[\w.-]{1,60})(?:: | {1,20}\| )(?! *\d+%)"
-    r"|\[(?P<bracketed>[A-Za-z][\w.-]{0,60}\d|[Rr]ank \d{1,6}|\d{1,6}(?:,\d{1,6})?)\]"
-    r"|\(\w+ (?P<process>pid=\d+))"
+    r"[>\s]{0,20}(?:\d{4}-\d\d-\d\dT[\d:.]{8,20}Z )?(?P<label>"
+    r"[\w.-]{1,60}(?:: | {1,20}\| )(?:\[(?:rank|default)\d{1,6}\])?"
+    r"|\[(?:[A-Za-z][\w.-]{0,60}\d|[Rr]ank \d{1,6}|\d{1,6}(?:,\d{1,6})?)\]"
+    r"|\(\w+ pid=\d+)"
 )
-_HOST = re.compile(r".*\d.*|master|worker|localhost")
-_NAME_OF_A_RUN = re.compile(
-    r"(?i)(?:zero|stage|run|exp|test|try|ds|z|v|fp|bf|gas|bs|lr)[_-]?\d.*|0\.\d+\.\d+"
-)
+_RANK_OR_HOST = re.compile(r"(?i)(?!step|iter|epoch).*(?:\d|node|host|master|worker|server)")
 
 
 def label_of(line: str) -> str:
     found = _LABEL.match(line)
-    return found[found.lastindex or 0] if found else ""
+    return found["label"] if found else ""
 
 
+def with_label_of(first_part: str, part: str) -> str:
+    return part if names_a_rank(label_of(part)) else label_of(first_part) + part
+
+
+@lru_cache(maxsize=1024)
 def names_a_rank(label: str) -> bool:
-    """Whether it is a rank's or a node's, as "3" and "worker-1" are, and "After" and "zero3" are not."""
-    return bool(_HOST.fullmatch(label)) and not _NAME_OF_A_RUN.fullmatch(label)
+    """Whether it is a rank's or a node's, as "3: " and "worker-1: " are, and "zero3: " is not."""
+    is_address = label.count(".") == 3
+    return bool(_RANK_OR_HOST.match(label)) and (is_address or not prose.names_a_run(label))
 
 
 class Ranks:
@@ -58,9 +64,10 @@ class Ranks:
 
     def keep(self, label: str, position: float) -> None:
         self._may_join = True
-        if label and names_a_rank(label):
+        if names_a_rank(label):
             self._leader = label
-            self._reached[label] = position
+        # A line that has lost its prefix is taken for the leader's.
+        self._reached[self._leader] = position
 
 
 class Log(ABC):
@@ -91,9 +98,9 @@ class Log(ABC):
         self.ranks.admit_no_more()
 
     def take_label(self, line: str) -> str:
-        """A label that is no rank's names a run, as in "After: ...", so another one ends this run."""
+        """A label may name a run, as in "After: ...", and another such name then ends this run."""
         label = label_of(line)
-        if label and not names_a_rank(label):
+        if label and not names_a_rank(label) and prose.names_a_run(label):
             if self._name not in ("", label):
                 self.finish()
             self._name = label

@@ -12,7 +12,7 @@ _OMISSION = re.compile(
 _LONGEST_CAPTION = 400
 # A log's line starts with its time, its level or its rank, and a line of code in a traceback is indented.
 _OF_A_PROGRAM = re.compile(
-    r"\s{4}|\[(?:\d|[A-Z]{4}|rank|default)|\d{2,4}[-/]\d\d[-/]\d\d|\*{3}|[A-Z]{4,8}[: ]+\S"
+    r"\s{4}|\[(?:\d|rank|default)|\d{2,4}[-/]\d\d[-/]\d\d|\*{3}|\s*\[?(?:DEBUG|INFO|WARN|ERROR|NOTE)"
 )
 _ENDS_IN_A_COLON = re.compile(r":[*_`]{0,3}(?:</\w{1,10}>)?$")
 _SET_AS_A_TITLE = re.compile(
@@ -22,6 +22,16 @@ _SAYS_WHICH_RUN = re.compile(
     r"(?i:before|after|with|without|using)\b(?! (?:init|forw|backw|step|creat|/))[^:=]{0,60}"
     r"|(?i:baseline|ddp|fsdp|(?:zero|stage|run)[- ]?\d)|\w{0,12}[前后]"
 )
+_NAMES_A_RUN = re.compile(
+    r"\b(?:before|after(?! \d)|old|new|good|bad|slow|fast|baseline|ddp|fsdp|pytorch)\b|\b0\.\d+\.\d"
+    r"|\b(?:zero|stage|run|exp|test|ds|z|fp|bf|gas)[-_ ]?\d|[之改级新化][前后]",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+def names_a_run(caption: str) -> bool:
+    """Whether it sets what follows against another run, as "After:" does and "Later on:" does not."""
+    return bool(_NAMES_A_RUN.search(caption))
 
 
 def is_omission(line: str) -> bool:

@@ -14,7 +14,7 @@ from dsrepro.intake.configs import mentions_config
 from dsrepro.intake.edits import Edits
 from dsrepro.intake.engine_logs import Overflows, PipelineSteps, Throughput, Timers
 from dsrepro.intake.items import Found, Item
-from dsrepro.intake.logs import label_of, names_a_rank
+from dsrepro.intake.logs import label_of, names_a_rank, with_label_of
 from dsrepro.intake.memory_logs import MemoryLines
 from dsrepro.intake.model_names import ModelNames
 from dsrepro.intake.out_of_memory import OutOfMemoryMessages
@@ -32,7 +32,8 @@ _PICTURE = re.compile(r"<img\b|!\[[^\]]{0,200}\]\(")
 _OVERFLOWS = ("Skipping step", ", skipped=", "Grad overflow", "Reducing dynamic")
 _YAML_KEY, _OVERFLOW = (re.compile("|".join(words)) for words in (FIRST_KEYS, _OVERFLOWS))
 _SCRIPT_OR_KEY = re.compile(
-    rf"{_PREFIX.pattern}(?:[ \t`]*(?P<key>[a-z]\w*) {{0,40}}:|#!|[$%+] |(?:\(\w+\) )?\[?[\w.-]+@|{SCRIPT_LINE})"
+    rf"{_PREFIX.pattern}(?:[ \t`]*(?P<key>[a-z]\w*) {{0,40}}:"
+    rf"|#!|[$%+] |(?:\(\w+\) )?\[?[\w.-]+@|{SCRIPT_LINE})"
 )
 _NOT_IN_BRACES = "has a config's keys, but no brace opens a config before them. Ask for the whole config."
 
@@ -61,7 +62,8 @@ class Scanner:
         self._last_text_at = 0
 
     def scan(self, lines: Iterable[tuple[int, str]]) -> list[Item]:
-        number = 0
+        number = started_at = 0
+        start = ""
         for number, typed in lines:
             # A Chinese or Japanese keyboard types full-width marks, which this turns into ASCII's.
             line = unicodedata.normalize("NFKC", typed)
@@ -76,7 +78,14 @@ class Scanner:
             if self._messages.is_open or "rror" in line or "of memory" in line or "would exceed" in line:
                 self._read_error(number, line)
             # Scripts keep their output in comments, but a comment in a config is only that.
-            if self._read_log(number, live if self._blocks.is_open or self._yaml.is_open else line):
+            logged = live if self._blocks.is_open or self._yaml.is_open else line
+            # A progress bar draws its line again without the rank's prefix, which only the first part has.
+            if number == started_at:
+                logged = with_label_of(start, logged)
+            else:
+                started_at = number
+                start = line
+            if self._read_log(number, logged):
                 if self._blocks.is_open or self._blocks.aftermath:
                     self._blocks.close()
                 if live is line and "train_" not in line and "zero_" not in line:
@@ -127,7 +136,8 @@ class Scanner:
         return read
 
     def _read_other(self, number: int, line: str, live: str, typed: str) -> None:
-        if self._yaml.is_open or self._yaml.is_waiting or ("_" in live and _YAML_KEY.search(live)):
+        may_resume = self._yaml.is_waiting and not self._blocks.is_open
+        if self._yaml.is_open or may_resume or ("_" in live and _YAML_KEY.search(live)):
             self._yaml.feed(number, live[len(line) - len(_without_prefix(line)) :])
         self._read_launch(number, line, live)
         self._read_for_memory(number, line, live)
@@ -149,16 +159,19 @@ class Scanner:
             self._part_runs()
             self._messages.end_run()
         elif _is_caption(line):
-            self._part_runs()
+            self._part_runs(is_certain=prose.names_a_run(line))
         if not self._picture_at and ("<img" in line or "![" in line) and _PICTURE.search(line):
             self._picture_at = number
 
-    def _part_runs(self) -> None:
+    def _part_runs(self, is_certain: bool = False) -> None:
         # These lines do not count their steps, so only a new code block, engine or caption shows a new run.
         for log in (self._timers, self._overflows, self._memory):
             log.finish()
         for counted in (self._trainer, self._throughput, self._pipeline):
-            counted.interrupt()
+            if is_certain:
+                counted.finish()
+            else:
+                counted.interrupt()
 
     def _read_for_memory(self, number: int, line: str, live: str) -> None:
         if (".py" in line and " in " in line) or "Traceback" in line:

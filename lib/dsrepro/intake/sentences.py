@@ -12,6 +12,8 @@ _WORDS = re.compile(
     rf"|\d(?a:[\w.]*)|(?i:deepspeed)(?=v?\d)|[{_LATIN}][{_LATIN}\d'-]*|[^\W\d{_LATIN}]+|[,;!?。]|\.(?!\S)"
 )
 _PATH = re.compile(r"(?<![!-~])(?=[!-~]*?[A-Za-z]{2}/[!-~]*?/)[!-~]+")
+# Without this or a "v" before it, 0.18 is more likely a loss than a release.
+_MOVED_TO = re.compile(r"(?:(?:grad|updat)\w{1,3} to|[级新退][到至]) ?(?=0\.\d)")
 _DEEPSPEED = re.compile(r"deepspeed(?:'s|-v?\d+)?|ds")
 # These stand between a package and its version, as in "peft was updated from 0.10.0 to 0.11.1".
 _LINK = re.compile(
@@ -87,7 +89,8 @@ def versions_in(line: str) -> Named:
 
 def _words_of(line: str) -> list[_Word]:
     """A number in a path, or in a requirement such as `>=0.9.3`, names no release that ran."""
-    matches = _WORDS.finditer(_PATH.sub(" ", line))
+    without_paths = _PATH.sub(" ", line)
+    matches = _WORDS.finditer(_MOVED_TO.sub(r"\g<0> v", without_paths))
     return [_Word(match[0].lower(), match["version"]) for match in matches if not match["bound"]]
 
 

@@ -32,7 +32,9 @@ _IN_A_LINE = re.compile(
 )
 # A line of a command that has lost its backslashes holds flags, or a variable that stands for some.
 _FLAG_LINE = re.compile(r"""\s*--[A-Za-z]|\s+"?\$\{?\w+\}?"?[\s\\]*$""")
+_SCRIPT_FIRST = re.compile(r"\s*\S+\.py(?: +--|[\s\\]*$)")
 _FLAG_AFTER_A_MARK = re.compile(r"\s*\S{1,12}? ?(--[\w-]+)")
+_SPACE_IN_A_FLAG = re.compile(rf"(?<!\S)-- (?=(?:{'|'.join(sorted(settings.KEYS - {'deepspeed'}))})\b)")
 _CONTRACTION = re.compile(r"(?<=[A-Za-z])'(?=(?:s|t|m|d|ve|re|ll) )")
 _SMART_DASH = re.compile(r"(?<!\S)[\u2013\u2014][-\u2013\u2014]?(?=[a-z])")
 # A comma, a backslash or a Chinese word may be all that stands before a flag.
@@ -68,6 +70,10 @@ class Shell:
         self._branches = 0
         self._stray_at = 0
         """The first line of other text since the open command's last words."""
+        self._broken_at = 0
+        """The first such line after which the command went on."""
+        self._stops_at = self._indent = 0
+        self._after_gap = False
         self._unread: deque[str] = deque(maxlen=_MOST_VARIABLES)
         """Splitting is slow and logs have lines like `step=1`, so these wait until a command follows."""
 
@@ -88,6 +94,10 @@ class Shell:
     def _start_or_wait(self, number: int, line: str, text: str) -> None:
         """A launch stays open for a while after a line that is no part of it, as more flags may follow."""
         start = _start_of(line, text)
+        indent = len(text) - len(text.lstrip())
+        is_launch = self.is_open and bool(_LAUNCHES.search(self._text))
+        if is_launch and indent > self._indent and not names_launcher(text):
+            start = None  # It stands among the flags, though it looks like a statement.
         if self.is_open:
             self._stray_at = self._stray_at or number
             flag = _FLAG_AFTER_A_MARK.match(text)
@@ -95,11 +105,12 @@ class Shell:
                 self._broken_at = self._broken_at or number
             self._is_continued = False
             is_near = number - self._stray_at < prose.FURTHEST_APART
-            if start or not is_near or len(self._text) > _LONGEST or not _LAUNCHES.search(self._text):
+            if start or not is_near or len(self._text) > _LONGEST or not is_launch:
                 self.close()
         if start:
             self.is_open = True
             self._line = number
+            self._indent = indent
             self._text = ""
             self._uses_backslashes = start.endswith("\\")
             self._stops_at = self._stray_at = self._broken_at = 0
@@ -131,7 +142,9 @@ class Shell:
 
     def _read(self, text: str, is_broken: bool = False, is_inner: bool = False) -> list[Item]:
         """Gives the launches, and remembers what is assigned."""
-        text = _SUBSTITUTION.sub("$(...)", _BEFORE_A_FLAG.sub(" ", text))
+        text = _SUBSTITUTION.sub("$(...)", text)
+        text = _BEFORE_A_FLAG.sub(" ", text)
+        text = _SPACE_IN_A_FLAG.sub("--", text)
         if text.count("'") % 2:
             text = _CONTRACTION.sub("", text)  # A sentence goes on after the command.
         if array := _ARRAY.match(text):
@@ -168,16 +181,21 @@ class Shell:
         is_next = (_STARTS_LINE.match(text) or names_launcher(text)) and _LAUNCHES.search(self._text)
         follows_on = self._is_continued and (not self._after_gap or (text.endswith("\\") and not is_next))
         # A web page shows no backslash at a line's end, so flags count without one.
-        if not (is_quoted or follows_on or _FLAG_LINE.match(text)):
+        if not (is_quoted or follows_on or _FLAG_LINE.match(text) or self._names_the_script(text)):
             return False
         if self._uses_backslashes and not (self._is_continued or is_quoted):
             self._stops_at = self._stops_at or len(self._text)
         self._add(text)
         return True
 
+    def _names_the_script(self, text: str) -> bool:
+        is_awaited = ".py" not in self._text and _LAUNCHES.search(self._text)
+        return bool(is_awaited and _SCRIPT_FIRST.match(text))
+
     def _resumes(self, text: str) -> bool:
         """Other programs have flags too, so only one that we know goes on with the launch."""
-        if not (_FLAG_LINE.match(text) and any(map(is_known_flag, text.split()))):
+        has_known_flag = _FLAG_LINE.match(text) and any(map(is_known_flag, text.split()))
+        if not (has_known_flag or self._names_the_script(text)):
             return False
         self._broken_at = self._broken_at or self._stray_at
         self._stray_at = 0

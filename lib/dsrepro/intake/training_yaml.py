@@ -12,13 +12,16 @@ WANTED = {*settings.KEYS, *settings.WHOLE_SIGNS, "do_train", "save_strategy", "s
 WANTED |= {key for front_end in FRONT_ENDS.values() for key in front_end.telling}
 _NAMES_THE_MODEL = settings.WHOLE_SIGNS - {"output_dir"}
 _ENTRY = re.compile(
-    r"""(?P<indent>[ \t]*)`{0,3}["']?(?P<key>[\w.-]+)["']?[ \t]{0,40}:(?P<space>[ \t]*)(?P<value>.*)"""
+    r"""(?P<indent>[ \t]*)`{0,3}["']?(?P<key>\w[\w.-]*)["']?[ \t]{0,40}:(?P<space>[ \t]*)(?P<value>.*)"""
 )
 # Python's annotations and a list of versions look like settings.
 _NO_SETTING = re.compile(r"(?:str|int|float|bool|Optional|Union|Literal|[Ll]ist|[Dd]ict)\b|v?\d+\.\d+\.\d")
 _OPENS_A_SECTION = re.compile(r"""$|[|>&]|\[[^\]]*$|\{[^}]*$|"[^"]*$|'[^']*$""")
 _SETTING = "|".join(sorted(settings.KEYS))
-_GARBLED = re.compile(rf"(?:- )?(?:--)?(?:{_SETTING})(?:[ =;]+[^ =;]+)?")
+# A line such as "deepspeed 0.14.4" or "stage 2" is more likely the reporter's own words.
+_GARBLED = re.compile(
+    rf"[-+*` ]{{0,4}}(?!deepspeed|stage)(?:{_SETTING})[*`]{{0,2}}(?:[ =;:]+[-+.\w]+,?)?", re.ASCII
+)
 _AMONG_OTHER_TEXT = re.compile(rf"[\s,;](?:{_SETTING}) ?:")
 # A web page shows "### model" as a heading, and a copy of that page has the bare word.
 _FILLER = re.compile(r"\w{0,12}|- .*")
@@ -73,6 +76,8 @@ class TrainingYaml:
         self._earlier: _Part | None = None
         """What came before the last line that is no setting. The next keys may be the rest of it."""
         self._interrupted_at = 0
+        self._inner_indent = 0
+        """That of the first line in the open section."""
         self._after_caption = self._after_gap = self._in_section = False
         self._key: str | None = None
 
@@ -110,19 +115,20 @@ class TrainingYaml:
         indent = len(line) - len(line.lstrip())
         if prose.is_omission(text):
             part.faults.setdefault("incomplete", "an ellipsis stands for settings. Ask for the whole file.")
-        elif self._in_section and (indent > part.indent or text.startswith("- ")):
+        elif self._in_section and (
+            text.startswith("- ") or indent >= max(part.indent + 1, self._inner_indent)
+        ):
+            self._inner_indent = self._inner_indent or indent
             if self._key and len(part.texts[self._key][-1]) < _LONGEST_LINE:
                 part.texts[self._key][-1] += f"\n{line}"
         elif entry and entry["key"] == "compute_environment":
             self.close()
-        elif entry and self._starts_again(part, entry["key"]):
-            self._interrupt(number)
-        elif entry and indent < part.indent:
+        elif entry and (indent < part.indent or self._starts_again(part, entry["key"])):
             self._interrupt(number)
         elif entry:
             # Nothing can stand under a key that has its value, so more indentation is a slip.
             self._take(part, number, entry)
-        elif self._is_garbled_setting(text):
+        elif _GARBLED.fullmatch(text) or self._hides_a_setting(text):
             part.faults.setdefault("syntax", _unreadable(number))
         elif not _FILLER.fullmatch(text):
             self._interrupt(number)
@@ -133,16 +139,17 @@ class TrainingYaml:
         # A caption of one word looks like a key, so it did not end the part.
         return key in _NAMES_THE_MODEL and self._after_caption and not part.front_end
 
-    def _is_garbled_setting(self, text: str) -> bool:
+    def _hides_a_setting(self, text: str) -> bool:
         """After a blank line, a key's name is more likely to stand in a sentence."""
-        return not self._after_gap and bool(_GARBLED.fullmatch(text) or _AMONG_OTHER_TEXT.search(text))
+        return not self._after_gap and bool(_AMONG_OTHER_TEXT.search(text))
 
     def _take(self, part: _Part, number: int, entry: re.Match[str]) -> None:
         key = entry["key"]
         value = entry["value"].rstrip("`")
         self._in_section = bool(_OPENS_A_SECTION.match(value))
+        self._inner_indent = 0
         self._key = key if key in WANTED else None
-        if value[:1] not in "\"'{[" and self._is_garbled_setting(value) and ":" in value:
+        if value[:1] not in "\"'{[" and self._hides_a_setting(value):
             part.faults.setdefault("syntax", _unreadable(number))
         if self._key:
             part.texts[key] = [*part.texts.get(key, [])[:2], value]

@@ -23,10 +23,10 @@ _ROW = re.compile(
 )
 _NAME = r"(?<![\w/.-])(deepspeed|(?:py)?torch|transformers|accelerate)"
 _LABEL = r"(?:version|versi[óo]n|vers[ãa]o|版本[号號]?|バージョン|버전|версия)"
+_MARKUP = r"[`*\"'】]{0,2}"
+_LABELLED = rf"[ _]?[的の]? ?{_LABEL}(?: \(GPU\?\))?(?: is| ?[是为])?{_MARKUP} ?[:=]?[\s*]{{0,8}}"
 _LISTED = re.compile(
-    rf"{_NAME}[`*\"']{{0,2}}"
-    rf"(?: info: version=|[ _]?[的の]? ?{_LABEL}(?: \(GPU\?\))?(?: is| ?[是为])?[`*\"']{{0,2}} ?[:=]?[ *]{{0,8}}"
-    r"|==?|-| ?:[ *]{0,8}| {0,60}(?:[|=]=? {0,40})?)"
+    rf"{_NAME}{_MARKUP}(?: info: version=|{_LABELLED}|==?|-| ?:[\s*]{{0,8}}|\s{{0,60}}(?:[|=]=? {{0,40}})?)"
     rf"[`\"'(]?v?{_VERSION}",
     re.IGNORECASE | re.ASCII,
 )
@@ -39,15 +39,18 @@ _MAY_HAVE_ONE = re.compile(
     r"(?:eep[sS]peed|orch|ransformers|ccelerate|nvcc)(?:[^/\]]{0,70}?\d\.\d|"
     rf"[\w .]{{0,20}} [.\ufffd]{{2}}|(?i: ?{_LABEL})?[*:\s]*$)|ds_report"
 )
-_LIKE_A_RELEASE = re.compile(r"0\.(?:(?<=[vV]0\.)\d|\d\d?\.[\dxX*])")
+# This starts with a literal, so that it is fast on the lines of a log. An address such as 10.0.0.1 is none.
+_LIKE_A_RELEASE = re.compile(r"0\.(?<![\d.]0\.)(?:(?:(?<=[vV到至]0\.)|(?<=[到至o] 0\.))\d|\d\d?\.[\dxX*])")
 _HEADING = re.compile(r"^\W{0,10}ds_report(?: output)?\W{0,10}$")
 _WORD = re.compile(r"(?<!\S)[A-Za-z']{1,20}[,.?!]?(?!\S)")
 _CAPTION = re.compile(rf"{_LABEL}|我的|环境|信息|如下")
 # One such word makes a sentence: that a release works says nothing of which one ran.
 _REMARK = re.compile(r"[^\W\x00-\x7f]|(?i:\b(?:work(?:s|ed|ing)|fine|ok|okay|good)\b)")
 _PRINTED = re.compile(r"DeepSpeed info: version=|Successfully installed")
-_PIPS_PROGRESS = re.compile(
-    r"Requirement already|Collecting |Downloading |Using cached |Version: [\w.+]+\s*$"
+# The versions in pip's progress and in warnings are those of whichever package is speaking.
+_OF_OTHERS = re.compile(
+    r"Requirement already|Collecting |Downloading |Using cached |Version: [\w.+]+\s*$|"
+    r"Warning: |WARNING|[Dd]eprecat"
 )
 _PIN = re.compile(r"[=:]")
 _MOST_VERSIONS, _MOST_WORDS_IN_A_LIST = 20, 1
@@ -90,7 +93,7 @@ class Versions:
         is_prose = is_title or _is_prose(line)
         for package, text in _LISTED.findall(line):
             self._add(MENTIONED if is_prose else "versions", number, package, text)
-        if _LIKE_A_RELEASE.search(line) and not _PIPS_PROGRESS.search(line):
+        if _LIKE_A_RELEASE.search(line) and not _OF_OTHERS.search(line):
             self._read_sentence(number, line[:_LONGEST_SENTENCE], is_prose)
         if _HEADING.match(line):
             self._heading_at = self._heading_at or number

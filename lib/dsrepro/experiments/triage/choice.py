@@ -112,7 +112,7 @@ def releases_named(paste: Paste, stated_only: bool = False) -> list[str]:
 
 
 def other_releases(paste: Paste) -> list[str]:
-    """Those that were outranked, or may be another package's. People paste the ds_report of a good one too."""
+    """Those that were outranked, or may be another package's. A ds_report can be of the good one."""
     deepspeeds = filter(is_version, _versions_of(paste, "deepspeed", *_VERSION_KINDS))
     versions = dict.fromkeys([*deepspeeds, *_versions_of(paste, MAYBE_DEEPSPEED, MENTIONED)])
     named = releases_named(paste)
