@@ -47,6 +47,7 @@ def only(text):
     [
         "gradient_accumulation_steps:8",
         "gradient_accumulation_steps：8",
+        "gradient_accumulation_steps: 8，",
         "gradient_accumulation_steps  :  8",
         "gradient_accumulation_steps:\u30008  # 累积",
         '"gradient_accumulation_steps": 8',
@@ -102,6 +103,10 @@ def test_a_last_setting_that_cannot_be_read_is_a_problem(last):
         f"{YAML}\n训练到一半就卡住了……\n请问是什么原因？",
         f"{YAML}\nWith bf16: true it is the same...",
         f"{YAML}deepspeed==0.14.4",
+        YAML.replace("full", "full.").replace(".json", ".json。"),
+        f'{YAML}\n{{\n  "gradient_accumulation_steps": "auto",\n  "bf16": {{"enabled": true}}\n}}',
+        f"{YAML}\nMy config is {{\ngradient_accumulation_steps: 4\ntrain_batch_size: 8\n}}",
+        f"{YAML}\nargs = TrainingArguments(\n    bf16=True,\n)",
         f"{YAML}\nMy versions are\ndeepspeed: 0.14.4",
         f"model: Qwen\nstage: 2\n\n我的配置如下：\n{YAML}",
         f"```yaml\n{YAML}```\nTry this\n```\nbf16: true\n```",

@@ -17,6 +17,7 @@ _ENTRY = re.compile(
 # Python's annotations and a list of versions look like settings.
 _NO_SETTING = re.compile(r"(?:str|int|float|bool|Optional|Union|Literal|[Ll]ist|[Dd]ict)\b|v?\d+\.\d+\.\d")
 _OPENS_A_SECTION = re.compile(r"""$|[|>&]|\[[^\]]*$|\{[^}]*$|"[^"]*$|'[^']*$""")
+_PUNCTUATION = re.compile(r"(?<=[A-Za-z0-9])[.,;。]$")
 _SETTING = "|".join(sorted(settings.KEYS))
 # A line such as "deepspeed 0.14.4" or "stage 2" is more likely the reporter's own words.
 _GARBLED = re.compile(
@@ -106,7 +107,9 @@ class TrainingYaml:
     def _look_for_keys(self, number: int, line: str, entry: re.Match[str] | None) -> None:
         if number - self._interrupted_at > prose.FURTHEST_APART:
             self._emit()
-        if entry and entry["key"] in WANTED:
+        if line.endswith("{") or line.lstrip().startswith("{"):
+            self._emit()  # The keys that follow are a DeepSpeed config's.
+        elif entry and entry["key"] in WANTED and not line.lstrip().startswith(("'", '"')):
             self._part = _Part(number, len(entry["indent"]), self._after_caption)
             self._take(self._part, number, entry)
 
@@ -145,7 +148,7 @@ class TrainingYaml:
 
     def _take(self, part: _Part, number: int, entry: re.Match[str]) -> None:
         key = entry["key"]
-        value = entry["value"].rstrip("`")
+        value = _PUNCTUATION.sub("", entry["value"].rstrip("`"))
         self._in_section = bool(_OPENS_A_SECTION.match(value))
         self._inner_indent = 0
         self._key = key if key in WANTED else None
