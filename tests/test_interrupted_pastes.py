@@ -103,6 +103,7 @@ def test_a_last_setting_that_cannot_be_read_is_a_problem(last):
         f"{YAML}\n训练到一半就卡住了……\n请问是什么原因？",
         f"{YAML}\nWith bf16: true it is the same...",
         f"{YAML}deepspeed==0.14.4",
+        "\n".join([YAML, "And also this one.", *ACCELERATE]),
         YAML.replace("full", "full.").replace(".json", ".json。"),
         f'{YAML}\n{{\n  "gradient_accumulation_steps": "auto",\n  "bf16": {{"enabled": true}}\n}}',
         f"{YAML}\nMy config is {{\ngradient_accumulation_steps: 4\ntrain_batch_size: 8\n}}",

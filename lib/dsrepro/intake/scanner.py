@@ -187,7 +187,10 @@ class Scanner:
     def _read_launch(self, number: int, line: str, live: str) -> None:
         start = _SCRIPT_OR_KEY.match(line)
         # Accelerate's YAML shares some keys with Trainer's.
-        starts_yaml = start and start["key"] in WANTED and self._yaml.taken_at != number
+        is_accelerates = self._yaml.taken_at == number
+        if is_accelerates:
+            self._training_yaml.give_way()
+        starts_yaml = start and start["key"] in WANTED and not is_accelerates
         in_yaml = self._training_yaml.is_open or starts_yaml
         in_shell = (
             self._shell.is_open or (start and not start["key"]) or "```" in line or names_launcher(line)

@@ -86,6 +86,11 @@ class TrainingYaml:
     def is_open(self) -> bool:
         return bool(self._part or self._earlier)
 
+    def give_way(self) -> None:
+        """Another kind of file has begun, so later keys are not the rest of one that was broken off."""
+        if not self._part:
+            self._emit()
+
     def feed(self, number: int, line: str) -> None:
         """`line` has no comments."""
         line = line[:_LONGEST_LINE].rstrip()
@@ -108,7 +113,7 @@ class TrainingYaml:
         if number - self._interrupted_at > prose.FURTHEST_APART:
             self._emit()
         if line.endswith("{") or line.lstrip().startswith("{"):
-            self._emit()  # The keys that follow are a DeepSpeed config's.
+            self.give_way()  # The keys that follow are a DeepSpeed config's.
         elif entry and entry["key"] in WANTED and not line.lstrip().startswith(("'", '"')):
             self._part = _Part(number, len(entry["indent"]), self._after_caption)
             self._take(self._part, number, entry)
