@@ -181,6 +181,11 @@ def test_the_script_may_stand_on_a_later_line_with_no_backslash(between):
     assert (item.values["world_size"], item.values["bf16"], bool(item.problem)) == (4, True, bool(between))
 
 
+def test_the_words_of_a_list_are_no_sentence():
+    item = only(f"{COMMAND} --fsdp full_shard auto_wrap --bf16")
+    assert (item.values["fsdp"], item.values["bf16"], item.problem) == (True, True, None)
+
+
 def test_a_full_stop_is_no_part_of_a_files_name():
     item = only("llamafactory-cli train --do_train --deepspeed examples/deepspeed/ds_z3_config.json。")
     assert item.values["deepspeed"] == "ds_z3_config.json"

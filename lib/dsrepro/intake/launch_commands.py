@@ -33,6 +33,7 @@ _SWITCHES = (
     *("bf16", "fp16", "average_tokens_across_devices", "use_reentrant_gc"),
     *settings.LORA_SWITCHES,
 )
+_TAKE_A_LIST = ("fsdp", "freeze_parameters", "unfrozen_parameters", "optim_args")
 _OVERRIDE = re.compile(r"(\w+)=(.*)", re.DOTALL)
 _SETTINGS_FILE = re.compile(r".*\.(?:ya?ml|json)")
 _TASK = re.compile(r"(?:\b|_)(dpo|grpo|kto|orpo|ppo|rloo|gkd|reward|rlhf)(?:\b|_)")
@@ -87,7 +88,9 @@ def _first_after_prose(words: list[str]) -> str | None:
             continue
         if is_prose:
             return flag[1]
-        # The flags that we keep take one value at most, so a further word is the sentence's.
+        if flag[1].replace("-", "_") in _TAKE_A_LIST:
+            continue
+        # The other flags that we keep take one value at most, so a further word is the sentence's.
         own = list(takewhile(lambda each: not _FLAG.fullmatch(each), words[index + 1 : index + 4]))
         is_prose = any(each[:1].isalpha() and "=" not in each for each in own[1:])
     return None

@@ -155,7 +155,9 @@ class Shell:
             is_conditional |= words[0] in ("[", "[[", "test") or words[0].endswith(")")
             if words[-3:-1] in (["bash", "-c"], ["sh", "-c"]) and not is_inner:
                 items += self._read(words[-1], is_broken, is_inner=True)
-            elif item := self._follow(words, is_conditional, is_broken):
+                continue
+            item = self._follow(words, is_conditional, is_broken)
+            if item:
                 items.append(item)
             elif items and words[0] != "echo" and any(map(is_known_flag, words)):
                 fault = "a semicolon, an ampersand or a bar ends it before its last flags. Ask for what ran."

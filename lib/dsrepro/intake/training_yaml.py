@@ -26,7 +26,8 @@ _GARBLED = re.compile(
 _AMONG_OTHER_TEXT = re.compile(rf"[\s,;](?:{_SETTING}) ?:")
 # A web page shows "### model" as a heading, and a copy of that page has the bare word.
 _FILLER = re.compile(r"\w{0,12}|- .*")
-_FEWEST_SETTINGS, _LONGEST_LINE = 2, 1000
+_FEWEST_SETTINGS = 2
+_LONGEST_LINE = 1000
 
 
 @dataclass
