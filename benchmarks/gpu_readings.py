@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro import memory
+from dsrepro.analysis.cards import Card, Need, need_of
+from dsrepro.analysis.memory import Prediction
 from dsrepro.config.keys import lookup
 from dsrepro.contract.memory import GIB
 from dsrepro.display.markdown import markdown_table
 from dsrepro.values.memory import Memory
 
 DATA = json.loads((Path(__file__).parents[1] / "data/gpu_readings.json").read_text())
-COLUMNS = ["source", "model and GPUs", "set-up", "reading", "read", "predicted", "estimator"]
+COLUMNS = ["source", "model and GPUs", "set-up", "reading", "read", "predicted", "with margin", "estimator"]
 OUT_OF_MEMORY = "out of memory"
+# torch's counter leaves out CUDA's context, which takes at least this much of the card.
+LEAST_CONTEXT_GIB = 0.3
 Entry = dict[str, Any]
 
 
@@ -63,21 +67,49 @@ def beside(gib: float | None, reading: Entry) -> str:
     return f"{gib:.2f} ({gib / reading['gib'] - 1:+.0%})"
 
 
-def rows_of(source: Entry, run: Entry, failures: list[str]) -> Iterator[list[str]]:
-    prediction = memory(
+def roomiest_too_small(reading: Entry) -> float:
+    """In GiB, the largest card that this reading shows to be too small."""
+    if reading["kind"] == "allocated":
+        return reading["gib"] + LEAST_CONTEXT_GIB
+    return reading["gib"]
+
+
+def is_covered(need: Need, reading: Entry) -> bool:
+    return need.verdict_on(Card.of_capacity(roomiest_too_small(reading))) != "fits"
+
+
+def prediction_for(source: Entry, run: Entry, gpu_gb: float | None = None) -> Prediction:
+    return memory(
         run["config"],
+        gpu_gb=gpu_gb,
+        search=False,
         model=DATA["models"][source["model"]],
         ranks=source["ranks"],
         tokens=source["tokens"],
         attention=source.get("attention"),
         **{name: run[name] for name in ("engine", "checkpointing", "lora") if name in run},
     )
+
+
+def need_in(prediction: Prediction) -> Need:
+    assert prediction.memory
+    return need_of(prediction.memory, prediction.records[0].run)
+
+
+def rows_of(source: Entry, run: Entry, failures: list[str]) -> Iterator[list[str]]:
+    # DeepSpeed flattens its weights on the device only if there is room, so it is told the card's size.
+    cards = [reading["gib"] for reading in run["readings"] if reading["kind"] == OUT_OF_MEMORY]
+    prediction = prediction_for(source, run, min(cards, default=None))
     said = f"{source['name']}, {run['name']}: {prediction.summary}"
     print(said, file=sys.stderr, flush=True)
     if not prediction.memory:
-        failures.append(said)
+        failures.append(f"No prediction for {said}")
+        return
+    need = need_in(prediction)
     estimate = estimated(source, run)
     for reading in run["readings"]:
+        if not is_covered(need, reading):
+            failures.append(f"The margin does not cover {reading['gib']:g} GiB for {said}")
         moment = f"{reading['moment']} of {reading['phase']}" if "phase" in reading else reading["moment"]
         yield [
             source["name"],
@@ -85,13 +117,14 @@ def rows_of(source: Entry, run: Entry, failures: list[str]) -> Iterator[list[str
             run["name"],
             f"{reading['kind']}, {moment}",
             f"{'card of ' if reading['kind'] == OUT_OF_MEMORY else ''}{reading['gib']:g}",
-            beside(prediction.memory and predicted(prediction.memory, reading), reading),
+            beside(predicted(prediction.memory, reading), reading),
+            f"{need.with_margin / GIB:.1f}",
             beside(estimate, reading),
         ]
 
 
 def main() -> None:
-    """A miss is a result, so only a set-up that gets no prediction fails."""
+    """Fails if a set-up gets no prediction, or would be said to fit a card that is too small for it."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[source["name"] for source in DATA["sources"]])
     only = parser.parse_args().only
@@ -103,7 +136,7 @@ def main() -> None:
     for source in sources:
         print(f"- [{source['name']}]({source['url']}): {'; '.join(source['assumed'])}.")
     if failures:
-        sys.exit("\n".join(["No prediction for:", *failures]))
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dsrepro import Run, bisect, train
-from dsrepro.analysis.memory import more_on_the_last_rank
+from dsrepro.analysis.cards import more_on_the_last_rank
 from dsrepro.experiments.real_size import hollow_run
 from measuring import Results, dsrepro
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dsrepro import BadInput, bisect, memory, train
-from dsrepro.analysis.memory import more_on_the_last_rank, verdict_on
+from dsrepro.analysis.cards import more_on_the_last_rank
 from dsrepro.experiments.real_size import hollow_run
 from predicting import LLAMA_7B, SMALL_BUCKETS, SMALL_MODELS, ZEROS, as_on_a_gpu, config_of
 from support import assert_self_contained, awkward, dsrepro, result_in, stage
@@ -74,14 +74,6 @@ def test_a_model_whose_shapes_depend_on_its_data_is_refused_by_name():
     found = memory(awkward("shaped_by_its_data", stage(2)))
     assert (found.verdict, found.device_peak) == ("cannot_test", None)
     assert "Chooser uses indexing by a mask" in found.summary
-
-
-@pytest.mark.parametrize(
-    ("gib", "more", "verdict"),
-    [(30, 0, "fits"), (30, 5, "may_fit"), (36, 0, "may_fit"), (40.1, 0, "does_not_fit")],
-)
-def test_a_tight_fit_is_not_promised(gib, more, verdict):
-    assert verdict_on(int(gib * GIB), 40, more * GIB) == verdict
 
 
 def test_automatic_bucket_sizes_are_trainers():

@@ -6,17 +6,11 @@ from typing import Any
 import pandas as pd
 
 from dsrepro.analysis.collectives import collectives_of
-from dsrepro.config import keys
-from dsrepro.config.recipe import read_recipe
-from dsrepro.contract.memory import GIB
 from dsrepro.system.wording import in_bytes
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory, place_of
 from dsrepro.values.place import Place
-from dsrepro.values.run import Run
 
-# What a GPU holds beside tensors: a share for the allocator's reserve, and bytes for CUDA and NCCL.
-RESERVE, CONTEXT = 0.15, GIB
 # CUDA's allocator rounds each block up, and libraries keep workspaces of their own in it.
 COUNTERS_SHARE, COUNTERS_BYTES = 0.02, 128 << 20
 WHEN = {
@@ -36,6 +30,8 @@ UNSEEN = (
 )
 ON_A_CPU = "On a CPU, the device stands for what would be on a GPU."
 LINES_SHOWN = 5
+# `may_fit` is neither, so that a program which reads only `fits` gets no promise from it.
+FITS = {"fits": True, "may_fit": None, "does_not_fit": False}
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,8 @@ class Alternative:
     changes: tuple[str, ...]
     device_peak: int
     host_peak: int
-    fits: bool
+    fits: bool | None
+    """None if it may fit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +48,7 @@ class Prediction(Finding):
     """`predicted`, or for a given GPU `fits`, `may_fit` or `does_not_fit`."""
 
     fits: bool | None = None
+    """None if it may fit, or if no GPU was given."""
     overflows_in: str | None = None
     """The first phase whose tensors the GPU cannot hold."""
     tried: list[Alternative] = field(default_factory=list, repr=False)
@@ -85,24 +83,7 @@ class Prediction(Finding):
         if self.memory and self.records[0].run.count:
             sizes["collectives"] = self.collectives.to_dict("records")
         common = {key: value for key, value in super().to_dict().items() if key != "memory"}
-        return common | sizes | ({} if self.fits is None else fitting)
-
-
-def verdict_on(device_peak: int, gpu_gb: float, more_on_others: int = 0) -> str:
-    if device_peak > gpu_gb * GIB:
-        return "does_not_fit"
-    return "may_fit" if (device_peak + more_on_others) * (1 + RESERVE) + CONTEXT > gpu_gb * GIB else "fits"
-
-
-def more_on_the_last_rank(memory: Memory, run: Run) -> int:
-    """At most. ZeRO-2 makes room for all of a rank's gradients at the first, early on the last rank."""
-    stage = keys.lookup(run.full_config(), "zero_optimization.stage")
-    if not run.abilities.deepspeed or stage != 2 or run.ranks == 1:
-        return 0
-    is_fp32 = read_recipe(run.full_config(), run.ranks)[0].precision == "fp32"
-    gradients = memory.kinds("step")["master weights"] // (1 if is_fp32 else 2)
-    still_to_come = gradients - memory.kinds("backward")["gradients"]
-    return max(0, int(memory.phases["device_peak"]["backward"]) + still_to_come - memory.device_peak)
+        return common | sizes | (fitting if self.verdict in FITS else {})
 
 
 def peak_in_words(memory: Memory) -> str:

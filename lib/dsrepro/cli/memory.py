@@ -40,7 +40,9 @@ def memory(
     attention: Annotated[str | None, typer.Option(help="sdpa, which stands for flash too, or eager.")] = None,
     engine: Annotated[EngineName, typer.Option(help="fsdp is FSDP2.")] = EngineName.deepspeed,
     release: Release = None,
-    gpu_gb: Annotated[float | None, typer.Option(help="Does it fit a GPU with so many GiB?")] = None,
+    gpu_gb: Annotated[
+        float | None, typer.Option(help="Does it fit a card of this name (40), or so many GiB (39.39)?")
+    ] = None,
     collectives: Annotated[bool, typer.Option("--collectives", help="Count those of a step.")] = False,
     line: Line = None,
     python: Python = None,

@@ -17,6 +17,8 @@ class Abilities:
     """Otherwise one process stands for all ranks."""
     pipeline_module: str | None = None
     resumes: bool = False
+    shards_weights: bool = False
+    """Whether each rank keeps only a part of the weights, whatever the config says."""
     front_end: bool = False
     """Whether another library calls DeepSpeed."""
     trainer: bool = False
@@ -29,7 +31,7 @@ _TRAINER = ("from transformers import Trainer",)
 ENGINES = {
     REFERENCE: Abilities("reference", distributed=False, pipeline_module="reference", resumes=True),
     "ddp": Abilities("ddp"),
-    "fsdp": Abilities("fsdp", imports=("import torch.distributed.fsdp",)),
+    "fsdp": Abilities("fsdp", shards_weights=True, imports=("import torch.distributed.fsdp",)),
     PLAIN_DEEPSPEED: Abilities("deepspeed", deepspeed=True, pipeline_module="pipeline", resumes=True),
     "accelerate": Abilities(
         "accelerate",

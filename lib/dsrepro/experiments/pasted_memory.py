@@ -6,7 +6,7 @@ from typing import Any
 from dsrepro.analysis.memory import WHEN, Prediction
 from dsrepro.contract.job import SIZED_BY_THE_MODEL
 from dsrepro.contract.memory import GIB
-from dsrepro.experiments.predicting import memory
+from dsrepro.experiments.predicting import memory, memory_of_failed_run
 from dsrepro.experiments.triage import memory_readings
 from dsrepro.experiments.triage.adapt import Adapter
 from dsrepro.experiments.triage.case import Case, case_in
@@ -35,8 +35,13 @@ def predict(
     if not case.configs:
         return Beside(None, [*said, "No prediction was made, since there is no config to run."])
     settings, assumed = _settings(case, tokens)
+    settings |= {"model": model, "release": release}
+    capacities = [each.capacity_gib for each in memory_readings.messages(paste).values() if each.capacity_gib]
     try:
-        prediction = memory(_config(case), model=model, release=release, **settings)
+        if capacities:
+            prediction = memory_of_failed_run(_config(case), capacities[0], **settings)
+        else:
+            prediction = memory(_config(case), **settings)
     except BadInput as error:
         return Beside(None, [*said, f"No prediction was made. {error}"])
     if not prediction.memory:
@@ -65,11 +70,9 @@ def _config(case: Case) -> dict[str, Any]:
 
 def _settings(case: Case, tokens: int | None) -> tuple[dict[str, Any], list[str]]:
     lengths, assumed = _stated(case.paste, "tokens"), []
-    cards = [each.capacity_gib for each in memory_readings.messages(case.paste).values()]
     settings = {
         "ranks": case.world_size,
         "tokens": tokens or min(lengths, default=None),
-        "gpu_gb": next(filter(None, cards), None),
         "checkpointing": bool(case.request and case.request.arguments.get("gradient_checkpointing")),
         "lora": case.request.lora_rank if case.request else 0,
     }

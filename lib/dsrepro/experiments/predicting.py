@@ -4,16 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from dsrepro.analysis.cards import Card, Need, more_on_the_last_rank, need_of
 from dsrepro.analysis.collectives import collectives_of
 from dsrepro.analysis.memory import (
+    FITS,
     UNSEEN,
     WHEN,
-    Alternative,
     Prediction,
     largest_lines,
-    more_on_the_last_rank,
     peak_in_words,
-    verdict_on,
 )
 from dsrepro.config.recipe import read_recipe
 from dsrepro.contract.memory import GIB
@@ -52,7 +51,21 @@ def memory_of_each(
     return {name: _predicted(run, records[name], notes, search) for name, (run, notes) in hollow.items()}
 
 
+def memory_of_failed_run(subject: Subject, capacity_gib: float, **settings: Any) -> Prediction:
+    """As `memory`, for a run that is known to have run out on a card that reported this capacity."""
+    run, notes = hollow_run(subject, gpu_gb=capacity_gib, **settings)
+    prediction = _without_a_gpu(run, measured(run), notes)
+    return _on_a_gpu(prediction, run, Card.of_capacity(capacity_gib), search=True, ran_out=True)
+
+
 def _predicted(run: Run, record: Record, notes: list[str], search: bool) -> Prediction:
+    prediction = _without_a_gpu(run, record, notes)
+    if run.gpu_gb is None:
+        return prediction
+    return _on_a_gpu(prediction, run, Card.from_gpu_gb(run.gpu_gb), search)
+
+
+def _without_a_gpu(run: Run, record: Record, notes: list[str]) -> Prediction:
     if not (found := memory_of(record)):
         summary = why_not_measured(record)
         origin = record.origin or "dsrepro"
@@ -68,7 +81,7 @@ def _predicted(run: Run, record: Record, notes: list[str], search: bool) -> Pred
         )
     more = more_on_the_last_rank(found, run)
     others = f" The last rank can need up to {in_bytes(more)} more on its device." if more else ""
-    prediction = Prediction(
+    return Prediction(
         QUESTION,
         "predicted",
         f"Rank 0 of {run.ranks}, {_set_up(run)}, peaks at {peak_in_words(found)}. Its host peaks at "
@@ -80,7 +93,6 @@ def _predicted(run: Run, record: Record, notes: list[str], search: bool) -> Pred
         sketch="\n".join([largest_lines(found), *(_exchanged(record) if run.count else [])]),
         memory=found,
     )
-    return _on_a_gpu(prediction, found, run, run.gpu_gb, search) if run.gpu_gb else prediction
 
 
 def measured(run: Run) -> Record:
@@ -117,42 +129,80 @@ def _exchanged(record: Record) -> list[str]:
     return ["In a step, its collectives take and give:", *listed] if listed else ["It uses no collective."]
 
 
-def _on_a_gpu(prediction: Prediction, found: Memory, run: Run, gpu_gb: float, search: bool) -> Prediction:
-    verdict = verdict_on(found.device_peak, gpu_gb, more_on_the_last_rank(found, run))
-    card = f"{gpu_gb:g} GiB"
-    spare = in_bytes(abs(gpu_gb * GIB - found.device_peak))
-    too_large = found.steps[found.steps["device_peak"] > gpu_gb * GIB]
-    phase = None if too_large.empty else too_large["phase"].iloc[0]
-    if phase:
+def _on_a_gpu(
+    prediction: Prediction, run: Run, card: Card, search: bool, ran_out: bool = False
+) -> Prediction:
+    if prediction.memory is None:
+        return prediction
+    need = need_of(prediction.memory, run)
+    verdict = need.verdict_on(card)
+    steps = prediction.memory.steps
+    too_large = steps[steps["device_peak"] > card.most_gib * GIB]
+    phase = None
+    if verdict == "does_not_fit":
+        phase = too_large["phase"].iloc[0]
         step = too_large["step"].iloc[0]
-        lead = f"It does not fit in {card}: it runs out {WHEN[phase]}{f' of step {step}' if step else ''}."
+        of_step = f" of step {step}" if step else ""
+        lead = f"It does not fit in {card.words}: it runs out {WHEN[phase]}{of_step}."
     elif verdict == "may_fit":
-        lead = f"Its tensors fit in {card}, but leave only {spare} for all else, so it may still run out."
+        lead = _why_it_may_not_fit(need, card)
+    elif ran_out:
+        # What happened outranks the prediction. Savings would be judged with the same blind spot.
+        verdict = "may_fit"
+        search = False
+        lead = (
+            f"Its tensors leave {in_bytes(card.least_gib * GIB - need.tensors)} of {card.words} free, and "
+            "yet the reported run ran out. So it held something that is not predicted, or was set up "
+            "otherwise than is assumed here."
+        )
     else:
-        lead = f"It fits in {card}, with {spare} to spare."
-    tried: list[Alternative] = []
-    cheapest, advice = None, ""
-    if search and verdict != "fits":
-        cheapest, tried = cheapest_that_fits(run, gpu_gb, lambda other: memory_of(measured(other)))
-        if cheapest and cheapest.device_peak >= found.device_peak:
-            cheapest = None
-        advice = f" None of the {counted(len(tried), 'other set-up')} that were tried fits better."
-        if cheapest:
-            advice = (
-                f" The cheapest change that was found to fit is {' and '.join(cheapest.changes)}: "
-                f"{in_bytes(cheapest.device_peak)} on the device, "
-                f"and {in_bytes(cheapest.host_peak)} on the host."
-            )
-    attempts = [f"  {in_bytes(each.device_peak):>10}  {'; '.join(each.changes)}" for each in tried]
+        lead = (
+            f"It fits in {card.words}: with the margin for all else, it takes {in_bytes(need.with_margin)}."
+        )
+    judged = replace(
+        prediction,
+        question=f"Does one rank fit in {card.words}?",
+        verdict=verdict,
+        summary=f"{lead} {prediction.summary}",
+        answer="",
+        fits=FITS[verdict],
+        overflows_in=phase,
+    )
+    return _with_savings(judged, run, card) if search and verdict != "fits" else judged
+
+
+def _why_it_may_not_fit(need: Need, card: Card) -> str:
+    if need.tensors > card.least_gib * GIB:
+        return f"Its tensors are too large for some kinds of {card.words}, and it may run out on the others."
+    return (
+        f"Its tensors fit in {card.words}, but with the margin for all else it takes "
+        f"{in_bytes(need.with_margin)}, so it may still run out."
+    )
+
+
+def _with_savings(prediction: Prediction, run: Run, card: Card) -> Prediction:
+    cheapest, tried = cheapest_that_fits(run, card, lambda other: memory_of(measured(other)))
+    if cheapest and cheapest.fits is prediction.fits:
+        # A change that only may fit is no advice for a run that already may.
+        cheapest = None
+    if cheapest is None:
+        advice = f"None of the {counted(len(tried), 'other set-up')} that were tried gets a better verdict."
+    else:
+        opening = "The cheapest change that was found to fit"
+        if not cheapest.fits:
+            opening = "No change that was tried leaves the whole margin. The cheapest that may fit"
+        advice = (
+            f"{opening} is {' and '.join(cheapest.changes)}: {in_bytes(cheapest.device_peak)} on the "
+            f"device, and {in_bytes(cheapest.host_peak)} on the host."
+        )
+    sketch = [prediction.sketch]
+    if tried:
+        sketch.append("Tried:")
+        sketch += [f"  {in_bytes(each.device_peak):>10}  {'; '.join(each.changes)}" for each in tried]
     return replace(
         prediction,
-        question=f"Does one rank fit in {card}?",
-        verdict=verdict,
-        summary=f"{lead} {prediction.summary}{advice}",
-        answer="",
-        sketch="\n".join([prediction.sketch, *(["Tried:", *attempts] if tried else [])]),
-        fits=phase is None,
-        overflows_in=phase,
+        summary=f"{prediction.summary} {advice}",
+        sketch="\n".join(sketch),
         tried=tried,
         cheapest=cheapest,
     )

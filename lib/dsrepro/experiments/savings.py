@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
-from dsrepro.analysis.memory import Alternative, more_on_the_last_rank, verdict_on
+from dsrepro.analysis.cards import Card, need_of
+from dsrepro.analysis.memory import FITS, Alternative
 from dsrepro.config import keys
 from dsrepro.config.recipe import read_recipe
 from dsrepro.experiments.real_size import ARCHITECTURE, in_step, with_batch
@@ -56,36 +56,55 @@ def savings(run: Run) -> Iterator[Saving]:
 
 
 def cheapest_that_fits(
-    run: Run, gpu_gb: float, measure: Callable[[Run], Memory | None]
+    run: Run, card: Card, measure: Callable[[Run], Memory | None]
 ) -> tuple[Alternative | None, list[Alternative]]:
-    """Adds savings until there is room to spare, and then takes back each that is not needed.
+    """The fewest savings with which it fits or, failing that, with which it may. Also gives all it tried."""
+    tried: dict[tuple[Saving, ...], Alternative | None] = {}
 
-    Also gives all that it tried.
-    """
-    tried: dict[tuple[Saving, ...], tuple[str | None, Alternative | None]] = {}
-
-    def outcome(chosen: tuple[Saving, ...]) -> str | None:
+    def outcome(chosen: tuple[Saving, ...]) -> Alternative | None:
         if chosen not in tried:
-            changed = reduce(lambda run, saving: saving.apply(run), chosen, run)
-            unsaid = {saving.replaces for saving in chosen}
-            words = tuple(saving.words for saving in chosen if saving.words not in unsaid)
-            tried[chosen] = None, None
-            if memory := measure(changed):
-                verdict = verdict_on(memory.device_peak, gpu_gb, more_on_the_last_rank(memory, changed))
-                fits = verdict != "does_not_fit"
-                tried[chosen] = verdict, Alternative(words, memory.device_peak, memory.host_peak, fits)
-        return tried[chosen][0]
+            tried[chosen] = _try(run, chosen, card, measure)
+        return tried[chosen]
 
-    ladder, best = tuple(savings(run)), None
-    for good in ({"fits"}, {"fits", "may_fit"}):
-        rungs = (ladder[:count] for count in range(1, len(ladder) + 1))
-        if chosen := next((rung for rung in rungs if outcome(rung) in good), None):
-            for saving in reversed(chosen[:-1]):
-                if outcome(fewer := tuple(each for each in chosen if each is not saving)) in good:
-                    chosen = fewer
-            best = tried[chosen][1]
-            break
-    return best, list(dict.fromkeys(each for _, each in tried.values() if each))
+    def fits(chosen: tuple[Saving, ...]) -> bool:
+        found = outcome(chosen)
+        return found is not None and found.fits is True
+
+    def may_fit(chosen: tuple[Saving, ...]) -> bool:
+        found = outcome(chosen)
+        return found is not None and found.fits is not False
+
+    ladder = tuple(savings(run))
+    fewest = _fewest(ladder, fits) or _fewest(ladder, may_fit)
+    best = tried[fewest] if fewest else None
+    return best, list(dict.fromkeys(each for each in tried.values() if each))
+
+
+def _fewest(
+    ladder: tuple[Saving, ...], is_enough: Callable[[tuple[Saving, ...]], bool]
+) -> tuple[Saving, ...]:
+    """Adds savings until they are enough, and then takes back each that is not needed."""
+    rungs = (ladder[:count] for count in range(1, len(ladder) + 1))
+    chosen = next(filter(is_enough, rungs), ())
+    for saving in reversed(chosen[:-1]):
+        fewer = tuple(each for each in chosen if each is not saving)
+        if is_enough(fewer):
+            chosen = fewer
+    return chosen
+
+
+def _try(
+    run: Run, chosen: tuple[Saving, ...], card: Card, measure: Callable[[Run], Memory | None]
+) -> Alternative | None:
+    for saving in chosen:
+        run = saving.apply(run)
+    memory = measure(run)
+    if memory is None:
+        return None
+    unsaid = {saving.replaces for saving in chosen}
+    words = tuple(saving.words for saving in chosen if saving.words not in unsaid)
+    verdict = need_of(memory, run).verdict_on(card)
+    return Alternative(words, memory.device_peak, memory.host_peak, FITS[verdict])
 
 
 def _setting(words: str, replaces: str | None = None, **zero: Any) -> Saving:
