@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dsrepro import BadInput, Run, train
+from dsrepro.config import keys
 from dsrepro.config.recipe import read_recipe
 from dsrepro.experiments.triage.setup import config_to_check
 from support import BASE, CONFIG
@@ -112,6 +113,31 @@ def test_batch_keys_resolve_as_deepspeed_resolves_them(total, micro, accumulatio
 def test_a_bad_config_names_the_fix(changes, message):
     with pytest.raises(BadInput, match=message):
         BASE.with_config(changes)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("zero_optimization.stage", "2", 2),
+        ("zero_optimization.reduce_bucket_size", "500000000", 500_000_000),
+        ("zero_optimization.sub_group_size", "1000.0", 1000),
+        ("zero_optimization.offload_optimizer.ratio", "1.0", 1),
+        ("zero_optimization.mics_shard_size", "-1", -1),
+        ("fp16.loss_scale", "1e2", 100),
+        ("fp16.initial_scale_power", "12", 12),
+        # DeepSpeed refuses this one, and `check` must show that it does.
+        ("zero_optimization.reduce_bucket_size", "5e8", "5e8"),
+    ],
+)
+def test_text_is_a_number_where_deepspeed_takes_it_for_one(tmp_path, key, text, value):
+    config = dict(BASE.config)
+    keys.assign(config, key, text)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert keys.lookup(config_to_check(tmp_path / "config.json")[0], key) == value
+    run = Run(config=config)
+    assert keys.lookup(run.full_config(), key) == value
+    assert keys.beyond_reference(run.full_config()) == []
+    assert keys.lookup(config, key) == text, "the caller's config is left alone"
 
 
 @pytest.mark.parametrize(

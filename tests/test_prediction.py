@@ -7,6 +7,7 @@ import pytest
 from dsrepro import BadInput, bisect, memory, train
 from dsrepro.analysis.cards import more_on_the_last_rank
 from dsrepro.experiments.real_size import hollow_run
+from dsrepro.experiments.savings import savings
 from predicting import LLAMA_7B, SMALL_BUCKETS, SMALL_MODELS, ZEROS, as_on_a_gpu, config_of
 from support import assert_self_contained, awkward, dsrepro, result_in, stage
 from test_memory_logs import BACKWARD, traceback
@@ -74,6 +75,18 @@ def test_a_model_whose_shapes_depend_on_its_data_is_refused_by_name():
     found = memory(awkward("shaped_by_its_data", stage(2)))
     assert (found.verdict, found.device_peak) == ("cannot_test", None)
     assert "Chooser uses indexing by a mask" in found.summary
+
+
+@pytest.mark.parametrize(
+    ("text", "can_shrink", "is_refused"),
+    [("5e8", True, True), ("2e7", False, True), ("500000000", True, False), ("auto", False, False)],
+)
+def test_savings_are_found_for_a_bucket_size_given_as_text(text, can_shrink, is_refused):
+    run, notes = hollow_run(config_of({"stage": "2", "reduce_bucket_size": text}), **REAL_SIZE)
+    words = [saving.words for saving in savings(run)]
+    assert ("reduce_bucket_size 5e7" in words) == can_shrink
+    assert "ZeRO stage 2" not in words
+    assert any("remove the quotes" in note for note in notes) == is_refused
 
 
 def test_automatic_bucket_sizes_are_trainers():

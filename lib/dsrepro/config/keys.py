@@ -1,8 +1,11 @@
 """Sorts a config's other keys: followed, dropped, beyond the reference, or unknown."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
+
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from dsrepro.config.sections import Config
 from dsrepro.system.errors import BadInput
@@ -94,6 +97,11 @@ BEYOND_REFERENCE: dict[str, Callable[[Any], object]] = {
 # Where "auto" is a value of DeepSpeed's own, and no blank for Trainer to fill in.
 _OWN_AUTO = ("data_types.keep_in_fp32_modules", "expert_parallel", "pipeline", "zero_optimization.zenflow")
 KNOWN = {*NEUTRAL, *DROPPED, *Config.model_fields, *(key.split(".")[0] for key in BEYOND_REFERENCE)}
+# DeepSpeed reads these sections with pydantic, which takes "2" for 2. Elsewhere text is used as it stands.
+_READ_BY_PYDANTIC = ("zero_optimization", "fp16")
+_FRACTIONAL = ("loss_scale", "ratio", "cpuadam_cores_perc")
+_WHOLE_NUMBER = TypeAdapter(int)
+_ANY_NUMBER: TypeAdapter[float] = TypeAdapter(FiniteFloat)
 
 
 def lookup(config: Any, dotted: str) -> Any:
@@ -113,6 +121,24 @@ def assign(config: dict[str, Any], dotted: str, value: Any) -> None:
         config.pop(last, None)
     else:
         config[last] = value
+
+
+def read_numbers(config: dict[str, Any]) -> None:
+    """Replaces each text that DeepSpeed would take for a number, so that all our code sees that number."""
+    for name in _READ_BY_PYDANTIC:
+        _read_numbers_in(config.get(name))
+
+
+def _read_numbers_in(section: Any) -> None:
+    if not isinstance(section, dict):
+        return
+    for key, value in section.items():
+        if isinstance(value, str) and key != "nvme_path":
+            reader = _ANY_NUMBER if key in _FRACTIONAL else _WHOLE_NUMBER
+            with suppress(ValidationError):
+                section[key] = reader.validate_python(value)
+        else:
+            _read_numbers_in(value)
 
 
 def auto_keys(value: Any, key: str = "") -> Iterator[str]:

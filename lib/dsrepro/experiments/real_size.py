@@ -1,6 +1,7 @@
 """The hollow run that stands for a config and a model at their real size."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,7 @@ def _read(
     else:
         raise BadInput(f"Give a Run, a config or a config file's path, not {type(subject).__name__}.")
     config = _sized(config, model, notes)
+    config = _with_sizes_unquoted(config, notes)
     ranks = fields.pop("ranks", None)
     if ranks is None:
         ranks = subject.ranks if isinstance(subject, Run) else _implied_ranks(config)
@@ -122,6 +124,25 @@ def _sized(config: dict[str, Any], model: Mapping[str, Any] | None, notes: list[
         keys.assign(config, key, sizes.get(key))
     how = f"as Trainer does, for a width of {width}" if width else "with DeepSpeed's defaults"
     notes.append(f'The bucket sizes that say "auto" are filled in {how}.')
+    return config
+
+
+def _with_sizes_unquoted(config: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    """DeepSpeed refuses a size such as "5e8". What it means is plain, so its memory can still be told."""
+    config = deepcopy(config)
+    keys.read_numbers(config)
+    zero = config.get("zero_optimization")
+    if not isinstance(zero, dict):
+        return config
+    for key, text in zero.items():
+        if not isinstance(text, str):
+            continue
+        with suppress(ValueError, OverflowError):
+            zero[key] = int(float(text))
+            notes.append(
+                f'zero_optimization.{key:.80} is the text "{text:.40}", which is taken for {zero[key]:,} '
+                "here. DeepSpeed refuses it, so remove the quotes."
+            )
     return config
 
 

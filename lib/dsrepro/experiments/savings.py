@@ -12,6 +12,7 @@ from dsrepro.experiments.real_size import ARCHITECTURE, in_step, with_batch
 from dsrepro.values.memory import Memory
 from dsrepro.values.run import Run
 
+DEFAULT_BUCKET = 500_000_000
 SMALL_BUCKET = 50_000_000
 _ZERO = "zero_optimization."
 
@@ -32,8 +33,9 @@ def savings(run: Run) -> Iterator[Saving]:
     has_zero, splits = run.abilities.deepspeed, run.abilities.deepspeed and run.ranks > 1
     if splits and stage < 2:
         yield _setting("ZeRO stage 2", stage=2)
-    bucket = keys.lookup(config, f"{_ZERO}reduce_bucket_size") or 5e8
-    if has_zero and bucket != "auto" and bucket > SMALL_BUCKET:
+    bucket = keys.lookup(config, f"{_ZERO}reduce_bucket_size") or DEFAULT_BUCKET
+    # Only a size that Trainer is still to work out, which says "auto", is no number by now.
+    if has_zero and isinstance(bucket, int | float) and bucket > SMALL_BUCKET:
         yield _setting("reduce_bucket_size 5e7", reduce_bucket_size=SMALL_BUCKET)
     if recipe.micro_batch > 1:
         yield Saving(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.config.arguments import Joined, changed_alike, join
-from dsrepro.config.keys import assign
+from dsrepro.config.keys import assign, read_numbers
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
 from dsrepro.contract.engines import ENGINES, Abilities
 from dsrepro.contract.ways import BACKWARD, RESUME_FROM
@@ -88,6 +88,9 @@ class Run:
     def __post_init__(self) -> None:
         for name in ("config", "options", "arguments"):
             object.__setattr__(self, name, _frozen(name, getattr(self, name)))
+        config = dict(self.config)
+        read_numbers(config)
+        object.__setattr__(self, "config", Frozen(config))
         for name in ("hooks", "reference_hooks"):
             hooks = getattr(self, name)
             if not isinstance(hooks, list | tuple):

@@ -63,6 +63,7 @@ class Adapter:
         """Only settings with plain values stay, so that nothing is written, read, imported or sent."""
         for key in [key for key in self.config if key in keys.DROPPED]:
             self.change(key, None, "dropped", "it writes files or contacts services.")
+        keys.read_numbers(self.config)
         self._drop_pointers(self.config, "")
         for key, value in flattened(self.config).items():
             # As DeepSpeed's own reader has it. Its schedulers refuse a count that is a float.
