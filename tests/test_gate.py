@@ -157,7 +157,10 @@ def test_junit_counts_each_verdict_and_holds_any_text():
     verdicts = ["agrees", "differs", "crashed", "cannot_test", "inconclusive"]
     findings = {f"<{each}>": Finding("?", each, 'a "b" & \x1b[0m</failure>') for each in verdicts}
     suite = ElementTree.fromstring(junit("audit", findings))
-    assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["5", "2", "2"]
+    assert [suite.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["5", "2", "0", "2"]
+    assert {"name", "time", "timestamp", "hostname"} <= suite.attrib.keys()
+    assert [case.attrib.keys() for case in suite] == [{"classname", "name", "time"}] * 5
+    assert [failure.get("type") for failure in suite.iter("failure")] == ["differs", "crashed"]
     assert [case.get("name") for case in suite if case.find("failure") is not None] == [
         "<differs>",
         "<crashed>",
