@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -176,3 +177,10 @@ def test_a_head_that_leaves_the_weights_in_fp32_fails_the_gate_at_its_line(tmp_p
     assert found.verdict == "differs"
     assert "asks for bf16, and the weights are kept in fp32" in found.summary
     assert (found.where[0].file, found.where[0].line) == (ENGINE, line)
+
+
+def test_the_documented_workflow_needs_nothing_that_a_fork_lacks():
+    manual = (Path(__file__).parents[1] / "docs/gate.md").read_text()
+    workflow = manual.partition("```yaml")[2].partition("```")[0]
+    assert "on: pull_request\n" in workflow
+    assert [context for context in ("vars.", "secrets.") if context in workflow] == []
