@@ -4,16 +4,26 @@ import base64
 import json
 import shlex
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dsrepro.publish import pages, summary
+from dsrepro.publish.edits import set_aside, unedited_in, with_checksums
 from dsrepro.publish.result import VERDICTS, Result, scrubbed, without_figures
-from dsrepro.publish.workspace import attached_in, publish, set_aside
+from dsrepro.publish.topics import make_room, topic_in
+from dsrepro.publish.workspace import publish, put_in_place, stage
 from dsrepro.system.files import locked
 from dsrepro.system.privacy import scrub
 
 ERROR_PAGE = "error.html"
+
+
+@dataclass(frozen=True)
+class Written:
+    names: list[str]
+    notices: list[str]
+    """Sentences that say where earlier work was moved to."""
 
 
 def with_origin(result: Result, name: str, values: Mapping[str, Any], **facts: Any) -> Result:
@@ -32,8 +42,8 @@ def command_for(name: str, values: Mapping[str, Any]) -> str:
 
 def write_report(
     result: Result, body: str, workspace: Path, folder: Path, more_files: Mapping[str, bytes]
-) -> list[str]:
-    """`body` is HTML that shows how the result was reached. Gives the names of the files."""
+) -> Written:
+    """`body` is HTML that shows how the result was reached."""
     attached = {file["name"]: file["text"].encode() for file in result["files"]}
     files = {
         "report.html": pages.report(result, body).encode(),
@@ -43,15 +53,26 @@ def write_report(
         **more_files,
         "result.json": json.dumps(without_figures(result), indent=1, allow_nan=False).encode(),
     }
+    files = with_checksums(files)
+    stage(files, workspace)
+    notices = []
     with locked(folder.parent):
-        unedited = attached_in(folder)
-        for edited in attached.keys() - unedited:
-            if (path := folder / edited).exists() and path.read_bytes() != attached[edited]:
-                set_aside(path)
-        publish(files, workspace, folder)
-        for stale in {ERROR_PAGE, "executed.ipynb", *unedited} - files.keys():
-            (folder / stale).unlink(missing_ok=True)
-    return list(files)
+        # The error is that of the latest attempt, so it must not travel with an earlier report.
+        (folder / ERROR_PAGE).unlink(missing_ok=True)
+        moved_to = make_room(folder, result.get("topic"))
+        if moved_to:
+            topic = topic_in(moved_to)
+            on_what = f", on {topic['name']}," if topic else ""
+            notices.append(f"The earlier report{on_what} is now in {moved_to}")
+        unedited = unedited_in(folder)
+        for name in sorted(files.keys() - unedited):
+            path = folder / name
+            if path.is_dir() or (path.exists() and path.read_bytes() != files[name]):
+                notices.append(f"Your edited {name} is now {set_aside(path)}")
+        put_in_place(files, workspace, folder)
+        for stale in unedited - files.keys():
+            (folder / stale).unlink()
+    return Written(list(files), notices)
 
 
 def write_index(workspace: Path, out: Path) -> None:

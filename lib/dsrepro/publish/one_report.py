@@ -54,7 +54,9 @@ def make_report(
         else:
             result = with_origin(result, name, shown, seconds=round(time.monotonic() - started))
             saved = {"executed.ipynb": nbformat.writes(executed).encode()}
-            write_report(result, notebook_html(executed), workspace, folder, saved)
+            written = write_report(result, notebook_html(executed), workspace, folder, saved)
+            for notice in written.notices:
+                print(f"{name}: {notice}", file=sys.stderr, flush=True)
             row = name, result["verdict"], result["headline"], folder / "report.html"
         write_index(workspace, out)
     return row

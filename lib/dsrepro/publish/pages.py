@@ -15,6 +15,7 @@ from dsrepro.display.markdown import prose_parts
 from dsrepro.publish.fitting import fit_tables
 from dsrepro.publish.glossary import terms_in
 from dsrepro.publish.result import Result, advice_of, answer_of, label_of, links_of
+from dsrepro.publish.topics import topic_in
 from dsrepro.system.privacy import scrub
 from dsrepro.values.finding import anchor_of
 
@@ -96,7 +97,12 @@ def error(name: str, command: str, message: str, traceback: str, has_report: boo
 def index(out: Path) -> str:
     entries = []
     for folder in sorted((path for path in out.iterdir() if not path.name.startswith(".")), key=_by_number):
-        entry = {"name": folder.name, "result": entry_in(folder), "failed": (folder / "error.html").exists()}
+        entry = {
+            "name": folder.name,
+            "result": entry_in(folder),
+            "topic": topic_in(folder),
+            "failed": (folder / "error.html").exists(),
+        }
         with suppress(OSError):
             entry["figure"] = base64.b64encode((folder / "summary.png").read_bytes()).decode()
         if entry["result"] or entry["failed"]:

@@ -40,6 +40,14 @@ class Attachment(TypedDict):
     text: str
 
 
+class Topic(TypedDict):
+    """The thread, recordings or release that a report is on."""
+
+    name: str
+    digest: str
+    """Two reports are on the same topic if this is equal, whatever their names."""
+
+
 class Quotation(TypedDict):
     title: str
     diff: str
@@ -100,6 +108,9 @@ class Result(TypedDict):
     provenance: dict[str, Any]
     notebook: NotRequired[str]
     """Its name, which is known once a report is written."""
+    topic: NotRequired[Topic | None]
+    checksums: NotRequired[dict[str, str]]
+    """Of each file as it was written. Only `result.json` holds them."""
 
 
 def label_of(result: Result) -> str:

@@ -1,11 +1,9 @@
 """Where a report is put together, and how it replaces the one before."""
 
-import itertools
-import json
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -36,32 +34,17 @@ def workspace_in(out: Path) -> Iterator[Path]:
 
 
 def publish(files: dict[str, bytes], workspace: Path, folder: Path) -> None:
-    """Writes every file before replacing any, so that a full disk costs no earlier report."""
+    stage(files, workspace)
+    put_in_place(files, workspace, folder)
+
+
+def stage(files: dict[str, bytes], workspace: Path) -> None:
+    """Every file is written before any is moved or replaced, so that a full disk costs no earlier report."""
     for name, content in files.items():
         (workspace / name).write_bytes(content)
+
+
+def put_in_place(names: Iterable[str], workspace: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    for name in files:
+    for name in names:
         (workspace / name).replace(folder / name)
-
-
-def attached_in(folder: Path) -> set[str]:
-    """The files that the report in `folder` wrote beside itself, and that nobody has edited since."""
-    try:
-        written = {
-            each["name"]: each["text"].encode()
-            for each in json.loads((folder / "result.json").read_bytes())["files"]
-        }
-        return {
-            path.name
-            for path in folder.iterdir()
-            if path.name in written and path.read_bytes() == written[path.name]
-        }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return set()
-
-
-def set_aside(path: Path) -> None:
-    """Keeps a file that someone has edited, under the first free name."""
-    if path.exists():
-        names = (path.with_stem(f"{path.stem}.edited{number or ''}") for number in itertools.count())
-        path.rename(next(name for name in names if not name.exists()))

@@ -47,6 +47,8 @@ def _write(result: Result, findings: list[Finding], notebook: Path) -> dict[str,
     body = _NO_CELLS + "".join(finding._repr_html_() for finding in findings)
     result = with_origin(scrubbed(result), notebook.stem, parameters_in_use())
     with writing_to(out), workspace_in(out) as workspace:
-        names = write_report(result, scrubbed(body), workspace, out / notebook.stem, {})
+        written = write_report(result, scrubbed(body), workspace, out / notebook.stem, {})
         write_index(workspace, out)
-    return {name: os.path.relpath(out / notebook.stem / name, notebook.parent) for name in names}
+    for notice in written.notices:
+        print(notice)
+    return {name: os.path.relpath(out / notebook.stem / name, notebook.parent) for name in written.names}

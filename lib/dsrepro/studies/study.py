@@ -21,7 +21,7 @@ from dsrepro.experiments.replaying import control
 from dsrepro.experiments.reproducing import Reproducer
 from dsrepro.experiments.runs import train
 from dsrepro.launch.machine.machine_check import compare_needs
-from dsrepro.publish.result import FORMAT, VERDICTS, Attachment, Result
+from dsrepro.publish.result import FORMAT, VERDICTS, Attachment, Result, Topic
 from dsrepro.studies.cells import Concluded, cells
 from dsrepro.studies.claims import ANSWERS, Claim, Stated, verdict_of
 from dsrepro.studies.comparisons import Experiment, comparisons
@@ -50,9 +50,19 @@ Outcome = TypeVar("Outcome", Arms, Timing)
 
 class Study:
     def __init__(
-        self, issue: int | None, title: str, *, accuracy: str = "accuracy", no_accuracy: str | None = None
+        self,
+        issue: int | None,
+        title: str,
+        *,
+        accuracy: str = "accuracy",
+        no_accuracy: str | None = None,
+        topic: Topic | None = None,
     ) -> None:
-        """`accuracy` is what the workload's score is called. `no_accuracy` says why it means nothing."""
+        """`accuracy` is what the workload's score is called. `no_accuracy` says why it means nothing.
+
+        A report does not replace one with another `topic`.
+        """
+        self._topic = topic
         self.issue, self.title = issue, title
         self._accuracy, self._no_accuracy = accuracy, no_accuracy
         self._url = f"{TRACKER}/issues/{issue}" if issue else None
@@ -273,6 +283,7 @@ class Study:
             "issue": self.issue,
             "title": self.title,
             "url": self._url,
+            "topic": self._topic,
             "verdict": verdict,
             "label": label or VERDICTS[verdict],
             "headline": headline,
