@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from dsrepro.publish import pages, summary
+from dsrepro.publish.edits import unedited_in
 from dsrepro.publish.folder import write_report
 from dsrepro.publish.topics import recordings_topic, release_topic, thread_topic
 from dsrepro.publish.workspace import workspace_in
@@ -179,3 +180,15 @@ def test_a_second_triage_names_where_the_first_went(folder, tmp_path):
     assert f"reports/{earlier.name}" in ran.stderr
     assert contents(earlier).keys() == contents(folder).keys() == FILES
     assert f"{earlier.name}/report.html" in (folder.parent / "index.html").read_text()
+
+
+def test_the_committed_reports_are_as_they_were_written(tmp_path):
+    """Otherwise `make reports` in a fresh clone would take them for someone's edits."""
+    archived = subprocess.run(
+        ["git", "archive", "HEAD", "reports"], cwd=TESTS.parent, capture_output=True, check=False
+    )
+    if archived.returncode:
+        pytest.skip("This copy is no git repository.")
+    subprocess.run(["tar", "-x"], input=archived.stdout, cwd=tmp_path, check=True)
+    for committed in (tmp_path / "reports").iterdir():
+        assert unedited_in(committed) == contents(committed).keys(), f"Regenerate {committed.name}."
