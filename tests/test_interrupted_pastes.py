@@ -42,6 +42,12 @@ def only(text):
     return item
 
 
+@pytest.mark.parametrize("caption", ["配置如下：", "Here is my config: ", "YAML: "])
+def test_the_first_key_may_share_its_line_with_a_caption(caption):
+    first = "gradient_accumulation_steps: 8\n"
+    assert only(caption + first + YAML).values == only(first + YAML).values
+
+
 @pytest.mark.parametrize(
     "line",
     [

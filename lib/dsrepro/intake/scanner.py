@@ -20,7 +20,7 @@ from dsrepro.intake.model_names import ModelNames
 from dsrepro.intake.out_of_memory import OutOfMemoryMessages
 from dsrepro.intake.shell import SCRIPT_LINE, Shell, names_launcher
 from dsrepro.intake.trainer_logs import TrainerLines, TrainerState
-from dsrepro.intake.training_yaml import WANTED, TrainingYaml
+from dsrepro.intake.training_yaml import WANTED, TrainingYaml, without_caption
 from dsrepro.intake.versions import Versions
 
 # Reply quoting, then what torchrun, mpirun, Ray, srun and log collectors put before each line.
@@ -139,7 +139,8 @@ class Scanner:
         may_resume = self._yaml.is_waiting and not self._blocks.is_open
         if self._yaml.is_open or may_resume or ("_" in live and _YAML_KEY.search(live)):
             self._yaml.feed(number, live[len(line) - len(_without_prefix(line)) :])
-        self._read_launch(number, line, live)
+        uncaptioned = live if self._training_yaml.is_open else without_caption(live)
+        self._read_launch(number, line if uncaptioned == live else uncaptioned, uncaptioned)
         self._read_for_memory(number, line, live)
         has_dots = " ." in live or "per_gpu  " in live or "\ufffd" in live
         if "_" in live and has_dots and self._dump.feed(number, live):

@@ -24,6 +24,7 @@ _GARBLED = re.compile(
     rf"[-+*` ]{{0,4}}(?!deepspeed|stage)(?:{_SETTING})[*`]{{0,2}}(?:[ =;:]+[-+.\w]+,?)?", re.ASCII
 )
 _AMONG_OTHER_TEXT = re.compile(rf"[\s,;](?:{_SETTING}) ?:")
+_CAPTION_AND_KEY = re.compile(rf"(?!\s*[a-z]\w*:)[^:{{`\"']{{1,80}}: ?(?=(?:{'|'.join(sorted(WANTED))}) ?:)")
 # A web page shows "### model" as a heading, and a copy of that page has the bare word.
 _FILLER = re.compile(r"\w{0,12}|- .*")
 _FEWEST_SETTINGS = 2
@@ -184,6 +185,12 @@ class TrainingYaml:
         if self._earlier and self._earlier.front_end:
             self._found.add(_item_from(self._earlier, self._earlier.front_end))
         self._earlier = None
+
+
+def without_caption(line: str) -> str:
+    """A file's first key may share its line with a caption, as in "My config: bf16: true"."""
+    caption = _CAPTION_AND_KEY.match(line)
+    return line[caption.end() :] if caption else line
 
 
 def _entry_in(line: str) -> re.Match[str] | None:
