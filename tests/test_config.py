@@ -123,8 +123,6 @@ def test_a_bad_config_names_the_fix(changes, message):
         ("zero_optimization.sub_group_size", "1000.0", 1000),
         ("zero_optimization.offload_optimizer.ratio", "1.0", 1),
         ("zero_optimization.mics_shard_size", "-1", -1),
-        ("fp16.loss_scale", "1e2", 100),
-        ("fp16.initial_scale_power", "12", 12),
         # DeepSpeed refuses this one, and `check` must show that it does.
         ("zero_optimization.reduce_bucket_size", "5e8", "5e8"),
     ],
@@ -138,6 +136,11 @@ def test_text_is_a_number_where_deepspeed_takes_it_for_one(tmp_path, key, text, 
     assert keys.lookup(run.full_config(), key) == value
     assert keys.beyond_reference(run.full_config()) == []
     assert keys.lookup(config, key) == text, "the caller's config is left alone"
+
+
+def test_text_that_only_some_releases_take_for_a_number_is_refused_by_name():
+    with pytest.raises(BadInput, match="initial_scale_power"):
+        BASE.with_config({"fp16.enabled": True, "fp16.initial_scale_power": "12"})
 
 
 @pytest.mark.parametrize(

@@ -97,9 +97,7 @@ BEYOND_REFERENCE: dict[str, Callable[[Any], object]] = {
 # Where "auto" is a value of DeepSpeed's own, and no blank for Trainer to fill in.
 _OWN_AUTO = ("data_types.keep_in_fp32_modules", "expert_parallel", "pipeline", "zero_optimization.zenflow")
 KNOWN = {*NEUTRAL, *DROPPED, *Config.model_fields, *(key.split(".")[0] for key in BEYOND_REFERENCE)}
-# DeepSpeed reads these sections with pydantic, which takes "2" for 2. Elsewhere text is used as it stands.
-_READ_BY_PYDANTIC = ("zero_optimization", "fp16")
-_FRACTIONAL = ("loss_scale", "ratio", "cpuadam_cores_perc")
+_FRACTIONAL = ("ratio", "cpuadam_cores_perc")
 _WHOLE_NUMBER = TypeAdapter(int)
 _ANY_NUMBER: TypeAdapter[float] = TypeAdapter(FiniteFloat)
 
@@ -124,9 +122,12 @@ def assign(config: dict[str, Any], dotted: str, value: Any) -> None:
 
 
 def read_numbers(config: dict[str, Any]) -> None:
-    """Replaces each text that DeepSpeed would take for a number, so that all our code sees that number."""
-    for name in _READ_BY_PYDANTIC:
-        _read_numbers_in(config.get(name))
+    """Replaces each text that DeepSpeed would take for a number, so that all our code sees that number.
+
+    It reads `zero_optimization` with pydantic, which takes "2" for 2. In the other sections many releases
+    fail on such text, and converting it would hide that.
+    """
+    _read_numbers_in(config.get("zero_optimization"))
 
 
 def _read_numbers_in(section: Any) -> None:
