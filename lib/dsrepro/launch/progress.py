@@ -78,4 +78,6 @@ class Progress:
 
 
 def _is_in_kernel() -> bool:
-    return "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    # Starting a kernel imports ipykernel without IPython.
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
