@@ -87,7 +87,7 @@ def _answers(branches: dict[str, Branch], key: str) -> list[Answer]:
 
 def _branch_for(branches: dict[str, Branch], request: Request) -> Branch:
     """Keeps `branches` in the order of their last use."""
-    os.environ.update(request.variables)
+    request.set_variables()
     branch = branches.pop(request.branch, None) or Branch(request)
     for key in [key for key, other in branches.items() if not other.folders][:-MOST_IDLE_SERVERS]:
         branches.pop(key).stop()

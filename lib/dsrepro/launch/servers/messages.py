@@ -1,5 +1,6 @@
 """What passes between the caller, the fork server and a release server."""
 
+import os
 from dataclasses import dataclass
 
 
@@ -18,6 +19,14 @@ class Request:
     device: str
     time_limit: float
     variables: dict[str, str]
+    unset: list[str]
+    """The servers may hold these variables from an earlier request, and the caller no longer has them."""
+
+    def set_variables(self) -> None:
+        """The environment is not cleared first, as it also holds what imported libraries have set."""
+        for name in self.unset:
+            os.environ.pop(name, None)
+        os.environ.update(self.variables)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import gc
 import json
 import multiprocessing
-import os
 import signal
 import sys
 import time
@@ -76,7 +75,7 @@ def _late_imports(job: Running) -> list[str]:
 
 
 def _start(request: Request) -> Running:
-    os.environ.update(request.variables)
+    request.set_variables()
     preload(request.shared_preload)
     preload(driver.harmless(tuple(request.preload)) if request.device == "cuda" else request.preload)
     agent = multiprocessing.get_context("fork").Process(target=_run_job, args=(Path(request.folder),))

@@ -28,6 +28,7 @@ class ServerLink:
     def __init__(self, environment: Environment) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="jobs-", dir=cache_folder("scratch")))
         self._unread = b""
+        self._variables_sent = set(environment.variables)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [
@@ -51,6 +52,7 @@ class ServerLink:
     def submit(self, job: Job, placement: Placement, environment: Environment) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         write_order(folder, job, placement)
+        self._variables_sent.update(environment.variables)
         request = Request(
             folder=str(folder),
             release=str(environment.release) if environment.release else None,
@@ -60,7 +62,8 @@ class ServerLink:
             preload=[] if placement.nodes else preloads.of_release(job),
             device=job.device,
             time_limit=math.inf if placement.nodes else placement.time_limit,
-            variables={key: value for key, value in environment.variables.items() if key != "PYTHONPATH"},
+            variables=environment.variables,
+            unset=sorted(self._variables_sent - environment.variables.keys()),
         )
         assert self._process.stdin
         self._process.stdin.write(json.dumps(asdict(request)).encode() + b"\n")
@@ -94,15 +97,16 @@ class ServerLink:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-_links: dict[tuple[str, str], tuple[str, ServerLink]] = {}
+_links: dict[tuple[str | None, str], tuple[str, ServerLink]] = {}
 
 
 def submit(job: Job, placement: Placement, environment: Environment) -> Path:
     """Starts a job, and gives the folder that its results will be in."""
-    # A server keeps the code that it started with, so it is replaced when that changes.
-    shared = environment.identity | {"deepspeed": None, "interpreter": None}
+    # A server keeps the code that it started with, and its libraries read variables as they were imported.
+    # So it is replaced when either changes.
+    shared = environment.identity | {"deepspeed": None}
     state = digests.of_value([shared, str(cache_root())])
-    place = (environment.interpreter["executable"], environment.device)
+    place = (environment.identity["interpreter"], environment.device)
     known_state, link = _links.get(place, (None, None))
     if link is None or known_state != state or not link.alive:
         if link:
