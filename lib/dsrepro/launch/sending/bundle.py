@@ -7,13 +7,14 @@ and assignments close the gap. A definition whose gap cannot be closed is tried 
 import ast
 import builtins
 import inspect
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from dsrepro.contract.job import Code
 from dsrepro.launch.sending import imported, rewriting, values
@@ -28,6 +29,7 @@ from dsrepro.launch.sending.values import cannot_send
 from dsrepro.system.errors import BadInput
 
 MOST_ROUNDS = 8
+Gathered = TypeVar("Gathered")
 
 
 class _NotYet(Exception):
@@ -52,20 +54,33 @@ class _Lessons:
 
 
 def bundle(function: FunctionType) -> Code:
+    home = inspect.unwrap(function).__globals__
+    return _with_lessons(function.__name__, home, lambda attempt: attempt.of_function(function))
+
+
+def bundle_patches(patches: list[Patch], reached: list[Any]) -> tuple[str, list[str]]:
+    """Source that repeats `patches` and those on the imported things `reached`, and the name of each."""
+    if not (patches or reached):
+        return "", []
+    home = vars(sys.modules["__main__"])
+    return _with_lessons("a patch", home, lambda attempt: attempt.of_patches(patches, reached))
+
+
+def _with_lessons(label: str, home: Namespace, gather: Callable[["_Bundle"], Gathered]) -> Gathered:
     lessons = _Lessons()
     while True:
         try:
             with suppress(_StartAgain):
-                return _Bundle(function, lessons).finish()
+                return gather(_Bundle(home, lessons))
         except (Unfaithful, RecursionError, _NotYet) as error:
             reason = f"names something that cannot be made again as it now is ({error})"
-            raise cannot_send(function.__name__, reason) from None
+            raise cannot_send(label, reason) from None
 
 
 class _Bundle:
-    def __init__(self, function: FunctionType, lessons: _Lessons) -> None:
-        self._function, self._lessons = function, lessons
-        self._home: Namespace = inspect.unwrap(function).__globals__
+    def __init__(self, home: Namespace, lessons: _Lessons) -> None:
+        self._home = home
+        self._lessons = lessons
         self._draft, self._twins, self._patches = Draft(), Twins(), Patches(self._home)
         self._variables: dict[object, Variable] = {}
         self._places: dict[int, tuple[Any, str]] = {}
@@ -74,16 +89,27 @@ class _Bundle:
         self._written_out: dict[int, Any] = {}
         self._waiting: list[Callable[[], None]] = []
         self._patched: set[tuple[int, str]] = set()
+        self._sent_patches: list[str] = []
         self._snapshot = Snapshot()
 
-    def finish(self) -> Code:
-        name = self._draft.name(self._function.__name__, self._function)
-        self._define(self._function, name)
+    def of_function(self, function: FunctionType) -> Code:
+        name = self._draft.name(function.__name__, function)
+        self._define(function, name)
+        return Code(name, self._settled_source())
+
+    def of_patches(self, patches: list[Patch], reached: list[Any]) -> tuple[str, list[str]]:
+        self._send_new(patches)
+        for owner in reached:
+            self._send_patches(owner)
+        source = self._settled_source()
+        return source, self._sent_patches
+
+    def _settled_source(self) -> str:
         for _ in range(MOST_ROUNDS):
             length = len(self._draft.parts)
             self._settle()
             if length == len(self._draft.parts) and not self._waiting:
-                return Code(name, self._draft.source())
+                return self._draft.source()
         raise Unfaithful("its values do not settle")
 
     def _settle(self) -> None:
@@ -220,8 +246,11 @@ class _Bundle:
 
     def _send_patches(self, owner: Any) -> None:
         self._snapshot.add(owner)
+        self._send_new(self._patches.newly_reached(owner))
+
+    def _send_new(self, patches: Iterable[Patch]) -> None:
         new = []
-        for patch in self._patches.newly_reached(owner):
+        for patch in patches:
             if (id(patch.owner), patch.name) not in self._patched:
                 self._patched.add((id(patch.owner), patch.name))
                 new.append(patch)
@@ -250,6 +279,7 @@ class _Bundle:
                 raise
         else:
             self._draft.parts.append(statement)
+            self._sent_patches.append(label)
 
     def _name_for(self, value: Any, label: str, name: str | None) -> str:
         own = getattr(value, "__name__", "")

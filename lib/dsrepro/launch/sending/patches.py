@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -57,6 +58,26 @@ class Patch:
             return value.__name__ == f"{self.owner.__name__}.{self.name}"
         if value is ABSENT:
             return "." in self.name or not (self.certain or isinstance(self.owner, type))
+        return self._was_made_here(value) or self._is_handed_on(value) or self._is_own_wrapper(value)
+
+    def _is_handed_on(self, value: Any) -> bool:
+        """A package hands on what its modules or its compiled code made, as torch.nn does with GELU."""
+        address = claimed_address(value)
+        if not (address and address[1] == [self.name] and isinstance(self.owner, ModuleType)):
+            return False
+        module = address[0]
+        if inspect.isbuiltin(value):
+            return package_of(module) == package_of(self.owner)
+        return module.__name__.startswith(f"{self.owner.__name__}.") and not is_users(vars(module))
+
+    def _is_own_wrapper(self, value: Any) -> bool:
+        """DeepSpeed decorates many methods with a wrapper that does not take their names."""
+        if type(value) is not FunctionType or any(is_users(each.__globals__) for each in functions_in(value)):
+            return False
+        package = value.__globals__.get("__name__", "").partition(".")[0]
+        return package == package_of(self.owner) and any(map(self._was_made_here, functions_in(value)))
+
+    def _was_made_here(self, value: Any) -> bool:
         address = claimed_address(value)
         return bool(address and address[1][-1] == self.name and follow(*address)[-2] is self.owner)
 
@@ -75,7 +96,7 @@ class Patches:
         if id(owner) in self._seen or not (module := module_of(owner)):
             return
         self._seen.add(id(owner))
-        yield from (patch for patch in self._written if _package(patch.owner) == _package(module))
+        yield from (patch for patch in self._written if package_of(patch.owner) == package_of(module))
         reached: list[Any] = [*owner.__mro__, module] if isinstance(owner, type) else [module]
         if isinstance(owner, type | ModuleType):
             members = dict(vars(owner))
@@ -97,7 +118,45 @@ class Patches:
         return any(home is each for home in homes for each in self._namespaces if each is not vars(module))
 
 
-def _package(owner: Any) -> str | None:
+def patches_on(libraries: list[str]) -> list[Patch]:
+    """All that the user's code has set on these packages, whether or not any function names them."""
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in libraries]
+    if not modules:
+        return []
+    written = _written_in(vars(sys.modules["__main__"]))
+    found = [patch for patch in written if patch.certain and package_of(patch.owner) in libraries]
+    for owner in _with_their_classes(modules):
+        for name, member in list(vars(owner).items()):
+            if _is_users_code(member, libraries) and module_of(owner):
+                found.append(Patch(owner, name))
+    return found
+
+
+def _with_their_classes(modules: list[Any]) -> Iterator[Any]:
+    # Only `type` is asked, since any other question can make a lazy object import something or warn.
+    for module in modules:
+        if issubclass(type(module), ModuleType):
+            yield module
+            for member in list(vars(module).values()):
+                if issubclass(type(member), type) and vars(member).get("__module__") == module.__name__:
+                    yield member
+
+
+def _is_users_code(member: Any, libraries: list[str]) -> bool:
+    if type(member) in (staticmethod, classmethod):
+        member = member.__func__
+    elif type(member) is property:
+        member = member.fget
+    if issubclass(type(member), type):
+        return vars(member).get("__module__") == "__main__"
+    if type(member) is not FunctionType:
+        return False
+    # A library that is installed as editable would pass for the user's.
+    home = member.__globals__
+    return home.get("__name__", "").partition(".")[0] not in libraries and is_users(home)
+
+
+def package_of(owner: Any) -> str | None:
     return module.__name__.partition(".")[0] if (module := module_of(owner)) else None
 
 
