@@ -44,6 +44,8 @@ def of_crash(record: Record, attempt: Attempt) -> Record:
             return replace(record, origin="your_code", error=error)
         if plain.finished and (hint := plain.patches.get("cast_for_the_model")) and not plain.run.hooks:
             record = replace(record, error=f"{record.error} {hint}")
+    if _is_patched(record):
+        return record
     # A rank that dies of a signal leaves no traceback.
     may_be_deepspeed = record.raised_in in ("deepspeed", "workload", None)
     is_deepspeed = may_be_deepspeed and record.run.abilities.deepspeed
@@ -79,7 +81,16 @@ def of_difference(finding: Finding, attempt: Attempt) -> Finding:
         return _doubted(finding, "It takes the run's hooks to show this, so they may be at fault.")
     if run.reference_hooks and shows_it(plain.but(hooks=[], reference_hooks=run.reference_hooks)):
         return _doubted(finding, "Plain PyTorch too departs from a reference with these hooks.")
+    if _is_patched(record):
+        return _doubted(
+            finding, "The calling process has patched what the ranks import, which may be at fault."
+        )
     return replace(finding, origin="deepspeed" if run.abilities.deepspeed else None)
+
+
+def _is_patched(record: Record) -> bool:
+    """No further run can tell the caller's patch from DeepSpeed, as each would have the patch too."""
+    return bool(record.job and record.job.prelude)
 
 
 def _departures_without_deepspeed(record: Record, attempt: Attempt) -> list[Measurement]:

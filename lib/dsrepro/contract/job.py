@@ -92,6 +92,8 @@ class Job:
     coverage: bool = False
     backward: str = "engine"
     resume_from: str = "checkpoint"
+    prelude: str = ""
+    """This source repeats what the caller changed in imported modules. It runs before the workload."""
 
     @property
     def abilities(self) -> Abilities:

@@ -17,6 +17,7 @@ from dsrepro.contract.job import Code, Job, Placement, Recipe
 from dsrepro.launch.machine import cluster, devices, environment
 from dsrepro.launch.machine.environment import Environment
 from dsrepro.launch.releases.install import install_all
+from dsrepro.launch.sending.prelude import Prelude, prelude_for
 from dsrepro.launch.source import find_code
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.mirrors import Mirror
@@ -103,12 +104,16 @@ def plan(runs: Sequence[tuple[str, Run]], timed: bool = False) -> list[Plan]:
     wanted_releases = [run.release for _, run in runs if run.release and not _beyond_us(run)]
     folders = install_all([] if choice.refusal else wanted_releases)
     find = cache(environment.find)
+    find_prelude = cache(prelude_for)
     plans = []
     for label, run in runs:
         folder = folders.get(run.release or "")
         trouble = str(folder) if isinstance(folder, Exception) else None
         named = find(choice.device, run.python, folder if isinstance(folder, Path) else None)
         one = _plan_one(label, run.but(device=choice.device), named, choice)
+        codes = (one.job.workload, *one.job.hooks, *one.job.reference_hooks)
+        files = tuple(code for code in codes if code.path)
+        one = _with_prelude(one, find_prelude(files, one.job.uses_deepspeed))
         # Plain PyTorch takes only its defaults from a release, so its runs serve for other releases too.
         where = named if one.job.uses_deepspeed else find(choice.device, run.python, None)
         sharing = math.ceil(gpus_needed(run) / available) if on_gpus and choice.device == "cuda" else 1
@@ -177,6 +182,13 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
     refusal = _beyond_us(run) or choice.refusal
     notes = [choice.note, *remarks.notes] if choice.note else remarks.notes
     return Plan(label, run, job, where, notes, refusal, caveats=remarks.caveats)
+
+
+def _with_prelude(one: Plan, prelude: Prelude) -> Plan:
+    if not prelude.changes:
+        return one
+    note = f"The ranks repeat what the calling process changed: {', '.join(prelude.changes)}."
+    return replace(one, job=replace(one.job, prelude=prelude.source), notes=[*one.notes, note])
 
 
 def _replaced_schedule(recipe: Recipe) -> str:

@@ -186,6 +186,10 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 def load(code: Code, role: str = failure.LOADED_WORKLOAD) -> Callable[..., Any]:
     """Defines the function from the very source that was hashed."""
+    return getattr(_run_as_module(code, role), code.name)
+
+
+def _run_as_module(code: Code, role: str) -> types.ModuleType:
     module = types.ModuleType(f"{role}_{len(sys.modules)}")
     sys.modules[module.__name__] = module
     filename = code.path or f"<{code.name}>"
@@ -194,7 +198,7 @@ def load(code: Code, role: str = failure.LOADED_WORKLOAD) -> Callable[..., Any]:
         sys.path.insert(0, str(Path(code.path).parent))
     linecache.cache[filename] = (len(code.source), None, code.source.splitlines(keepends=True), filename)
     exec(compile(code.source, filename, "exec", dont_inherit=True), vars(module))
-    return getattr(module, code.name)
+    return module
 
 
 def make_workload(job: Job, device: torch.device) -> Workload:
@@ -202,6 +206,8 @@ def make_workload(job: Job, device: torch.device) -> Workload:
     try:
         with nullcontext() if job.uses_deepspeed else built_for_one_process():
             seed_all(job.seed, device)
+            if job.prelude:
+                _run_as_module(Code("the caller's changes", job.prelude), failure.LOADED_WORKLOAD)
             function = load(job.workload)
             # Again, as imports may draw numbers, and whether they run depends on what was preloaded.
             seed_all(job.seed, device)
