@@ -12,6 +12,7 @@ from correct import draw
 from dsrepro import Finding, Record, Run, check, reported, train
 from dsrepro.analysis.judge.assessment import measurements
 from dsrepro.display.markdown import markdown_table
+from dsrepro.launch.reuse import as_one_call
 
 # Seeds below this one are for development.
 FIRST_SEED = 200_000
@@ -73,9 +74,10 @@ def score_extra_work(device: str) -> dict[str, Any]:
     }
 
 
+@as_one_call
 def score_correct(count: int, first_seed: int, device: str) -> pd.DataFrame:
     drawn = [draw(seed, device) for seed in range(first_seed, first_seed + count)]
-    # All at once, so that narrow runs share the cores. `check` then finds them in the store.
+    # All at once, so that narrow runs share the cores. `check` then reuses them.
     train({str(run.seed): run.but(replay=run.steps) for _, run in drawn})
     train({str(run.seed): run.but(engine="pytorch", hooks=[]) for _, run in drawn})
     rows = []

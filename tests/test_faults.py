@@ -27,7 +27,8 @@ import pandas as pd
 from dsrepro import Run, Study, plots, train
 
 def hang_if_told(training):
-    if told := os.environ.get("HANG"):
+    told = os.environ.get("HANG")
+    if told and not os.path.exists(told):
         pathlib.Path(told).write_text("")
         time.sleep(600)
 
@@ -126,7 +127,9 @@ def test_a_stopped_report_leaves_no_process_and_loses_nothing(home, tmp_path, se
     assert {name: report_in(home)[name] for name in FILES} == {name: earlier[name] for name in FILES}
     assert len(set(cache_folder("runs").iterdir()) - stored) == 1, "the first run, and nothing of the second"
     if stop == "SIGKILL":  # The others differ only in that they clean up after themselves.
-        assert dsrepro("report", 1, "-p", f"seed={seed}", cwd=home).returncode == 0
+        # The variables count as inputs, so they stay as they were. The hook hangs only once.
+        again = [sys.executable, "-m", "dsrepro", "report", "1", "-p", f"seed={seed}"]
+        assert subprocess.run(again, cwd=home, env=variables, timeout=500, check=False).returncode == 0
         assert result_in(home / "reports/1_faults")["headline"] == "True False"
     assert {path.name for path in (home / "reports").iterdir()} == {"1_faults", "index.html"}
 

@@ -12,7 +12,7 @@ from dsrepro import BadInput, stored, train
 from dsrepro.analysis.judge.verdict import judge
 from dsrepro.publish import pages, summary
 from dsrepro.system.cache import cache_folder
-from support import PLAIN
+from support import BASE, PLAIN
 
 SAMPLES = Path(__file__).parent / "formats"
 
@@ -43,6 +43,36 @@ def test_a_new_entry_has_every_key_of_format_1_and_opens_as_the_run_that_was_mad
     assert old["jobs"][0].keys() <= new["jobs"][0].keys()
     assert old["results"][0][0].keys() <= new["results"][0][0].keys()
     assert stored(path)[0].steps.equals(made.steps)
+    assert stored(path)[0].run == made.run
+
+
+def test_a_hollow_run_on_many_ranks_opens_as_it_was_asked_for(tmp_path):
+    before = set(cache_folder("runs").iterdir())
+    made = train(BASE.but(hollow=True, memory=True, ranks=512, gpu_gb=8, steps=1, time_limit=300))
+    (path,) = set(cache_folder("runs").iterdir()) - before
+    (record,) = stored(path)
+    assert (record.run, record.summary()) == (made.run, made.summary())
+
+    # Earlier versions kept only the job.
+    entry = json.loads(path.read_text())
+    del entry["runs"], entry["stored_at"]
+    (tmp_path / "earlier.json").write_text(json.dumps(entry))
+    run = stored(tmp_path / "earlier.json")[0].run
+    assert (run.hollow, run.memory, run.ranks, run.gpu_gb) == (True, True, 512, 8)
+
+
+def test_a_stored_run_keeps_its_files_and_an_interpreter_that_is_gone(tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "work.py").write_text("from dsrepro.workloads.mlp import mlp\ndef fn(folder): return mlp()\n")
+    before = set(cache_folder("runs").iterdir())
+    made = train(PLAIN.but(workload=f"{tmp_path}/work.py:fn", options={"folder": tmp_path / "folder"}))
+    (path,) = set(cache_folder("runs").iterdir()) - before
+    assert stored(path)[0].run == made.run
+
+    entry = json.loads(path.read_text())
+    entry["runs"][0]["python"] = str(tmp_path / "gone/bin/python")
+    (tmp_path / "run.json").write_text(json.dumps(entry))
+    assert stored(tmp_path / "run.json")[0].run.python == str(tmp_path / "gone/bin/python")
 
 
 @pytest.mark.parametrize(

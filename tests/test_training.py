@@ -120,7 +120,7 @@ def log_turns(training):
     training.before_backward = slow
 
 
-def test_timed_arms_take_turns_and_are_stored_as_one(tmp_path, monkeypatch):
+def test_timed_arms_take_turns(tmp_path, monkeypatch):
     monkeypatch.setenv("TURN_LOG", str(tmp_path / "log"))
     arms = {engine: BASE.but(engine=engine, hooks=[log_turns]) for engine in ("pytorch", "ddp")}
     timing = time_steps(arms, pairs=10, launches=2)
@@ -129,6 +129,11 @@ def test_timed_arms_take_turns_and_are_stored_as_one(tmp_path, monkeypatch):
     rounds = [{events[index][0], events[index + 2][0]} for index in range(0, len(events), 4)]
     assert rounds == [{"pytorch", "ddp"}] * 18
     assert timing.steps.groupby("arm").size().tolist() == [10, 10]
+
+
+def test_timed_arms_are_stored_as_one():
+    arms = {engine: BASE.but(engine=engine) for engine in ("pytorch", "ddp")}
+    timing = time_steps(arms, pairs=10, launches=2)
     again = time_steps(arms, pairs=10, launches=2)
     assert all(record.from_store for record in again.arms.all)
     assert again.compare("pytorch", "ddp").interval == timing.compare("pytorch", "ddp").interval

@@ -9,6 +9,7 @@ from dsrepro.analysis.timing import COOL_DOWN
 from dsrepro.experiments.runs import attempt
 from dsrepro.launch.machine import cluster
 from dsrepro.launch.planning import plan
+from dsrepro.launch.reuse import as_one_call
 from dsrepro.launch.timed import run_in_turns
 from dsrepro.system.errors import BadInput
 from dsrepro.values.record import Record
@@ -22,6 +23,7 @@ CLOCKED_STEPS = 6
 Name = TypeVar("Name")
 
 
+@as_one_call
 def attribute_time(arms: Mapping[str, Run], together: bool = True) -> Attribution:
     """In which phase, functions and collectives does the second arm do more than the first?
 

@@ -8,12 +8,14 @@ from dsrepro.experiments.replaying import finding_of, findings_of, replayed
 from dsrepro.experiments.runs import Name, train
 from dsrepro.experiments.subject import Subject, as_run
 from dsrepro.experiments.triage.setup import TRAINERS_SCHEDULE
+from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
 from dsrepro.values.finding import Finding
 from dsrepro.values.release_name import normal_release
 from dsrepro.values.run import Run
 
 
+@as_one_call
 def check(subject: Subject, *, causes: bool = True, base: str | None = None, **fields: Any) -> Finding:
     """Replays the first steps of a run, a config or a pasted file. `fields` replace the run's.
 
@@ -33,6 +35,7 @@ def check(subject: Subject, *, causes: bool = True, base: str | None = None, **f
     return replace(finding, remarks=notes)
 
 
+@as_one_call
 def check_each(
     runs: Mapping[Name, Run], *, causes: bool = True, base: str | None = None
 ) -> dict[Name, Finding]:

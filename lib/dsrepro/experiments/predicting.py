@@ -20,6 +20,7 @@ from dsrepro.experiments.real_size import ARCHITECTURE, hollow_run, with_batch
 from dsrepro.experiments.runs import train
 from dsrepro.experiments.savings import cheapest_that_fits
 from dsrepro.experiments.subject import Subject
+from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import counted, in_bytes
 from dsrepro.values.memory import Memory
@@ -31,6 +32,7 @@ QUESTION = "How much memory does one rank need?"
 MOST_MICRO_BATCHES = 3
 
 
+@as_one_call
 def memory(subject: Subject, *, search: bool = True, **settings: Any) -> Prediction:
     """Runs a config or a run as rank 0 of all, on hollow tensors. docs/memory.md lists the `settings`.
 
@@ -40,6 +42,7 @@ def memory(subject: Subject, *, search: bool = True, **settings: Any) -> Predict
     return _predicted(run, measured(run), notes, search)
 
 
+@as_one_call
 def memory_of_each(
     subjects: Mapping[str, Subject], *, search: bool = True, **settings: Any
 ) -> dict[str, Prediction]:

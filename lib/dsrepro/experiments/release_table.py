@@ -11,12 +11,14 @@ from dsrepro.analysis.judge.verdict import judge
 from dsrepro.experiments.runs import train
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.releases.pip import NotInstalled, PipFailed
+from dsrepro.launch.reuse import as_one_call
 from dsrepro.values.run import Run
 
 _ANY = Run(config={"train_micro_batch_size_per_gpu": 1}, ranks=2)
 _REASON_LIMIT = 150
 
 
+@as_one_call
 def release_table(releases: Iterable[str], device: str = "auto") -> pd.DataFrame:
     """A row for each stretch of neighbouring releases with the same outcome and patches."""
     outcomes = [(release, *_control_on(release, device)) for release in releases]

@@ -19,7 +19,7 @@ def findings_of(runs: Mapping[Name, Run], causes: bool) -> dict[Name, Finding]:
 
 
 def train_with_controls(runs: Mapping[Name, Run]) -> dict[Name, Record]:
-    """Each control goes beside its run, while that release is imported. `control` finds it in the store."""
+    """Each control goes beside its run, while that release is imported. `control` then reuses it."""
     together: dict[object, Run] = {}
     for name, run in runs.items():
         together[name] = run

@@ -17,6 +17,7 @@ from dsrepro.experiments.runs import attempt
 from dsrepro.experiments.script import NoScript, measurement_in, write_script
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases import index
+from dsrepro.launch.reuse import as_one_call
 from dsrepro.launch.runner import run_all
 from dsrepro.system.errors import BadInput, PlainError
 from dsrepro.system.privacy import scrub
@@ -62,6 +63,7 @@ def can_shrink(finding: Finding) -> bool:
     return bool(finding.divergence) or (finding.verdict == "crashed" and not finding.records[0].ran_out)
 
 
+@as_one_call
 def shrink(finding: Finding, cause: Cause | None = None, good: str | None = None) -> Reproducer:
     """Follows `cause`, or else the first. `good` is a release to pass on; without it, one is looked for."""
     if not can_shrink(finding):

@@ -9,6 +9,7 @@ from dsrepro.analysis.noise import Noise
 from dsrepro.analysis.timing import COOL_DOWN, WARM_UP, Timing
 from dsrepro.launch.machine import cluster
 from dsrepro.launch.planning import gpus_needed, plan
+from dsrepro.launch.reuse import as_one_call
 from dsrepro.launch.runner import run_all
 from dsrepro.launch.timed import run_in_turns
 from dsrepro.system.errors import BadInput
@@ -27,8 +28,9 @@ def train(runs: Run) -> Record: ...
 def train(runs: Mapping[str, Run], seeds: Iterable[int] | None = None) -> Arms: ...
 
 
+@as_one_call
 def train(runs: Run | Mapping[str, Run], seeds: Iterable[int] | None = None) -> Record | Arms:
-    """Trains one run, or named arms on one device, each with every seed. Stored runs are not repeated."""
+    """Trains one run, or named arms on one device, each with every seed."""
     if isinstance(runs, Run):
         if seeds is not None:
             raise BadInput("To train over several seeds, name the arm: train({'name': run}, seeds).")
@@ -69,6 +71,7 @@ def measure_noise(record: Record, reruns: int = 4) -> Noise:
     return Noise(records[0], records[1:])
 
 
+@as_one_call
 def time_steps(
     arms: Mapping[str, Run], pairs: int | None = None, launches: int | None = None, together: bool = True
 ) -> Timing:

@@ -12,6 +12,7 @@ from dsrepro.experiments.judges import CallsOf, Measure, criterion_for
 from dsrepro.experiments.real_size import hollow_run
 from dsrepro.experiments.subject import Subject, as_run
 from dsrepro.launch.releases import checkout, index
+from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
 from dsrepro.values.release_name import is_version, normal_release
 from dsrepro.values.run import Run
@@ -33,6 +34,7 @@ def releases_between(first: str, last: str | None = None, repo: Folder | None = 
     return [f"{folder}@{commit}" for commit in checkout.commits_between(folder, first, last)]
 
 
+@as_one_call
 def bisect(
     subject: Subject,
     good: str,
@@ -66,6 +68,7 @@ def _with_commit(found: Search, repo: Path) -> Search:
     return replace(found, summary=f"{lead} {found.summary}", commit=commit)
 
 
+@as_one_call
 def sweep(
     subject: Subject, releases: Iterable[str | None], *, judge: str | Measure = "verdict", **fields: Any
 ) -> Search:

@@ -50,7 +50,6 @@ def _add_recordings(raw: list[dict[str, Any]], folder: Path) -> None:
         result["recording"] = read_recording(folder, rank)
     told = json.loads((folder / WITNESS_FILE).read_text())
     raw[0]["testimony"] = told["testimony"]
-    raw[0]["inputs"] += told["inputs"]
     raw[0]["patches"] |= told["patches"]
 
 

@@ -1,11 +1,11 @@
-"""Runs what the store lacks, side by side where there are free cores or GPUs."""
+"""Runs what cannot be reused, side by side where there are free cores or GPUs."""
 
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsrepro.launch import outcome, store
+from dsrepro.launch import outcome, reuse, store
 from dsrepro.launch.machine.machine_lock import machine
 from dsrepro.launch.planning import Plan
 from dsrepro.launch.progress import Progress
@@ -27,15 +27,17 @@ class _Started:
 
 def run_all(plans: list[Plan]) -> list[Record]:
     keys = [store.key_of([plan]) for plan in plans]
-    stored = {key: store.load(key) for key in keys}
-    missing = {key: plan for key, plan in zip(keys, plans, strict=True) if not (plan.refusal or stored[key])}
+    possible = {key: plan for key, plan in zip(keys, plans, strict=True) if not plan.refusal}
+    earlier = {key: reuse.find(key, [plan]) for key, plan in possible.items()}
+    missing = {key: plan for key, plan in possible.items() if not earlier[key]}
     fresh = _run(missing) if missing else {}
     records = []
     for key, plan in zip(keys, plans, strict=True):
+        found = earlier.get(key)
         if plan.refusal:
             records.append(plan.refused(plan))
-        elif results := stored[key]:
-            records.append(plan.record("finished", raw=results[0], from_store=True))
+        elif found:
+            records.append(found.record(plan))
         else:
             made = fresh[key]
             failure = {name: getattr(made, name) for name in _OF_A_FAILURE}
@@ -68,7 +70,7 @@ def _run(plans: dict[str, Plan]) -> dict[str, Record]:
                         waiting.append(started.key)  # Crowding may be the cause, and is now off for it.
                         continue
                     if record.finished:
-                        store.save(started.key, [plan], [record.raw], started.at)
+                        reuse.keep(started.key, [plan], [record.raw])
                     progress.finish(plan.label)
                 progress.show(
                     [plans[each.key].label for each in running.values()], sum(map(_fraction, running))

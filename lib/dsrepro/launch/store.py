@@ -1,14 +1,13 @@
-"""Finished runs, as one JSON file each, under a key that covers what can change the result."""
+"""Finished runs, as one JSON file each. `reuse.py` decides when one may stand for a new run."""
 
 import json
-import os
-from dataclasses import asdict
+import time
+from dataclasses import asdict, fields
 from itertools import cycle
 from pathlib import Path
 from typing import Any, TypedDict
 
-from dsrepro.contract.job import Job, job_from
-from dsrepro.launch.machine.environment import PACKAGE
+from dsrepro.contract.job import Code, Job, job_from
 from dsrepro.launch.planning import Plan
 from dsrepro.system import digests
 from dsrepro.system.cache import cache_folder, mark_used
@@ -19,6 +18,13 @@ from dsrepro.values.run import Run
 
 FORMAT = 1
 RankResults = list[dict[str, Any]]
+# A job has these fields of its run under the same names.
+_KEPT_BY_THE_JOB = (
+    *("engine", "pipeline_stages", "device", "steps", "epochs", "eval_every", "seed", "replay", "noise"),
+    *("count", "trace", "memory", "hollow", "gpu_gb", "coverage", "resume_at", "resume_from", "backward"),
+)
+# JSON cannot hold these as they are, so they are always made from the job.
+_NOT_PLAIN = ("workload", "options", "hooks", "reference_hooks")
 
 
 class Entry(TypedDict):
@@ -26,13 +32,15 @@ class Entry(TypedDict):
 
     format: int
     checksum: str
-    """Of the results."""
+    """This is of the results."""
+    stored_at: float
     inputs: dict[str, str]
-    """The signature of each file that the ranks read and the key does not cover."""
     packages: dict[str, int]
-    """When each package that they imported was installed."""
+    """These two are empty. They stay because a format never loses a key."""
     jobs: list[dict[str, Any]]
-    """Left as JSON, which `job_from` reads whichever version wrote it."""
+    """These are left as JSON, which `job_from` reads whichever version wrote it."""
+    runs: list[dict[str, Any]]
+    """For each job, this has the plain fields of its run as they were asked for. Old files lack it."""
     results: list[RankResults]
 
 
@@ -51,17 +59,30 @@ def key_of(plans: list[Plan], **more: Any) -> str:
     return digests.of_value({"jobs": described, **more})
 
 
-def load(key: str) -> list[RankResults] | None:
-    """The results under `key`, unless they are missing, damaged, or made from files that have changed."""
+def save(key: str, plans: list[Plan], results: list[RankResults]) -> None:
+    entry: Entry = {
+        "format": FORMAT,
+        "checksum": digests.of_value(results),
+        "stored_at": time.time(),
+        "inputs": {},
+        "packages": {},
+        "jobs": [asdict(plan.job) for plan in plans],
+        "runs": [_plain_fields(plan.run) for plan in plans],
+        "results": results,
+    }
+    write_json(_path(key), entry)
+
+
+def load(key: str) -> Entry | None:
+    """The entry under `key`, unless it is missing or damaged."""
     try:
         entry = _read(_path(key))
-        unchanged = all(_signature(path) == signature for path, signature in entry["inputs"].items()) and all(
-            _installed_at(path) == time for path, time in entry["packages"].items()
-        )
-    except (BadInput, OSError, KeyError, AttributeError):
+    except BadInput:
+        return None
+    if not isinstance(entry.get("stored_at"), float):
         return None
     mark_used(_path(key))
-    return entry["results"] if unchanged else None
+    return entry
 
 
 def stored(path: Path | str) -> list[Record]:
@@ -69,12 +90,19 @@ def stored(path: Path | str) -> list[Record]:
     entry = _read(Path(path))
     try:
         jobs = [job_from(job) for job in entry["jobs"]]
+        asked = entry.get("runs") or [_fields_kept_by(job) for job in jobs]
+        arms = [(_run_of(job, plain), job) for job, plain in zip(jobs, asked, strict=False)]
+        origin: dict[str, Any] = {"from_store": True, "stored_at": entry.get("stored_at")}
         return [
-            Record(_run_of(job), "finished", from_store=True, job=job, raw=raw, patches=raw[0]["patches"])
-            for job, raw in zip(cycle(jobs), entry["results"])
+            Record(run, "finished", job=job, raw=raw, patches=raw[0]["patches"], **origin)
+            for (run, job), raw in zip(cycle(arms), entry["results"])
         ]
     except (KeyError, TypeError, IndexError):
         raise BadInput(f"{path} describes its run in a way that needs a later version of dsrepro.") from None
+
+
+def _path(key: str) -> Path:
+    return cache_folder("runs") / f"{key}.json"
 
 
 def _read(path: Path) -> Entry:
@@ -91,91 +119,40 @@ def _read(path: Path) -> Entry:
     raise Damaged(f"{path} is damaged, or is not a stored run.")
 
 
-def _run_of(job: Job) -> Run:
-    """Functions stand by their names. Their source is in the job."""
-    same = ("engine", "pipeline_stages", "device", "steps", "epochs", "eval_every", "seed", "replay", "noise")
-    return Run(
-        config=job.config or job.recipe.batch_keys(),
-        precision=job.recipe.precision,
-        workload=job.workload.name,
-        options=job.options,
-        trace=job.trace,
-        arguments=job.arguments and job.arguments | _batch_arguments(job),
-        ranks=job.ranks * job.pipeline_stages,
-        hooks=[hook.name for hook in job.hooks],
-        reference_hooks=[hook.name for hook in job.reference_hooks],
-        **{name: getattr(job, name) for name in (*same, "count", "resume_at", "resume_from", "backward")},
-    )
+def _plain_fields(run: Run) -> dict[str, Any]:
+    plain = {each.name: getattr(run, each.name) for each in fields(run) if each.name not in _NOT_PLAIN}
+    return plain | {"config": dict(run.config), "arguments": dict(run.arguments)}
 
 
-def _batch_arguments(job: Job) -> dict[str, int]:
-    return {
+def _fields_kept_by(job: Job) -> dict[str, Any]:
+    """The plain fields of a run, as far as its job tells them."""
+    batch = {
         "per_device_train_batch_size": job.recipe.micro_batch,
         "gradient_accumulation_steps": job.recipe.accumulation,
     }
-
-
-def save(key: str, plans: list[Plan], results: list[RankResults], started: float) -> None:
-    read = {path for ranks in results for rank in ranks for path in rank.pop("inputs")}
-    named = [path for plan in plans for path in plan.job.files.values()]
-    sites = {folder for plan in plans for folder in plan.environment.interpreter["sites"]}
-    owners = {path: _installed_package(path, sites) for path in read}
-    covered = [*named, *_covered_folders(plans)]
-    inputs = {
-        _stored_name(Path(path))
-        for path, package in owners.items()
-        if not package and Path(path).exists() and not any(map(Path(path).is_relative_to, covered))
+    return {name: getattr(job, name) for name in _KEPT_BY_THE_JOB} | {
+        "config": job.config or job.recipe.batch_keys(),
+        "precision": job.recipe.precision,
+        "arguments": job.arguments and job.arguments | batch,
+        "ranks": job.ranks * job.pipeline_stages,
     }
-    if any(_changed_since(Path(path), started) for path in [*inputs, *named]):
-        return  # Which version the ranks saw is unknown.
-    entry: Entry = {
-        "format": FORMAT,
-        "checksum": digests.of_value(results),
-        "inputs": {path: _signature(path) for path in inputs},
-        "packages": {package: _installed_at(package) for package in set(owners.values()) if package},
-        "jobs": [asdict(plan.job) for plan in plans],
-        "results": results,
-    }
-    write_json(_path(key), entry)
 
 
-def _path(key: str) -> Path:
-    return cache_folder("runs") / f"{key}.json"
+def _run_of(job: Job, plain: dict[str, Any]) -> Run:
+    """Functions stand by their names. Their source is in the job."""
+    places = {name: plain.get(name) for name in ("release", "python")}
+    run = Run(
+        **{name: value for name, value in plain.items() if name not in places},
+        workload=_name_of(job.workload),
+        options=job.options | {name: Path(path) for name, path in job.files.items()},
+        hooks=[_name_of(hook) for hook in job.hooks],
+        reference_hooks=[_name_of(hook) for hook in job.reference_hooks],
+    )
+    # Run would refuse a checkout or an interpreter that has since been removed.
+    for name, place in places.items():
+        object.__setattr__(run, name, place)
+    return run
 
 
-def _covered_folders(plans: list[Plan]) -> list[str]:
-    """What the key already covers, what is the system's, and by-products of running."""
-    folders = ["/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", str(PACKAGE)]
-    folders += [str(cache_folder(name)) for name in ("kernels", "releases", "scratch")]
-    for facts in (plan.environment.interpreter for plan in plans):
-        folders += [facts["stdlib"], str(Path(facts["executable"]).parent)]
-    return folders
-
-
-def _installed_package(path: str, sites: set[str]) -> str | None:
-    """An installed package stands for all its files."""
-    for folder in sites:
-        if path.startswith(folder + os.sep):
-            return str(Path(folder, Path(path).relative_to(folder).parts[0]))
-    return None
-
-
-def _installed_at(package: str) -> int:
-    marker = Path(package, "__init__.py") if Path(package).is_dir() else Path(package)
-    return marker.stat().st_mtime_ns if marker.exists() else 0
-
-
-def _stored_name(path: Path) -> str:
-    """Files here are relative, as code would name them."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def _signature(name: str) -> str:
-    path = Path(name)
-    if path.is_dir():
-        return digests.of_value(sorted(each.name for each in path.iterdir() if each.name != "__pycache__"))
-    return digests.of_file(path) if path.is_file() else ""
-
-
-def _changed_since(path: Path, started: float) -> bool:
-    return path.is_file() and path.stat().st_mtime > started
+def _name_of(code: Code) -> str:
+    return f"{code.path}:{code.name}" if code.path else code.name

@@ -4,11 +4,10 @@ import os
 import random
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
 from dsrepro.contract.job import TurnTaking
-from dsrepro.launch import outcome, store
+from dsrepro.launch import outcome, reuse, store
 from dsrepro.launch.machine import devices
 from dsrepro.launch.machine.machine_lock import machine
 from dsrepro.launch.planning import Plan
@@ -26,16 +25,16 @@ def run_in_turns(plans: list[Plan], launches: int, together: bool) -> list[list[
     """
     if refused := next((plan for plan in plans if plan.refusal), None):
         return [[plan.refused(refused) for plan in plans]]
-    key = store.key_of(plans, launches=launches, together=together, cores=devices.cores())
-    if stored := store.load(key):
-        results = iter(stored)
+    conditions = {"launches": launches, "together": together, "cores": devices.cores()}
+    key = store.key_of(plans, **conditions)
+    earlier = reuse.find(key, plans)
+    if earlier:
         return [
-            [plan.record("finished", raw=next(results), from_store=True) for plan in plans]
-            for _ in range(launches)
+            [earlier.record(plan, launch * len(plans) + arm) for arm, plan in enumerate(plans)]
+            for launch in range(launches)
         ]
     done = []
     with working_in(cache_root()), machine(alone=True), Progress(launches) as progress:
-        started = time.time()
         for launch in range(launches):
             label = f"timing {', '.join(plan.label for plan in plans)}"
             progress.show([label], 0)
@@ -43,7 +42,7 @@ def run_in_turns(plans: list[Plan], launches: int, together: bool) -> list[list[
             if not all(record.finished for record in done[-1]):
                 return done[-1:]
             progress.finish(label)
-        store.save(key, plans, [record.raw for records in done for record in records], started)
+        reuse.keep(key, plans, [record.raw for records in done for record in records], **conditions)
     return done
 
 

@@ -16,7 +16,7 @@ from dsrepro.values.divergence import Divergence
 from dsrepro.values.memory import Memory
 from dsrepro.values.mirrors import Mirror
 from dsrepro.values.non_finite import NonFinite
-from dsrepro.values.record import Record, notes_of
+from dsrepro.values.record import Record, notes_of, store_notes
 
 # Each verdict in words that hold however the question was put.
 VERDICTS = {
@@ -99,8 +99,8 @@ class Finding:
 
     @property
     def notes(self) -> list[str]:
-        """The device, the patches, and how the config was understood."""
-        return [*notes_of(self.records), *self.remarks]
+        """The device, the patches, how the config was understood, and whether the store was used."""
+        return [*notes_of(self.records), *self.remarks, *store_notes(self.records)]
 
     @property
     def departs(self) -> bool | None:

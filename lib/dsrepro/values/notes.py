@@ -1,5 +1,10 @@
 """Notes that are shown in a place of their own. To a reader, and in JSON, they are plain text."""
 
+FROM_STORE = "From the store:"
+"""A note on reused runs starts with this, by which it is also found in a report's JSON."""
+HOW_TO_RUN_AGAIN = "--fresh, or DSREPRO_FRESH=1, runs everything again."
+PARTLY_FROM_STORE = f"{FROM_STORE} some of the runs behind this answer. {HOW_TO_RUN_AGAIN}"
+
 
 class CpuNote(str):
     """Says why a run was on the CPU."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
@@ -18,7 +18,7 @@ from dsrepro.system.errors import unknown
 from dsrepro.system.tables import pairs_html, table_html
 from dsrepro.values.memory import Memory
 from dsrepro.values.non_finite import NonFinite, first_in
-from dsrepro.values.notes import CpuFallbackNote, CpuNote
+from dsrepro.values.notes import FROM_STORE, HOW_TO_RUN_AGAIN, PARTLY_FROM_STORE, CpuFallbackNote, CpuNote
 from dsrepro.values.run import Run
 
 PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
@@ -67,6 +67,8 @@ class Record:
     """Clauses that a verdict must give in its first sentence."""
     raised: str | None = None
     """The exception that a rank raised: `error` without the rank's number and without our explanations."""
+    stored_at: float | None = None
+    """For a record from the store, this is when it was put there, in seconds since 1970."""
 
     scored_split: ClassVar[str] = "evaluation"
     is_watched: ClassVar[bool] = False
@@ -273,6 +275,16 @@ def notes_of(records: Iterable[Record]) -> list[str]:
     # A follow-up run asks for the device that an earlier one fell back to.
     fallbacks = [note for note in on_cpu if isinstance(note, CpuFallbackNote)]
     return [*(fallbacks or on_cpu), *(note for note in notes if note not in on_cpu)]
+
+
+def store_notes(records: Sequence[Record], before: float = math.inf) -> list[str]:
+    """Says whether all or some of the records came from the store, if any was put there `before`."""
+    reused = [record for record in records if record.from_store and (record.stored_at or 0) < before]
+    if not reused:
+        return []
+    if len(reused) < len(records):
+        return [PARTLY_FROM_STORE]
+    return [f"{FROM_STORE} the runs behind this answer. {HOW_TO_RUN_AGAIN}"]
 
 
 def provenance_of(records: Iterable[Record]) -> dict[str, str]:

@@ -40,12 +40,10 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
             world.join(job)
         elif job.abilities.distributed:
             _join(job, placement, folder / f"group{int(resumed)}", rank)
-        files = provenance.FileWatch()
         if job.hollow:
             world.hollow_out(job)
         result = steps.train(job, placement, device, folder, resumed)
         result |= {
-            "inputs": files.read(),
             "provenance": provenance.describe(device, job.uses_deepspeed),
             "patches": applied.patches(),
         }
@@ -83,10 +81,10 @@ def run_witness(order_folder: str) -> None:
     with _supervised(folder, 0):
         job, placement = read_order(folder)
         give_back_large_blocks()
-        device, files = _set_up(job, placement, 0), provenance.FileWatch()
+        device = _set_up(job, placement, 0)
         recordings = [read_recording(folder, rank) for rank in range(job.processes)]
         testimony = testify(job, device, folder, recordings)
-        told = {"testimony": testimony, "inputs": files.read(), "patches": applied.patches()}
+        told = {"testimony": testimony, "patches": applied.patches()}
         write_json(folder / WITNESS_FILE, told)
 
 

@@ -43,7 +43,6 @@ def run(job: Job, folder: Path, rank: int) -> dict[str, Any]:
     said = {"exit": ran.returncode, "output": ran.stdout[-4000:], "errors": ran.stderr[-4000:]}
     return said | {
         "patched": patched,
-        "inputs": [],
         "provenance": {"deepspeed": metadata.version("deepspeed")},
         "patches": {},
     }

@@ -11,6 +11,7 @@ from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.reproducing import Reproducer
 from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.located import Located
+from dsrepro.values.notes import FROM_STORE
 from dsrepro.values.record import provenance_of
 
 
@@ -116,7 +117,7 @@ def draft(found: Group, reproducer: Reproducer | str) -> str:
         ),
         "## Environment",
         text("; ".join(f"{name} {value}" for name, value in facts.items())) + ".",
-        "\n".join(f"- {text(note)}" for note in finding.notes),
+        "\n".join(f"- {text(note)}" for note in finding.notes if not note.startswith(FROM_STORE)),
         "Not confirmed on CUDA." if record.run.device == "cpu" else "",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

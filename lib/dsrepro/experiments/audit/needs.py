@@ -5,9 +5,11 @@ from dsrepro.analysis.judge.assessment import departures
 from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.audit.parts import Part
 from dsrepro.experiments.runs import attempt
+from dsrepro.launch.reuse import as_one_call
 from dsrepro.values.record import Record
 
 
+@as_one_call
 def needed_levels(part: Part, setup: Levels, failed: Record) -> Levels:
     """Those that cannot be made their factor's plainest without losing the first symptom."""
 

@@ -1,6 +1,7 @@
 """The software and hardware that ranks run on."""
 
 import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,14 +15,30 @@ from dsrepro.system.cache import cache_folder, mark_used
 from dsrepro.system.errors import BadInput
 
 PACKAGE = Path(__file__).parents[2]
-# Variables that can change which kernels run, or how they round.
+# These can change which kernels run, or how they round, so they are also sent to other nodes.
 _NUMERIC = (
     *("ATEN_", "CUBLAS", "CUDA_HOME", "CUDNN_", "DNNL_", "DS_"),
     *("MKL_", "NCCL_", "NVIDIA_TF32", "ONEDNN_", "TORCH_"),
 )
 # A shell left over from another launcher must not reconfigure the ranks.
 _FOREIGN = ("ACCELERATE_", "TORCHELASTIC_", "LOCAL_SIZE", "DS_ACCELERATOR")
-_RANKS_CODE = ("worker", "contract", "config/schedules.py", "workloads/__init__.py", "workloads/tagger.py")
+# The training libraries read hundreds of variables, so each counts as an input unless it is known not to be.
+_NO_INPUT = re.compile(
+    "|".join(
+        [
+            # These tell one shell, terminal, login or batch job from another.
+            r"_|PWD|OLDPWD|SHLVL|SHELL|PS\d|HOSTNAME|DISPLAY|WINDOW\w*|COLUMNS|LINES|STY|\w*(TERM|TTY)(_\w+)?",
+            r"(SSH|TMUX|XDG_SESSION|DBUS|VSCODE|SLURM|SLURMD|GITHUB|RUNNER)(_\w+)?|\w*COLOR\w*|\w*PAGER",
+            # These are set by what starts dsrepro: make, an activated environment, Jupyter or pytest.
+            r"MAKE\w*|MFLAGS|ONLY|PROFILE|DEVICE|PATH|VIRTUAL_ENV\w*|MPLBACKEND|(JPY|PYDEVD|PYTEST)_\w+",
+            # Importing torch's compiler or scikit-learn sets these.
+            r"TORCHINDUCTOR_CACHE_DIR|KMP_DUPLICATE_LIB_OK|KMP_INIT_AT_FORK",
+            # What these decide is in the key in another form, or changes no result.
+            r"CUDA_VISIBLE_DEVICES|TORCH_EXTENSIONS_DIR|DSREPRO_(?!HOSTS|SLURM)\w+",
+        ]
+    )
+)
+_RANKS_CODE = ("worker", "contract", "config/schedules.py", "workloads")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -32,7 +49,7 @@ class Environment:
     release: Path | None
     """A folder to put first on the import path, or None for the interpreter's own DeepSpeed."""
     identity: dict[str, Any]
-    """All of it that can change a result."""
+    """This is all of it that can change a result. A fork server is replaced when it changes."""
     variables: dict[str, str]
     """The caller's own, with `set_here` over them."""
     set_here: dict[str, str]
@@ -61,14 +78,6 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
         "processor": devices.processor(),
         "gpus": sorted({gpu.name for gpu in devices.gpus()}) if device == "cuda" else [],
     }
-    package = release / "deepspeed" if release else facts["deepspeed"]
-    identity = builds_on | {
-        # By content, since a maintainer edits an installed DeepSpeed without changing its version.
-        "deepspeed": package and digests.of_path(Path(package), digests.SOURCES),
-        "worker": [digests.of_path(PACKAGE / part, digests.SOURCES) for part in _RANKS_CODE],
-        "variables": numeric,
-        "nodes": (nodes := cluster.chosen()) and nodes.nodes,
-    }
     name = release.name if release else "installed"
     kernels = cache_folder("kernels") / f"{name}-{device}-{digests.of_value(builds_on)[:12]}"
     mark_used(kernels)
@@ -77,7 +86,18 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
         set_here |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": _LOOPBACK}
     elif "GLOO_SOCKET_IFNAME" in inherited:
         set_here["GLOO_SOCKET_IFNAME"] = inherited["GLOO_SOCKET_IFNAME"]
-    return Environment(device, facts, release, identity, inherited | set_here, set_here)
+    variables = inherited | set_here
+    package = release / "deepspeed" if release else facts["deepspeed"]
+    nodes = cluster.chosen()
+    identity = builds_on | {
+        # By content, since a maintainer edits an installed DeepSpeed without changing its version.
+        "deepspeed": package and digests.of_path(Path(package), digests.SOURCES),
+        "packages": facts["packages"],
+        "worker": [digests.of_path(PACKAGE / part, digests.SOURCES) for part in _RANKS_CODE],
+        "variables": {name: value for name, value in variables.items() if not _NO_INPUT.fullmatch(name)},
+        "nodes": nodes and nodes.nodes,
+    }
+    return Environment(device, facts, release, identity, variables, set_here)
 
 
 def _package_alone() -> Path:

@@ -1,17 +1,20 @@
 """What a Python interpreter has installed. Run as a script, it describes the one that runs it."""
 
+import hashlib
 import json
 import os
 import platform
-import site
 import subprocess
 import sys
-import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from importlib import metadata, util
 from typing import TypedDict
 
 VERSIONED = ("torch", "deepspeed", "accelerate", "torchvision", "transformers", "numpy", "scikit-learn")
+# A maintainer edits these in place, or installs them as editable, and their versions stay the same.
+EDITED = ("torch", "accelerate", "torchvision", "transformers", "peft", "safetensors", "numpy")
 OLDEST = (3, 10)
 
 
@@ -22,8 +25,8 @@ class Interpreter(TypedDict):
     versions: "dict[str, str | None]"
     deepspeed: "str | None"
     """The package's folder."""
-    sites: "list[str]"
-    stdlib: str
+    packages: str
+    """This hash changes when any package is installed or removed, or when one of EDITED is edited."""
 
 
 def version(package: str) -> "str | None":
@@ -38,6 +41,37 @@ def _versions(import_path_state: tuple) -> dict:
     return {package: version(package) for package in VERSIONED}
 
 
+def _entries(folder: str) -> "list[os.DirEntry]":
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []
+
+
+def _code_under(folder: str) -> "Iterator[os.DirEntry]":
+    for entry in _entries(folder):
+        if entry.name.endswith((".py", ".so")):
+            yield entry
+        # No run reads these folders, which hold most of the files.
+        elif entry.name not in ("__pycache__", "include", "tests") and entry.is_dir(follow_symlinks=False):
+            yield from _code_under(entry.path)
+
+
+def _hash_of_packages() -> str:
+    """Files count by their size and time, as reading them all would take seconds before every run."""
+    on_the_path = [entry for folder in sys.path for entry in _entries(folder)]
+    entries = [entry for entry in on_the_path if entry.name.endswith((".dist-info", ".egg-info", ".pth"))]
+    for spec in filter(None, map(util.find_spec, EDITED)):
+        for folder in spec.submodule_search_locations or []:
+            entries += _code_under(folder)
+    stamps = set()
+    for entry in entries:
+        with suppress(OSError):
+            status = entry.stat()
+            stamps.add((entry.path, status.st_size, status.st_mtime_ns))
+    return hashlib.sha256(ascii(sorted(stamps)).encode()).hexdigest()
+
+
 def describe_own() -> Interpreter:
     # Installing a package changes its folder's time.
     state = tuple((folder, os.stat(folder).st_mtime_ns) for folder in sys.path if os.path.isdir(folder))  # noqa: PTH112, PTH116
@@ -49,8 +83,7 @@ def describe_own() -> Interpreter:
         "deepspeed": spec.submodule_search_locations[0]
         if spec and spec.origin and spec.submodule_search_locations
         else None,
-        "sites": [*site.getsitepackages(), site.getusersitepackages()],
-        "stdlib": sysconfig.get_path("stdlib"),
+        "packages": _hash_of_packages(),
     }
 
 

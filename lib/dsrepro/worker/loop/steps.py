@@ -28,7 +28,7 @@ from dsrepro.worker.provenance import peak_memory
 # Reading a value waits for the device, so values are read many steps at a time.
 READ_EVERY = 200
 PROGRESS_SECONDS = 0.25
-_BY_STEP = ("steps", "evaluations", "inputs", "memory", "coverage")
+_BY_STEP = ("steps", "evaluations", "memory", "coverage")
 
 
 def train(
