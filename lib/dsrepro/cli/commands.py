@@ -22,6 +22,7 @@ from dsrepro.cli.shared import (
     ConfigFile,
     Device,
     DeviceOption,
+    Fresh,
     JudgeName,
     JudgeOption,
     Line,
@@ -99,6 +100,7 @@ def report(
         bool,
         typer.Option("--exit-code", help="Exit 1 if anything is reproduced, and 3 if it cannot be tested."),
     ] = False,
+    fresh: Fresh = False,
 ) -> None:
     """Run notebooks and write their reports."""
     # jsonschema would spend seconds building this optional parser for IRIs, which notebooks do not hold.
@@ -151,6 +153,7 @@ def check(
     repro: Annotated[
         Path | None, typer.Option(help="Shrink a failure, and write a script to this file.")
     ] = None,
+    fresh: Fresh = False,
     as_json: AsJson = False,
 ) -> None:
     """Does DeepSpeed with this config train as plain PyTorch would with what the config says?"""
@@ -187,6 +190,7 @@ def bisect(
     steps: Steps = None,
     time_limit: TimeLimit = None,
     device: DeviceOption = Device.auto,
+    fresh: Fresh = False,
     as_json: AsJson = False,
 ) -> None:
     """Find two neighbouring releases or commits between which the answer changes."""
@@ -219,6 +223,7 @@ def sweep(
     steps: Steps = None,
     time_limit: TimeLimit = None,
     device: DeviceOption = Device.auto,
+    fresh: Fresh = False,
     as_json: AsJson = False,
 ) -> None:
     """Show every change of the answer along a range of releases or commits."""
@@ -238,6 +243,7 @@ def releases(
     first: Annotated[str | None, typer.Option("--from", help="Default: the oldest.")] = None,
     last: Annotated[str | None, typer.Option("--to", help="Default: the newest.")] = None,
     device: DeviceOption = Device.auto,
+    fresh: Fresh = False,
 ) -> None:
     """Install each release, run the control on it, and print a Markdown table."""
     from dsrepro.display.markdown import markdown_table

@@ -10,6 +10,7 @@ from dsrepro.cli.shared import (
     AsJson,
     Checkpointing,
     ConfigFile,
+    Fresh,
     Line,
     ModelName,
     Python,
@@ -47,6 +48,7 @@ def memory(
     line: Line = None,
     python: Python = None,
     time_limit: TimeLimit = None,
+    fresh: Fresh = False,
     as_json: AsJson = False,
 ) -> None:
     """Predict what one rank needs at real size, with no GPU and no weights."""

@@ -1,6 +1,7 @@
 """The options that several commands take, and how commands print."""
 
 import json
+import os
 import sys
 from enum import Enum
 from pathlib import Path
@@ -35,6 +36,15 @@ class JudgeName(str, Enum):
     MEMORY = "memory"
 
 
+def _skip_the_store(fresh: bool) -> bool:
+    """This goes through the environment, so that it reaches a report's kernels too."""
+    if fresh:
+        from dsrepro.launch.reuse import FRESH
+
+        os.environ[FRESH] = "1"
+    return fresh
+
+
 DEVICE_HELP = "auto uses the GPUs for a comparison if there are enough for all its arms."
 ConfigFile = Annotated[Path, typer.Argument(help="A DeepSpeed config, or pasted text that holds one.")]
 Line = Annotated[int | None, typer.Option(help="Where the config starts, if the file has several.")]
@@ -47,6 +57,7 @@ Stages = Annotated[int, typer.Option(help="Split the model over this many of the
 Python = Annotated[str | None, typer.Option(help="Another interpreter, with its own torch and packages.")]
 DeviceOption = Annotated[Device, typer.Option(help=DEVICE_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Fresh = Annotated[bool, typer.Option("--fresh", callback=_skip_the_store, help="Take no run from the store.")]
 ModelName = Annotated[
     str | None, typer.Option("--model", help="A name on huggingface.co, or a folder with its config.json.")
 ]

@@ -15,6 +15,7 @@ from dsrepro.publish.kernels import Kernel
 from dsrepro.publish.notebook_body import notebook_html
 from dsrepro.publish.parameters import declared
 from dsrepro.publish.pasted import leave_out_pasted, without_pasted
+from dsrepro.publish.result import store_note_of
 from dsrepro.publish.workspace import publish
 from dsrepro.system.errors import BadInput
 
@@ -58,5 +59,8 @@ def make_report(
             for notice in written.notices:
                 print(f"{name}: {notice}", file=sys.stderr, flush=True)
             row = name, result["verdict"], result["headline"], folder / "report.html"
+            store_note = store_note_of(result)
+            if store_note:
+                print(f"{name}: {store_note}", file=sys.stderr, flush=True)
         write_index(workspace, out)
     return row

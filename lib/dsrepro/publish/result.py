@@ -8,6 +8,7 @@ from dsrepro.display.markdown import TextTable
 from dsrepro.system.privacy import scrub
 from dsrepro.values import finding
 from dsrepro.values.commit import TRACKER
+from dsrepro.values.notes import FROM_STORE
 
 FORMAT = 1
 RESULT_TYPE = "application/vnd.dsrepro.result+json"
@@ -119,6 +120,10 @@ def label_of(result: Result) -> str:
 
 def answer_of(listed: dict[str, Any]) -> str:
     return listed.get("answer") or finding.VERDICTS[listed["verdict"]]
+
+
+def store_note_of(result: Result) -> str | None:
+    return next((note for note in result["notes"] if note.startswith(FROM_STORE)), None)
 
 
 def sentences(text: str) -> list[str]:

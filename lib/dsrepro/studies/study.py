@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -31,7 +32,7 @@ from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.commit import TRACKER
 from dsrepro.values.excerpt import Excerpt
 from dsrepro.values.finding import Finding, resemblance, unfinished
-from dsrepro.values.record import Arms, Record, notes_of
+from dsrepro.values.record import Arms, Record, notes_of, store_notes
 
 CPU_LIMIT = (
     "What ran on the CPU is not confirmed on CUDA. It cannot speak for CUDA kernels, NCCL, streams and "
@@ -76,6 +77,7 @@ class Study:
         self._excerpts: Stated[Excerpt] = Stated()
         self._files: Stated[Attachment] = Stated()
         self._begun = cells().clock
+        self._begun_at = time.time()
         forget_colours()
         # A table of evidence must not lose the ends of its sentences.
         pd.set_option("display.max_colwidth", None)
@@ -302,7 +304,8 @@ class Study:
             "fairness": [fairness_of(each.title, each.arms) for each in experiments],
             "limits": [*filter(None, limits), *([CPU_LIMIT] if "cpu" in devices else [])],
             "lists": [{"title": name, "points": list(each)} for name, each in (lists or {}).items() if each],
-            "notes": notes_of(records),
+            # A run that an earlier cell of this study made is no old answer.
+            "notes": [*notes_of(records), *store_notes(records, before=self._begun_at)],
             "hooks": hooks_of(records),
             "files": list({file["name"]: file for file in self._files.current()}.values()),
             "provenance": provenance_for(records, devices),
