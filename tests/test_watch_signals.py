@@ -38,6 +38,16 @@ subprocess.run(sys.argv[1:], preexec_fn=to_the_foreground)
 signal.pause()
 """
 SIGNALS = ["SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP", "SIGKILL"]
+# Where the launcher sends signals of its own, and chance picks one of two outcomes.
+RACES = {
+    # Its SIGTERM follows ours at once, and the two may arrive as one.
+    ("deepspeed", "SIGTERM", "group"): [
+        {"signals0": "SIGTERM SIGTERM"},
+        {"saved0": "", "signals0": "SIGTERM"},
+    ],
+    # Slurm's SIGKILL follows its SIGTERM at once, and the script may not have noted the first.
+    ("srun", "SIGKILL", "process"): [{}, {"signals0": "SIGTERM"}],
+}
 
 
 def wait_until(holds, seconds=120):
@@ -196,9 +206,15 @@ def test_a_signal_to_dsrepro_alone_is_one_to_the_command_alone(start, launcher, 
 def test_each_signal_under_each_launcher(start, request, launcher, name, to, has_terminal):
     if launcher == "srun":
         request.getfixturevalue("slurm")
+        # An srun that was killed keeps its node in the tests' private Slurm.
+        request.addfinalizer(lambda: subprocess.run(["scancel", "--partition", "all"], check=True))
     plain, watched = outcomes(start, launcher, name, to, has_terminal)
     print("outcome:", launcher, name, to, has_terminal, plain, watched, sep=" | ")
-    assert watched == plain
+    if (launcher, name, to) in RACES:
+        assert plain in RACES[launcher, name, to]
+        assert watched in RACES[launcher, name, to]
+    else:
+        assert watched == plain
 
 
 def test_descriptors_and_ignored_signals_are_inherited(tmp_path):
