@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dsrepro.system.wording import printable
+from dsrepro.system.wording import spelled_out
 
 if TYPE_CHECKING:
     from dsrepro.values.finding import Finding
@@ -72,7 +72,7 @@ Operators = Annotated[list[str] | None, typer.Option("--operator", help="Count o
 
 def say(text: str, err: bool = False) -> None:
     """Prints `text` without the control characters that a stranger's file could steer a terminal with."""
-    print(printable(text, but="\n\t"), file=sys.stderr if err else sys.stdout)
+    print(spelled_out(text, but="\n\t"), file=sys.stderr if err else sys.stdout)
 
 
 def show(finding: "Finding", as_json: bool) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
-from dsrepro.system.wording import printable
+from dsrepro.system.wording import spelled_out
 
 
 class TextTable(TypedDict):
@@ -19,7 +19,7 @@ def text(value: str) -> str:
 
 
 def _one_line(value: str) -> str:
-    return printable(" ".join(value.split()))
+    return spelled_out(" ".join(value.split()))
 
 
 def unlinked(escaped: str) -> str:
@@ -46,7 +46,7 @@ def prose_parts(value: str, links: Iterable[str]) -> list[str]:
 
 def fenced(code: str, language: str = "") -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
-    lines = [printable(line, but="\t") for line in code.rstrip().splitlines()]
+    lines = [spelled_out(line, but="\t") for line in code.rstrip().splitlines()]
     return "\n".join([fence + language, *lines, fence])
 
 

@@ -24,7 +24,7 @@ from dsrepro.launch import command as commands
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.releases.pip import NotInstalled
 from dsrepro.system.errors import BadInput, MachineFault
-from dsrepro.system.wording import printable
+from dsrepro.system.wording import spelled_out
 from dsrepro.values.finding import Finding
 from dsrepro.values.release_name import normal_release, short_name
 
@@ -108,7 +108,7 @@ def compare(first: Folder, second: Folder | None = None) -> Finding:
     """Where two recordings first part. Given one, the verdict on it."""
     if second is None:
         return judged(first)
-    names = [printable(_path(each).resolve().name) for each in (first, second)]
+    names = [spelled_out(_path(each).resolve().name) for each in (first, second)]
     labels = names if len({*names, "", "setting"}) == 4 else ["the first", "the second"]
     each = dict(zip(labels, map(judged, (first, second)), strict=True))
     with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from dsrepro.contract.watched import ANOTHER, BROKEN, FORMAT, MANIFEST, THINNED_EVERY, Manifest, Row
 from dsrepro.intake.recording_lines import LONGEST_TEXT, StepCheck, is_sound_header, is_sound_memory
 from dsrepro.system.errors import BadInput
-from dsrepro.system.wording import printable
+from dsrepro.system.wording import spelled_out
 from dsrepro.values.run import MAX_RANKS
 from dsrepro.values.watched import RankFile, Recording
 
@@ -43,7 +43,7 @@ def open_recording(folder: Path) -> Recording:
                 raise Damaged(f"the limit is {MAX_RANKS} ranks")
             ranks[rank], size = _rank(path, rank, min(room, MOST_UNPACKED_IN_A_FILE))
         except (Damaged, OSError, zlib.error) as error:
-            reason = printable(getattr(error, "strerror", None) or str(error)[:200])
+            reason = spelled_out(getattr(error, "strerror", None) or str(error)[:200])
             raise BadInput(f"The recording {folder} cannot be opened. In {path.name}: {reason}.") from None
         room -= size
     strangers = [path.name for rank, path in paths.items() if not _belongs(path, ranks[rank], manifest)]
@@ -54,7 +54,7 @@ def open_recording(folder: Path) -> Recording:
         )
     for own in ranks.values():
         _recover_groups(own)
-    name = printable(folder.resolve().name)
+    name = spelled_out(folder.resolve().name)
     return Recording(name, manifest, ranks, (folder / ANOTHER).exists(), (folder / BROKEN).exists())
 
 
@@ -108,7 +108,7 @@ def _recover_groups(own: RankFile) -> None:
 
 
 def _some(names: list[str]) -> str:
-    shown = ", ".join(printable(name) for name in sorted(names)[:MOST_NAMED])
+    shown = ", ".join(spelled_out(name) for name in sorted(names)[:MOST_NAMED])
     return shown if len(names) <= MOST_NAMED else f"{shown} and {len(names) - MOST_NAMED} more"
 
 
@@ -216,9 +216,9 @@ def _lines(path: Path, own: RankFile) -> Iterator[bytes]:
 def _as_text(value: Any) -> Any:
     """Names and words from a recording go into our sentences, where they must not act or begin a line."""
     if isinstance(value, str):
-        return printable(value)
+        return spelled_out(value)
     if isinstance(value, dict):
-        return {printable(key): _as_text(each) for key, each in value.items()}
+        return {spelled_out(key): _as_text(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_as_text, value))
     return value

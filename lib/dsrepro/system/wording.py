@@ -7,7 +7,7 @@ MOST_DECIMALS = 6
 Interval = tuple[float, float, float]
 
 
-def printable(text: str, but: str = "") -> str:
+def spelled_out(text: str, but: str = "") -> str:
     """Spells out the characters that could steer a terminal or begin a line, other than those in `but`."""
     if text.isprintable():
         return text
