@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
-from dsrepro.contract.watched import MANIFEST
+from dsrepro.contract.folder import MANIFEST
 from dsrepro.launch.command import new_manifest, start_folder
 from dsrepro.launch.releases.install import install
 

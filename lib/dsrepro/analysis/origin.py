@@ -7,7 +7,7 @@ from dataclasses import replace
 from dsrepro.analysis.crashes import error_of
 from dsrepro.analysis.judge.assessment import departing, departures
 from dsrepro.analysis.judge.measurement import Measurement
-from dsrepro.analysis.judge.verdict import describe
+from dsrepro.analysis.judge.wording import describe
 from dsrepro.config.recipe import read_recipe
 from dsrepro.launch.source import built_in_workloads
 from dsrepro.system.errors import BadInput

@@ -1,61 +1,140 @@
-"""What the recorder writes in each rank, and what the witness says of the same steps. All is plain JSON."""
+"""What the recorder writes in each rank: a header, and a line for each step. All of it is plain JSON.
 
-from __future__ import annotations
+Our own loop and a watched script give the same lines. What only one of the two drivers can know is under
+`loop` or `script`, and the other of those is None.
+"""
 
 import base64
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+
+# pydantic checks no other TypedDict before Python 3.12. torch brings this one along.
 from typing_extensions import NotRequired, TypedDict
 
-from dsrepro.contract.watched import Birth, Detail, Stretch
+from dsrepro.contract import memory
 
-FORMAT = 1
-WITNESS_FILE = "witness.json"
-MOST_TERMS = 48
 NO_GRADIENT = -1.0
-"""In place of a tensor's norm."""
+"""This stands in place of the norm of a tensor that a backward pass did not reach."""
+NO_GROUP = -1
+MOST_MICRO_BATCHES = 10_000
+MOST_SAMPLES = 512
+OUTPUT_SUMS = 8
 
 Packed = str
 """An array of fp32 in base64."""
 Picks = dict[str, Packed]
 """The picked elements of the master weights, under `weight`, and of each of the optimizer's moments."""
+Totals = Packed
+"""Two numbers for each tensor or segment: a signed sum of all its elements, and the size of such a sum."""
+Settings = dict[str, float | bool | list[float]]
+"""The settings of one parameter group."""
+Quantity = Literal["loss", "gradient", "update"]
+QUANTITIES: tuple[Quantity, ...] = ("loss", "gradient", "update")
+Action = Literal[
+    "zeroes_gradients",
+    "edits_gradients",
+    "sets_learning_rate",
+    "steps_scheduler",
+    "bypasses_engine",
+    "overruns",
+]
+"""What a script did beside DeepSpeed, or between its backward pass and its update.
+
+It `overruns` with more backward passes than the config's accumulation, and no boundary set by hand.
+"""
+Evenness = Literal["even", "uneven", "nested", "doubtful"]
+"""Whether DeepSpeed's hooks on the outputs gave each part of the loss its factor once."""
 
 
-class Segment(Stretch):
+class Resolution(TypedDict):
+    """How much of a run is kept. `grid.py` chooses it, and explains sketches and picks."""
+
+    blocks: int
+    widest_row: int
+    picks: int
+    picks_by_name: bool
+    """Otherwise a tensor's picks depend on its size alone, so that wrappers may rename it."""
+    terms: int
+    """A rank with more micro-batches than this pools some of them."""
+    first_steps: int | None
+    """So many steps are detailed before gaps begin. None means that all are."""
+    read: NotRequired[int]
+    """The sketches of format 1 read only so many elements of each block."""
+
+
+class Segment(TypedDict):
     """A stretch of one tensor that one rank's optimizer holds."""
 
-    rank: int
-    stage: int
+    name: str
+    start: int
+    length: int
     holder: int
+    """Segments with the same number lie in one flat tensor."""
 
 
-class Header(TypedDict):
-    format: int
-    sizes: dict[str, int]
-    """Of every trained tensor, in the order of a sketch."""
-    segments: list[Segment]
-    partitioned: bool
-    born_partitioned: bool
-    """Built under zero.Init, which draws other initial weights than a second model would."""
-    types: dict[str, str]
-    """Of the weights that the forward pass uses."""
-    saved_buffers: list[str]
+class Loop(TypedDict):
+    """What our own loop was asked to do."""
+
+    recipe: dict[str, Any]
+    follows_recipe: bool
+    """Whether the recipe alone says what the optimizer should do."""
     asked_groups: list[dict[str, Any]] | None
     """The parameter groups that a hook handed to DeepSpeed."""
-    follows_recipe: bool
-    """Whether the config alone says what the optimizer should do."""
-    has_formula: bool
-    """Whether it is Adam or SGD, whose update the judge works out itself."""
+    saved_buffers: list[str]
     muon_matrices: list[str]
     is_given_updates: bool
     """Whether those reach the optimizer orthogonalized, as under ZeRO, so that their gradient is not seen."""
+
+
+class Script(TypedDict):
+    """What a watched script asked for, and where it ran."""
+
+    config: dict[str, Any]
+    """This is as DeepSpeed was given it, without free text."""
+    known_keys: list[str]
+    optimizer_of_config: bool
+    scheduler_of_config: bool
+    has_scheduler: bool
+    asked: list[Settings]
+    asked_of: list[int]
+    """For each tensor, this is its group among `asked`, or `NO_GROUP`."""
+    started: list[Settings]
+    """The optimizer's groups once the engine was built."""
+    early_steps: int
+    """The steps that the optimizer took while the engine was built."""
+    provenance: dict[str, str]
+    patches: dict[str, str]
+    watches: NotRequired[list[str]]
+    """The hidden folders that this rank saw, one for each node. They tell its run from any other."""
+
+
+class Header(TypedDict):
+    row: Literal["header"]
+    rank: int
+    ranks: int
+    data_rank: int
+    stage: int
+    """The rank's place in a pipeline."""
+    engine: str
+    device: str
+    resolution: Resolution
+    sizes: dict[str, int]
+    """The trained tensors, in the order of this rank's sketches."""
+    types: dict[str, str]
+    """Those of them that this rank computes with, and their types."""
+    master_type: str
+    segments: list[Segment]
+    partitioned: bool
+    born_partitioned: bool
+    """Whether the model was built under zero.Init, which draws other weights than a second model would."""
+    has_formula: bool
+    """Whether the optimizer is Adam or SGD, whose update the judge works out itself."""
     settings: dict[str, Any]
-    detail: NotRequired[Detail]
-    master_type: NotRequired[str]
-    """These two are a watched run's."""
+    loop: Loop | None
+    script: Script | None
 
 
 class Buffer(TypedDict):
@@ -63,12 +142,61 @@ class Buffer(TypedDict):
     sketch: Packed
 
 
-class Model(TypedDict):
-    """What the forward pass uses. Trained weights count only where the rank holds them whole."""
+class State(TypedDict):
+    """What a rank holds before or after an update. Whatever was not read is empty."""
 
-    picks: Packed
-    fingerprints: dict[str, str]
+    picks: Picks
+    """A rank whose optimizer only repeats rank 0's leaves these out."""
+    totals: Totals
+    """These are of the master weights, by segment."""
+    model_picks: Packed
+    """These are of the weights that the forward pass uses, if the rank holds them whole."""
+    model_totals: Totals
     buffers: dict[str, Buffer]
+
+
+class Term(TypedDict):
+    """One rank's gradient for one or more micro-batches, as autograd made it."""
+
+    rank: int
+    micros: list[int]
+    sketch: Packed
+    norms: Packed
+    largest: float
+    """The largest element is only taken in fp16, where it decides whether a sum overflows."""
+    excess: NotRequired[float]
+    """The engine put so many times the promised factor on this backward pass."""
+
+
+class Given(TypedDict):
+    """What reached the optimizer, after reduction, unscaling and clipping."""
+
+    sketch: Packed
+    picks: Packed
+    norms: Packed
+    groups: list[int]
+    """For each segment, as `norms` is. It is `NO_GROUP` where the optimizer got no gradient."""
+    change: Totals
+    """What the formula makes of every element of each segment, under the optimizer's own settings."""
+
+
+class Detail(TypedDict):
+    """The part of a step that is dear to read, and so is read in only some steps of a long run."""
+
+    before: State | None
+    """None means that it is what the step before left."""
+    after: State
+    was_loaded: bool
+    counts: list[int] | None
+    """For each segment, this is how many steps the optimizer had taken."""
+    terms: list[Term]
+    gradient_type: str
+    given: Given | None
+    groups: list[Settings]
+    next_loss_scale: float
+    paused: list[str]
+    """The trained tensors that were frozen in this step."""
+    moved_frozen: list[str]
 
 
 class Forward(TypedDict):
@@ -77,122 +205,154 @@ class Forward(TypedDict):
     samples: list[int]
     inputs: str
     outputs: str
-    """A fingerprint, as `inputs` is."""
+    """This is a fingerprint, as `inputs` is."""
     loss: float
 
 
-class Term(TypedDict):
-    """One rank's gradient for one micro-batch, as autograd made it. Many micro-batches share a term."""
-
-    rank: int
-    micros: list[int]
-    sketch: Packed
-    norms: Packed
-    largest: float
-    """Of its elements. Only taken where the loss is scaled, as it only matters in fp16."""
-
-
-class Given(TypedDict):
-    """What reached the optimizer, after reduction, unscaling and clipping."""
-
-    sketch: Packed
-    picks: Packed
-    norms: list[float]
-    learning_rates: list[float]
-    """For each segment, as `norms` is."""
-
-
-class Step(TypedDict):
-    step: int
-    loss_scale: float
-    opening: Model | None
-    """Before a process's first step."""
-    before: Picks
+class LoopStep(TypedDict):
     forwards: list[Forward]
     passes: int
     """How often the model was called."""
     in_training_mode: bool
-    terms: list[Term]
-    given: Given | None
-    skipped: bool
+
+
+class Output(TypedDict):
+    sums: Packed
+    """These are signed sums of what a module gave, then its squared norm, then the count of elements."""
+    dtype: str
+    by_sample: bool
+    """Whether they are the same however the batch is split and padded."""
+
+
+class Passes(TypedDict):
+    """What a watched script's forward and backward passes were seen to do, in a detailed step."""
+
+    losses: list[float]
+    inputs: list[str]
+    """There is a hash for each micro-batch."""
+    samples: list[str]
+    """And there is one for each sample, up to a limit."""
+    batch: int
+    input_type: str
+    """It is `derived` for floats that another module may have made, and that may differ by rounding."""
+    outputs: dict[str, Output]
+    """These are kept in the first step, in the order in which the modules ended."""
+    routing: dict[str, tuple[float, float]]
+    """So are, for each MoE gate, the places that experts gave to tokens, and the tokens."""
+    random_state: str | None
+    """It is only kept if the forward pass drew from it."""
+    divisors: list[float]
+    """These are of the losses whose last operator divides."""
+    cross_entropy: float | None
+    """The sum over the labels that were scored."""
+    scaling: Evenness
+    clipping: float
+    schedule_positions: tuple[int | None, int | None]
+    """These are before and after the update."""
+
+
+class Untrained(TypedDict):
+    """A weight that was frozen at the start and now gets a gradient, though no optimizer holds it."""
+
+    name: str
+    was_handed_over: bool
+
+
+class ScriptStep(TypedDict):
+    micro_batches: int
+    hits: int
+    scored: int
+    ms: tuple[float, float, float, float]
+    """Forward, backward, update, and all since the step before."""
+    actions: list[Action]
+    untrained: Untrained | None
+    passes: Passes | None
+
+
+class Trace(TypedDict):
+    """Where a NaN or an infinity first appears in a rank."""
+
+    quantity: Quantity
+    module: str | None
+    is_given: bool
+    """Whether it came to that module from outside the model: with the data, or from the loss."""
+    by_step: list[tuple[int, float]]
+    """The module's largest value in the steps before."""
+    by_module: list[tuple[str, float]]
+    """The largest values of the modules just before it."""
+
+
+class Step(TypedDict):
+    row: Literal["step"]
+    step: int
+    updates: int | None
+    """So many steps before this one were not skipped."""
+    loss: float | None
     grad_norm: float | None
     lr: float
-    """The first group's."""
-    next_loss_scale: float
+    """This is the first group's."""
+    loss_scale: float
+    skipped: bool
     has_finite_weights: bool
-    after: Picks
-    model: Model
-    moved_frozen: list[str]
-    non_finite: str | None
-    birth: Birth | None
+    sample: tuple[float, float] | None
+    """The totals of a few elements of the weights that other ranks should hold alike."""
+    non_finite: Literal["loss", "gradient", "update", "buffer"] | None
+    trace: Trace | None
+    detail: Detail | None
+    loop: LoopStep | None
+    script: ScriptStep | None
 
 
-class Recording(TypedDict):
+class Unfollowed(TypedDict):
+    row: Literal["unfollowed"]
+    what: str
+    origin: Literal["dsrepro", "your_code", "machine"]
+
+
+class Aside(TypedDict):
+    """A plain torch optimizer has updated weights that the engine does not hold.
+
+    If the engine trains on after that, the two belong together, and an `Unfollowed` line says so.
+    """
+
+    row: Literal["aside"]
+
+
+class Raised(TypedDict):
+    """An error's message is not kept, as it may hold a path or a sample."""
+
+    row: Literal["raised"]
+    error: str
+    place: str
+    raised_in: Literal["script", "model", "initialize", "engine", "loss_scaler", "collective", "memory"]
+
+
+class Exited(TypedDict):
+    """The rank ended by itself, and was not killed."""
+
+    row: Literal["exited"]
+    has_failed: NotRequired[bool]
+    """Whether it asked for an exit code other than 0, which a shell script around it may not pass on."""
+
+
+class MemoryUse(TypedDict):
+    row: Literal["memory"]
+    stretch: memory.Stretch
+
+
+Row = Header | Step | Unfollowed | Aside | Raised | Exited | MemoryUse
+
+
+class PlacedSegment(Segment):
+    rank: int
+    stage: int
+
+
+class Lines(TypedDict):
+    """One rank's lines in a run of our own loop."""
+
     header: Header
     steps: list[Step]
-
-
-class Group(TypedDict):
-    """What one parameter group's next update should use."""
-
-    lr: float
-    settings: dict[str, Any]
-
-
-class Backward(TypedDict):
-    """The second model's passes, from the engine's weights."""
-
-    buffers: dict[str, Buffer]
-    forwards: list[Forward]
-    terms: list[Term]
-    norm: float
-    noise: Packed
-    """How the gradient changes under another loss scale."""
-    gradient_is_lost: bool
-    """Whether it overflows under a loss scale of 1 too."""
-    non_finite: str | None
-
-
-class Orthogonalized(TypedDict):
-    """How the engine moved Muon's matrices, against the second model."""
-
-    gaps: dict[str, float]
-    floors: dict[str, float]
-    """The gap that rounding the weights can leave."""
-    factor: float
-    """By which a mirror clipped the update."""
-
-
-class Expected(TypedDict):
-    samples: list[list[int]] | None
-    groups: list[Group]
-    backward: Backward | None
-    after: Picks | None
-    """Where the judge has no formula for the optimizer, the second model's own update."""
-    orthogonalized: Orthogonalized | None
-    counts: NotRequired[list[int]]
-    """By tensor, where a watched run opens with a state of which nothing is expected."""
-
-
-class Split(TypedDict):
-    micro_batches: int
-    gaps: list[float]
-    """For each of the first steps."""
-
-
-class Testimony(TypedDict):
-    absence: str | None
-    """Why the second model ran no forward pass."""
-    steps: list[Expected]
-    """Empty if it could not be built."""
-    clipping: float
-    group_of: dict[str, int]
-    counts: dict[str, int]
-    """The optimizer's steps before training."""
-    initial: Picks
-    split: Split | None
-    trainers_factor: float | None
-    """How many times the model's own loss Trainer's is, if that is not about 1."""
 
 
 def pack(values: Any) -> Packed:
@@ -204,34 +364,33 @@ def unpack(packed: Packed) -> np.ndarray:
     return np.frombuffer(base64.b64decode(packed), dtype="<f4").astype(float)
 
 
-def recording_path(folder: Path, rank: int) -> Path:
-    """A line for the header, and one for each step."""
+def lines_path(folder: Path, rank: int) -> Path:
     return folder / f"recording{rank}.jsonl"
 
 
-def read_recording(folder: Path, rank: int) -> Recording:
-    header, *steps = map(json.loads, recording_path(folder, rank).read_text().splitlines())
+def read_lines(folder: Path, rank: int) -> Lines:
+    header, *steps = map(json.loads, lines_path(folder, rank).read_text().splitlines())
     return {"header": header, "steps": steps}
 
 
-def first_holders(recordings: list[Recording]) -> list[list[bool]]:
-    """For each rank's segments, whether no earlier rank has the same one."""
+def first_holders(headers: list[Header]) -> list[list[bool]]:
+    """For each rank's segments, this says whether no earlier rank has the same one."""
     first: dict[tuple[str, int], int] = {}
     return [
-        [first.setdefault((each["name"], each["start"]), rank) == rank for each in own["header"]["segments"]]
-        for rank, own in enumerate(recordings)
+        [first.setdefault((each["name"], each["start"]), rank) == rank for each in header["segments"]]
+        for rank, header in enumerate(headers)
     ]
 
 
-def layout_of(recordings: list[Recording]) -> list[Segment]:
-    """Segments that hold each element once."""
+def layout_of(headers: list[Header]) -> list[PlacedSegment]:
+    """These segments hold each element once."""
     return [
-        segment
-        for own, firsts in zip(recordings, first_holders(recordings), strict=True)
-        for segment, is_first in zip(own["header"]["segments"], firsts, strict=True)
+        {**segment, "rank": header["data_rank"], "stage": header["stage"]}
+        for header, firsts in zip(headers, first_holders(headers), strict=True)
+        for segment, is_first in zip(header["segments"], firsts, strict=True)
         if is_first
     ]
 
 
-def covers(layout: list[Segment], sizes: dict[str, int]) -> bool:
+def covers(layout: list[PlacedSegment], sizes: dict[str, int]) -> bool:
     return sum(segment["length"] for segment in layout) == sum(sizes.values())

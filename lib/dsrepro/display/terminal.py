@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from dsrepro.contract.units import AGREES_UP_TO
+from dsrepro.values.checks import RESULTS, RankEnding
 from dsrepro.values.divergence import Divergence
 from dsrepro.values.finding import Finding
 from dsrepro.values.located import Located
@@ -42,11 +43,32 @@ def as_text(finding: Finding) -> str:
         lines.append(finding.sketch)
     if finding.table is not None and not finding.table.empty:
         lines += ["", finding.table.to_string(index=False, max_colwidth=_CELL_WIDTH), ""]
+    lines += _checks(finding)
     if finding.traceback:
         lines += ["", finding.traceback]
     lines += [f"Note: {note}" for note in _notes(finding) if note not in first]
     lines.append("; ".join(f"{name} {value}" for name, value in _provenance(finding).items()))
     return "\n".join(lines).rstrip()
+
+
+def _checks(finding: Finding) -> list[str]:
+    """Checks that were not made for the same reason share a line."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for check in finding.checks:
+        names.setdefault((RESULTS[check.result], check.scope), []).append(check.name)
+    lines = [f"  {result:<7}  {', '.join(own)}: {scope}" for (result, scope), own in names.items()]
+    return ["Checks:", *lines, *_endings(finding.ending), ""] if lines else []
+
+
+def _endings(ranks: list[RankEnding]) -> list[str]:
+    """Ranks that ended alike share a line. Where all did, the check has said it."""
+    alike: dict[str, list[str]] = {}
+    for each in ranks:
+        error = f" ({each.error})" if each.error else ""
+        after = "" if each.step is None else f" after step {each.step}"
+        alike.setdefault(each.how + error + after, []).append(str(each.rank))
+    lines = [f"Ending of rank {', '.join(own)}: {how}." for how, own in alike.items()]
+    return lines if len(lines) > 1 else []
 
 
 def _notes(finding: Finding) -> list[str]:
@@ -69,7 +91,10 @@ def _drawn(divergence: Divergence) -> list[str]:
     rows = divergence.shown(_MOST_ROWS)
     width = max(map(len, rows.index))
     drawn = [f"{name:<{width}}  {''.join(map(mark, units))}" for name, units in rows.iterrows()]
-    return [*drawn, "One column for each step. A dot is within rounding, and a digit n is about 10**n units."]
+    return [
+        *drawn,
+        "One column for each step that was judged. A dot is within rounding, and a digit n is about 10**n units.",
+    ]
 
 
 def _provenance(finding: Finding) -> dict[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dsrepro.analysis import origin
 from dsrepro.analysis.control import control_run, cross_checked, guarded, judge_control, needs_control
-from dsrepro.analysis.judge.verdict import beside_uninterrupted, judge, shares_its_nan
+from dsrepro.analysis.judge.verdict import beside_uninterrupted, judge, shares_its_nan, with_checks
 from dsrepro.experiments.runs import Name, attempt, train, train_separately
 from dsrepro.experiments.subject import MOST_STEPS
 from dsrepro.values.finding import Finding
@@ -40,7 +40,7 @@ def finding_of(record: Record, causes: bool) -> Finding:
     finding = _judged(record)
     if needs_control(record.run) and finding.verdict != "cannot_test":
         finding = guarded(finding, control(record.run))
-    return _followed_up(finding, record, causes)
+    return with_checks(_followed_up(finding, record, causes))
 
 
 def unguarded(record: Record, causes: bool) -> Finding:

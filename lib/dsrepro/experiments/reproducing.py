@@ -31,7 +31,15 @@ from dsrepro.values.run import Run
 OLDEST_UNAIDED = Version("0.15.2")
 MOST_SERIES = 6
 SCRIPT_SECONDS = 600
-_MOVES_WEIGHTS = ("gradient", "gradient scale", "update", "model weights", "skipped step")
+_MOVES_WEIGHTS = (
+    "gradient",
+    "gradient scale",
+    "update",
+    "sum of the update",
+    "model weights",
+    "replicas",
+    "skipped step",
+)
 
 
 @dataclass(frozen=True, eq=False)

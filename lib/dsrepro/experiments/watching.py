@@ -1,12 +1,15 @@
 """`watch` and `compare`: judge someone's own training command from its recording."""
 
+import gzip
+import json
 import os
 import shlex
+import shutil
 import signal
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -15,20 +18,27 @@ import numpy as np
 
 from dsrepro.analysis.watching.comparison import compare_findings
 from dsrepro.analysis.watching.memory import with_memory
-from dsrepro.analysis.watching.verdict import judge_recording
-from dsrepro.contract.watched import MANIFEST, Manifest
+from dsrepro.analysis.watching.results import results_of
+from dsrepro.contract.folder import MANIFEST, PRIVATE, RESULTS, Manifest
 from dsrepro.display import sketch
 from dsrepro.experiments.replaying import divergence_html
-from dsrepro.intake.recordings import open_recording, rank_files
+from dsrepro.intake.recordings import open_recording, open_results, rank_files
 from dsrepro.launch import command as commands
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.releases.pip import NotInstalled
-from dsrepro.system.errors import BadInput, MachineFault
+from dsrepro.system.errors import BadInput, MachineFault, writing_to
+from dsrepro.system.files import written_whole
 from dsrepro.system.wording import spelled_out
 from dsrepro.values.finding import Finding
 from dsrepro.values.release_name import normal_release, short_name
+from dsrepro.values.results import Results
+from dsrepro.values.watched import finding_in
 
 Folder = str | PathLike[str]
+NOT_TO_ATTACH = (
+    "This folder holds the ranks' own files, with single elements of weights and gradients from which "
+    "samples can be worked out. Do not attach it."
+)
 
 
 def watch(
@@ -46,18 +56,23 @@ def watch(
     """
     folder = new_folder(out)
     manifest = record(command, folder, steps, release, output, memory)
+    finding = judged(folder)
     # The command has had its signals and its time. Ctrl-C or SIGTERM was meant for the caller as well.
     for number in manifest["signals"]:
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
             signal.raise_signal(number)
-    return judged(folder)
+    return finding
 
 
 def new_folder(out: Folder | None) -> Path:
     folder = _path(out) if out is not None else Path(time.strftime("recording-%Y%m%d-%H%M%S"))
     # Another node's dsrepro may have begun here, but no rank writes before all nodes have joined.
-    strangers = [path for path in folder.glob("[!.]*") if not path.name.startswith(Path(MANIFEST).stem + ".")]
-    if rank_files(folder):
+    strangers = [
+        path
+        for path in folder.glob("[!.]*")
+        if not path.name.startswith((Path(MANIFEST).stem + ".", PRIVATE))
+    ]
+    if rank_files(folder) or rank_files(folder / PRIVATE) or (folder / RESULTS).exists():
         raise BadInput(f"{folder} holds a recording already. Name another folder, or delete that one.")
     if strangers or (folder.exists() and not folder.is_dir()):
         raise BadInput(f"A recording needs a new or empty folder, which {folder} is not.")
@@ -93,15 +108,31 @@ def record(
 
 
 def judged(folder: Folder) -> Finding:
-    recording = open_recording(_path(folder))
-    # A run that stops being finite is judged like any other.
-    with np.errstate(all="ignore"):
-        finding = with_memory(judge_recording(recording), recording)
-    return (
-        replace(finding, draw=divergence_html)
-        if finding.divergence and not finding.divergence.units.empty
-        else finding
-    )
+    results = _results_in(_path(folder))
+    finding = with_memory(finding_in(results), results)
+    return replace(finding, draw=divergence_html) if finding.divergence else finding
+
+
+def _results_in(folder: Path) -> Results:
+    """Whoever first judges a finished command replaces the ranks' own files by what may be attached."""
+    results = open_results(folder)
+    if results:
+        return results
+    try:
+        recording = open_recording(folder)
+    except BadInput:
+        # Another node's `watch` may just have done so.
+        results = open_results(folder)
+        if results:
+            return results
+        raise
+    results = results_of(recording)
+    is_ours_to_finish = (folder / PRIVATE).is_dir() and os.access(folder, os.W_OK)
+    if is_ours_to_finish and commands.is_over(folder, recording.manifest):
+        with writing_to(folder), written_whole(folder / RESULTS) as partial:
+            partial.write_bytes(gzip.compress(json.dumps(asdict(results)).encode(), mtime=0))
+        shutil.rmtree(folder / PRIVATE, ignore_errors=True)
+    return open_results(folder) or replace(results, remarks=[*results.remarks, NOT_TO_ATTACH])
 
 
 def compare(first: Folder, second: Folder | None = None) -> Finding:

@@ -5,48 +5,60 @@ The judge relies on this, so an error that it raises later is its own and not th
 
 import numpy as np
 
-from dsrepro.contract.grid import MOST_BLOCKS, MOST_PICKS, Grid
+from dsrepro.contract.grid import FEWEST_UNTHINNED, MOST_BLOCKS, MOST_PICKS, WIDEST_ROW, Grid
 from dsrepro.contract.memory import KINDS, PHASES, Stretch
-from dsrepro.contract.watched import (
-    JUDGED_STEPS,
+from dsrepro.contract.recording import (
     MOST_MICRO_BATCHES,
+    NO_GROUP,
     OUTPUT_SUMS,
+    Detail,
     Header,
-    Judged,
+    ScriptStep,
     Settings,
+    State,
     Step,
+    unpack,
 )
 from dsrepro.values.run import MAX_RANKS
 
-MOST_TENSORS = 20_000
+MOST_TENSORS = 100_000
 LARGEST_NUMBER = 1 << 40
 LONGEST_TEXT = 400
 MOST_MOMENTS = 100_000
+_ENGINES = ("deepspeed", "ddp", "fsdp", "pytorch")
 
 
 def is_sound_header(header: Header, rank: int) -> bool:
-    sizes, detail, ranks = header["sizes"], header["detail"], header["ranks"]
+    script = header["script"]
+    if not script or header["loop"] or header["engine"] not in _ENGINES:
+        return False
+    sizes = header["sizes"]
+    resolution = header["resolution"]
     texts = [
         *sizes,
-        *header["provenance"].values(),
-        *header["patches"].values(),
+        *script["provenance"].values(),
+        *script["patches"].values(),
         *map(str, header["settings"].values()),
     ]
     return (
-        header["rank"] == rank < ranks <= MAX_RANKS
-        and all(0 <= header[key] < ranks for key in ("data_rank", "stage"))
-        and 0 < len(sizes) == len(header["asked_of"]) <= MOST_TENSORS
-        and sizes.keys() == header["types"].keys()
+        header["rank"] == rank < header["ranks"] <= MAX_RANKS
+        and all(0 <= header[key] < header["ranks"] for key in ("data_rank", "stage"))
+        and 0 < len(sizes) == len(script["asked_of"]) <= MOST_TENSORS
+        and list(sizes) == list(header["types"])
         and all(0 < size <= LARGEST_NUMBER for size in sizes.values())
-        and 0 < detail["blocks"] <= MOST_BLOCKS
-        and 0 < detail["picks"] <= MOST_PICKS
-        and len(header["stretches"]) <= 2 * len(sizes)
+        and 0 < resolution["blocks"] <= MOST_BLOCKS
+        and 0 < resolution["picks"] <= MOST_PICKS
+        and 0 < resolution["widest_row"] <= WIDEST_ROW
+        and resolution.get("read", 1) > 0
+        and len(header["segments"]) <= 2 * len(sizes)
         and all(
             0 <= each["start"] < each["start"] + each["length"] <= sizes.get(each["name"], 0)
-            for each in header["stretches"]
+            for each in header["segments"]
         )
-        and all(-1 <= each < len(header["asked"]) for each in header["asked_of"])
-        and (not header["has_formula"] or all(map(_suits_a_formula, header["asked"])))
+        and all(NO_GROUP <= each < len(script["asked"]) for each in script["asked_of"])
+        and all(isinstance(each, str | int) for each in header["settings"].values())
+        and 0 <= script["early_steps"] < LARGEST_NUMBER
+        and (not header["has_formula"] or all(map(_suits_a_formula, script["asked"])))
         and max(map(len, texts)) <= LONGEST_TEXT
     )
 
@@ -67,66 +79,91 @@ class StepCheck:
     """Knows from a rank's header how many numbers each part of its steps must hold."""
 
     def __init__(self, header: Header) -> None:
-        self._has_formula = header["has_formula"]
-        self._grid = Grid(header["sizes"], header["detail"])
-        self._stretches = len(header["stretches"])
-        self._own_picks = sum(len(self._grid.picks_in(each)) for each in header["stretches"])
+        self._header = header
+        self._grid = Grid(header["sizes"], header["resolution"])
+        self._segments = len(header["segments"])
+        self._own_picks = sum(len(self._grid.picks_in(each)) for each in header["segments"])
         self._model_picks = sum(map(len, self._grid.picks.values()))
+        self._last: Step | None = None
+        self._groups = 0
 
     def is_sound(self, row: Step) -> bool:
-        return (
-            0 < row["step"] < LARGEST_NUMBER
-            and 0 <= row["micro_batches"] <= MOST_MICRO_BATCHES
-            and 0 <= row["hits"] <= row["scored"] < LARGEST_NUMBER
-            and (not row["judged"] or (row["step"] <= JUDGED_STEPS and self._fits(row["judged"])))
+        """It must be given the steps in their order."""
+        last = self._last
+        self._last = row
+        follows = row["step"] == (last["step"] if last else 0) + 1
+        detail = row["detail"]
+        has_state_before = detail and (detail["before"] or (follows and last and last["detail"]))
+        return bool(
+            (follows or (last and FEWEST_UNTHINNED - 1 <= last["step"] < row["step"] < 2**31))
+            and 0 <= (row["updates"] or 0) < row["step"]
+            and row["loss_scale"] >= 0
+            and row["script"]
+            and _is_sound_script(row["script"])
+            and (not detail or (has_state_before and self._fits(detail)))
         )
 
-    def _fits(self, judged: Judged) -> bool:
+    def _fits(self, detail: Detail) -> bool:
+        counts = detail["counts"]
+        # A script may add a group later, but each tensor's must be there from the first step.
+        self._groups = self._groups or len(detail["groups"])
         return (
-            self._has_sound_terms(judged)
-            and self._has_sound_gradient(judged)
-            and self._has_sound_state(judged)
-            and all(_holds(each["sums"], OUTPUT_SUMS + 1) for each in judged["outputs"].values())
-            and (not self._has_formula or all(map(_is_whole_group, judged["groups"])))
+            self._has_sound_terms(detail)
+            and self._has_sound_gradient(detail)
+            and all(self._is_sound_state(each) for each in (detail["before"], detail["after"]) if each)
+            and (
+                counts is None
+                or (len(counts) == self._segments and all(abs(n) < LARGEST_NUMBER for n in counts))
+            )
+            and 0 < self._groups <= len(detail["groups"])
+            and all(np.ndim(group.get("lr", 0)) == 0 for group in detail["groups"])
+            and (not self._header["has_formula"] or all(map(_is_whole_group, detail["groups"])))
         )
 
-    def _has_sound_terms(self, judged: Judged) -> bool:
-        return bool(judged["terms"]) and all(
-            _holds(term["sketch"], self._grid.length)
+    def _has_sound_terms(self, detail: Detail) -> bool:
+        return bool(detail["terms"]) and all(
+            term["rank"] == self._header["data_rank"]
+            and _holds(term["sketch"], self._grid.length)
             and _holds(term["norms"], len(self._grid.sizes))
             and term["micros"]
             and 0 <= min(term["micros"]) <= max(term["micros"]) < MOST_MICRO_BATCHES
-            for term in judged["terms"]
+            for term in detail["terms"]
         )
 
-    def _has_sound_gradient(self, judged: Judged) -> bool:
-        given = judged["given"]
+    def _has_sound_gradient(self, detail: Detail) -> bool:
+        given = detail["given"]
         return not given or (
             _holds(given["sketch"], self._grid.length)
-            and _holds(given["norms"], self._stretches)
-            and (not given["picks"] or _holds(given["picks"], self._own_picks))
-            and len(given["groups"]) == self._stretches
-            and all(-1 <= each < len(judged["groups"]) for each in given["groups"])
+            and _holds(given["norms"], self._segments)
+            and _holds(given["picks"], 0, self._own_picks)
+            and _holds(given["change"], 0, 2 * self._segments)
+            and len(given["groups"]) == self._segments
+            and all(NO_GROUP <= each < self._groups for each in given["groups"])
         )
 
-    def _has_sound_state(self, judged: Judged) -> bool:
-        """Picks are empty where another rank holds them."""
-        states = list(judged["after"].values())
-        models = [judged["model"]]
-        opening = judged["opening"]
-        if opening:
-            counts = opening["counts"]
-            if len(counts) != self._stretches or not all(abs(each) < LARGEST_NUMBER for each in counts):
-                return False
-            states += opening["state"].values()
-            models.append(opening["model"])
-        has_sound_states = all(_holds(picks, self._own_picks) for picks in states if picks)
-        return has_sound_states and all(_holds(picks, self._model_picks) for picks in models if picks)
+    def _is_sound_state(self, state: State) -> bool:
+        return (
+            all(_holds(picks, 0, self._own_picks) for picks in state["picks"].values())
+            and _holds(state["totals"], 0, 2 * self._segments)
+            and _holds(state["model_picks"], 0, self._model_picks)
+            and _holds(state["model_totals"], 0, 2 * len(self._grid.sizes))
+            and not any(_holds(each["sketch"], 0) for each in state["buffers"].values())
+        )
 
 
-def _holds(packed: str, count: int) -> bool:
-    """Each number is four bytes, and base64 writes three bytes as four characters."""
-    return len(packed) == 4 * -(-4 * count // 3)
+def _is_sound_script(step: ScriptStep) -> bool:
+    passes = step["passes"]
+    return (
+        0 <= step["micro_batches"] <= MOST_MICRO_BATCHES
+        and 0 <= step["hits"] <= step["scored"] < LARGEST_NUMBER
+        and (not passes or 0 <= passes["batch"] < 2**31)
+        and (not passes or all(_holds(each["sums"], OUTPUT_SUMS + 2) for each in passes["outputs"].values()))
+    )
+
+
+def _holds(packed: str, *counts: int) -> bool:
+    """Text that is no array raises a ValueError."""
+    return len(unpack(packed)) in counts
 
 
 def _suits_a_formula(group: Settings) -> bool:

@@ -1,5 +1,6 @@
-"""Opens a recording, which may be a stranger's. Nothing in it is run, and everything in it is bounded."""
+"""Opens a recording's folder, which may be a stranger's. Nothing in it is run, and everything is bounded."""
 
+import gzip
 import io
 import json
 import re
@@ -11,51 +12,247 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from dsrepro.contract.watched import ANOTHER, BROKEN, FORMAT, MANIFEST, THINNED_EVERY, Manifest, Row
+from dsrepro.contract.folder import ANOTHER, BROKEN, FORMAT, MANIFEST, PRIVATE, RESULTS, Manifest, fault_file
+from dsrepro.contract.grid import THINNED_FROM
+from dsrepro.contract.recording import Row
 from dsrepro.intake.recording_lines import LONGEST_TEXT, StepCheck, is_sound_header, is_sound_memory
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import spelled_out
+from dsrepro.values import format_1
+from dsrepro.values.recording import RankRecording, Recording
+from dsrepro.values.results import Results
 from dsrepro.values.run import MAX_RANKS
-from dsrepro.values.watched import RankFile, Recording
 
 MB = 1_000_000
-LARGEST_FILE, LONGEST_LINE, MOST_UNPACKED = 32 * MB, 16 * MB, 600 * MB
-MOST_UNPACKED_IN_A_FILE, MOST_LINES = 128 * MB, 100_000
+LARGEST_RESULTS = 25 * MB
+MOST_UNPACKED_RESULTS = 128 * MB
+# These are for the ranks' own files, which nobody is asked to send.
+LARGEST_FILE = 1000 * MB
+LONGEST_LINE = 96 * MB
+MOST_UNPACKED = 4000 * MB
+MOST_LINES = 200_000
+# A step's terms times the tensors of the whole model, which is what a pipeline's stages are widened to.
+MOST_JOINED = 6_000_000
 MOST_NAMED = 8
 # gzip's own reader would take any amount of padding between lines. A piece unpacks to at most 4 MB.
-_GZIP, _PIECE = 16 + zlib.MAX_WBITS, 4096
+_GZIP = 16 + zlib.MAX_WBITS
+_PIECE = 4096
 _RANK_FILE = re.compile(r"rank(0|[1-9][0-9]{0,8})\.jsonl\.gz")
+# Python's fault handler begins with one of these.
+_FAULTS = {
+    "Aborted": "SIGABRT",
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating": "SIGFPE",
+}
+_NOT_AS_WRITTEN = (ValueError, KeyError, TypeError, IndexError, AttributeError, OverflowError, RecursionError)
 
 
 class Damaged(Exception):
     pass
 
 
+def open_results(folder: Path) -> Results | None:
+    """This is None if the folder has yet to be judged, and so holds the ranks' own files."""
+    manifest = _manifest(folder)
+    path = folder / RESULTS
+    if manifest["format"] == 1 or (not path.exists() and (folder / PRIVATE).is_dir()):
+        return None
+    if not path.exists():
+        is_unzipped = path.with_suffix("").exists()
+        advice = f"Run `gzip {path.stem}` there" if is_unzipped else "Copy its folder whole"
+        raise BadInput(f"The recording {folder} lacks {RESULTS}. {advice}.")
+    try:
+        _require_plain_file(path, LARGEST_RESULTS)
+        with gzip.open(path) as file:
+            text = file.read(MOST_UNPACKED_RESULTS + 1)
+        if len(text) > MOST_UNPACKED_RESULTS:
+            raise Damaged(f"it unpacks to over {MOST_UNPACKED_RESULTS // MB} MB")
+        results = TypeAdapter(Results).validate_python(_as_text(json.loads(text)))
+        if not all(own and all(map(is_sound_memory, own)) for own in results.memory.values()):
+            raise Damaged("its memory is past a limit")
+    except (Damaged, OSError, EOFError, zlib.error, *_NOT_AS_WRITTEN) as error:
+        raise _unopened(folder, path, error) from None
+    if manifest.get("watch") not in results.watches:
+        raise _mixed_up(folder, [RESULTS])
+    return results
+
+
 def open_recording(folder: Path) -> Recording:
     manifest = _manifest(folder)
-    paths = rank_files(folder)
-    _require_all_files(folder, manifest, {path.name for path in paths.values()})
-    ranks: dict[int, RankFile] = {}
+    inner = folder if manifest["format"] == 1 else folder / PRIVATE
+    paths = rank_files(inner)
+    _require_all_files(inner, manifest, {path.name for path in paths.values()})
+    ranks: dict[int, RankRecording] = {}
+    strangers = []
     room = MOST_UNPACKED
     for rank, path in paths.items():
+        reader = _RankReader(path, rank, manifest["format"], room)
         try:
-            if rank >= MAX_RANKS:
-                raise Damaged(f"the limit is {MAX_RANKS} ranks")
-            ranks[rank], size = _rank(path, rank, min(room, MOST_UNPACKED_IN_A_FILE))
+            ranks[rank] = reader.read()
         except (Damaged, OSError, zlib.error) as error:
-            reason = spelled_out(getattr(error, "strerror", None) or str(error)[:200])
-            raise BadInput(f"The recording {folder} cannot be opened. In {path.name}: {reason}.") from None
-        room -= size
-    strangers = [path.name for rank, path in paths.items() if not _belongs(path, ranks[rank], manifest)]
+            raise _unopened(folder, path, error) from None
+        room = reader.room
+        if reader.may_lack_its_end(manifest):
+            ranks[rank].is_cut_off = True
+        strangers += [] if reader.belongs_to(manifest) else [path.name]
     if strangers:
-        raise BadInput(
-            f"The recording {folder} is mixed up. Its {MANIFEST} was not written with {_some(strangers)}, "
-            "which may be from another run. Copy the folder of one run whole."
-        )
-    for own in ranks.values():
-        _recover_groups(own)
-    name = spelled_out(folder.resolve().name)
-    return Recording(name, manifest, ranks, (folder / ANOTHER).exists(), (folder / BROKEN).exists())
+        raise _mixed_up(folder, strangers)
+    if _joined_size(ranks) > MOST_JOINED:
+        raise BadInput(f"The recording {folder} is too large to judge: its ranks hold too many tensors.")
+    return Recording(ranks, None, manifest, (inner / ANOTHER).exists(), (inner / BROKEN).exists())
+
+
+class _RankReader:
+    def __init__(self, path: Path, rank: int, format_number: int, room: int) -> None:
+        self.room = room
+        self._path = path
+        self._rank = rank
+        self._old_lines = format_1.WatchedLines() if format_number == 1 else None
+        self._own = RankRecording()
+        self._check: StepCheck | None = None
+        self._member_ends: set[int] = set()
+        """These are the sizes that the file has had, as each line was added."""
+
+    def read(self) -> RankRecording:
+        if self._rank >= MAX_RANKS:
+            raise Damaged(f"the limit is {MAX_RANKS} ranks")
+        for number, line in enumerate(self._lines(), 1):
+            if number > MOST_LINES:
+                raise Damaged(f"it has over {MOST_LINES:,} lines")
+            try:
+                is_sound = self._take(self._parsed(line))
+            except _NOT_AS_WRITTEN as error:
+                raise Damaged(f"line {number} is damaged{_place_of(error)}") from None
+            if not is_sound:
+                raise Damaged(f"line {number} does not fit the rest, or is past a limit")
+        fault = self._path.with_name(fault_file(self._rank))
+        if fault.is_file() and not self._own.has_exited:
+            with fault.open(errors="replace") as file:
+                first_line = file.readline(100)
+            self._own.fatal_signal = next(
+                (name for words, name in _FAULTS.items() if words in first_line), None
+            )
+        return self._own
+
+    def belongs_to(self, manifest: Manifest) -> bool:
+        """Whether the command that the manifest describes wrote this file."""
+        script = self._own.header and self._own.header["script"]
+        if not script:
+            return True
+        if "watch" in manifest or "watches" in script:
+            return manifest.get("watch") in script.get("watches", [])
+        # Without those names there is only the size, which changes if a file is cut or compressed again.
+        if not manifest["sizes"] or self._own.is_cut_off or len(self._member_ends) == 1:
+            return True
+        # A rank on another node may have added lines after the manifest was written.
+        return manifest["sizes"].get(self._path.name) in self._member_ends
+
+    def may_lack_its_end(self, manifest: Manifest) -> bool:
+        """Without `watch` in the manifest, a rank that multiprocessing had forked wrote no last line."""
+        is_unfinished = self._own.header is not None and not self._own.has_exited
+        return is_unfinished and "watch" not in manifest and manifest["exit_code"] == 0
+
+    def _parsed(self, line: bytes) -> Row:
+        row = _as_text(json.loads(line))
+        if not self._old_lines:
+            return _rows().validate_python(row)
+        migrated = _rows().validate_python(self._old_lines.migrated(row))
+        if self._own.header and self._old_lines.has_lost_groups:
+            self._own.header["has_formula"] = False
+        return migrated
+
+    def _take(self, row: Row) -> bool:
+        """This says whether the line fits those before it."""
+        own = self._own
+        if row["row"] == "header":
+            if own.header or not is_sound_header(row, self._rank):
+                return False
+            own.header = row
+            self._check = StepCheck(row)
+        elif row["row"] == "step":
+            own.steps[row["step"]] = row
+            return self._check is not None and self._check.is_sound(row)
+        elif row["row"] == "memory":
+            own.memory.append(row["stretch"])
+            return len(own.memory) <= THINNED_FROM + 1 and is_sound_memory(row["stretch"])
+        elif row["row"] == "unfollowed":
+            own.unfollowed.append(row | {"what": row["what"][:LONGEST_TEXT]})
+        elif row["row"] == "aside":
+            own.has_trained_aside = True
+        elif row["row"] == "exited":
+            own.has_exited = True
+            own.has_failed = row.get("has_failed", False)
+        else:
+            own.raised.append(
+                row | {"error": row["error"][:LONGEST_TEXT], "place": row["place"][:LONGEST_TEXT]}
+            )
+        return True
+
+    def _lines(self) -> Iterator[bytes]:
+        _require_plain_file(self._path, LARGEST_FILE)
+        content = self._path.read_bytes()
+        start = 0
+        while start < len(content):
+            # A file that was compressed again has all its lines in one member.
+            member = zlib.decompressobj(_GZIP)
+            text = bytearray()
+            line_start = 0
+            while not member.eof and start < len(content):
+                piece = content[start : start + _PIECE]
+                unpacked = member.decompress(piece)
+                start += len(piece) - len(member.unused_data)
+                if b"\n" in unpacked:
+                    line_start = len(text) + unpacked.rindex(b"\n")
+                text += unpacked
+                self.room -= len(unpacked)
+                if len(text) - line_start > LONGEST_LINE:
+                    raise Damaged(f"a line has no end within {LONGEST_LINE // MB} MB")
+                if self.room < 0:
+                    raise Damaged(f"the ranks' files unpack to over {MOST_UNPACKED // MB} MB")
+            if not member.eof:
+                self._own.is_cut_off = True
+            elif not text.endswith(b"\n"):
+                raise Damaged("a line has no end")
+            else:
+                self._member_ends.add(start)
+                yield from io.BytesIO(text)
+
+
+def _joined_size(ranks: dict[int, RankRecording]) -> int:
+    tensors = {name for own in ranks.values() if own.header for name in own.header["sizes"]}
+    places: dict[int, set[tuple[int, int]]] = {}
+    for row in (row for own in ranks.values() for row in own.steps.values()):
+        terms = row["detail"]["terms"] if row["detail"] else []
+        places.setdefault(row["step"], set()).update((term["rank"], term["micros"][0]) for term in terms)
+    return len(tensors) * max(map(len, places.values()), default=0)
+
+
+def _require_plain_file(path: Path, largest: int) -> None:
+    if not path.is_file() or path.is_symlink():
+        raise Damaged("it is a link or no plain file")
+    if path.stat().st_size > largest:
+        raise Damaged(f"it is over {largest // MB} MB")
+
+
+def _unopened(folder: Path, path: Path, error: BaseException) -> BadInput:
+    reason = getattr(error, "strerror", None) or str(error)[:200]
+    if isinstance(error, _NOT_AS_WRITTEN):
+        reason = f"it is damaged{_place_of(error)}"
+    return BadInput(f"The recording {folder} cannot be opened. In {path.name}: {spelled_out(reason)}.")
+
+
+def _place_of(error: BaseException) -> str:
+    place = ".".join(map(str, error.errors()[0]["loc"]))[:80] if isinstance(error, ValidationError) else ""
+    return f" at {place}" if place else ""
+
+
+def _mixed_up(folder: Path, names: list[str]) -> BadInput:
+    return BadInput(
+        f"The recording {folder} is mixed up. Its {MANIFEST} was not written with {_some(names)}, which "
+        "may be from another run. Copy the folder of one run whole."
+    )
 
 
 def _require_all_files(folder: Path, manifest: Manifest, present: set[str]) -> None:
@@ -69,42 +266,6 @@ def _require_all_files(folder: Path, manifest: Manifest, present: set[str]) -> N
     missing = [name for name in manifest["sizes"] if _RANK_FILE.fullmatch(name) and name not in present]
     if missing:
         raise BadInput(f"The recording {folder} lacks {_some(missing)}. Copy its folder whole.")
-
-
-def _belongs(path: Path, own: RankFile, manifest: Manifest) -> bool:
-    """Whether the command that the manifest describes wrote this file."""
-    if own.header is None:
-        return True
-    if "watch" in manifest or "watches" in own.header:
-        return manifest.get("watch") in own.header.get("watches", [])
-    # Without those names there is only the size, which changes if a file is cut or compressed again.
-    if not manifest["sizes"] or own.is_cut_off or len(own.member_ends) == 1:
-        return True
-    # A rank on another node may have added lines after the manifest was written.
-    return manifest["sizes"].get(path.name) in own.member_ends
-
-
-def _recover_groups(own: RankFile) -> None:
-    """A recording without `watches` has 0 for every parameter group that ZeRO-1 or ZeRO-2 stepped.
-
-    The groups that the script gave are the optimizer's, less those that were empty.
-    """
-    header = own.header
-    if not header or "watches" in header or header["settings"].get("ZeRO stage") not in (1, 2):
-        return
-    used = sorted(set(header["asked_of"]))
-    asked_of = dict(zip(header["sizes"], header["asked_of"], strict=True))
-    for row in own.steps.values():
-        judged = row["judged"]
-        if not judged or not judged["given"] or len(judged["groups"]) == 1:
-            continue
-        if len(used) != len(judged["groups"]) or -1 in used:
-            header["has_formula"] = False  # The update is then not judged.
-            continue
-        numbers = judged["given"]["groups"]
-        for index, stretch in enumerate(header["stretches"]):
-            if numbers[index] == 0:
-                numbers[index] = used.index(asked_of[stretch["name"]])
 
 
 def _some(names: list[str]) -> str:
@@ -134,9 +295,9 @@ def _manifest(folder: Path) -> Manifest:
         if path.stat().st_size > MB:
             raise BadInput(f"The recording {folder} is damaged: its {MANIFEST} is over 1 MB.")
         content = json.loads(path.read_bytes())
-        if (number := content["format"]) != FORMAT:
+        if (number := content["format"]) not in (1, FORMAT):
             raise BadInput(
-                f"The recording {folder} has format {number!r:.20}, and this dsrepro opens format "
+                f"The recording {folder} has format {number!r:.20}, and this dsrepro opens formats up to "
                 f"{FORMAT}. Upgrade it."
             )
         return TypeAdapter(Manifest).validate_python(content)
@@ -144,73 +305,6 @@ def _manifest(folder: Path) -> Manifest:
         raise BadInput(f"The recording {folder} cannot be opened: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BadInput(f"The recording {folder} is damaged: its {MANIFEST} cannot be read.") from None
-
-
-def _rank(path: Path, rank: int, room: int) -> tuple[RankFile, int]:
-    own = RankFile()
-    size = 0
-    check: StepCheck | None = None
-    for number, line in enumerate(_lines(path, own), 1):
-        if (size := size + len(line)) > room or number > MOST_LINES:
-            raise Damaged(f"it unpacks to over {room // MB} MB or {MOST_LINES:,} lines")
-        try:
-            row: Row = _as_text(_rows().validate_json(line))
-        except ValidationError as error:
-            where = ".".join(map(str, error.errors()[0]["loc"]))[:80]
-            raise Damaged(f"line {number} is damaged{f' at {where}' if where else ''}") from None
-        if row["row"] == "header":
-            _require(own.header is None and is_sound_header(row, rank), number)
-            own.header = row
-            check = StepCheck(row)
-        elif row["row"] == "step":
-            _require(check is not None and check.is_sound(row) and row["step"] not in own.steps, number)
-            _require(row["step"] > THINNED_EVERY or row["step"] == len(own.steps) + 1, number)
-            own.steps[row["step"]] = row
-        elif row["row"] == "unfollowed":
-            own.unfollowed.append(row | {"what": row["what"][:LONGEST_TEXT]})
-        elif row["row"] == "memory":
-            _require(len(own.memory) <= THINNED_EVERY and is_sound_memory(row["stretch"]), number)
-            own.memory.append(row["stretch"])
-        elif row["row"] == "aside":
-            own.has_trained_aside = True
-        elif row["row"] == "exited":
-            own.has_exited = True
-            own.has_failed = row.get("has_failed", False)
-        else:
-            own.raised.append(
-                row | {"error": row["error"][:LONGEST_TEXT], "place": row["place"][:LONGEST_TEXT]}
-            )
-    return own, size
-
-
-def _lines(path: Path, own: RankFile) -> Iterator[bytes]:
-    if not path.is_file() or path.is_symlink():
-        raise Damaged("it is a link or no plain file")
-    if path.stat().st_size > LARGEST_FILE:
-        raise Damaged(f"it is over {LARGEST_FILE // MB} MB")
-    content = path.read_bytes()
-    start = 0
-    while start < len(content):
-        # A file that was compressed again has all its lines in one member.
-        member = zlib.decompressobj(_GZIP)
-        text = bytearray()
-        last_line_end = 0
-        while not member.eof and start < len(content):
-            piece = content[start : start + _PIECE]
-            text += member.decompress(piece)
-            start += len(piece) - len(member.unused_data)
-            last_line_end = max(last_line_end, text.rfind(b"\n", last_line_end))
-            if len(text) - last_line_end > LONGEST_LINE:
-                raise Damaged(f"a line has no end within {LONGEST_LINE // MB} MB")
-            if len(text) > MOST_UNPACKED_IN_A_FILE:
-                raise Damaged(f"it unpacks to over {MOST_UNPACKED_IN_A_FILE // MB} MB")
-        if not member.eof:
-            own.is_cut_off = True
-        elif not text.endswith(b"\n"):
-            raise Damaged("a line has no end")
-        else:
-            own.member_ends.add(start)
-            yield from io.BytesIO(text)
 
 
 def _as_text(value: Any) -> Any:
@@ -227,8 +321,3 @@ def _as_text(value: Any) -> Any:
 @cache
 def _rows() -> TypeAdapter[Row]:
     return TypeAdapter(Annotated[Row, Field(discriminator="row")])
-
-
-def _require(holds: bool, line: int) -> None:
-    if not holds:
-        raise Damaged(f"line {line} does not fit the rest, or is past a limit")

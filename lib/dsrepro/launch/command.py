@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import psutil
 
-from dsrepro.contract.watched import FORMAT, MANIFEST, START_PREFIX, TRAINING_PREFIX, Manifest, Order
+from dsrepro.contract.folder import FORMAT, MANIFEST, PRIVATE, START_PREFIX, TRAINING_PREFIX, Manifest, Order
 from dsrepro.launch import signals
 from dsrepro.launch.machine.environment import PACKAGE
 from dsrepro.system.cache import cache_folder
@@ -82,7 +82,9 @@ def new_manifest(start: Path) -> Manifest:
 def _write(manifest: Manifest, folder: Path) -> None:
     """A full disk must not end someone's training."""
     with suppress(OSError):
-        manifest["sizes"] = {path.name: path.stat().st_size for path in folder.glob("rank*.jsonl.gz")}
+        manifest["sizes"] = {
+            path.name: path.stat().st_size for path in (folder / PRIVATE).glob("rank*.jsonl.gz")
+        }
         write_json(folder / MANIFEST, manifest)
 
 
@@ -120,6 +122,7 @@ def start_folder(folder: Path, order: Order) -> Iterator[Path]:
             shutil.copy(PACKAGE / "__init__.py", start / "dsrepro")
             shutil.copy(PACKAGE / "worker/watching/start.py", start / "sitecustomize.py")
             write_json(start / "order.json", order)
+            (folder / PRIVATE).mkdir(exist_ok=True)
             # Compiled files would hold this path, and the folder stays behind if dsrepro is killed.
             for package in {path.parent for path in start.rglob("*.py")}:
                 (package / "__pycache__").touch()
@@ -131,8 +134,12 @@ def start_folder(folder: Path, order: Order) -> Iterator[Path]:
         # Each node may have a dsrepro of its own, which has yet to see the marks.
         for mark in [] if any(folder.glob(f"{START_PREFIX}*")) else list(folder.glob(".stopped*")):
             mark.unlink(missing_ok=True)
-        if is_new and not any(folder.glob("*")):
-            folder.rmdir()
+        if not (folder / MANIFEST).exists() and not any(folder.glob(f"{START_PREFIX}*")):
+            # The command could not be started.
+            with suppress(OSError):
+                (folder / PRIVATE).rmdir()
+                if is_new:
+                    folder.rmdir()
 
 
 def _wait_for_command(relay: signals.Relay, start: Path, steps: int | None) -> bool:
@@ -169,13 +176,28 @@ def _wait_for_ranks(relay: signals.Relay, start: Path, steps: int | None) -> boo
     return True
 
 
-def _may_still_train(start: Path) -> bool:
-    for mark in start.parent.glob(f"{START_PREFIX}*/{_RUNNING}"):
+def is_over(folder: Path, manifest: Manifest | None) -> bool:
+    """Whether no more steps are awaited. A `watch` that was killed never says so, and then time tells."""
+    if manifest and manifest["ending"] != "unknown":
+        return not _is_running(folder)
+    written = max((path.stat().st_mtime for path in (folder / PRIVATE).iterdir()), default=0)
+    return not _is_running(folder) and time.time() - written > LONGEST_SILENCE_SECONDS
+
+
+def _is_running(folder: Path) -> bool:
+    """Whether any node's `watch` is still waiting for its command."""
+    for mark in folder.glob(f"{START_PREFIX}*/{_RUNNING}"):
         with suppress(OSError):
             if time.time() - mark.stat().st_mtime < LONGEST_SILENCE_SECONDS:
                 return True
+    return False
+
+
+def _may_still_train(start: Path) -> bool:
+    if _is_running(start.parent):
+        return True
     pythons = _pythons_of(start)
-    if any(start.parent.glob("rank*")):
+    if any(start.parent.glob(f"{PRIVATE}/rank*")):
         # The others are no ranks, as a TensorBoard in the background is not.
         return any((start / f"{TRAINING_PREFIX}{each.pid}").exists() for each in pythons)
     return bool(pythons)

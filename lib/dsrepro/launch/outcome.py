@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.contract.rank_failure import RankFailure
-from dsrepro.contract.recording import WITNESS_FILE, read_recording
+from dsrepro.contract.recording import read_lines
+from dsrepro.contract.witness import WITNESS_FILE
 from dsrepro.launch.machine import devices
 from dsrepro.launch.planning import Plan
 from dsrepro.system.cache import cache_root
@@ -47,7 +48,7 @@ def collect(plan: Plan, folder: Path, timed_out: bool) -> Record:
 
 def _add_recordings(raw: list[dict[str, Any]], folder: Path) -> None:
     for rank, result in enumerate(raw):
-        result["recording"] = read_recording(folder, rank)
+        result["recording"] = read_lines(folder, rank)
     told = json.loads((folder / WITNESS_FILE).read_text())
     raw[0]["testimony"] = told["testimony"]
     raw[0]["patches"] |= told["patches"]
@@ -81,8 +82,8 @@ def _killed(plan: Plan, folder: Path, rank: int, by: str) -> Record:
     if by == "SIGKILL":
         message += " That usually means that the machine ran out of memory."
     if by in _FROM_OUTSIDE:
-        return _failed(plan, "crashed", message, ran_out=True, origin="machine")
-    return _failed(plan, "crashed", message, scrub(_logs(folder))[-LOG_LIMIT:])
+        return _failed(plan, "crashed", message, ran_out=True, origin="machine", failed_rank=rank)
+    return _failed(plan, "crashed", message, scrub(_logs(folder))[-LOG_LIMIT:], failed_rank=rank)
 
 
 def _timed_out(plan: Plan, folder: Path) -> Record:
@@ -125,6 +126,7 @@ def _raised(plan: Plan, error: RankFailure) -> Record:
         origin=error["origin"],
         ran_out=error["ran_out"],
         failed_step=error["step"],
+        failed_rank=error["rank"],
         patches=error["patches"],
     )
 

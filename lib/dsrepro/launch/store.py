@@ -13,10 +13,11 @@ from dsrepro.system import digests
 from dsrepro.system.cache import cache_folder, mark_used
 from dsrepro.system.errors import BadInput
 from dsrepro.system.files import write_json
+from dsrepro.values import format_1
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
 
-FORMAT = 1
+FORMAT = 2
 RankResults = list[dict[str, Any]]
 # A job has these fields of its run under the same names.
 _KEPT_BY_THE_JOB = (
@@ -79,7 +80,7 @@ def load(key: str) -> Entry | None:
         entry = _read(_path(key))
     except BadInput:
         return None
-    if not isinstance(entry.get("stored_at"), float):
+    if entry["format"] != FORMAT:
         return None
     mark_used(_path(key))
     return entry
@@ -94,11 +95,27 @@ def stored(path: Path | str) -> list[Record]:
         arms = [(_run_of(job, plain), job) for job, plain in zip(jobs, asked, strict=False)]
         origin: dict[str, Any] = {"from_store": True, "stored_at": entry.get("stored_at")}
         return [
-            Record(run, "finished", job=job, raw=raw, patches=raw[0]["patches"], **origin)
+            Record(
+                run,
+                "finished",
+                job=job,
+                raw=_current(raw, job, entry["format"]),
+                patches=raw[0]["patches"],
+                **origin,
+            )
             for (run, job), raw in zip(cycle(arms), entry["results"])
         ]
     except (KeyError, TypeError, IndexError):
         raise BadInput(f"{path} describes its run in a way that needs a later version of dsrepro.") from None
+
+
+def _current(raw: RankResults, job: Job, format_number: int) -> RankResults:
+    if format_number == FORMAT or "recording" not in raw[0]:
+        return raw
+    return [
+        own | {"recording": format_1.of_stored_run(job, rank, own["recording"])}
+        for rank, own in enumerate(raw)
+    ]
 
 
 def _path(key: str) -> Path:

@@ -19,6 +19,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def joined_by_and(parts: list[str]) -> str:
+    """As in "a, b and c"."""
+    *others, last = parts
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def rounded(value: float, digits: int = 2) -> str:
     """To so many significant digits, and with no exponent."""
     return f"{Decimal(f'{value:.{digits}g}'):,f}" if math.isfinite(value) else str(value)

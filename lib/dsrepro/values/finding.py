@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 from dsrepro.system import digests
 from dsrepro.system.errors import unknown
 from dsrepro.system.tables import table_html
+from dsrepro.values.checks import RESULTS, Check, RankEnding
 from dsrepro.values.divergence import Divergence
 from dsrepro.values.memory import Memory
 from dsrepro.values.mirrors import Mirror
@@ -82,6 +83,9 @@ class Finding:
     origin: str | None = field(default=None, kw_only=True)
     """Whose fault it is: `deepspeed`, `your_code`, `machine`, `dsrepro`, or None."""
     non_finite: NonFinite | None = field(default=None, kw_only=True)
+    checks: list[Check] = field(default_factory=list, repr=False, kw_only=True)
+    ending: list[RankEnding] = field(default_factory=list, repr=False, kw_only=True)
+    """These two are empty unless the finding is the verdict on one run."""
     memory: Memory | None = field(default=None, repr=False, kw_only=True)
     traceback: str | None = field(default=None, repr=False, kw_only=True)
     draw: Callable[[Finding], str] | None = field(default=None, repr=False, kw_only=True)
@@ -131,6 +135,8 @@ class Finding:
             "divergence": self.divergence and self.divergence.to_dict(),
             "non_finite": self.non_finite and self.non_finite.to_dict(),
             "causes": [cause.to_dict() for cause in self.causes],
+            "checks": [asdict(check) for check in self.checks],
+            "ending": [asdict(rank) for rank in self.ending],
             **({"memory": self.memory.to_dict()} if self.memory else {}),
         }
 
@@ -142,6 +148,8 @@ class Finding:
         if self.divergence:
             drawn = self.draw(self) if self.draw else ""
             numbers = f"<p><b>First divergence.</b> {escape(str(self.divergence))}</p>{drawn}{numbers}"
+        if self.checks:
+            numbers += table_html(pd.DataFrame(self.checks).replace({"result": RESULTS}))
         if numbers:
             numbers = f"<details><summary>The measurements</summary>{numbers}</details>"
         return (

@@ -1,12 +1,12 @@
 """Where a run's numbers stop being finite."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dsrepro.contract.recording import Backward, Expected, Recording
-from dsrepro.contract.watched import Birth
+from dsrepro.contract.recording import Step, Trace
+from dsrepro.contract.witness import Backward, Expected
 from dsrepro.system.wording import rounded
 
 MOST_STEPS_TOLD = 3
@@ -26,16 +26,16 @@ class NonFinite:
     step: int
     quantity: str
     rank: int | None = None
-    birth: Birth | None = field(default=None, repr=False, compare=False)
+    trace: Trace | None = field(default=None, repr=False, compare=False)
     loss_scale: float = 1.0
 
     @property
     def module(self) -> str | None:
-        return self.birth and self.birth["module"]
+        return self.trace and self.trace["module"]
 
     @property
     def pass_name(self) -> str:
-        return QUANTITIES[self.birth["quantity"] if self.birth else self.quantity]
+        return QUANTITIES[self.trace["quantity"] if self.trace else self.quantity]
 
     @property
     def loss_scale_can_help(self) -> bool:
@@ -43,7 +43,7 @@ class NonFinite:
         return self.pass_name == "backward" and self.loss_scale > 1
 
     def to_dict(self) -> dict[str, Any]:
-        by_step, by_module = (self.birth["by_step"], self.birth["by_module"]) if self.birth else ([], [])
+        by_step, by_module = (self.trace["by_step"], self.trace["by_module"]) if self.trace else ([], [])
         return {
             "step": self.step,
             "module": self.module,
@@ -58,10 +58,10 @@ class NonFinite:
 
     def story(self, subject: str = "It") -> str:
         """Sentences on where it is born, what led up to it, and whether a loss scale can help."""
-        if not (birth := self.birth):
+        if not (trace := self.trace):
             return ""
         module, name = self.module, self.pass_name
-        if module and birth["is_given"]:
+        if module and trace["is_given"]:
             source = "with the data, or from the script's own code" if name == "forward" else "from the loss"
             said = [f"On rank {self.rank} it comes to {module} {source}."]
         elif module:
@@ -73,11 +73,11 @@ class NonFinite:
                 if name == "forward"
                 else []
             )
-        if by_step := birth["by_step"][-MOST_STEPS_TOLD:]:
+        if by_step := trace["by_step"][-MOST_STEPS_TOLD:]:
             values = ", ".join(f"{_size(peak)} at step {step}" for step, peak in by_step)
             said.append(f"The largest value there was {values}.")
-        elif birth["by_module"]:
-            before, peak = max(birth["by_module"], key=lambda each: each[1])
+        elif trace["by_module"]:
+            before, peak = max(trace["by_module"], key=lambda each: each[1])
             said.append(f"Just before it, the largest value is {_size(peak)}, in {before}.")
         if self.loss_scale_can_help:
             return " ".join([*said, f"A loss scale below {self.loss_scale:g} may help."])
@@ -106,11 +106,11 @@ def first_in(raw: list[dict[str, Any]]) -> NonFinite | None:
 
 
 def earliest(found: list[NonFinite]) -> NonFinite | None:
-    """Other ranks only catch it, through a reduction or from a pipeline's stage, so a birth comes first."""
+    """Other ranks only catch it, through a reduction or a pipeline, so where it is born comes first."""
 
     def order(each: NonFinite) -> tuple[int, int, bool, bool]:
-        birth = each.birth
-        is_traced = bool(birth and (birth["by_module"] or birth["by_step"] or birth["is_given"]))
+        trace = each.trace
+        is_traced = bool(trace and (trace["by_module"] or trace["by_step"] or trace["is_given"]))
         return each.step, list(QUANTITIES).index(each.quantity), not each.module, not is_traced
 
     return min(found, key=order, default=None)
@@ -127,17 +127,24 @@ def first_in_reference(raw: list[dict[str, Any]]) -> NonFinite | None:
     )
 
 
+def in_steps(
+    rank: int, rows: Iterable[Step], incurable: Collection[int] = (), omitted: Collection[int] = ()
+) -> Iterator[NonFinite]:
+    """No lower loss scale cures the `incurable` steps, and the `omitted` ones never came to an update."""
+    for row in rows:
+        has_overflowed = row["skipped"] and row["step"] not in omitted
+        if row["non_finite"]:
+            yield NonFinite(row["step"], row["non_finite"], rank, row["trace"], row["loss_scale"])
+        elif has_overflowed and (row["step"] in incurable or row["loss_scale"] <= 1):
+            yield NonFinite(row["step"], "gradient", rank, row["trace"])
+
+
 def _recorded(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
-    recordings: list[Recording] = [rank["recording"] for rank in raw if "recording" in rank]
-    cannot_be_cured = {step for step, backward in _witnessed(raw) if backward["gradient_is_lost"]}
+    incurable = {step for step, backward in _witnessed(raw) if backward["gradient_is_lost"]}
     omitted = {step for each in raw for step, row in enumerate(each.get("steps", []), 1) if "omitted" in row}
-    for rank, recording in enumerate(recordings):
-        for row in recording["steps"]:
-            is_skipped = row["skipped"] and row["step"] not in omitted
-            if row["non_finite"]:
-                yield NonFinite(row["step"], row["non_finite"], rank, row.get("birth"), row["loss_scale"])
-            elif is_skipped and (row["step"] in cannot_be_cured or row["loss_scale"] <= 1):
-                yield NonFinite(row["step"], "gradient", rank, row.get("birth"))
+    for rank, own in enumerate(raw):
+        if "recording" in own:
+            yield from in_steps(rank, own["recording"]["steps"], incurable, omitted)
 
 
 def _witnessed(raw: list[dict[str, Any]]) -> Iterator[tuple[int, Backward]]:

@@ -69,6 +69,7 @@ class Record:
     """The exception that a rank raised: `error` without the rank's number and without our explanations."""
     stored_at: float | None = None
     """For a record from the store, this is when it was put there, in seconds since 1970."""
+    failed_rank: int | None = None
 
     scored_split: ClassVar[str] = "evaluation"
     is_watched: ClassVar[bool] = False

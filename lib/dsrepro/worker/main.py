@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 from dsrepro.contract.job import Job, Placement, read_order
-from dsrepro.contract.recording import WITNESS_FILE, read_recording
+from dsrepro.contract.recording import read_lines
+from dsrepro.contract.witness import WITNESS_FILE
 from dsrepro.system.files import write_json
 from dsrepro.worker import failure, patches, provenance, schema, script
 from dsrepro.worker.hollow import world
@@ -82,7 +83,7 @@ def run_witness(order_folder: str) -> None:
         job, placement = read_order(folder)
         give_back_large_blocks()
         device = _set_up(job, placement, 0)
-        recordings = [read_recording(folder, rank) for rank in range(job.processes)]
+        recordings = [read_lines(folder, rank) for rank in range(job.processes)]
         testimony = testify(job, device, folder, recordings)
         told = {"testimony": testimony, "patches": applied.patches()}
         write_json(folder / WITNESS_FILE, told)

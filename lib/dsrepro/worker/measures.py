@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -59,11 +59,17 @@ def non_finite_buffers(model: nn.Module) -> set[str]:
     }
 
 
-def first_non_finite(losses: list[float], **others: bool) -> str | None:
-    """`others` come in the order of a step."""
+def first_non_finite(
+    losses: list[float], gradient: bool, update: bool, buffer: bool
+) -> Literal["loss", "gradient", "update", "buffer"] | None:
+    """Each flag says that its quantity is not finite. They come in the order of a step."""
     if not all(map(math.isfinite, losses)):
         return "loss"
-    return next((name for name, is_lost in others.items() if is_lost), None)
+    if gradient:
+        return "gradient"
+    if update:
+        return "update"
+    return "buffer" if buffer else None
 
 
 def flat(tensor: Tensor) -> Tensor:

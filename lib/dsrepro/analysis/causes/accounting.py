@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsrepro.analysis.causes.suspect import notable_factors, simplest
-from dsrepro.analysis.judge.assessment import assess
-from dsrepro.contract.recording import MOST_TERMS
+from dsrepro.analysis.judge.assessment import Assessment
+from dsrepro.contract.grid import MOST_TERMS
 from dsrepro.contract.units import coarsest_eps
 from dsrepro.values.mirrors import Pool
-from dsrepro.values.record import Record
 
 FEWEST_BLOCKS = 64
 WORST_CONDITION = 30
@@ -38,36 +37,36 @@ class Fit:
 class Account:
     """The inner products of one step's terms, for each segment of each tensor."""
 
-    def __init__(self, record: Record, clipped_by: float = 1) -> None:
+    def __init__(self, assessment: Assessment, clipped_by: float = 1) -> None:
         """`clipped_by` is a factor to undo, where the run cannot be repeated without clipping."""
-        assessment = assess(record)
-        assert assessment.recorded
-        assert assessment.wrong_gradient
-        self.recorded, wrong = assessment.recorded, assessment.wrong_gradient
-        self.job, self.layout, self.step, self.expected = (
-            self.recorded.job,
-            self.recorded.layout,
-            wrong.step,
-            wrong.expected,
-        )
+        wrong = assessment.wrong_gradient
+        assert wrong
+        self.assessment = assessment
+        self.run = assessment.joined
+        self.setup = self.run.setup
+        self.layout = self.run.layout
+        self.step = wrong.step
+        self.expected = wrong.expected
         columns = np.vstack(
             [wrong.expected.terms.sketches, wrong.previous, wrong.step.given.sketch / clipped_by]
         )
-        parts = [columns[:, self.recorded.segment_of_block == index] for index in range(len(self.layout))]
+        parts = [columns[:, self.run.segment_of_block == index] for index in range(len(self.layout))]
         with np.errstate(all="ignore"):
             self.products = np.array([part @ part.T for part in parts])
         self._blocks = [part.shape[1] for part in parts]
-        self._units = wrong.expected.units[self.recorded.tensor_of_segment]
+        self._units = wrong.expected.units[self.run.tensor_of_segment]
         self.right = np.array([1.0] * len(wrong.expected.terms.places) + [0.0])
-        self.notable = notable_factors(record, wrong.step.loss_scale)
-        self.eps = coarsest_eps(self.job.recipe)
+        self.notable = notable_factors(
+            self.setup.ranks, self.setup.recipe.accumulation, wrong.step.loss_scale
+        )
+        self.eps = coarsest_eps(self.setup.recipe)
 
     @classmethod
-    def of(cls, record: Record, clipped_by: float = 1) -> "Account | None":
-        wrong = assess(record).wrong_gradient
+    def of(cls, assessment: Assessment, clipped_by: float = 1) -> "Account | None":
+        wrong = assessment.wrong_gradient
         if not wrong or len(wrong.expected.terms.places) > MOST_TERMS:
             return None
-        account = cls(record, clipped_by)
+        account = cls(assessment, clipped_by)
         return account if np.isfinite(account.products).all() else None
 
     def fit(self) -> Fit | None:
@@ -75,7 +74,7 @@ class Account:
         for tolerance in TOLERANCES:
             for over in (*POOLINGS, EACH_SEGMENT):
                 for stale in (False, True):
-                    pools = self.recorded.pools(over)
+                    pools = self.run.pools(over)
                     groups = list(pools.values()) if over in POOLINGS else self._alike(stale, tolerance)
                     solved = [self._solve(group, stale) for group in groups]
                     weights = {
@@ -101,7 +100,7 @@ class Account:
         return float(total[-1, :-1] @ self.right / (self.right @ total[:-1, :-1] @ self.right or np.nan))
 
     def _underflow(self, weights: np.ndarray) -> float:
-        underflows = self.job.recipe.precision == "fp16" and np.abs(weights).max() < UNDERFLOWS_BELOW
+        underflows = self.setup.recipe.precision == "fp16" and np.abs(weights).max() < UNDERFLOWS_BELOW
         return UNDERFLOW if underflows else 0
 
     def _alike(self, stale: bool, tolerance: Tolerance) -> list[list[int]]:
@@ -150,7 +149,7 @@ class Account:
         self, over: tuple[str, ...], pools: dict[Pool, list[int]], weights: dict[int, np.ndarray]
     ) -> Fit:
         def table(own: np.ndarray) -> list[list[float]]:
-            rows = np.ones((self.job.ranks, self.job.recipe.accumulation))
+            rows = np.ones((self.setup.ranks, self.setup.recipe.accumulation))
             for (rank, micro_batches), weight in zip(self.expected.terms.places, own, strict=False):
                 rows[rank, micro_batches] = weight
             return rows.tolist()

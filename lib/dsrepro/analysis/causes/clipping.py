@@ -1,15 +1,15 @@
 """Which way of clipping turns the right gradient into the one that the engine used?"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dsrepro.analysis.causes.accounting import TOLERANCES, Account
-from dsrepro.analysis.causes.suspect import Remedies, Suspect, Train, by_factor, simplest, with_keys
-from dsrepro.analysis.judge.gradient import clipping_factors, true_norm
+from dsrepro.analysis.causes.suspect import Remedies, Suspect, by_factor, simplest, with_keys
+from dsrepro.analysis.judge.assessment import Assessment
+from dsrepro.analysis.judge.checks.gradient import clipping_factors, true_norm
 from dsrepro.analysis.judge.measurement import GRADIENT
 from dsrepro.values.mirrors import Clipped
-from dsrepro.values.record import Record
 
 _PARTS = {("stage",): "pipeline stage", ("stage", "rank"): "shard", ("name",): "tensor"}
 
@@ -20,14 +20,13 @@ class Candidate(NamedTuple):
     rule: Clipped
 
 
-def suspects(record: Record, account: Account, train: Train) -> Iterator[Suspect]:
-    fitting = _fitting(record, account)
+def suspects(account: Account, with_limit: Callable[[float], Assessment] | None) -> Iterator[Suspect]:
+    """`with_limit` runs the same under another clipping limit, where that can be done."""
+    fitting = _fitting(account)
     if len(fitting) > 1 and not fitting[0].rule.limit:
         # No clipping at all, or clipping by a smaller norm that stayed below the limit? A lower limit tells.
-        lower = train(
-            record.run.with_config({"gradient_clipping": account.recorded.testimony["clipping"] / 1000})
-        )
-        still = _fitting(lower, probed) if (probed := Account.of(lower)) else []
+        probed = with_limit and Account.of(with_limit(account.setup.recipe.clipping / 1000))
+        still = _fitting(probed) if probed else []
         shapes = {(each.tags, each.rule.only) for each in still}
         fitting = [each for each in fitting if (each.tags, each.rule.only) in shapes]
     for what, tags, rule in fitting:
@@ -38,28 +37,26 @@ def suspects(record: Record, account: Account, train: Train) -> Iterator[Suspect
         yield Suspect("clipping", what, GRADIENT, rule, remedies, tags=tags)
 
 
-def _fitting(record: Record, account: Account) -> list[Candidate]:
+def _fitting(account: Account) -> list[Candidate]:
     def fits(rule: Clipped) -> bool:
         return all(
             account.explains(factor * account.right, index, TOLERANCES[1])
-            for segments, factor in clipping_factors(
-                account.recorded, account.step.given, account.expected, rule
-            )
+            for segments, factor in clipping_factors(account.run, account.step.given, account.expected, rule)
             for index in segments
         )
 
-    return [candidate for candidate in _candidates(record, account) if fits(candidate.rule)]
+    return [candidate for candidate in _candidates(account) if fits(candidate.rule)]
 
 
-def _candidates(record: Record, account: Account) -> Iterator[Candidate]:
+def _candidates(account: Account) -> Iterator[Candidate]:
     """Those with nothing to fit come first."""
-    recorded, scale = account.recorded, account.scale()
-    if limit := recorded.testimony["clipping"]:
+    run, scale = account.run, account.scale()
+    if limit := run.setup.recipe.clipping:
         yield Candidate("the gradient is not clipped", frozenset({"none"}), Clipped(0.0))
         what = "a gradient below the clipping limit is scaled up to it"
         yield Candidate(what, frozenset({"upward"}), Clipped(limit, most=1e30))
         for over, part in _PARTS.items():
-            if len(pools := recorded.pools(over)) > 1:
+            if len(pools := run.pools(over)) > 1:
                 what = f"each {part} is clipped by its own norm, not the whole gradient's"
                 yield Candidate(what, frozenset({"each", *over}), Clipped(limit, over=over))
                 for pool in pools if "name" not in over else []:
@@ -67,11 +64,15 @@ def _candidates(record: Record, account: Account) -> Iterator[Candidate]:
                     yield Candidate(what, frozenset({"one", *over}), Clipped(limit, over=over, only=pool))
     if not 0 < scale < 1:
         return
-    size = true_norm(recorded, account.step.given, account.expected, list(range(len(recorded.layout))))
+    size = true_norm(run, account.step.given, account.expected, list(range(len(run.layout))))
     margin = account.eps / 2 + 1e-6
     used = simplest(scale * (size + 1e-6), margin * scale * size)
-    told = record.steps["grad_norm"].iloc[account.step.number - 1]
-    if limit and record.settings["clipping"] == limit and not math.isclose(told, size, rel_tol=8 * margin):
+    told = account.step.rows[0]["grad_norm"] or math.nan
+    if (
+        limit
+        and run.header["settings"].get("clipping", limit) == limit
+        and not math.isclose(told, size, rel_tol=8 * margin)
+    ):
         factor = simplest(value := (limit / scale - 1e-6) / size, margin * value, account.notable)
         words, tags = by_factor(factor, account.notable)
         yield Candidate(f"the norm for clipping is {words}", tags, Clipped(limit, factor))

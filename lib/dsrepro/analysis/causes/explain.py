@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from dsrepro.analysis.causes import gradient, muon, optimizer, schedule, state
 from dsrepro.analysis.causes.known import upstream_link
 from dsrepro.analysis.causes.suspect import Suspect, Train
-from dsrepro.analysis.judge.assessment import departing, departures, measurements
+from dsrepro.analysis.judge.assessment import Assessment, assess, departing, departures, measurements
 from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
 from dsrepro.analysis.judge.verdict import judge
 from dsrepro.contract.units import AGREES_UP_TO
@@ -18,7 +19,7 @@ from dsrepro.values.run import Run
 MOST_CAUSES = 4
 # A fit is made on the first step that departs, and must hold on this many more.
 STEPS_TO_CONFIRM = 3
-Suspects = Callable[[Record, Train], Iterator[Suspect]]
+Tried = TypeVar("Tried")
 
 
 def explain(finding: Finding, train: Train) -> Finding:
@@ -34,10 +35,14 @@ def explain(finding: Finding, train: Train) -> Finding:
             return Record(run, "cannot_test", error=str(error))
         return ran[-1]
 
+    def mirrored(record: Record, suspect: Suspect) -> Record | None:
+        again = experiment(record.run.but(reference_hooks=[*record.run.reference_hooks, suspect.mirror]))
+        return again if again.finished else None
+
     start = _shortened(finding.records[0], experiment)
     if not start.finished:
         return finding
-    accepted, last = peel(start, experiment, _suspects)
+    accepted, last = peel(start, lambda record: _suspects(record, experiment), mirrored, assess)
     leaves = frozenset().union(*(each.leaves for each in accepted))
     whole = all(row.units <= AGREES_UP_TO for row in measurements(last) if row.quantity not in leaves)
     causes = [
@@ -65,9 +70,7 @@ def explain(finding: Finding, train: Train) -> Finding:
 
 
 def _shortened(record: Record, train: Train) -> Record:
-    """The run, up to a little after the last quantity has begun to depart."""
-    firsts = {row.quantity: row.step for row in reversed(departures(record))}
-    steps = max(firsts.values()) + STEPS_TO_CONFIRM
+    steps = last_step_to_fit(assess(record))
     if steps >= record.run.steps:
         return record
     resume_at = record.run.resume_at if (record.run.resume_at or steps) < steps else None
@@ -82,39 +85,53 @@ def _suspects(record: Record, train: Train) -> Iterator[Suspect]:
     if found & GRADIENT:
         yield from gradient.suspects(record, train)
     if "learning rate" in found:
-        yield from schedule.suspects(record)
+        yield from schedule.suspects(assess(record))
     if found & UPDATE:
-        yield from optimizer.suspects(record)
+        yield from optimizer.suspects(assess(record))
 
 
-def peel(record: Record, train: Train, suspects: Suspects) -> tuple[list[Suspect], Record]:
-    """Makes the reference do as each suspect says, and looks for the next in what is left."""
+def peel(
+    start: Tried,
+    suspects: Callable[[Tried], Iterator[Suspect]],
+    mirrored: Callable[[Tried, Suspect], Tried | None],
+    assessed: Callable[[Tried], Assessment],
+) -> tuple[list[Suspect], Tried]:
+    """Makes the reference do as each suspect says, and looks for the next in what is left.
+
+    What is tried is a run of our own loop, or the assessment of a recording that cannot be run again.
+    """
     accepted: list[Suspect] = []
-    while len(accepted) < MOST_CAUSES and (found := _next_suspect(record, accepted, train, suspects)):
-        accepted.append(found[0])
-        record = found[1]
-    return accepted, record
+
+    def next_suspect(tried: Tried) -> tuple[Suspect, Tried] | None:
+        """One that removes its difference comes before one that only puts it off."""
+        partial = None
+        for suspect in suspects(tried):
+            if any(suspect.kind == each.kind and suspect.quantities == each.quantities for each in accepted):
+                continue
+            again = mirrored(tried, suspect)
+            if again is None or assessed(again).departing - assessed(tried).departing:
+                continue
+            before, after = (
+                [row.step for row in assessed(each).departures if row.quantity in suspect.quantities]
+                for each in (tried, again)
+            )
+            if not after or suspect.read_back:
+                return suspect, again
+            if not partial and before and after[0] > before[0]:
+                partial = suspect, again
+        return partial
+
+    last = start
+    while len(accepted) < MOST_CAUSES and (found := next_suspect(last)):
+        suspect, last = found
+        accepted.append(suspect)
+    return accepted, last
 
 
-def _next_suspect(
-    record: Record, accepted: list[Suspect], train: Train, suspects: Suspects
-) -> tuple[Suspect, Record] | None:
-    partial = None
-    for suspect in suspects(record, train):
-        if any(suspect.kind == each.kind and suspect.quantities == each.quantities for each in accepted):
-            continue
-        mirrored = train(record.run.but(reference_hooks=[*record.run.reference_hooks, suspect.mirror]))
-        if not mirrored.finished or departing(mirrored) - departing(record):
-            continue
-        before, after = (
-            [row.step for row in departures(each) if row.quantity in suspect.quantities]
-            for each in (record, mirrored)
-        )
-        if not after or suspect.read_back:
-            return suspect, mirrored
-        if not partial and before and after[0] > before[0]:
-            partial = suspect, mirrored
-    return partial
+def last_step_to_fit(assessment: Assessment) -> int:
+    """This is a little after the last quantity has begun to depart."""
+    firsts = {row.quantity: row.step for row in reversed(assessment.departures)}
+    return max(firsts.values()) + STEPS_TO_CONFIRM
 
 
 def _confirmed(suspect: Suspect, accepted: list[Suspect], start: Record, whole: bool, train: Train) -> Cause:
@@ -143,7 +160,7 @@ def _confirmed(suspect: Suspect, accepted: list[Suspect], start: Record, whole: 
             f"Consistent with this: {suspect.what}. A reference that does the same matches {engine} in this "
             f"respect over {run.steps} steps{others_too}."
         )
-    link = upstream_link(suspect.kind, suspect.tags, start)
+    link = upstream_link(suspect.kind, suspect.tags, start.provenance.get("deepspeed", ""), start.settings)
     sentence += resemblance(link)
     return Cause(
         suspect.kind,

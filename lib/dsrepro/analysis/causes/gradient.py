@@ -21,12 +21,16 @@ def suspects(record: Record, train: Train) -> Iterator[Suspect]:
     yield from _later_passes(record)
     probe = unclipped(record, train)
     # If the engine clips unasked, turning clipping off changes nothing.
-    if (account := Account.of(record)) and (not departing(probe) & GRADIENT or _same_norm_twice(probe)):
-        yield from clipping.suspects(record, account, train)
+    if (account := Account.of(assess(record))) and (
+        not departing(probe) & GRADIENT or _same_norm_twice(probe)
+    ):
+        yield from clipping.suspects(
+            account, lambda limit: assess(train(record.run.with_config({"gradient_clipping": limit})))
+        )
     if departing(probe) & GRADIENT:
         for each in _probes(probe, train):
-            if (account := Account.of(each)) and (fit := account.fit()):
-                yield from weighting.suspects(each, account, fit)
+            if (account := Account.of(assess(each))) and (fit := account.fit()):
+                yield from weighting.suspects(account, fit)
                 return
 
 
@@ -34,7 +38,8 @@ def _later_passes(record: Record) -> Iterator[Suspect]:
     """No weighting of micro-batches shows this, as each holds both passes."""
     assert record.job
     recipe, ranks, wrong = record.job.recipe, record.job.ranks, assess(record).wrong_gradient
-    if wrong and 1 < recipe.accumulation < wrong.step.ranks[0]["passes"]:
+    loop = wrong and wrong.step.rows[0]["loop"]
+    if loop and 1 < recipe.accumulation < loop["passes"]:
         what = "a second pass through the model, outside the engine's own, is not divided by the accumulation"
         remedies: Remedies = {"accumulation 1": lambda run: resized(run, recipe.micro_batch, 1, ranks)}
         yield Suspect("second pass", what, GRADIENT, leave_later_passes_undivided, remedies)

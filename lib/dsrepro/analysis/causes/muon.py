@@ -11,11 +11,13 @@ from dsrepro.worker import mirrors
 
 
 def suspects(record: Record) -> Iterator[Suspect]:
-    assessment, found = assess(record), departing(record)
-    if not (recorded := assessment.recorded) or not recorded.header["muon_matrices"]:
+    run = assess(record).run
+    found = departing(record)
+    if not run or not run.setup.muon_matrices:
         return
-    limit, norm = recorded.testimony["clipping"], record.steps["grad_norm"].max()
-    if recorded.header["is_given_updates"] and limit and found & (GRADIENT | UPDATE):
+    limit = run.setup.recipe.clipping
+    norm = record.steps["grad_norm"].max()
+    if run.setup.is_given_updates and limit and found & (GRADIENT | UPDATE):
         what = (
             f"clipping at {limit:g} acts on Muon's orthogonalized update, whose norm is up to "
             f"{norm:.3g}, and not on the gradient"
@@ -30,8 +32,8 @@ def suspects(record: Record) -> Iterator[Suspect]:
         )
     if not found & UPDATE:
         return
-    segments = Counter(segment["name"] for segment in recorded.layout)
-    if split := [name for name in recorded.header["muon_matrices"] if segments[name] > 1]:
+    segments = Counter(segment["name"] for segment in run.layout)
+    if split := [name for name in run.setup.muon_matrices if segments[name] > 1]:
         what = (
             f"matrices that cross a shard's edge ({listed(split)}) are orthogonalized by each rank with only "
             "its own part of their gradient averaged"
@@ -44,7 +46,7 @@ def suspects(record: Record) -> Iterator[Suspect]:
             {"reduce_scatter false": with_keys({"zero_optimization.reduce_scatter": False})},
             tags=frozenset({"muon"}),
         )
-    if not recorded.header["is_given_updates"]:
+    if not run.setup.is_given_updates:
         yield Suspect(
             "optimizer setting",
             "Muon's matrices take plain steps down the gradient, with no momentum or orthogonalization",

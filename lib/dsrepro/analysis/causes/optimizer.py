@@ -7,12 +7,11 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from dsrepro.analysis.causes.suspect import Remedies, Suspect, affected_steps, listed, with_hook, with_keys
-from dsrepro.analysis.judge.assessment import assess, measurements
+from dsrepro.analysis.judge.assessment import Assessment
+from dsrepro.analysis.judge.checks.update import Elements
 from dsrepro.analysis.judge.measurement import UPDATE
-from dsrepro.analysis.judge.update import Elements
 from dsrepro.contract.units import EPS32, SMALLEST_NORMAL32, update_eps
 from dsrepro.values.mirrors import Updated
-from dsrepro.values.record import Record
 from dsrepro.worker.mirrors import optimize_flat_shards, update_unused_parameters
 from dsrepro.worker.remedies import restore_optimizer_settings
 
@@ -35,17 +34,17 @@ _KINDS |= {"gradient_factor": "scale", "kept": "optimizer state"}
 Changes = dict[str, Any]
 
 
-def suspects(record: Record) -> Iterator[Suspect]:
-    assessment = assess(record)
-    if not assessment.wrong_updates or not (recorded := assessment.recorded):
+def suspects(assessment: Assessment) -> Iterator[Suspect]:
+    if not assessment.wrong_updates:
         return
+    run = assessment.joined
     unused = assessment.wrong_updates[0].unreached
     samples = [elements for update in assessment.wrong_updates for elements in update.elements]
     no_decay: Remedies = {"weight decay 0": with_keys({"optimizer.params.weight_decay": 0.0})}
     if unused:
         what = f"parameters that got no gradient ({listed(unused)}) are updated as if it were zero"
         yield Suspect("unused parameter", what, UPDATE, update_unused_parameters, no_decay)
-    elif recorded.job.recipe.optimizer == "Lamb":
+    elif run.setup.recipe.optimizer == "Lamb":
         what = "LAMB's trust ratio is taken over each rank's flat shard, not each tensor"
         fixed = with_keys({"optimizer.params.min_coeff": 1.0, "optimizer.params.max_coeff": 1.0})
         yield Suspect(
@@ -56,10 +55,10 @@ def suspects(record: Record) -> Iterator[Suspect]:
             {"fixing the ratio at 1": fixed},
             tags=frozenset({"lamb"}),
         )
-    elif recorded.header["has_formula"] and (changes := _Samples(samples, record.settings).explanation()):
-        steps, when = affected_steps(record, UPDATE)
-        names = _affected_tensors(record)
-        where = f"for {listed(names)}, " if len(names) < len(recorded.names) else ""
+    elif run.setup.has_formula and (changes := _Samples(samples, run.header["settings"]).explanation()):
+        steps, when = affected_steps(assessment, UPDATE)
+        names = _affected_tensors(assessment)
+        where = f"for {listed(names)}, " if len(names) < len(run.names) else ""
         asked = samples[0].settings
         what = " and ".join(_words(name, value, asked.get(name)) for name, value in changes.items())
         (kind, *_) = (_KINDS.get(name, "optimizer setting") for name in changes)
@@ -143,10 +142,10 @@ class _Samples:
                 yield (expected[key] - after[key]) / unit
 
 
-def _affected_tensors(record: Record) -> list[str]:
+def _affected_tensors(assessment: Assessment) -> list[str]:
     """Those that depart, and those that are on their way to it."""
-    names = assess(record).names
-    units = np.max([row.by_tensor or [] for row in measurements(record) if row.quantity in UPDATE], axis=0)
+    names = assessment.names
+    units = np.max([row.by_tensor or [] for row in assessment.rows if row.quantity in UPDATE], axis=0)
     return [name for name, each in zip(names, units, strict=True) if each > FITS_UP_TO / 2]
 
 

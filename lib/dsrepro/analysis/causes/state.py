@@ -72,8 +72,8 @@ def _forward(record: Record) -> Iterator[Suspect]:
         remedy = {"giving each rank its own share": with_hook(remedies.restore_sampler)}
         yield Suspect("samples", what, frozenset({"batch"}), mirrors.read_samples(read), remedy)
     if spoilt := [row for row in departures(record) if row.quantity == "initial buffers"]:
-        recorded = assess(record).recorded
-        under_init = recorded and recorded.header["born_partitioned"]
+        run = assess(record).run
+        under_init = run and run.header["born_partitioned"]
         what = f"the buffer {spoilt[0].tensor} gets other values than the model's own code gives"
         what = f"under zero.Init, {what}" if under_init else what
         remedy = {"building the buffers again in plain PyTorch": with_hook(remedies.build_buffers_again)}

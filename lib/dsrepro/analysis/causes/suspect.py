@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from dsrepro.analysis.judge.assessment import measurements
+from dsrepro.analysis.judge.assessment import Assessment
 from dsrepro.contract.units import AGREES_UP_TO
+from dsrepro.system.wording import joined_by_and
 from dsrepro.values.mirrors import Mirror
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
@@ -63,15 +64,19 @@ def resized(run: Run, micro_batch: int, accumulation: int, data_ranks: int) -> R
     return run.with_config(keys | {"train_batch_size": None}, ranks=data_ranks * run.pipeline_stages)
 
 
-def affected_steps(record: Record, quantities: Iterable[str]) -> tuple[list[int], str]:
+def affected_steps(assessment: Assessment, quantities: Iterable[str]) -> tuple[list[int], str]:
     """The steps in which these quantities are off, and words for them if that is not every step."""
-    rows = [row for row in measurements(record) if row.quantity in set(quantities)]
+    rows = [row for row in assessment.rows if row.quantity in set(quantities)]
     off = sorted({row.step for row in rows if row.units > AGREES_UP_TO})
     judged = sorted({row.step for row in rows})
+    last = assessment.rows[-1].step
     if off == judged:
-        return list(range(1, record.run.steps + 1)), ""
+        return list(range(1, last + 1)), ""
     if off == judged[-len(off) :]:
-        return list(range(off[0], record.run.steps + 1)), f"from step {off[0]}, "
+        follows_a_gap = off[0] - 1 not in assessment.alike
+        return list(
+            range(off[0], last + 1)
+        ), f"from step {off[0]}{' at the latest' if follows_a_gap else ''}, "
     return off, f"in {'steps' if len(off) > 1 else 'step'} {listed(map(str, off))}, "
 
 
@@ -87,9 +92,7 @@ def simplest(value: float, tolerance: float, notable: Iterable[float] = ()) -> f
     return float(next((each for each in candidates if abs(each - value) <= tolerance), value))
 
 
-def notable_factors(record: Record, loss_scale: float = 1) -> Notable:
-    assert record.job
-    ranks, accumulation = record.job.ranks, record.job.recipe.accumulation
+def notable_factors(ranks: int, accumulation: int, loss_scale: float = 1) -> Notable:
     values = {
         Factor.LOSS_SCALE: loss_scale,
         Factor.ACCUMULATION: accumulation,
@@ -121,5 +124,4 @@ def by_factor(factor: float, notable: Notable) -> tuple[str, frozenset[str]]:
 def listed(names: Iterable[str]) -> str:
     first, rest = (names := list(names))[:MOST_NAMED], len(names) - MOST_NAMED
     first = [name if len(name) <= LONGEST_NAME else f"...{name[-LONGEST_NAME // 2 :]}" for name in first]
-    *others, last = [*first, f"{rest} more"] if rest > 0 else first
-    return f"{', '.join(others)} and {last}" if others else last
+    return joined_by_and([*first, f"{rest} more"] if rest > 0 else first)

@@ -16,11 +16,9 @@ from dsrepro.analysis.causes.suspect import (
     with_hook,
     with_keys,
 )
-from dsrepro.analysis.judge.assessment import assess
 from dsrepro.analysis.judge.measurement import GRADIENT
 from dsrepro.contract.units import EPS, rounded_to
 from dsrepro.values.mirrors import Pool, Rounded, Stale, Weighted
-from dsrepro.values.record import Record
 from dsrepro.worker.mirrors import weighing_losses
 from dsrepro.worker.remedies import clear_gradients, scaling_gradients
 
@@ -34,13 +32,13 @@ class Meaning(NamedTuple):
     tags: frozenset[str] = frozenset()
 
 
-def suspects(record: Record, account: Account, fit: Fit) -> Iterator[Suspect]:
-    """`record` is a run without clipping."""
-    steps, when = affected_steps(record, GRADIENT)
+def suspects(account: Account, fit: Fit) -> Iterator[Suspect]:
+    """`account` is of a run without clipping."""
+    steps, when = affected_steps(account.assessment, GRADIENT)
     wrong = {key: table for key, table in fit.weights.items() if (np.array(table) != 1).any()}
     if wrong:
         kind, what, tags = _meaning(account, fit, wrong)
-        apart = any(not alike.get("reduced gradient", True) for alike in assess(record).replicas.values())
+        apart = any(not alike.get("reduced gradient", True) for alike in account.assessment.alike.values())
         yield Suspect(
             kind,
             when + what,
@@ -48,7 +46,7 @@ def suspects(record: Record, account: Account, fit: Fit) -> Iterator[Suspect]:
             # Through the losses where that is possible, since a small weight also makes fp16 underflow.
             Weighted(fit.over, wrong, steps) if fit.over else weighing_losses(wrong[()], steps),
             _remedies(kind, account, fit, wrong, steps),
-            leaves=frozenset({"loss", "model weights"} if apart else ()),
+            leaves=frozenset({"loss", "model weights", "replicas"} if apart else ()),
             tags=tags,
         )
     elif fit.stale:
@@ -69,7 +67,7 @@ def suspects(record: Record, account: Account, fit: Fit) -> Iterator[Suspect]:
 def _meaning(account: Account, fit: Fit, wrong: dict[Pool, list[list[float]]]) -> Meaning:
     if "rank" in fit.over and len(wrong) == len(fit.weights):
         counted = {key: set(np.flatnonzero(np.array(table).any(1))) for key, table in wrong.items()}
-        if account.job.ranks > 1 and all(ranks == {key[1]} for key, ranks in counted.items()):
+        if account.setup.ranks > 1 and all(ranks == {key[1]} for key, ranks in counted.items()):
             what = "gradients are not averaged: each rank's shard gets only that rank's own"
             return Meaning("reduction", what, frozenset({"own_shard"}))
     places: dict[Meaning, list[Pool]] = {}
@@ -140,7 +138,7 @@ def _where(fit: Fit, keys: list[Pool]) -> str:
 def _remedies(
     kind: str, account: Account, fit: Fit, wrong: dict[Pool, list[list[float]]], steps: list[int]
 ) -> Remedies:
-    ranks, recipe = account.job.ranks, account.job.recipe
+    ranks, recipe = account.setup.ranks, account.setup.recipe
     remedies: Remedies = {}
     if not fit.over and np.all(wrong[()]):
         inverse = (1 / np.array(wrong[()])).tolist()

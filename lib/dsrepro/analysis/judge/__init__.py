@@ -1,1 +1,1 @@
-"""Holds a recording against what the witness expected. It needs no torch."""
+"""Holds a recording against what was asked for, and the witness if there is one. It needs no torch."""

@@ -1,4 +1,4 @@
-"""One quantity of one step, with its error in units of what rounding can explain."""
+"""The fact that a check gives: one quantity of one step, with its error in units of rounding."""
 
 import math
 from dataclasses import dataclass
@@ -6,31 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from dsrepro.contract.units import ratio
+from dsrepro.values.checks import Name
 
-# What each quantity belongs to, in the order in which each affects the next.
-STAGES = {
-    "initial weights": "initial state",
-    "initial optimizer state": "initial state",
-    "initial buffers": "initial state",
-    "restored weights": "restored state",
-    "restored optimizer state": "restored state",
-    "restored buffers": "restored state",
-    "restored loss scale": "restored state",
-    "weights between steps": "state between steps",
-    "batch": "batch",
-    "buffer precision": "buffers",
-    "loss": "loss",
-    "skipped step": "reduced gradient",
-    "norm before clipping": "reduced gradient",
-    "gradient": "reduced gradient",
-    "gradient scale": "reduced gradient",
-    "learning rate": "learning rate",
-    "optimizer state": "optimizer state",
-    "update": "update",
-    "model weights": "update",
-    "frozen weights": "update",
+# Each quantity with its check and its stage of a step, in the order in which each affects the next.
+_QUANTITIES: dict[str, tuple[Name, str]] = {
+    "initial weights": ("update", "initial state"),
+    "initial optimizer state": ("update", "initial state"),
+    "initial buffers": ("forward", "initial state"),
+    "restored weights": ("loading", "restored state"),
+    "restored optimizer state": ("loading", "restored state"),
+    "restored buffers": ("loading", "restored state"),
+    "restored loss scale": ("loading", "restored state"),
+    "weights between steps": ("update", "state between steps"),
+    "weights unlike masters": ("forward", "initial state"),
+    "batch": ("data", "batch"),
+    "same samples": ("data", "batch"),
+    "buffer precision": ("forward", "buffers"),
+    "loss": ("forward", "loss"),
+    "skipped step": ("update", "reduced gradient"),
+    "norm before clipping": ("gradient", "reduced gradient"),
+    "gradient": ("gradient", "reduced gradient"),
+    "gradient scale": ("gradient", "reduced gradient"),
+    "uneven scaling": ("gradient", "reduced gradient"),
+    "nested scaling": ("gradient", "reduced gradient"),
+    "scheduler steps": ("update", "learning rate"),
+    "learning rate": ("update", "learning rate"),
+    "optimizer state": ("update", "optimizer state"),
+    "dropped weights": ("update", "update"),
+    "unheld weights": ("update", "update"),
+    "update": ("update", "update"),
+    "sum of the update": ("update", "update"),
+    "model weights": ("forward", "update"),
+    "frozen weights": ("update", "update"),
+    "replicas": ("replicas", "update"),
 }
+CHECK_OF = {quantity: check for quantity, (check, _) in _QUANTITIES.items()}
+STAGES = {quantity: stage for quantity, (_, stage) in _QUANTITIES.items()}
 GRADIENT = frozenset({"norm before clipping", "gradient", "gradient scale"})
 UPDATE = frozenset({"optimizer state", "update"})
 
@@ -56,14 +67,19 @@ class Measurement:
     loss_scale: float = 1.0
     dtype: str = ""
     fault: str | None = None
+    """This says what was wrong with skipping a step, or with not skipping it."""
     samples: list[list[int]] | None = None
     training: bool = True
 
 
-def exact(step: int, quantity: str, wrong: list[str], of: int, **facts: Any) -> Measurement:
-    """For what rounding cannot touch. `wrong` names tensors."""
-    units = math.inf if wrong else 0.0
-    return Measurement(step, quantity, units, len(wrong) / of, tensor=next(iter(wrong), ""), **facts)
+def exact(step: int, quantity: str, is_wrong: bool, **facts: Any) -> Measurement:
+    """This is for what rounding cannot touch."""
+    return Measurement(step, quantity, math.inf if is_wrong else 0.0, float(is_wrong), **facts)
+
+
+def ratios(errors: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """No error is 0 units even where a unit is 0, and an error that is not finite is infinitely many."""
+    return np.where(errors == 0, 0, np.where(np.isfinite(errors) & (units > 0), errors / units, math.inf))
 
 
 def worst_tensor(
@@ -77,9 +93,8 @@ def worst_tensor(
 ) -> Measurement:
     # Nothing can be held against a reference that is not finite itself.
     errors = np.where(np.isfinite(sizes), errors, 0)
-    in_units = [ratio(float(error), float(unit)) for error, unit in zip(errors, units, strict=True)]
+    in_units = ratios(errors, units)
     worst = int(np.argmax(in_units))
-    relative = ratio(float(errors[worst]), float(sizes[worst]))
-    return Measurement(
-        step, quantity, in_units[worst], relative, tensor=names[worst], by_tensor=in_units, **facts
-    )
+    relative = float(ratios(errors, sizes)[worst])
+    facts |= {"tensor": names[worst], "by_tensor": in_units.tolist()}
+    return Measurement(step, quantity, float(in_units[worst]), relative, **facts)

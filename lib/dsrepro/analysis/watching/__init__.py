@@ -1,1 +1,1 @@
-"""Functions of recordings of commands that were watched, and so cannot be run again."""
+"""The verdict on a watched command, what is kept of it, and how two of them compare."""

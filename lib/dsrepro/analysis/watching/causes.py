@@ -5,99 +5,110 @@ from dataclasses import replace
 
 from dsrepro.analysis.causes import clipping, optimizer, schedule, weighting
 from dsrepro.analysis.causes.accounting import Account
-from dsrepro.analysis.causes.explain import STEPS_TO_CONFIRM, peel
+from dsrepro.analysis.causes.explain import last_step_to_fit, peel
 from dsrepro.analysis.causes.known import upstream_link
 from dsrepro.analysis.causes.state import COUNTED_EARLY_STEP
-from dsrepro.analysis.causes.suspect import Suspect, Train, affected_steps
-from dsrepro.analysis.judge.assessment import assess, departing, departures
+from dsrepro.analysis.causes.suspect import Suspect, affected_steps
+from dsrepro.analysis.judge.assessment import Assessment, assess_run
+from dsrepro.analysis.judge.joined import Joined
 from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
+from dsrepro.analysis.judge.setup import precision_of
+from dsrepro.analysis.judge.wording import describe
 from dsrepro.values.finding import Cause, resemblance
 from dsrepro.values.mirrors import Mirror, Scheduled, Weighted
-from dsrepro.values.record import Record
-from dsrepro.values.run import Run
-from dsrepro.values.watched import Watched
 
 # Fitting takes time by the square of this.
 MOST_SEGMENTS = 5000
+# These quantities are seen and not fitted, so each is its own cause. They have a kind and an origin.
+SEEN = {
+    "same samples": ("samples", "your_code"),
+    "scheduler steps": ("learning rate", "your_code"),
+    "weights unlike masters": ("master weights", "your_code"),
+    "unheld weights": ("frozen weights", "your_code"),
+    "dropped weights": ("frozen weights", "deepspeed"),
+    "uneven scaling": ("second pass", "deepspeed"),
+    "nested scaling": ("dependent outputs", "deepspeed"),
+}
 
 
-def causes_in(record: Watched) -> list[Cause]:
-    recorded = assess(record).recorded
-    if not recorded or len(recorded.layout) > MOST_SEGMENTS:
-        return []
-    firsts = {row.quantity: row.step for row in reversed(departures(record))}
-    start = _up_to(record, max(firsts.values()) + STEPS_TO_CONFIRM)
-
-    def judged_again(run: Run) -> Record:
-        mirrors = [each for each in run.reference_hooks if isinstance(each, Mirror)]
-        if run.but(reference_hooks=[]) != start.run:
-            return Record(run, "cannot_test")
-        return replace(start, run=run.but(reference_hooks=mirrors))
-
-    accepted, last = peel(start, judged_again, _suspects)
-    return [
-        consistent_with(each, record)
-        for each in accepted
-        if each.read_back or not departing(last) & each.quantities
+def causes_in(assessment: Assessment) -> list[Cause]:
+    firsts = {row.quantity: row for row in reversed(assessment.departures) if row.quantity in SEEN}
+    seen = [
+        Suspect(SEEN[quantity][0], describe(row), frozenset(), Mirror()) for quantity, row in firsts.items()
     ]
+    return [_consistent_with(each, assessment.joined) for each in [*reversed(seen), *_fitted(assessment)]]
 
 
-def consistent_with(suspect: Suspect, record: Record) -> Cause:
-    link = upstream_link(suspect.kind, suspect.tags, record)
+def _fitted(assessment: Assessment) -> list[Suspect]:
+    run = assessment.joined
+    if len(run.layout) > MOST_SEGMENTS:
+        return []
+    last_step = last_step_to_fit(assessment)
+
+    def mirrored(tried: Assessment, suspect: Suspect) -> Assessment:
+        # A mirror that is a hook would need a second model, so it changes nothing here.
+        if not isinstance(suspect.mirror, Mirror):
+            return tried
+        return assess_run(run, [*tried.mirrors, suspect.mirror], last_step)
+
+    accepted, last = peel(assess_run(run, [], last_step), _suspects, mirrored, lambda tried: tried)
+    return [each for each in accepted if each.read_back or not last.departing & each.quantities]
+
+
+def _consistent_with(suspect: Suspect, run: Joined) -> Cause:
+    assert run.recording.script
+    settings = run.header["settings"] | {
+        "precision": precision_of(*run.header["types"].values()),
+        "pipeline stages": len({header["stage"] for header in run.recording.headers}),
+    }
+    link = upstream_link(
+        suspect.kind, suspect.tags, run.recording.script["provenance"].get("deepspeed", ""), settings
+    )
     sentence = f"Consistent with this: {suspect.what}.{resemblance(link)}"
     return Cause(suspect.kind, suspect.what, sentence, False, link, suspect.quantities, suspect.mirror)
 
 
-def _up_to(record: Watched, steps: int) -> Watched:
-    raw = [
-        own | {"recording": own["recording"] | {"steps": own["recording"]["steps"][:steps]}}
-        for own in record.raw
-    ]
-    return replace(record, raw=raw, run=record.run.but(steps=len(raw[0]["recording"]["steps"])))
-
-
-def _suspects(record: Record, train: Train) -> Iterator[Suspect]:
-    found = departing(record)
+def _suspects(assessment: Assessment) -> Iterator[Suspect]:
+    found = assessment.departing
+    script = assessment.joined.recording.script
     if found & GRADIENT:
-        yield from _of_gradient(record, train)
+        yield from _of_gradient(assessment)
     if "learning rate" in found:
-        yield from (replace(each, mirror=Scheduled.AS_APPLIED) for each in schedule.suspects(record))
+        yield from (replace(each, mirror=Scheduled.AS_APPLIED) for each in schedule.suspects(assessment))
     elif found & UPDATE:
-        for each in optimizer.suspects(record):
-            if each.kind == "step count" and record.settings["optimizer steps before training"] == 1:
+        for each in optimizer.suspects(assessment):
+            if each.kind == "step count" and script and script["early_steps"] == 1:
                 yield replace(each, kind="early step", what=COUNTED_EARLY_STEP)
             else:
                 yield replace(each, read_back=each.kind == "unused parameter")
 
 
-def _of_gradient(record: Record, train: Train) -> Iterator[Suspect]:
-    """Clipping is undone by the norm that the engine itself took."""
-    assessment = assess(record)
-    assert assessment.recorded and assessment.wrong_gradient
-    limit, norm = (
-        assessment.recorded.testimony["clipping"],
-        assessment.wrong_gradient.step.ranks[0]["grad_norm"],
-    )
-    factor = min(1, limit / (norm + 1e-6)) if limit and norm else 1
+def _of_gradient(assessment: Assessment) -> Iterator[Suspect]:
+    """Clipping cannot be turned off, so it is undone by the norm that the engine itself took."""
+    assert assessment.wrong_gradient
+    limit = assessment.joined.setup.recipe.clipping
+    norm = assessment.wrong_gradient.step.rows[0]["grad_norm"]
+    as_given = Account.of(assessment)
+    of_clipping = list(clipping.suspects(as_given, None)) if as_given else []
     # With the right norm, whatever is wrong came after it.
-    is_in_clipping = bool(limit and norm) and _has_the_right_norm(record)
-    if is_in_clipping and (account := Account.of(record)):
-        yield from clipping.suspects(record, account, train)
+    has_right_norm = (
+        assessment.steps_of("norm before clipping") and "norm before clipping" not in assessment.departing
+    )
+    if has_right_norm:
+        yield from of_clipping
+
+    steps, _ = affected_steps(assessment, GRADIENT)
+    clipped_by = min(1, limit / (norm + 1e-6)) if limit and norm else 1
     # A norm that is wrong itself may not be the one that was clipped by.
-    for undone in dict.fromkeys([factor, 1]) if norm or not limit else ():
-        if (account := Account.of(record, undone)) and (fit := account.fit()):
-            steps = affected_steps(record, GRADIENT)[0]
-            for each in weighting.suspects(record, account, fit):
-                yield (
-                    each
-                    if isinstance(each.mirror, Mirror)
-                    else replace(each, mirror=Weighted((), fit.weights, steps))
-                )
-    if not is_in_clipping and (account := Account.of(record)):
-        yield from clipping.suspects(record, account, train)
-
-
-def _has_the_right_norm(record: Record) -> bool:
-    return any(
-        row.quantity == "norm before clipping" for row in assess(record).rows
-    ) and "norm before clipping" not in departing(record)
+    for undone in dict.fromkeys([clipped_by, 1]) if norm or not limit else ():
+        account = Account.of(assessment, undone)
+        fit = account and account.fit()
+        for each in weighting.suspects(account, fit) if account and fit else ():
+            assert fit
+            yield (
+                each
+                if isinstance(each.mirror, Mirror)
+                else replace(each, mirror=Weighted((), fit.weights, steps))
+            )
+    if not has_right_norm:
+        yield from of_clipping

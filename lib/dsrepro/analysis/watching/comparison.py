@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dsrepro.analysis.fairness import settings_of
+from dsrepro.analysis.watching import ratios
 from dsrepro.analysis.watching.parting import STAGES, Pair, Parting
 from dsrepro.system.wording import counted
 from dsrepro.values.divergence import Divergence
@@ -41,54 +42,40 @@ class Comparison(Finding):
 
 
 def compare_findings(each: dict[str, Finding]) -> Comparison:
-    labels, findings = tuple(each), list(each.values())
-    records = [record for own in findings for record in own.records if isinstance(record, Watched)]
-    if len(records) < 2 or any(record.beyond for record in records):
-        label, own = next(
-            (label, own)
-            for label, own in each.items()
-            if not own.records or getattr(own.records[0], "beyond", None)
-        )
-        return Comparison(
-            QUESTION,
-            "cannot_test",
-            f"In {label}: {own.summary}",
-            records=[*records],
-            origin=own.origin,
-            each=each,
-        )
-    pair = Pair(records[0], records[1], (labels[0], labels[1]))
+    """Neither run need have a verdict of its own, as long as each has a step."""
+    records = [record for own in each.values() for record in own.records if isinstance(record, Watched)]
+    found = Comparison(QUESTION, "cannot_test", "", records=[*records], each=each)
+    for label, own in each.items():
+        if not own.records:
+            return _as_in(found, label, f"In {label}: {own.summary}")
+    first, second = each
+    pair = Pair(records[0].measured, records[1].measured, (first, second))
     partings = [*pair.partings(), *_of_their_own(each)]
-    remarks = [f"In {label}: {hint}" for label, own in each.items() for hint in own.remarks]
-    lost = min(filter(None, (own.non_finite for own in findings)), key=lambda own: own.step, default=None)
-    found = Comparison(
-        QUESTION,
-        "agrees",
-        "",
-        table=_settings(labels, records),
-        records=[*records],
-        remarks=remarks,
-        non_finite=lost,
-        each=each,
+    lost = [own.non_finite for own in each.values() if own.non_finite]
+    found = replace(
+        found,
+        table=_settings((first, second), records),
+        remarks=[f"In {label}: {hint}" for label, own in each.items() for hint in own.remarks],
+        non_finite=min(lost, key=lambda own: own.step, default=None),
     )
     if partings:
-        return _parted(found, min(partings, key=lambda each: each.place), partings)
-    for label, own in each.items():
-        if own.verdict not in ("agrees", "differs"):
-            summary = f"They do not part in what could be compared. In {label}: {own.summary}"
-            return replace(
-                found,
-                verdict="cannot_test" if own.verdict == "crashed" else own.verdict,
-                summary=summary,
-                origin=own.origin,
+        return _parted(found, partings, dict(zip(each, records, strict=True)))
+    for (label, own), record in zip(each.items(), records, strict=True):
+        if not record.measured.has_ended_well or own.verdict == "inconclusive":
+            return _as_in(
+                found, label, f"They do not part in what could be compared. In {label}: {own.summary}"
             )
     if pair.doubts:
-        return replace(
-            found,
-            verdict="inconclusive",
-            summary=" ".join(["It is not settled whether they part.", *pair.doubts]),
-        )
-    return replace(found, summary=_agreement(pair, findings[0]))
+        summary = " ".join(["It is not settled whether they part.", *pair.doubts])
+        return replace(found, verdict="inconclusive", summary=summary)
+    return replace(found, verdict="agrees", summary=_agreement(pair, each))
+
+
+def _as_in(found: Comparison, label: str, summary: str) -> Comparison:
+    """What keeps one run from its end keeps the pair from agreeing. A fault of its own is no parting."""
+    own = found.each[label]
+    verdict = "inconclusive" if own.verdict == "differs" else own.verdict
+    return replace(found, verdict=verdict, summary=summary, origin=own.origin)
 
 
 def _of_their_own(each: dict[str, Finding]) -> list[Parting]:
@@ -120,63 +107,75 @@ def _fault(finding: Finding) -> object:
     return finding.verdict == "differs" and (finding.first_step, [cause.what for cause in finding.causes])
 
 
-def _parted(found: Comparison, first: Parting, partings: list[Parting]) -> Comparison:
-    summary = f"They part at step {first.step}, in the {first.stage}: {first.what}."
+def _parted(found: Comparison, partings: list[Parting], records: dict[str, Watched]) -> Comparison:
+    first = min(partings, key=lambda each: each.place)
     tensor = next((each.tensor for each in partings if each.place == first.place and each.tensor), None)
+    measured = {label: record.measured for label, record in records.items()}
+    at_fault = _at_fault(found.each, first)
+    of_ratio = ratios.explained(first, measured, at_fault)
     found = replace(
         found,
         verdict="differs",
-        summary=summary,
+        summary=f"They part at step {first.step}, in the {first.stage}: {first.what}. {of_ratio}".strip(),
         first_step=first.step,
         divergence=Divergence(first.step, first.stage, tensor, None, "", pd.DataFrame()),
     )
-    faults = {_fault(own).__repr__() for own in found.each.values()}
-    for label, own in found.each.items() if len(faults) > 1 else ():
-        if own.verdict == "differs" and (own.first_step or 0) <= first.step and own.divergence:
-            is_it = own.divergence.quantity.startswith(first.stage) or own.first_step != first.step
-            if is_it:
-                return replace(
-                    found,
-                    cause=f"In {label}: {own.cause or own.summary}",
-                    causes=own.causes,
-                    origin=own.origin,
-                )
-    schedulers = [record.settings["scheduler"] for record in found.records]
-    if first.stage == "learning rate" and len(set(schedulers)) > 1:
-        label, name = next(
-            (label, name)
-            for label, name, record in zip(found.each, schedulers, found.records, strict=True)
-            if record.job and record.job.recipe.scheduler
-        )
+    if at_fault:
+        own = found.each[at_fault]
         return replace(
-            found,
-            cause=(
-                f"Consistent with this: in {label}, the config's {name} takes the place of the other run's "
-                "schedule."
-            ),
+            found, cause=f"In {at_fault}: {own.cause or own.summary}", causes=own.causes, origin=own.origin
         )
+    schedulers = {label: own.scheduler for label, own in measured.items()}
+    if first.stage == "learning rate" and len(set(schedulers.values())) > 1:
+        label, name = next((label, name) for label, name in schedulers.items() if name)
+        what = f"in {label}, the config's {name} takes the place of the other run's schedule"
+        return replace(found, cause=f"Consistent with this: {what}.")
     return found
 
 
-def _agreement(pair: Pair, first: Finding) -> str:
-    judged = min(len(first.records[0].raw[0]["recording"]["steps"]), len(pair.steps))
-    limits = pair.limits[0]
+def _at_fault(each: dict[str, Finding], first: Parting) -> str | None:
+    """This is the run whose own fault, which the other does not share, accounts for where they part."""
+    one, other = each.values()
+    for label, own in each.items() if _fault(one) != _fault(other) else ():
+        if own.divergence and own.divergence.step < first.step:
+            return label
+        if (
+            own.divergence
+            and own.divergence.step == first.step
+            and own.divergence.quantity.startswith(first.stage)
+        ):
+            return label
+    return None
+
+
+def _agreement(pair: Pair, each: dict[str, Finding]) -> str:
     assert pair.widest
-    shared = f" Both depart alike from what they ask for: {first.why}." if first.verdict == "differs" else ""
-    return (
-        f"They do not part: samples and settings are the same in {counted(judged, 'step')}, and the "
-        f"learning rate in {len(pair.steps)}. While the weights are the same "
-        f"({counted(len(pair.limits), 'step')}), loss and gradient match to within {limits.loss:.1%} of the "
-        f"loss and {limits.norm:.0%} of the norm. In all steps, their mean losses stay within "
-        f"{pair.widest.share:.1%} of each other. Each run was also judged by itself.{shared}"
-    )
+    limits = pair.limits[0]
+    samples = pair.steps_with_same_samples
+    same = f"samples and settings are the same in {counted(samples, 'step')}, and the learning rate in"
+    sentences = [
+        f"They do not part: {same if samples else 'the learning rate is the same in'} {len(pair.points)}.",
+        f"While the weights are the same ({counted(len(pair.limits), 'step')}), loss and gradient match to "
+        f"within {limits.loss:.1%} of the loss and {limits.norm:.0%} of the norm.",
+        f"In all steps, their mean losses stay within {pair.widest.share:.1%} of each other.",
+    ]
+    unjudged = [f"In {label}: {own.summary}" for label, own in each.items() if own.verdict == "cannot_test"]
+    sentences += unjudged or ["Each run was also judged by itself."]
+    first = next(iter(each.values()))
+    if first.verdict == "differs":
+        sentences.append(f"Both depart alike from what they ask for: {first.why}.")
+    return " ".join(sentences)
 
 
 def _settings(labels: tuple[str, ...], records: list[Watched]) -> pd.DataFrame:
     ours, theirs = (settings_of(record) | record.provenance for record in records)
     if all(record.run.abilities.deepspeed for record in records):
         configs = [
-            pd.json_normalize(record.recording.headers[0]["config"]).iloc[0].map(str).to_dict()
+            {
+                key: str(value)
+                for row in pd.json_normalize([record.measured.config]).to_dict("records")
+                for key, value in row.items()
+            }
             for record in records
         ]
         keys = [key for key in configs[0] | configs[1] if configs[0].get(key) != configs[1].get(key)][

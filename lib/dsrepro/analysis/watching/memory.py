@@ -5,17 +5,19 @@ from dataclasses import replace
 from dsrepro.analysis.memory import ON_A_CPU, largest_lines, peak_in_words, remarks_on
 from dsrepro.system.wording import in_bytes
 from dsrepro.values.finding import Finding
-from dsrepro.values.watched import Recording
+from dsrepro.values.memory import Memory
+from dsrepro.values.results import Results
 
 _SLOWED = "Following every tensor slows the steps, so this recording's times are not the command's own."
 
 
-def with_memory(finding: Finding, recording: Recording) -> Finding:
-    if not recording.memories:
+def with_memory(finding: Finding, results: Results) -> Finding:
+    if not results.memory:
         return finding
-    rank, memory = max(recording.memories.items(), key=lambda each: each[1].device_peak)
+    memories = {rank: Memory(stretches) for rank, stretches in results.memory.items()}
+    rank, memory = max(memories.items(), key=lambda each: each[1].device_peak)
     peaks = f"Rank {rank} peaks at {peak_in_words(memory)}, and its host at {in_bytes(memory.host_peak)}."
-    is_on_cpu = any(header["device"] == "cpu" for header in recording.headers)
+    is_on_cpu = results.measured and results.measured.device == "cpu"
     return replace(
         finding,
         summary=" ".join([finding.summary, peaks, *remarks_on(memory)]),

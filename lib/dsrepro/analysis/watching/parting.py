@@ -1,4 +1,4 @@
-"""Where two recordings first part. Tensors are compared only while the weights are the same."""
+"""Where two watched runs first part. Their tensors are compared only while their weights are the same."""
 
 import math
 from collections.abc import Iterator
@@ -8,22 +8,22 @@ from itertools import takewhile
 import numpy as np
 import pandas as pd
 
-from dsrepro.analysis.judge.assessment import assess
-from dsrepro.analysis.judge.recorded import JoinedStep
 from dsrepro.analysis.watching import drift
-from dsrepro.contract.recording import unpack
+from dsrepro.contract.recording import Packed, Settings, unpack
 from dsrepro.contract.units import EPS, EPS32, eps_of, ratio
 from dsrepro.system.wording import rounded
-from dsrepro.values.watched import Watched
+from dsrepro.values.results import CoarseStep, Measured, Point
 
-# In the order in which each affects the next.
+# These are in the order in which each affects the next.
 STAGES = (
     *("model", "batch", "initial state", "buffers", "forward pass", "loss"),
     *("reduced gradient", "clipping", "learning rate", "optimizer state", "update"),
 )
-SAME_WEIGHTS, SAME_SETTING = 1e-5, 1e-6
+SAME_WEIGHTS = 1e-5
+SAME_SETTING = 1e-6
 # A tensor with less of the gradient than this can be all rounding, as a bias before a softmax is.
 SMALLEST_SHARE = 0.05
+_SMALL_TENSORS = "the smallest tensors"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Limits:
 
 
 # One ReLU on the edge moves a small batch's gradient by several percent.
-FP32_AT_FIRST, FP32_LATER = Limits(0.01, 0.001, 0.1, 0.02), Limits(0.01, 0.001, 0.3, 0.05)
+FP32_AT_FIRST = Limits(0.01, 0.001, 0.1, 0.02)
+FP32_LATER = Limits(0.01, 0.001, 0.3, 0.05)
 IN_16_BITS = Limits(0.3, 0.03, 0.7, 0.2)
 WITH_EQUAL_OUTPUTS = Limits(0.3, 0.03, 0.125, 0.03)
 
@@ -48,296 +49,276 @@ class Parting:
     stage: str
     what: str
     tensor: str | None = None
+    ratio: float | None = None
+    """The first run's loss or norm is so many times the second's, where that is what parts."""
 
     @property
     def place(self) -> tuple[int, int]:
         return self.step, STAGES.index(self.stage)
 
 
-class Side:
-    """One recording, with its tensors in the order of `names`."""
-
-    def __init__(self, record: Watched, names: list[str] | None = None) -> None:
-        recorded = assess(record).recorded
-        assert recorded
-        self.record, self.judged, self.headers = record, record.recording.judged, record.recording.headers
-        self.names, self.steps, self._recorded = names or recorded.names, list(recorded.steps()), recorded
-        self._tensors = [recorded.grid.numbers[name] for name in self.names]
-        self._picks = list(map(recorded.common_picks, self.names))
-
-    def weights(self, step: JoinedStep) -> list[np.ndarray]:
-        return [step.before["weight"][own] for own in self._picks]
-
-    def is_unmoved(self, step: JoinedStep) -> bool:
-        return np.array_equal(self.steps[0].before["weight"], step.before["weight"])
-
-    def gradients(self, step: JoinedStep) -> list[np.ndarray]:
-        return [step.given.sketch[self._recorded.grid.places[name]] for name in self.names]
-
-    def settings(self, step: JoinedStep) -> list[dict[str, object]]:
-        """Each tensor's, with the learning rate that was applied."""
-        recorded = self._recorded
-        applied = dict(zip(recorded.tensor_of_segment, step.given.learning_rates, strict=True))
-        return [
-            step.groups[recorded.group_of[each]]["settings"] | {"lr": applied[each]} for each in self._tensors
-        ]
-
-    def outputs(self) -> dict[str, tuple[np.ndarray, bool]]:
-        totals: dict[str, tuple[np.ndarray, bool]] = {}
-        for name, own in (each for rank in self.judged[0] for each in rank["outputs"].items()):
-            total, by_sample = totals.get(name, (0, True))
-            totals[name] = total + unpack(own["sums"]), by_sample and own["by_sample"]
-        return totals
-
-    def of_ranks(self, index: int, key: str) -> list[object]:
-        return [own[key] for own in self.judged[index]]  # type: ignore[literal-required]
-
-
 class Pair:
-    def __init__(self, first: Watched, second: Watched, labels: tuple[str, str]) -> None:
-        self._labels, self._records = labels, (first, second)
-        self.doubts: list[str] = []
-        """Why some things could not be compared."""
+    def __init__(self, one: Measured, other: Measured, labels: tuple[str, str]) -> None:
+        self.doubts: dict[str, None] = {}
+        """These say why some things could not be compared."""
         self.limits: list[Limits] = []
-        """For each step whose numbers were."""
+        """There is one for each step whose numbers were compared."""
+        self.steps_with_same_samples = 0
         self.widest: drift.Gap | None = None
-        """Between their mean losses."""
-        self.steps = sorted(first.recording.steps.keys() & second.recording.steps.keys())
-        skips = [record.steps.set_index("step")["skipped"] for record in self._records]
+        """This is between their mean losses."""
+        self._one = one
+        self._other = other
+        self._labels = labels
+        self._is_fp32 = one.precision == other.precision == "fp32"
+        self._is_split_alike = one.split == other.split
+        theirs = {point.step: point for point in other.points}
+        shared = [(point, theirs[point.step]) for point in one.points if point.step in theirs]
         # Loss scalers differ in when they skip. From there on the two are no longer at the same update.
-        if len(alike := list(takewhile(lambda step: skips[0][step] == skips[1][step], self.steps))) < len(
-            self.steps
-        ):
-            self.doubts.append(
-                f"Only one skipped step {self.steps[len(alike)]} for overflow, so later steps were not "
-                "compared."
-            )
-            self.steps = alike
+        alike = list(takewhile(lambda pair: pair[0].skipped == pair[1].skipped, shared))
+        self.points = {pair[0].step: pair for pair in alike}
+        if len(alike) < len(shared):
+            step = shared[len(alike)][0].step
+            self._doubt(f"Only one skipped step {step} for overflow, so later steps were not compared.")
 
     def partings(self) -> Iterator[Parting]:
-        first, second = self._records
-        ours, theirs = (record.raw[0]["recording"]["header"]["sizes"] for record in self._records)
-        if ours != theirs and list(ours.values()) != list(theirs.values()):
-            name = next((n for n in [*ours, *theirs] if ours.get(n) != theirs.get(n)), None)
+        ours = self._one.sizes
+        theirs = self._other.sizes
+        if ours and theirs and ours != theirs and list(ours.values()) != list(theirs.values()):
+            name = next((each for each in [*ours, *theirs] if ours.get(each) != theirs.get(each)), None)
             counts = (f"{sum(own.values()):,} weights in {len(own)} tensors" for own in (ours, theirs))
             yield Parting(1, "model", f"they train other models: {self._both(*counts)}", name)
             return
-        self._one, self._other = Side(first), Side(second, list(ours) if ours == theirs else None)
-        for index, (one, other) in enumerate(zip(self._one.steps, self._other.steps, strict=False)):
-            if one.number in self.steps:
-                yield from self._samples(index)
-                if index == 0:
-                    yield from self._initial_weights(one, other)
-                if len(self.limits) == index and (limits := self._limits(index, one, other)):
-                    self.limits.append(limits)
-                    yield from self._numbers(index, one, other, limits)
-                yield from self._settings(one, other)
+        others = {step.step: step for step in self._other.steps}
+        for one in self._one.steps:
+            if one.step in others and one.step in self.points:
+                yield from self._in_step(one, others[one.step])
+        if not self.limits and not self.doubts:
+            self._doubt("Their first steps could not be compared.")
         yield from self._later_learning_rates()
         yield from self._later_curves()
+
+    def _in_step(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+        yield from self._samples(one, other)
+        if one.step == 1:
+            yield from self._initial_state(one, other)
+        limits = self._limits(one, other) if len(self.limits) == one.step - 1 else None
+        if limits:
+            self.limits.append(limits)
+            yield from self._numbers(one, other, limits)
+        if not self.points[one.step][0].skipped:
+            yield from self._clipping_limit(one, other)
+            yield from self._settings(one, other)
 
     def _both(self, one: object, other: object) -> str:
         return f"{one} in {self._labels[0]} and {other} in {self._labels[1]}"
 
-    def _samples(self, index: int) -> Iterator[Parting]:
-        sides = self._one, self._other
-        counts = [sum(own["batch"] for own in side.judged[index]) for side in sides]
-        types = {side.judged[index][0]["input_type"] for side in sides}
-        if not all(counts):
-            self._doubt("The samples could not be compared.")
-            return
-        samples = [sorted(each for own in side.judged[index] for each in own["samples"]) for side in sides]
-        # A rank keeps its least hashes, so the least of all are known for both.
-        known = min(
-            [
-                len(own["samples"])
-                for side in sides
-                for own in side.judged[index]
-                if len(own["samples"]) < own["batch"]
-            ]
-            or counts
-        )
-        if counts[0] != counts[1]:
-            yield Parting(index + 1, "batch", f"a step has {self._both(f'{counts[0]} samples', counts[1])}")
-        elif samples[0][:known] != samples[1][:known]:
-            if "derived" in types or ("float16" in types and len(types) > 1):
-                self._doubt("The model's inputs differ, though perhaps only by rounding.")
-            else:
-                yield Parting(index + 1, "batch", "they read other samples")
-
     def _doubt(self, sentence: str) -> None:
-        if sentence not in self.doubts:
-            self.doubts.append(sentence)
+        self.doubts[sentence] = None
 
-    def _initial_weights(self, one: JoinedStep, other: JoinedStep) -> Iterator[Parting]:
-        if not self._has_same_grid():
-            self.doubts.append(
-                "They were recorded at other elements, so no weights or gradients were compared."
-            )
-            return
+    def _samples(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+        types = {one.input_type, other.input_type}
+        if not (one.batch and other.batch):
+            if self._one.sizes and self._other.sizes:
+                self._doubt("The samples could not be compared.")
+        elif one.batch != other.batch:
+            yield Parting(one.step, "batch", f"a step has {self._both(f'{one.batch} samples', other.batch)}")
+        elif one.samples == other.samples:
+            self.steps_with_same_samples += 1
+        elif "derived" in types or ("float16" in types and len(types) > 1):
+            self._doubt("The model's inputs differ, though perhaps only by rounding.")
+        else:
+            yield Parting(one.step, "batch", "they read other samples")
+
+    def _by_part(self, ours: Packed, theirs: Packed) -> tuple[np.ndarray, np.ndarray] | None:
+        """This gives both runs' sums, in the order of the first's parts. Wrappers may have renamed those."""
+        one = self._one
+        other = self._other
+        if not (ours and theirs) or one.picks_id != other.picks_id or len(one.parts) != len(other.parts):
+            return None
+        order = list(range(len(other.parts)))
+        if set(one.parts) == set(other.parts):
+            places = dict(zip(other.parts, order, strict=True))
+            order = [places[name] for name in one.parts]
+        return unpack(ours).reshape(len(order), -1), unpack(theirs).reshape(len(order), -1)[order]
+
+    def _weight_gaps(self, one: CoarseStep, other: CoarseStep) -> np.ndarray | None:
+        """These are by part, as a share of its size. A tiny model has no sums, and then this is None."""
+        sums = self._by_part(one.weights, other.weights)
+        if sums is None or not sums[0].any():
+            return None
+        sizes = np.maximum(sums[0][:, -1], sums[1][:, -1])
+        return np.linalg.norm(sums[0] - sums[1], axis=1) / np.where(sizes > 0, sizes, 1)
+
+    def _initial_state(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
         # Weights in fp32 may have passed through the run's precision, as peft's adapters do.
-        eps = max(EPS[record.settings["precision"]] for record in self._records)
-        errors = _errors(self._one.weights(one), self._other.weights(other))
-        if errors.max() > 2 * eps:
-            name = self._one.names[int(np.argmax(errors > 2 * eps))]
-            yield Parting(1, "initial state", f"they start from other weights, first in {name}", name)
-        elif one.counts and other.counts and max(one.counts) != max(other.counts):
+        limit = 4 * max(EPS[self._one.precision], EPS[self._other.precision])
+        gaps = self._weight_gaps(one, other)
+        counts = self._one.optimizer_steps, self._other.optimizer_steps
+        if gaps is not None and gaps.max() > limit:
+            name = self._one.parts[int(np.argmax(gaps > limit))]
+            what = f"they start from other weights, first in {name or _SMALL_TENSORS}"
+            yield Parting(1, "initial state", what, name or None)
+        elif None not in counts and counts[0] != counts[1]:
             yield Parting(
-                1,
-                "initial state",
-                f"the optimizer has taken {self._both(f'{max(one.counts)} steps', max(other.counts))}",
+                1, "initial state", f"the optimizer has taken {self._both(f'{counts[0]} steps', counts[1])}"
             )
 
-    def _has_same_grid(self) -> bool:
-        return self._one.headers[0]["detail"] == self._other.headers[0]["detail"]
-
-    def _is_split_alike(self, index: int) -> bool:
-        """Whether the ranks have the same micro-batches, padding and all. Floats may have been cast."""
-        return self._one.of_ranks(index, "inputs") == self._other.of_ranks(index, "inputs")
-
-    def _limits(self, index: int, one: JoinedStep, other: JoinedStep) -> Limits | None:
-        states = [side.of_ranks(index, "random_state") for side in (self._one, self._other)]
-        if any(map(any, states)) and (states[0] != states[1] or not self._is_split_alike(index)):
-            if index == 0:
+    def _limits(self, one: CoarseStep, other: CoarseStep) -> Limits | None:
+        """This is None if the step's numbers cannot be compared."""
+        is_random = one.random_state or other.random_state
+        if is_random and (one.random_state != other.random_state or not self._is_split_alike):
+            if one.step == 1:
                 self._doubt(
                     "The forward pass draws random numbers, as dropout does, and each run has its own. So "
                     "loss and gradient were not compared."
                 )
             return None
-        if not self._has_same_grid():
-            return None
-        is_fp32 = all(record.settings["precision"] == "fp32" for record in self._records)
-        gap = _errors(self._one.weights(one), self._other.weights(other)).max()
-        if gap and not (self._one.is_unmoved(one) and self._other.is_unmoved(other)):
-            return FP32_LATER if is_fp32 and gap <= SAME_WEIGHTS else None
-        if is_fp32:
+        if one.step > 1 and not (one.is_unmoved and other.is_unmoved):
+            gaps = self._weight_gaps(one, other)
+            if gaps is None or gaps.max() > (SAME_WEIGHTS if self._is_fp32 else 0):
+                return None
+            if gaps.max():
+                return FP32_LATER
+        if self._is_fp32:
             return FP32_AT_FIRST
-        forward = "losses" if index else "outputs"
-        ours, theirs = (side.of_ranks(index, forward) for side in (self._one, self._other))
-        return (
-            WITH_EQUAL_OUTPUTS if self._is_split_alike(index) and ours == theirs and any(ours) else IN_16_BITS
+        ours, theirs = self.points[one.step]
+        has_equal_outputs = (
+            self._one.outputs and self._one.outputs == self._other.outputs and ours.loss == theirs.loss
         )
+        return WITH_EQUAL_OUTPUTS if self._is_split_alike and has_equal_outputs else IN_16_BITS
 
-    def _numbers(self, index: int, one: JoinedStep, other: JoinedStep, limits: Limits) -> Iterator[Parting]:
-        number = index + 1
-        rows = [record.steps.iloc[index] for record in self._records]
+    def _numbers(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Iterator[Parting]:
+        ours, theirs = self.points[one.step]
         found = []
-        if _gap(rows[0]["loss"], rows[1]["loss"]) > limits.loss:
-            found.append(
-                Parting(
-                    number, "loss", f"the loss is {self._both(*(rounded(row['loss'], 4) for row in rows))}"
-                )
-            )
-        if not one.skipped:
-            found += self._gradient(one, other, [row["grad_norm"] for row in rows], limits)
+        if _gap(ours.loss, theirs.loss) > limits.loss:
+            what = f"the loss is {self._both(rounded(ours.loss, 4), rounded(theirs.loss, 4))}"
+            found.append(Parting(one.step, "loss", what, ratio=ratio(ours.loss, theirs.loss)))
+        if not ours.skipped:
+            found += self._gradient(one, other, limits)
         # Where batches are split otherwise, a module's output only says where a difference comes from.
-        if index == 0 and (found or self._is_split_alike(0)):
+        if one.step == 1 and (found or self._is_split_alike):
             yield from self._buffers()
+            yield from self._routing(limits)
             yield from self._outputs(limits)
         yield from found
 
     def _buffers(self) -> Iterator[Parting]:
-        ours, theirs = (side.headers[0]["buffers"] for side in (self._one, self._other))
-        for (name, one), other in (
-            zip(ours.items(), theirs.values(), strict=False) if len(ours) == len(theirs) else ()
-        ):
-            if one["size"] == other["size"]:
-                error = _errors(
-                    [np.nan_to_num(unpack(one["picks"]))], [np.nan_to_num(unpack(other["picks"]))]
-                )[0]
-                if error > max(2 * eps_of(one["dtype"]), 2 * eps_of(other["dtype"]), 1000 * EPS32):
+        ours = self._one.buffers
+        theirs = self._other.buffers
+        if len(ours) != len(theirs) or self._one.sketch_id != self._other.sketch_id:
+            return
+        for (name, one), other in zip(ours.items(), theirs.values(), strict=True):
+            sums = [np.nan_to_num(unpack(each["sketch"])) for each in (one, other)]
+            if len(sums[0]) == len(sums[1]):
+                error = ratio(float(np.linalg.norm(sums[0] - sums[1])), float(max(map(np.linalg.norm, sums))))
+                if error > max(4 * eps_of(one["dtype"]), 4 * eps_of(other["dtype"]), 1000 * EPS32):
                     yield Parting(1, "buffers", f"the buffer {name} differs by about {_percent(error)}", name)
                     return
 
-    def _outputs(self, limits: Limits) -> Iterator[Parting]:
-        ours, theirs = self._one.outputs(), self._other.outputs()
-        for name in [each for each in ours if each in theirs]:
-            (one, by_sample), (other, also) = ours[name], theirs[name]
-            if (by_sample and also) or self._is_split_alike(0):
-                size = max(np.linalg.norm(one[:-1]), np.linalg.norm(other[:-1]), abs(one[-1]) ** 0.5)
-                error = max(
-                    ratio(float(np.linalg.norm(one[:-1] - other[:-1])), float(size)),
-                    _gap(abs(one[-1]) ** 0.5, abs(other[-1]) ** 0.5),
-                )
-                if math.isfinite(size) and error > limits.output:
-                    yield Parting(
-                        1, "forward pass", f"the output of {name} differs by about {_percent(error)}", name
-                    )
-                    return
+    def _routing(self, limits: Limits) -> Iterator[Parting]:
+        """An expert's capacity goes by the micro-batch, so another split routes otherwise by right."""
+        for name, ours in self._one.experts_per_token.items() if self._is_split_alike else ():
+            theirs = self._other.experts_per_token.get(name, ours)
+            if _gap(ours, theirs) > max(limits.output, SMALLEST_SHARE):
+                both = self._both(f"{ours:.2f} experts", f"{theirs:.2f}")
+                yield Parting(1, "forward pass", f"the gate {name} gives a token {both}", name)
+                return
 
-    def _gradient(
-        self, one: JoinedStep, other: JoinedStep, norms: list[float], limits: Limits
-    ) -> Iterator[Parting]:
-        given = [float(np.linalg.norm(each.given.norms)) for each in (one, other)]
-        ours, theirs = self._one.gradients(one), self._other.gradients(other)
-        sizes = [float(np.linalg.norm(np.concatenate(own))) or 1.0 for own in (ours, theirs)]
-        ours, theirs = [each / sizes[0] for each in ours], [each / sizes[1] for each in theirs]
-        gaps = np.array([np.linalg.norm(a - b) for a, b in zip(ours, theirs, strict=True)])
-        shares = np.array(
-            [
-                max(np.linalg.norm(a), np.linalg.norm(b), SMALLEST_SHARE)
-                for a, b in zip(ours, theirs, strict=True)
-            ]
-        )
-        name = self._one.names[worst := int(np.argmax(gaps / shares))]
-        # In loose limits the whole is judged, as one tensor's noise has no bound.
-        error = (
-            float(np.linalg.norm(gaps)) if limits in (IN_16_BITS, FP32_LATER) else gaps[worst] / shares[worst]
-        )
-        is_unclipped = not any(record.settings["clipping"] for record in self._records)
-        norms = given if is_unclipped else norms
+    def _outputs(self, limits: Limits) -> Iterator[Parting]:
+        for name, one in self._one.outputs.items():
+            other = self._other.outputs.get(name)
+            if not other or not (self._is_split_alike or (one["by_sample"] and other["by_sample"])):
+                continue
+            *ours, our_square, _ = unpack(one["sums"])
+            *theirs, their_square, _ = unpack(other["sums"])
+            our_norm = abs(our_square) ** 0.5
+            size = float(max(np.linalg.norm(ours), np.linalg.norm(theirs), our_norm))
+            of_sums = ratio(float(np.linalg.norm(np.subtract(ours, theirs))), size)
+            error = max(of_sums, _gap(our_norm, abs(their_square) ** 0.5))
+            if math.isfinite(size) and error > limits.output:
+                yield Parting(
+                    1, "forward pass", f"the output of {name} differs by about {_percent(error)}", name
+                )
+                return
+
+    def _gradient(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Iterator[Parting]:
+        given = one.given_norm, other.given_norm
+        norms = self.points[one.step][0].grad_norm, self.points[one.step][1].grad_norm
+        if not (self._one.clipping or self._other.clipping or math.isnan(sum(given))):
+            norms = given
+        turned = self._turned(one, other, limits)
         if _gap(*norms) > limits.norm:
-            both = self._both(*(rounded(each, 3) for each in norms))
+            what = f"the gradient's norm is {self._both(*(rounded(each, 4) for each in norms))}"
             yield Parting(
-                one.number,
-                "reduced gradient",
-                f"the gradient's norm is {both}",
-                name if error > limits.gradient else None,
+                one.step, "reduced gradient", what, turned.tensor if turned else None, ratio(*norms)
             )
-        elif error > limits.gradient:
-            what = f"the gradient of {name} differs by about {_percent(gaps[worst] / shares[worst])}"
-            yield Parting(one.number, "reduced gradient", what, name)
+        elif turned:
+            yield turned
         elif _gap(*given) > limits.norm:
             both = self._both(*(rounded(each, 3) for each in given))
-            yield Parting(one.number, "clipping", f"the gradient's norm after clipping is {both}")
+            yield Parting(one.step, "clipping", f"the gradient's norm after clipping is {both}")
 
-    def _settings(self, one: JoinedStep, other: JoinedStep) -> Iterator[Parting]:
-        if one.skipped:
-            return
-        limits = [record.settings["clipping"] for record in self._records]
-        largest = max(np.linalg.norm(each.given.norms) for each in (one, other))
+    def _turned(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Parting | None:
+        """This compares the gradients' directions."""
+        sums = self._by_part(one.gradient, other.gradient)
+        if sums is None or self._one.sketch_id != self._other.sketch_id:
+            return None
+        ours = sums[0] / (one.given_norm or 1)
+        theirs = sums[1] / (other.given_norm or 1)
+        gaps = np.linalg.norm((ours - theirs)[:, :-1], axis=1)
+        errors = gaps / np.maximum(ours[:, -1], theirs[:, -1]).clip(SMALLEST_SHARE)
+        worst = int(np.argmax(errors))
+        # In loose limits the whole is judged, as one tensor's noise has no bound.
+        error = np.linalg.norm(gaps) if limits in (IN_16_BITS, FP32_LATER) else errors[worst]
+        if not error > limits.gradient:
+            return None
+        name = self._one.parts[worst]
+        what = f"the gradient of {name or _SMALL_TENSORS} differs by about {_percent(errors[worst])}"
+        return Parting(one.step, "reduced gradient", what, name or None)
+
+    def _clipping_limit(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+        """Another limit counts once a gradient is over the lower."""
+        limits = self._one.clipping, self._other.clipping
+        largest = max(one.given_norm, other.given_norm)
         if _gap(*limits) > SAME_SETTING and largest > min(filter(None, limits)) * (1 + IN_16_BITS.norm / 10):
-            yield Parting(
-                one.number,
-                "clipping",
-                f"clipping is {self._both(*(f'at {each:g}' if each else 'off' for each in limits))}",
-            )
-        pairs = list(zip(self._one.names, self._one.settings(one), self._other.settings(other), strict=True))
+            both = self._both(*(f"at {each:g}" if each else "off" for each in limits))
+            yield Parting(one.step, "clipping", f"clipping is {both}")
+
+    def _settings(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+        if not (one.groups and other.groups and self._one.sizes and self._other.sizes):
+            return
+        their_groups = self._other.group_of
+        if self._one.sizes == self._other.sizes:
+            by_name = dict(zip(self._other.sizes, their_groups, strict=True))
+            their_groups = [by_name[name] for name in self._one.sizes]
+        # Each pair of groups is looked at once, under the name of its first tensor.
+        pairs: dict[tuple[int, int], str] = {}
+        for name, ours, theirs in zip(self._one.sizes, self._one.group_of, their_groups, strict=True):
+            pairs.setdefault((ours, theirs), name)
         for key in ("lr", "betas", "eps", "momentum", "dampening", "nesterov", "weight_decay", "decoupled"):
-            unlike = [(name, a.get(key), b.get(key)) for name, a, b in pairs if _differ(key, a, b)]
+            unlike = [pair for pair in pairs if _differ(key, one.groups[pair[0]], other.groups[pair[1]])]
             if unlike:
-                name, ours, theirs = unlike[0]
+                ours, theirs = unlike[0]
+                tensor = pairs[ours, theirs] if len(unlike) < len(pairs) else None
                 label = {"lr": "the learning rate", "decoupled": "decoupled weight decay"}.get(key, key)
-                where = f" of {name}" if len(unlike) < len(pairs) else ""
-                what = f"{label}{where} is {self._both(_shown(ours), _shown(theirs))}"
-                yield Parting(
-                    one.number, "learning rate" if key == "lr" else "update", what, name if where else None
-                )
+                both = self._both(_shown(one.groups[ours].get(key)), _shown(other.groups[theirs].get(key)))
+                what = f"{label} of {tensor} is {both}" if tensor else f"{label} is {both}"
+                yield Parting(one.step, "learning rate" if key == "lr" else "update", what, tensor)
                 return
 
     def _later_learning_rates(self) -> Iterator[Parting]:
         """Only the first group's is kept, which is the same group in both if the rates began alike."""
-        ours, theirs = (record.steps.set_index("step")["lr"] for record in self._records)
-        judged = min(len(self._one.steps), len(self._other.steps))
-        step = next((step for step in self.steps if _gap(ours[step], theirs[step]) > SAME_SETTING), 0)
-        if step > judged:
-            yield Parting(
-                step,
-                "learning rate",
-                f"the learning rate is {self._both(_shown(ours[step]), _shown(theirs[step]))}",
-            )
+        by_group = {step.step for step in self._one.steps if step.groups}
+        by_group &= {step.step for step in self._other.steps if step.groups}
+        for step, (ours, theirs) in self.points.items():
+            if _gap(ours.lr, theirs.lr) > SAME_SETTING:
+                if step not in by_group:
+                    both = self._both(_shown(ours.lr), _shown(theirs.lr))
+                    yield Parting(step, "learning rate", f"the learning rate is {both}")
+                return
 
     def _later_curves(self) -> Iterator[Parting]:
-        """Labels and later samples are not recorded, so a slip in them shows only here."""
+        """Labels and most later samples are not recorded, so a slip in them shows only here."""
         losses = self._curves("loss")
         self.widest = drift.widest_gap(losses)
         if self.widest is None:
@@ -350,8 +331,7 @@ class Pair:
             )
         if not self.limits:
             return  # They were not comparable from the start.
-        is_fp32 = all(record.settings["precision"] == "fp32" for record in self._records)
-        limits = FP32_LATER if is_fp32 else IN_16_BITS
+        limits = FP32_LATER if self._is_fp32 else IN_16_BITS
         gap = drift.sudden_gap(losses, drift.SUDDEN_LOSS, limits.loss)
         if gap and gap.step > len(self.limits):
             yield self._sudden(gap, "loss", "the loss")
@@ -364,9 +344,10 @@ class Pair:
             yield self._sudden(gap, "reduced gradient", "the gradient's norm")
 
     def _curves(self, column: str) -> pd.DataFrame:
-        """Only the steps in which both values are known and finite."""
-        curves = pd.concat([record.steps.set_index("step")[column] for record in self._records], axis=1)
-        curves = curves.loc[self.steps]
+        """This has only the steps in which both values are known and finite."""
+        place = Point._fields.index(column)
+        values = [(ours[place], theirs[place]) for ours, theirs in self.points.values()]
+        curves = pd.DataFrame(values, list(self.points), dtype=float)
         return curves[np.isfinite(curves).all(axis=1)]
 
     def _sudden(self, gap: drift.Gap, stage: str, name: str) -> Parting:
@@ -374,32 +355,28 @@ class Pair:
         return Parting(gap.step, stage, f"{name} is {values}, and until then the two kept together")
 
 
-def _differ(key: str, one: dict[str, object], other: dict[str, object]) -> bool:
+def _differ(key: str, one: Settings, other: Settings) -> bool:
     """A setting counts once it can act."""
-    if key != "lr" and not one["lr"] > 0:  # type: ignore[operator]
+    ours = np.array(one.get(key, 0), dtype=float)
+    theirs = np.array(other.get(key, 0), dtype=float)
+    if key == "lr" and np.isnan([ours, theirs]).any():
+        return False
+    if key != "lr" and not np.array(one["lr"]) > 0:
         return False
     if key == "decoupled" and not one.get("weight_decay"):
-        return False
-    ours, theirs = (np.array(each.get(key, 0), dtype=float) for each in (one, other))
-    if key == "lr" and np.isnan([ours, theirs]).any():
         return False
     return ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=SAME_SETTING, atol=0)
 
 
-def _errors(ours: list[np.ndarray], theirs: list[np.ndarray]) -> np.ndarray:
-    size = np.linalg.norm
-    return np.array(
-        [ratio(float(size(a - b)), float(max(size(a), size(b)))) for a, b in zip(ours, theirs, strict=True)]
-    )
-
-
 def _gap(one: float, other: float) -> float:
-    """NaN, which is over no limit, if either is not known."""
+    """This is NaN, which is over no limit, if either is not known."""
     return abs(one - other) / (max(abs(one), abs(other)) or 1)
 
 
 def _shown(value: object) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else "not set" if value is None else str(value)
+    if value is None:
+        return "not set"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _percent(share: float) -> str:

@@ -1,27 +1,23 @@
-"""The verdict on one recording."""
+"""The verdict on a watched command: the checks' own, with whose fault it is and how the command ended."""
 
 from dataclasses import replace
 
-import pandas as pd
-
-from dsrepro.analysis.causes.suspect import Suspect
-from dsrepro.analysis.judge.assessment import departures
+from dsrepro.analysis.judge import wording
+from dsrepro.analysis.judge.assessment import Assessment, assess_run
+from dsrepro.analysis.judge.checks import ending, gradient
+from dsrepro.analysis.judge.joined import Joined
 from dsrepro.analysis.judge.measurement import GRADIENT
-from dsrepro.analysis.judge.verdict import judge
-from dsrepro.analysis.watching.causes import causes_in, consistent_with
-from dsrepro.analysis.watching.endings import ending_of, why_empty
-from dsrepro.analysis.watching.joining import as_record
-from dsrepro.analysis.watching.mistakes import Mistake, first_step_with, first_uneven, hints_in, mistakes_in
-from dsrepro.contract.watched import Deed
-from dsrepro.values.divergence import Divergence
-from dsrepro.values.finding import Cause, Finding
-from dsrepro.values.mirrors import Mirror
+from dsrepro.analysis.judge.verdict import verdict_on, with_caveats, with_ending, with_non_finite
+from dsrepro.analysis.watching.causes import SEEN, causes_in
+from dsrepro.contract.recording import Action
+from dsrepro.values.checks import NAMES, Check
+from dsrepro.values.finding import Finding
 from dsrepro.values.non_finite import NonFinite
-from dsrepro.values.watched import Recording, Watched
+from dsrepro.values.recording import Recording
+from dsrepro.values.watched import QUESTION
 
-QUESTION = "Does the command train as plain PyTorch would with what it asks for?"
-# What a script does to DeepSpeed's gradient, and so has to answer for.
-_DEEDS: dict[Deed, str] = {
+# A script that does one of these to DeepSpeed's gradient has to answer for it.
+_ACTIONS: dict[Action, str] = {
     "zeroes_gradients": "The script zeroes the gradients between micro-batches. Leave that to engine.step().",
     "overruns": (
         "The script runs more backward passes in a step than the config's accumulation, and sets no boundary."
@@ -33,150 +29,154 @@ _DEEDS: dict[Deed, str] = {
 _SLIPS_IN_PLAIN_PYTORCH = {"stale gradient", "reduction"}
 
 
-def judge_recording(recording: Recording) -> Finding:
-    unfollowed = [
-        (each["what"], each["origin"]) for own in recording.ranks.values() for each in own.unfollowed
-    ]
+def judge_recording(recording: Recording, run: Joined | None) -> Finding:
+    """`run` is None if no step is whole."""
+    ended = ending.of_command(recording)
+    unfollowed = {each["what"]: each["origin"] for own in recording.ranks.values() for each in own.unfollowed}
     if recording.has_another_training:
-        unfollowed.append(("a second training, or processes that did not join one group", "dsrepro"))
+        unfollowed["a second training, or processes that did not join one group"] = "dsrepro"
     if recording.could_not_write:
-        unfollowed.append(("this run past a line that its recorder could not write", "machine"))
-    ending = ending_of(recording)
-    if recording.judged:
-        record = as_record(recording)
-        unfollowed += [(what, "dsrepro") for what in record.unfollowed]
-        finding = _of_steps(record)
+        unfollowed["this run past a line that its recorder could not write"] = "machine"
+    if run:
+        obstacles = [] if run.is_whole or unfollowed else ["ranks that do not hold one model between them"]
+        unfollowed |= dict.fromkeys([*obstacles, *run.setup.beyond, *run.setup.unfollowed], "dsrepro")
+        finding = _of_steps(run)
     else:
-        finding = Finding(QUESTION, "cannot_test", "" if unfollowed else why_empty(recording, ending))
+        finding = Finding(QUESTION, "cannot_test", "" if unfollowed else wording.why_empty(recording, ended))
+
     if unfollowed:
-        said = f"dsrepro cannot follow {', or '.join(dict.fromkeys(what for what, _ in unfollowed))}."
-        if finding.verdict == "differs" or finding.non_finite:
-            finding = replace(finding, summary=f"{finding.summary} {said}")
-        else:
-            rest = (
-                " The rest shows no difference."
-                if finding.records and not finding.origin
-                else f" {finding.summary}"
-            )
-            finding = replace(
-                finding, verdict="cannot_test", summary=said + rest.rstrip(), origin=unfollowed[0][1]
-            )
+        finding = _with_unfollowed(finding, list(unfollowed), next(iter(unfollowed.values())))
     elif any(own.has_trained_aside for own in recording.ranks.values()):
-        said = "Afterwards the script trains other weights without DeepSpeed, and that was not judged."
-        finding = replace(finding, summary=f"{finding.summary} {said}")
-    if not ending:
-        return finding
-    if ending.verdict and finding.verdict != "differs" and not finding.non_finite:
-        so_far = " Until then no step departs." if finding.verdict == "agrees" else f" {finding.summary}"
-        return replace(
-            finding, verdict=ending.verdict, summary=ending.sentence + so_far.rstrip(), origin=ending.origin
+        finding = _adding(
+            finding, "Afterwards the script trains other weights without DeepSpeed, and that was not judged."
         )
-    return replace(finding, summary=f"{finding.summary} {ending.sentence}".strip())
+    said = wording.of_ending(ended)
+    if ended.verdict and finding.verdict != "differs" and not finding.non_finite:
+        so_far = "Until then no step departs." if finding.verdict == "agrees" else finding.summary
+        finding = replace(
+            finding, verdict=ended.verdict, summary=f"{said} {so_far}".strip(), origin=ended.origin
+        )
+    elif ended.kind not in (ending.Kind.FINISHED, ending.Kind.TOOK_ITS_STEPS):
+        finding = _adding(finding, said)
+    last = (
+        Check("ending", ended.result, said)
+        if recording.ranks
+        else Check("ending", "not_run", wording.NO_STEP)
+    )
+    return with_ending(replace(finding, ending=ending.of_ranks(recording, ended)), last)
 
 
-def _of_steps(record: Watched) -> Finding:
-    if record.beyond:
-        lost = record.non_finite
-        summary = f"dsrepro cannot follow {', or '.join(record.beyond)}."
-        summary += f" {str(lost).capitalize()}. {lost.story()}" if lost else ""
-        return Finding(QUESTION, "cannot_test", summary, records=[record], origin="dsrepro", non_finite=lost)
-    finding = replace(judge(record), question=QUESTION, remarks=list(hints_in(record)))
+def _of_steps(run: Joined) -> Finding:
+    recording = run.recording
+    assessment = assess_run(run, [])
+    finding = Finding(QUESTION, "cannot_test", "")
+    if run.is_whole and not run.setup.beyond:
+        finding = verdict_on(
+            assessment, bool(run.setup.recipe.clipping), len(recording.ranks), run.setup.doubtful_keys
+        )
+        summary = with_caveats(finding.summary, run.setup.remarks.caveats)
+        finding = replace(finding, summary=summary, remarks=list(wording.hints(run)))
+    doubtful_step = gradient.first_step_scaled(recording, "doubtful")
     if finding.verdict == "differs":
-        finding = _with_origin(_with_causes(finding, causes_in(record)), record)
-    elif finding.verdict == "agrees" and (step := first_uneven(record.recording, "doubtful")):
-        summary = (
-            f"At step {step}, a term of the loss reads the weights directly, and DeepSpeed's hooks do "
-            "not divide "
-            "it by the accumulation. That matters unless the term is zero."
-        )
-        finding = replace(finding, verdict="inconclusive", summary=summary)
-    elif not record.non_finite and record.steps["skipped"].all():
-        finding = replace(finding, summary=f"{finding.summary} {_latest_overflow(record.recording)}".strip())
-    return _with_mistakes(finding, mistakes_in(record), record)
+        finding = _with_origin(_with_causes(finding, assessment), assessment)
+    elif finding.verdict == "agrees" and doubtful_step:
+        finding = replace(finding, verdict="inconclusive", summary=wording.undivided_term(doubtful_step))
+    elif finding.verdict == "agrees":
+        finding = _adding(finding, wording.divided_twice(run))
+    if recording.non_finite:
+        return with_non_finite(finding, assessment, recording.non_finite, str(recording.non_finite))
+    if all(rows[0]["skipped"] for rows in recording.steps.values()):
+        return _adding(finding, _latest_overflow(recording))
+    return finding
+
+
+def _with_unfollowed(finding: Finding, unfollowed: list[str], origin: str) -> Finding:
+    """The rest can still differ, but it cannot agree."""
+    said = wording.cannot_follow(unfollowed)
+    unmade = [Check(name, "not_run", said) for name in NAMES if name != "ending"]
+    finding = replace(finding, checks=finding.checks or unmade)
+    if finding.verdict == "differs" or finding.non_finite:
+        return _adding(finding, said)
+    has_passed = any(check.result == "passed" for check in finding.checks)
+    rest = "The rest shows no difference." if has_passed and not finding.origin else finding.summary
+    return replace(finding, verdict="cannot_test", summary=f"{said} {rest}".strip(), origin=origin)
 
 
 def _latest_overflow(recording: Recording) -> str:
-    rows = recording.steps[number := max(recording.steps)]
-    traced = [(rank, row) for rank, row in enumerate(rows) if row["birth"] and row["birth"]["module"]]
-    return next(
-        (
-            NonFinite(number, "gradient", rank, row["birth"], row["loss_scale"]).story("The latest overflow")
-            for rank, row in traced
-        ),
-        "",
-    )
+    number = max(recording.steps)
+    for rank, row in enumerate(recording.steps[number]):
+        if row["trace"] and row["trace"]["module"]:
+            return NonFinite(number, "gradient", rank, row["trace"], row["loss_scale"]).story(
+                "The latest overflow"
+            )
+    return ""
 
 
-def _with_causes(finding: Finding, causes: list[Cause]) -> Finding:
-    divergence, kinds = finding.divergence, {cause.kind for cause in causes if cause.quantities == GRADIENT}
+def _with_causes(finding: Finding, assessment: Assessment) -> Finding:
+    causes = causes_in(assessment)
+    divergence = finding.divergence
+    kinds = {cause.kind for cause in causes if cause.quantities == GRADIENT}
     if divergence and divergence.quantity == "reduced gradient or clipping" and kinds:
         divergence = replace(divergence, quantity="clipping" if kinds == {"clipping"} else "reduced gradient")
-    return replace(
-        finding,
-        cause=" ".join(each.sentence for each in causes) or None,
-        causes=causes,
-        divergence=divergence,
-    )
+    return replace(finding, causes=causes, divergence=divergence)
 
 
-def _with_origin(finding: Finding, record: Watched) -> Finding:
+def _with_origin(finding: Finding, assessment: Assessment) -> Finding:
     """Only what the script cannot have done is put on DeepSpeed."""
-    recording, kinds = record.recording, {cause.kind for cause in finding.causes}
-    if not record.run.abilities.deepspeed:
-        # Without DDP or FSDP, ranks may be meant to differ.
-        is_meant = not record.run.abilities.distributed and "reduction" in kinds
-        if kinds and kinds <= _SLIPS_IN_PLAIN_PYTORCH and not is_meant:
-            return replace(finding, origin="your_code")
-        return _unjudged(finding, "what this script does between its backward pass and the end of its update")
-    if departures(record)[0].quantity in GRADIENT | {"skipped step"}:
-        until = finding.first_step or 0
-        if (first_step_with(recording, "edits_gradients") or until + 1) <= until:
-            return _unjudged(finding, "a script that changes the gradients itself")
-        for deed, sentence in _DEEDS.items():
-            if (first_step_with(recording, deed) or until + 1) <= until:
-                # Under ZeRO, zeroing may do nothing, and the release is known to do this by itself.
-                if deed == "zeroes_gradients" and any(each.upstream for each in finding.causes):
-                    return replace(finding, summary=f"{finding.summary} {sentence}")
-                causes = [
-                    replace(each, upstream=None, sentence=f"Consistent with this: {each.what}.")
-                    for each in finding.causes
-                ]
-                return replace(
-                    _with_causes(finding, causes), summary=f"{finding.summary} {sentence}", origin="your_code"
-                )
-    return replace(finding, origin="deepspeed")
+    run = assessment.joined
+    first = assessment.departures[0]
+    row = run.recording.steps[first.step][0]
+    if first.quantity in SEEN:
+        # What a checkpoint held may be what is unlike.
+        was_loaded = (
+            first.quantity == "weights unlike masters" and row["detail"] and row["detail"]["was_loaded"]
+        )
+        return replace(finding, origin=None if was_loaded else SEEN[first.quantity][1])
+    if run.header["engine"] != "deepspeed":
+        return _without_deepspeed(finding, assessment)
+    if first.quantity == "weights between steps":
+        return finding  # Both the script and DeepSpeed run between two steps.
+    if first.quantity not in GRADIENT | {"skipped step", "replicas"}:
+        return replace(finding, origin="deepspeed")
+    if run.recording.saw("edits_gradients", by_step=first.step):
+        return _unjudged(finding, "a script that changes the gradients itself")
+    for action, sentence in _ACTIONS.items():
+        if run.recording.saw(action, by_step=first.step):
+            # Under ZeRO, zeroing may do nothing, and the release is known to do this by itself.
+            if action == "zeroes_gradients" and any(each.upstream for each in finding.causes):
+                return _adding(finding, sentence)
+            causes = [
+                replace(each, upstream=None, sentence=f"Consistent with this: {each.what}.")
+                for each in finding.causes
+            ]
+            return replace(_adding(finding, sentence), causes=causes, origin="your_code")
+    # What the script did is seen in detailed steps only, and ranks can part between those.
+    return replace(finding, origin="deepspeed" if row["detail"] else None)
+
+
+def _without_deepspeed(finding: Finding, assessment: Assessment) -> Finding:
+    first = assessment.departures[0]
+    kinds = {cause.kind for cause in finding.causes if cause.quantities}
+    # Without DDP or FSDP, ranks may be meant to differ.
+    may_be_meant = assessment.joined.header["engine"] == "pytorch" and (
+        "reduction" in kinds or "replicas" in assessment.departing
+    )
+    is_slip = first.quantity in ("weights between steps", "replicas") or (
+        kinds and kinds <= _SLIPS_IN_PLAIN_PYTORCH
+    )
+    if is_slip and not may_be_meant:
+        return replace(finding, origin="your_code")
+    seen = [row for row in assessment.departures if row.quantity in SEEN]
+    if seen:
+        return replace(finding, origin=SEEN[seen[0].quantity][1])
+    return _unjudged(finding, "what this script does between its backward pass and the end of its update")
 
 
 def _unjudged(finding: Finding, what: str) -> Finding:
-    summary = f"dsrepro cannot follow {what}. {finding.summary}"
+    summary = f"{wording.cannot_follow([what])} {finding.summary}"
     hints = [*(cause.sentence for cause in finding.causes), *finding.remarks]
-    return Finding(
-        QUESTION,
-        "cannot_test",
-        summary,
-        records=finding.records,
-        remarks=hints,
-        origin="dsrepro",
-        non_finite=finding.non_finite,
-    )
+    return Finding(QUESTION, "cannot_test", summary, remarks=hints, origin="dsrepro", checks=finding.checks)
 
 
-def _with_mistakes(finding: Finding, mistakes: list[Mistake], record: Watched) -> Finding:
-    if not mistakes:
-        return finding
-    first = mistakes[0]
-    said = " ".join(f"From step {each.step}, {each.what}. {each.advice}".strip() for each in mistakes)
-    causes = [
-        consistent_with(Suspect(each.kind, each.what, frozenset(), Mirror()), record) for each in mistakes
-    ]
-    if finding.verdict == "differs" and (finding.first_step or 0) <= first.step:
-        return replace(_with_causes(finding, [*finding.causes, *causes]), summary=f"{finding.summary} {said}")
-    rest = "" if finding.verdict == "agrees" else f" {finding.summary}"
-    return replace(
-        _with_causes(finding, [*causes, *finding.causes]),
-        verdict="differs",
-        summary=said + rest,
-        first_step=first.step,
-        origin=first.origin,
-        divergence=Divergence(first.step, first.quantity, first.tensor, None, "", pd.DataFrame()),
-    )
+def _adding(finding: Finding, sentence: str) -> Finding:
+    return replace(finding, summary=f"{finding.summary} {sentence}".strip())

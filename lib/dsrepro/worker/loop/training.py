@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset, default_collate
 
 from dsrepro.contract.job import Code, Job
-from dsrepro.contract.recording import Segment
+from dsrepro.contract.recording import PlacedSegment
 from dsrepro.contract.units import TORCH_NAMES
 from dsrepro.system.errors import BadInput
 from dsrepro.worker import failure
@@ -71,7 +71,7 @@ class Training:
         self.on_outputs: Callable[[Any], None] = lambda outputs: None
         self.judged_settings: dict[str, Any] = {}
         """For the witness, what was read back from the engine that it judges."""
-        self.judged_layout: list[Segment] = []
+        self.judged_layout: list[PlacedSegment] = []
         """And where that engine keeps each segment of each tensor."""
         self.take_judged_buffers: Callable[[], None] = lambda: None
         """Replaces the model's buffers by those that that engine began with."""

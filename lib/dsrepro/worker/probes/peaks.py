@@ -1,4 +1,4 @@
-"""The largest value that each module makes, forward and backward, which traces a NaN to its birth."""
+"""The largest value that each module makes, forward and backward, which traces a NaN to where it is born."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dsrepro.contract.watched import Birth, Quantity
+from dsrepro.contract.recording import Quantity, Trace
 from dsrepro.worker.measures import first_float, stacked
 from dsrepro.worker.probes.calls import around_modules, is_wrapper
 
@@ -88,13 +88,13 @@ class Peaks:
                 self._settled[quantity].append((owners, stacked(ends)))
         self._pending, self._seen = {each: ([], []) for each in PASSES}, {}
 
-    def end_step(self, step: int, lost: Quantity | None, names: Mapping[int, str]) -> Birth | None:
+    def end_step(self, step: int, lost: Quantity | None, names: Mapping[int, str]) -> Trace | None:
         """`lost` is the first quantity that is not finite in this step. `names` are by identity."""
         self.settle()
         now, self._settled = self._settled, {each: [] for each in PASSES}
-        birth = self._birth(now, lost, lambda owner: names.get(*owner)) if lost else None
+        trace = self._trace(now, lost, lambda owner: names.get(*owner)) if lost else None
         self._earlier.append((step, now))
-        return birth
+        return trace
 
     def _see(self, tensor: Tensor, maker: Owner) -> _Seen:
         seen = self._seen.get(id(tensor))
@@ -118,9 +118,9 @@ class Peaks:
         may_be_a_mask = quantity == "loss" and torch.is_grad_enabled() and not tensor.requires_grad
         ends += least.nan_to_num(math.nan, math.inf, 0) if may_be_a_mask else least, greatest
 
-    def _birth(
+    def _trace(
         self, now: dict[Quantity, list[Stretch]], lost: Quantity, name_of: Callable[[tuple[int, str]], str]
-    ) -> Birth:
+    ) -> Trace:
         # A NaN in the forward pass can leave the loss finite, and still reach the gradient.
         for quantity in PASSES[: PASSES.index(lost) + 1] if lost in PASSES else ():
             for stretch in now[quantity]:
@@ -152,11 +152,11 @@ class Peaks:
         return len(self._history(owner, "loss")) < len(self._earlier) or not self._earlier
 
 
-def owner_of_lost(quantity: Quantity, gradients: dict[str, float], weights: dict[str, float]) -> str | None:
-    """Where no module's output shows it. Each value is not finite if its tensor is not."""
+def owner_of_lost(quantity: Quantity, gradients: list[str], weights: list[str]) -> str | None:
+    """Where no module's output shows it, this goes by the tensors whose gradient or weight is not finite."""
     # A backward pass meets the last tensor first.
-    values = {"gradient": reversed(gradients.items()), "update": weights.items()}.get(quantity, ())
-    return next((name.rpartition(".")[0] or name for name, value in values if not math.isfinite(value)), None)
+    names = {"gradient": gradients[::-1], "update": weights}.get(quantity, [])
+    return next((name.rpartition(".")[0] or name for name in names), None)
 
 
 def _peaks(stretches: list[Stretch]) -> Iterator[tuple[Owner, float]]:

@@ -1,1 +1,1 @@
-"""Watches a training loop from inside its rank, and changes nothing."""
+"""Records one rank's steps, and changes nothing. `loop/recorded.py` and `watching/` tell it what happens."""

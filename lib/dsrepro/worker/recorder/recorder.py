@@ -1,238 +1,306 @@
-"""Writes a line for each step of one rank. It takes no step, joins no collective and draws no number."""
+"""Makes a line of each step of one rank. It takes no step, joins no collective and draws no number.
+
+A driver calls `begin_step`, adds each micro-batch's gradient, calls `catch` as the optimizer is entered,
+and gets the line from `end_step`.
+"""
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dsrepro.contract.grid import Grid
-from dsrepro.contract.recording import Forward, Given, Header, Model, Step, pack, recording_path, unpack
+from dsrepro.contract.grid import Depth, Grid, depth_of
+from dsrepro.contract.recording import (
+    NO_GROUP,
+    QUANTITIES,
+    Detail,
+    Given,
+    Header,
+    Packed,
+    Settings,
+    State,
+    Step,
+    Trace,
+    pack,
+    unpack,
+)
 from dsrepro.contract.units import LARGEST_NORM
-from dsrepro.contract.watched import QUANTITIES, Birth
-from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite, flat, non_finite_buffers
-from dsrepro.worker.models import local, shape_of
+from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite, flat
+from dsrepro.worker.models import is_expert, local
 from dsrepro.worker.probes.peaks import Peaks, owner_of_lost
-from dsrepro.worker.recorder import handover
 from dsrepro.worker.recorder.layout import Shard
-from dsrepro.worker.recorder.sketches import describe_buffers, pick_state, picked, sketch
-from dsrepro.worker.recorder.taps import Place, Taps, Terms
+from dsrepro.worker.recorder.masters import Entering, Masters
+from dsrepro.worker.recorder.sketches import (
+    describe_buffers,
+    exact_norm,
+    floats,
+    joined_sketch,
+    packed,
+    sketch,
+    total,
+)
+from dsrepro.worker.recorder.terms import MicroGradient, coarsest, terms_of
+
+# Each step samples so many tensors, in turn. Weights that have parted stay apart, so none is missed.
+SAMPLED_TENSORS = 16
 
 
 @dataclass
 class Subject:
     """The live objects of one rank."""
 
-    rank: int
-    model: nn.Module
-    """The part that this rank runs."""
-    trained: Tensors
+    weights: Tensors
+    """The trained tensors that the forward pass uses."""
     frozen: Tensors
+    """The tensors that nothing may change."""
     buffers: Callable[[], Tensors]
     optimizer: torch.optim.Optimizer
-    shards: list[Shard]
-    """In the order of the header's segments."""
-    place: Callable[[], Place]
-    ranks: int
-    accumulation: int
-    in_fp16: bool
-    loss_scale: Callable[[], float]
+    shards: Callable[[], list[Shard]]
+    module_names: Mapping[int, str]
+    """These go by each module's identity."""
 
 
 @dataclass
-class Report:
-    """What only the loop can tell of a step."""
+class Caught:
+    """What was read of one shard's gradient. A cheap step reads only its norm."""
 
-    forwards: list[Forward]
-    skipped: bool = False
-    grad_norm: float | None = None
-    lr: float = 0.0
+    group: int
+    norm: Tensor
+    sketch: Tensor | None = None
+    picks: Tensor | None = None
+    change: Tensor | None = None
+
+
+@dataclass
+class OpenStep:
+    number: int
+    depth: Depth
+    was_loaded: bool
+    before: State | None = None
+    counts: list[int] = field(default_factory=list)
+    gradients: list[MicroGradient] = field(default_factory=list)
+    groups: dict[int, Settings] = field(default_factory=dict)
+    """These go by each group's identity, since ZeRO-1 and 2 show the optimizer one group at a time."""
+    caught: dict[int, Caught] = field(default_factory=dict)
 
 
 class Recorder:
-    def __init__(self, subject: Subject, header: Header, folder: Path) -> None:
-        self._subject, self._header, self._folder = subject, header, folder
-        self._grid = grid = Grid(header["sizes"])
-        self._places = [grid.picks_in(segment) - segment["start"] for segment in header["segments"]]
-        self._terms = Terms(grid, subject.ranks, subject.accumulation, subject.in_fp16)
-        self._taps = Taps(subject.model, subject.trained, self._terms, subject.place)
-        self._peaks = Peaks()
-        self._names = {id(module): name for name, module in subject.model.named_modules() if name}
+    step: OpenStep
+
+    def __init__(self, subject: Subject, header: Header, peaks: Peaks) -> None:
+        self.grid = Grid(header["sizes"], header["resolution"])
+        self.reads_tensors = True
+        """A driver turns this off where it cannot tell what the tensors mean. Every step is then cheap."""
+        self._subject = subject
+        self._header = header
+        self._peaks = peaks
+        self._masters = self._find_masters()
+        self._repeats_rank_0 = header["rank"] > 0 and not header["partitioned"]
+        self._holds_all = all(part_of(weight) is weight for weight in subject.weights.values())
+        self._replicated = [name for name, weight in subject.weights.items() if not is_expert(weight)]
         self._frozen = self._frozen_fingerprints()
-        self._never_finite = non_finite_buffers(subject.model)
-        self._is_first = True
-        if not recording_path(folder, subject.rank).exists():
-            self._write(header)
+        self._left: State | None = None
+        self._updates = 0
+        self._whole_until = 0
+        self._has_traced = False
 
-    @contextmanager
-    def step(self, step: int, hand_over: Collection[str] = ()) -> Iterator[Report]:
-        """Surrounds one optimizer step with its micro-batches. `hand_over` is what the witness needs."""
-        subject, report, loss_scale = self._subject, Report([]), self._subject.loss_scale()
-        if handover.WEIGHTS in hand_over:
-            self._leave_state(step)
-        opening, self._is_first = self._model() if self._is_first else None, False
-        before = pick_state(subject.optimizer, subject.shards, self._places)
-        with (
-            self._taps.open(),
-            self._peaks.open(),
-            self._catching(step, handover.GRADIENT in hand_over) as caught,
-        ):
-            yield report
-        if handover.UPDATED in hand_over:
-            self._leave_weights(handover.UPDATED, step)
-        given = self._given(caught) if caught else None
-        frozen = self._frozen_fingerprints()
-        is_finite = all(math.isfinite(each.within(each.holder).sum()) for each in subject.shards)
-        row: Step = {
-            "step": step,
-            "loss_scale": loss_scale,
-            "opening": opening,
-            "before": before,
-            "forwards": report.forwards,
-            "passes": self._taps.passes,
-            "in_training_mode": subject.model.training,
-            "terms": self._terms.take(),
-            "given": given,
-            "skipped": report.skipped,
-            "grad_norm": report.grad_norm,
-            "lr": report.lr,
-            "next_loss_scale": subject.loss_scale(),
-            "has_finite_weights": is_finite,
-            "after": pick_state(subject.optimizer, subject.shards, self._places),
-            "model": self._model(),
-            "moved_frozen": [name for name, value in frozen.items() if value != self._frozen[name]],
-            "non_finite": first_non_finite(
-                losses=[forward["loss"] for forward in report.forwards],
-                gradient=given is not None and not math.hypot(*given["norms"]) < LARGEST_NORM,
-                update=not is_finite,
-                buffer=bool(non_finite_buffers(subject.model) - self._never_finite),
-            ),
-            "birth": None,
-        }
-        row["birth"] = self._birth(row)
-        self._write(row)
+    def begin_step(self, number: int, was_loaded: bool) -> None:
+        if was_loaded:
+            self._masters = self._find_masters()  # Loading may replace the tensors that hold them.
+            self._whole_until = number + 1
+        depth = Depth.WHOLE if number <= self._whole_until else depth_of(number, self._header["resolution"])
+        self.step = OpenStep(number, depth if self.reads_tensors else Depth.CHEAP, was_loaded)
+        if self.step.depth:
+            self.step.before = self._state()
+            self.step.counts = self._masters.counts()
 
-    def _birth(self, row: Step) -> Birth | None:
-        """A skipped step is traced too, since only the witness can tell whether a lower scale cures it."""
-        lost = next(
-            (each for each in QUANTITIES if each == row["non_finite"]), "gradient" if row["skipped"] else None
-        )
-        birth = self._peaks.end_step(row["step"], lost, self._names)
-        if birth and not birth["module"]:
-            terms = [unpack(term["norms"]) for term in row["terms"]]
-            weights = {each.name: float(each.within(each.holder).sum()) for each in self._subject.shards}
-            birth["module"] = owner_of_lost(
-                birth["quantity"],
-                dict(zip(self._grid.sizes, sum(terms, np.zeros(len(self._grid.sizes))), strict=True)),
-                weights,
-            )
-        return birth
+    def note_groups(self) -> list[Settings]:
+        """This must come before the engine begins its update, while the optimizer has all its groups."""
+        self.step.groups = self._groups()
+        return list(self.step.groups.values())
 
-    @contextmanager
-    def _catching(self, step: int, hand_over: bool) -> Iterator[dict[int, _Caught]]:
+    def settings(self) -> list[Settings]:
+        return list(self._groups().values())
+
+    def catch(self, named: dict[str, Any]) -> list[tuple[Shard, Entering]]:
         """Reads the gradient as it enters the optimizer, which ZeRO calls once for each group."""
-        optimizer, shards = self._subject.optimizer, self._subject.shards
-        update, caught = optimizer.step, dict[int, _Caught]()
-        held: dict[int, list[int]] = {}
-        for index, shard in enumerate(shards):
-            held.setdefault(id(shard.holder), []).append(index)
+        step = self.step
+        step.groups |= self._groups()
+        numbers = {group: number for number, group in enumerate(step.groups)}
+        entered = [(self._masters.shards[each.index], each) for each in self._masters.entering(named)]
+        for shard, entering in entered:
+            step.caught[entering.index] = self._read(shard, entering, numbers[id(entering.group)])
+        return entered
 
-        def catch(*given: Any, **named: Any) -> Any:
-            # DeepSpeed's kernels can be handed the unscaling to do, and its LAMB the gradients as well.
-            factor = float(named.get("grad_scale", 1.0) / named.get("scale", 1.0))
-            for number, group in enumerate(optimizer.param_groups):
-                gradients = (
-                    named["grads"][number] if named.get("grads") else [p.grad for p in group["params"]]
-                )
-                for holder, gradient in zip(group["params"], gradients, strict=True):
-                    for index in held.get(id(holder), []):
-                        stretch = None if gradient is None else shards[index].within(flat(local(gradient)))
-                        caught[index] = self._read(index, stretch, factor, float(group["lr"]))
-                        if hand_over and stretch is not None:
-                            own = shards[index].name, shards[index].start, stretch.float() * factor
-                            self._leave(handover.GRADIENT, step, [own])
-            return update(*given, **named)
+    def given_norm(self) -> float:
+        """The norm of this rank's share of the gradient that was caught."""
+        return math.hypot(*floats([each.norm for each in self.step.caught.values()]))
 
-        vars(catch).update(getattr(update, "__dict__", {}))  # torch's schedulers mark the method.
-        vars(optimizer)["step"] = catch
-        try:
-            yield caught
-        finally:
-            vars(optimizer)["step"] = update
+    def end_step(
+        self,
+        losses: list[float],
+        grad_norm: float | None,
+        lr: float,
+        loss_scales: tuple[float, float],
+        skipped: bool,
+        has_lost_buffer: bool = False,
+    ) -> Step:
+        """`losses` add up to the step's. `loss_scales` are this step's and the next one's."""
+        detail = self._detail(loss_scales[1]) if self.step.depth else None
+        sample = self._sample()
+        is_too_large = not skipped and not (self.given_norm() + (grad_norm or 0)) < LARGEST_NORM
+        is_suspect = skipped or is_too_large or not all(map(math.isfinite, [*losses, *(sample or ())]))
+        lost_weights = self._lost_weights(detail, is_suspect)
+        row: Step = {
+            "row": "step",
+            "step": self.step.number,
+            "updates": self._updates,
+            "loss": sum(losses) if losses else None,
+            "grad_norm": grad_norm,
+            "lr": lr,
+            "loss_scale": loss_scales[0],
+            "skipped": skipped,
+            "has_finite_weights": not lost_weights,
+            "sample": sample,
+            "non_finite": first_non_finite(losses, is_too_large, bool(lost_weights), has_lost_buffer),
+            "trace": None,
+            "detail": detail,
+            "loop": None,
+            "script": None,
+        }
+        row["trace"] = self._trace(row, lost_weights)
+        self._left = detail["after"] if detail else None
+        self._updates += not skipped
+        return row
 
-    def _read(self, index: int, stretch: Tensor | None, factor: float, lr: float) -> _Caught:
-        shard, places = self._subject.shards[index], self._places[index]
-        blocks = self._grid.blocks[shard.name]
-        if stretch is None:
-            return _Caught(np.zeros(blocks.count), np.zeros(len(places)), 0.0, lr)
-        sums, norm = sketch(stretch, shard.start, blocks)
-        picks = unpack(picked([stretch], [places]))
-        return _Caught(sums.cpu().numpy() * factor, picks * factor, float(norm) * factor, lr)
+    def _groups(self) -> dict[int, Settings]:
+        return {id(group): self._masters.settings(group) for group in self._subject.optimizer.param_groups}
 
-    def _given(self, caught: dict[int, _Caught]) -> Given:
-        shards, whole = self._subject.shards, np.zeros(self._grid.length)
-        each = [caught.get(index) or self._read(index, None, 1, math.nan) for index in range(len(shards))]
-        for shard, own in zip(shards, each, strict=True):
-            whole[self._grid.places[shard.name]] += own.sketch
+    def _find_masters(self) -> Masters:
+        # Only the witness can use another optimizer's state, which may be of any class.
+        reads_moments = self._header["has_formula"] or bool(self._header["loop"])
+        return Masters(self._subject.optimizer, self._subject.shards(), self.grid, reads_moments)
+
+    def _read(self, shard: Shard, entering: Entering, group: int) -> Caught:
+        values = shard.within(entering.whole)
+        caught = Caught(group, exact_norm(values) * entering.factor)
+        if self.step.depth:
+            caught.sketch = sketch(values, shard.start, self.grid.blocks[shard.name]) * entering.factor
+        if self.step.depth and not self._repeats_rank_0:
+            caught.picks = self._masters.pick(entering.index, entering.whole).double() * entering.factor
+            if self.step.depth == Depth.WHOLE and self._header["has_formula"]:
+                caught.change = self._masters.change_by_formula(entering, self.step.counts[entering.index])
+        return caught
+
+    def _state(self) -> State:
+        weights = self._subject.weights
+        state: State = {"picks": {}, "totals": "", "model_picks": "", "model_totals": "", "buffers": {}}
+        if not self._repeats_rank_0:
+            state["picks"] = self._masters.picks()
+        if self._holds_all:
+            state["model_picks"] = packed([self._pick(name) for name in weights])
+        if self.step.depth == Depth.WHOLE:
+            parts = [flat(part_of(weight)) for weight in weights.values()]
+            state["totals"] = "" if self._repeats_rank_0 else self._masters.totals()
+            state["model_totals"] = packed([total(part, 0, len(part)) for part in parts])
+            state["buffers"] = describe_buffers(self._subject.buffers())
+        return state
+
+    def _pick(self, name: str) -> Tensor:
+        weight = self._subject.weights[name].detach()
+        return torch.take(weight, torch.from_numpy(self.grid.picks[name]).to(weight.device))
+
+    def _sample(self) -> tuple[float, float] | None:
+        names = self._replicated
+        if not (self._holds_all and self.reads_tensors and names):
+            return None
+        first = self.step.number * SAMPLED_TENSORS
+        chosen = {names[(first + offset) % len(names)]: None for offset in range(SAMPLED_TENSORS)}
+        values = np.array(floats([self._pick(name) for name in chosen]))
+        return float(values[::2].sum() - values[1::2].sum()), float(np.linalg.norm(values))
+
+    def _detail(self, next_loss_scale: float) -> Detail:
+        step = self.step
+        frozen = self._frozen_fingerprints()
+        gradient_type = coarsest(*(each.dtype for each in step.gradients))
         return {
-            "sketch": pack(whole),
-            "picks": pack(np.concatenate([own.picks for own in each])),
-            "norms": [own.norm for own in each],
-            "learning_rates": [own.lr for own in each],
+            "before": None if step.before == self._left else step.before,
+            "after": self._state(),
+            "was_loaded": step.was_loaded,
+            "counts": step.counts,
+            "terms": terms_of(step.gradients, self._header["resolution"]["terms"]),
+            "gradient_type": str(gradient_type).removeprefix("torch."),
+            "given": self._given() if step.caught else None,
+            "groups": list(step.groups.values()),
+            "next_loss_scale": next_loss_scale,
+            "paused": [name for name, weight in self._subject.weights.items() if not weight.requires_grad],
+            "moved_frozen": [name for name, value in frozen.items() if value != self._frozen[name]],
         }
 
-    def _model(self) -> Model:
-        whole = {name: flat(p) for name, p in self._subject.trained.items() if _part(p) is p}
+    def _given(self) -> Given:
+        shards = self._masters.shards
+        nothing = Caught(NO_GROUP, torch.zeros(()))
+        caught = [self.step.caught.get(index, nothing) for index in range(len(shards))]
+        sketches = [
+            (s.name, own.sketch) for s, own in zip(shards, caught, strict=True) if own.sketch is not None
+        ]
+
+        def gathered(parts: list[Tensor | None], missing: Callable[[int], Tensor]) -> Packed:
+            if all(part is None for part in parts):
+                return ""
+            return packed([missing(index) if part is None else part for index, part in enumerate(parts)])
+
         return {
-            "picks": picked(whole.values(), [self._grid.picks[name] for name in whole]),
-            "fingerprints": {name: fingerprint(weight) for name, weight in whole.items()},
-            "buffers": describe_buffers(self._subject.buffers()),
+            "sketch": pack(joined_sketch(sketches, self.grid)[0]),
+            "picks": gathered([own.picks for own in caught], lambda index: self._masters.pick(index, None)),
+            "norms": packed([own.norm for own in caught]),
+            "groups": [own.group for own in caught],
+            "change": gathered([own.change for own in caught], lambda index: torch.zeros(2)),
         }
 
     def _frozen_fingerprints(self) -> dict[str, str]:
-        return {name: fingerprint(_part(weight)) for name, weight in self._subject.frozen.items()}
+        return {name: fingerprint(part_of(weight)) for name, weight in self._subject.frozen.items()}
 
-    def _leave_state(self, step: int) -> None:
-        subject = self._subject
-        self._leave_weights(handover.WEIGHTS, step)
-        if self._is_first:
-            buffers = [(name, 0, buffer) for name, buffer in subject.buffers().items()]
-            handover.leave(self._folder, handover.BUFFERS, step, subject.rank, buffers)
-        if step == 1 and self._header["born_partitioned"]:
-            stretches = []
-            for name, weight in subject.frozen.items():
-                start = 0 if (part := _part(weight)) is weight else subject.rank * part.numel()
-                stretches.append((name, start, flat(part)[: max(0, shape_of(weight).numel() - start)]))
-            self._leave(handover.FROZEN, step, stretches)
+    def _lost_weights(self, detail: Detail | None, is_suspect: bool) -> list[str]:
+        """The tensors whose master weights are no longer finite. All are read only where there is a sign."""
+        if detail:
+            seen = detail["after"]["totals"] or detail["after"]["picks"].get("weight", "")
+            is_suspect |= not np.isfinite(unpack(seen)).all()
+        if not is_suspect:
+            return []
+        sums = unpack(self._masters.totals())[::2]
+        return [
+            shard.name
+            for shard, own in zip(self._masters.shards, sums, strict=True)
+            if not math.isfinite(own)
+        ]
 
-    def _leave_weights(self, kind: str, step: int) -> None:
-        self._leave(kind, step, [(s.name, s.start, s.within(s.holder)) for s in self._subject.shards])
+    def _trace(self, row: Step, lost_weights: list[str]) -> Trace | None:
+        """A skipped step is traced too, in case no lower loss scale cures it."""
+        lost = next((each for each in QUANTITIES if each == row["non_finite"]), None)
+        if row["skipped"] and not lost:
+            lost = "gradient"
+        trace = self._peaks.end_step(
+            row["step"], None if self._has_traced else lost, self._subject.module_names
+        )
+        # Only the first real loss of finite numbers is told, and tracing later ones would fill the recording.
+        self._has_traced |= bool(row["non_finite"]) or (row["skipped"] and row["loss_scale"] <= 1)
+        if trace and not trace["module"]:
+            terms = row["detail"]["terms"] if row["detail"] else []
+            norms = sum((unpack(term["norms"]) for term in terms), np.zeros(len(self.grid.sizes)))
+            gradients = [
+                name for name, norm in zip(self.grid.sizes, norms, strict=True) if not math.isfinite(norm)
+            ]
+            trace["module"] = owner_of_lost(trace["quantity"], gradients, lost_weights)
+        return trace
 
-    def _leave(self, kind: str, step: int, stretches: list[handover.Stretch]) -> None:
-        if self._header["partitioned"] or self._subject.rank == 0:
-            handover.leave(self._folder, kind, step, self._subject.rank, stretches)
 
-    def _write(self, row: Header | Step) -> None:
-        with recording_path(self._folder, self._subject.rank).open("a") as file:
-            file.write(json.dumps(row) + "\n")
-
-
-@dataclass
-class _Caught:
-    sketch: np.ndarray
-    picks: np.ndarray
-    norm: float
-    lr: float
-
-
-def _part(weight: Tensor) -> Tensor:
+def part_of(weight: Tensor) -> Tensor:
     """What this rank keeps of a weight between steps."""
     return local(getattr(weight, "ds_tensor", weight))

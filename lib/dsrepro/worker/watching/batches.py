@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsrepro.contract.watched import OUTPUT_SUMS
+from dsrepro.contract.recording import OUTPUT_SUMS
 from dsrepro.worker.measures import is_plain, tensors_in, type_name
 
 MOST_READ = 4096
@@ -44,7 +44,7 @@ class Batch:
         return [digest(self._inputs)] if self.is_data else []
 
     def sums_of(self, output: Tensor) -> tuple[Tensor, bool]:
-        """Signed sums and last the squared norm, and whether they add up over samples."""
+        """Signed sums, the squared norm and the count of elements, and whether they add up over samples."""
         values, mask = torch.atleast_2d(output.detach()), self._mask
         by_sample = output.ndim > 1 and len(output) == self.size
         if mask is not None and by_sample and output.ndim > 2 and output.shape[1] == mask.shape[1]:
@@ -58,7 +58,7 @@ class Batch:
         features = rows.flatten(0, -2).sum(0) * _signs(values.device)[: rows.shape[-1]]
         padded = torch.nn.functional.pad(features, (0, -len(features) % OUTPUT_SUMS))
         sums = padded.view(-1, OUTPUT_SUMS).sum(0)
-        return torch.cat([sums, rows.square().sum()[None]]), by_sample
+        return torch.cat([sums, rows.square().sum()[None], sums.new_full([1], rows.numel())]), by_sample
 
 
 def digest(tensor: Tensor) -> str:

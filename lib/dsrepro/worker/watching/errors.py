@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 
-from dsrepro.contract.watched import Raised
+from dsrepro.contract.recording import Raised
 from dsrepro.worker.watching.plain_values import plain_names
 
 _TRAINING = ("backward", "step", "train_batch")

@@ -1,4 +1,4 @@
-"""Follows one subject from step to step, and writes a line for each."""
+"""Drives the recorder from a stranger's script: finds its steps, and notes what it does in them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,307 +14,325 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsrepro.contract.grid import lean_detail
-from dsrepro.contract.recording import unpack
-from dsrepro.contract.watched import (
-    JUDGED_STEPS,
-    MOST_MICRO_BATCHES,
-    Birth,
-    Deed,
-    Judged,
-    Opening,
-    Quantity,
-    Step,
-    is_kept,
-)
-from dsrepro.worker.models import local, shape_of
-from dsrepro.worker.probes.peaks import owner_of_lost
+from dsrepro.contract.grid import Depth, depth_of, is_kept
+from dsrepro.contract.recording import MOST_MICRO_BATCHES, Action, ScriptStep, Untrained
+from dsrepro.worker.measures import flat
+from dsrepro.worker.models import local
 from dsrepro.worker.recorder.layout import keeps_scaled_norm
+from dsrepro.worker.recorder.recorder import Recorder, Subject
+from dsrepro.worker.recorder.sketches import floats
+from dsrepro.worker.recorder.terms import MicroGradient
 from dsrepro.worker.watching import losses
 from dsrepro.worker.watching.header import header_of
-from dsrepro.worker.watching.passes import Passes
-from dsrepro.worker.watching.reader import Reader, dense, floats
+from dsrepro.worker.watching.passes import Backward, Passes, describe_passes, passes_of
 from dsrepro.worker.watching.scaling import Scaling
-from dsrepro.worker.watching.steps import (
-    Backward,
-    OpenStep,
-    first_lost,
-    is_too_large,
-    without_copies,
-)
-from dsrepro.worker.watching.subjects import CannotFollow, Subject, schedule_position
-from dsrepro.worker.watching.writer import Writer, place
+from dsrepro.worker.watching.trainee import CannotFollow, Trainee, schedule_position
+from dsrepro.worker.watching.writer import Writer
 
-# A stage knows the layers of the whole pipeline, and not their tensors.
-TENSORS_IN_A_LAYER = 8
+
+@dataclass
+class ScriptsStep:
+    """What the script has done so far in one step."""
+
+    loss_scale: float
+    reads_passes: bool
+    first_position: int | None
+    backwards: list[Backward] = field(default_factory=list)
+    actions: set[Action] = field(default_factory=set)
+    untrained: Untrained | None = None
+    clipping: float = 0.0
+    grad_norm: Any = None
+    lr: float = math.nan
+    backward_seconds: float = 0.0
+    began_update: float = 0.0
 
 
 class Follower:
     def __init__(
         self,
-        subject: Subject,
+        trainee: Trainee,
         passes: Passes,
         writer: Writer,
         gathered: Iterable[Any],
         on_fault: Callable[[Exception], None],
     ) -> None:
-        self.subject, self._passes, self._writer = subject, passes, writer
-        self._gathered, self._on_fault = gathered, on_fault
-        self._sizes = {name: shape_of(weight).numel() for name, weight in subject.parameters.items()}
-        layers = len(subject.engine.module._layer_specs) if subject.is_pipeline else 0
-        self._detail = lean_detail(layers * TENSORS_IN_A_LAYER or len(self._sizes))
-        self._reader = Reader(self._sizes, self._detail, subject.shards())
-        header = header_of(subject, self._reader, self._detail)
-        writer.begin(header)
-        self._is_a_copy = header["rank"] > 0 and not header["partitioned"]
-        self.step: OpenStep | None = None
+        self.trainee = trainee
+        self.step: ScriptsStep | None = None
         self.backward: Backward | None = None
         self.is_muted = False
         """A gradient that `autograd.grad` asks for passes the taps, and is added to nothing."""
         self.scheduler: Any = None
-        """A script's own."""
-        self._taps, self._steps = ExitStack(), 0
+        """This is a script's own."""
+        self._passes = passes
+        self._writer = writer
+        self._gathered = gathered
+        self._on_fault = on_fault
+        self._taps = ExitStack()
+        self._steps = 0
         self._ended: float | None = None
-        self._last: Judged | None = None
-        self._gradients: dict[str, Tensor] | None = None
-        self._left = [group.get("lr") for group in subject.asked.started], subject.asked.position
-        self._is_lost = False
+        self._gradient_norms: dict[str, Tensor] = {}
+        self._rates_left = [group.get("lr") for group in trainee.asked.started]
+        self._position_left = trainee.asked.position
+
+        obstacle = trainee.obstacle()
+        shards = (lambda: []) if obstacle else trainee.shards
+        subject = Subject(
+            trainee.weights, {}, trainee.buffers, trainee.optimizer, shards, trainee.module_names
+        )
+        self._header = header_of(trainee, shards())
+        self._recorder = Recorder(subject, self._header, passes.peaks)
+        writer.begin(self._header)
+        if obstacle:
+            self._stop_reading_tensors(obstacle)
 
     def begin_backward(self, loss: Any, is_the_engines: bool, divides: bool) -> Tensor | None:
-        subject, engine = self.subject, self.subject.engine
-        step = self.step = self.step or self._open_step()
+        """Gives the loss to go on with."""
+        engine = self.trainee.engine
+        step = self.step = self.step or self._begin_step()
         if len(step.backwards) >= MOST_MICRO_BATCHES:
             raise CannotFollow("backward passes that no update follows")
         self.note_edits()
-        is_scalar = isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn is not None
-        is_inner_stage = subject.is_pipeline and not engine.is_last_stage()
-        share = 1 / engine.gradient_accumulation_steps() if engine and divides and not is_inner_stage else 1.0
+        is_inner_stage = self.trainee.is_pipeline and not engine.is_last_stage()
         if engine and not is_the_engines and not is_inner_stage and not hasattr(engine, "scale"):
             raise CannotFollow("loss.backward() on a release that needs engine.backward(loss)", "your_code")
-        scale = step.loss_scale = subject.loss_scale if engine else self._passes.script_scale()
-        promised = share * scale if is_the_engines else share
-        backward = self.backward = Backward(Scaling(promised), share)
+
+        share = 1 / engine.gradient_accumulation_steps() if engine and divides and not is_inner_stage else 1.0
+        step.loss_scale = self.trainee.loss_scale if engine else self._passes.script_scale()
+        gradient = MicroGradient(self._recorder.grid, self._header["data_rank"], len(step.backwards))
+        promised = share * step.loss_scale if is_the_engines else share
+        backward = self.backward = Backward(gradient, Scaling(promised), share)
+        is_scalar = isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn is not None
         if is_scalar and not is_inner_stage:
-            unscaled = loss if is_the_engines else self._passes.unscaled(loss, scale)
-            backward.loss, backward.hits = local(unscaled).detach().clone(), losses.hits_of(loss)
+            unscaled = loss if is_the_engines else self._passes.unscaled(loss, step.loss_scale)
+            backward.loss = local(unscaled).detach().clone()
+            backward.scores = losses.scores_of(loss, with_cross_entropy=step.reads_passes)
             backward.divisor = losses.divisor_of(loss) if share != 1 else None
-        if step.is_judged:
-            self._add_taps(backward)
         self._passes.peaks.is_recomputing = True
-        return backward.scaling.alias(loss) if is_the_engines and is_scalar and step.is_judged else loss
+        if not self._is_detailed:
+            return loss
+        self._add_taps(gradient)
+        return backward.scaling.alias(loss) if is_the_engines and is_scalar else loss
 
     def end_backward(self, roots: list[Tensor]) -> None:
-        backward, step, self.backward = self.backward, self.step, None
-        assert backward and step
+        assert self.backward and self.step
+        backward = self.backward
+        step = self.step
+        self.backward = None
         self.remove_taps()
-        self._passes.peaks.is_recomputing = False
-        self._passes.peaks.settle()
-        self._passes.waiting.clear()
+        self._passes.end_backward()
         step.backward_seconds += time.perf_counter() - backward.began
-        backward.scaling.end(roots if step.is_judged else [])
-        backward.settle()
-        if step.is_judged and not backward.sketches:
-            return
-        if self.subject.is_pipeline and step.backwards and step.backwards[-1].passes == backward.passes:
-            # A stage runs one for each of its outputs.
-            step.backwards[-1].sketches += backward.sketches
-            step.backwards[-1].largest += backward.largest
+        backward.scaling.end(roots if self._is_detailed else [])
+        backward.gradient.compact()
+        if self._is_detailed and not backward.gradient.sketches:
+            return  # It was for something else than the trained weights.
+        if self.trainee.is_pipeline and step.backwards and step.backwards[-1].passes == backward.passes:
+            # A stage runs one backward pass for each of its outputs.
+            step.backwards[-1].gradient.sketches += backward.gradient.sketches
+            step.backwards[-1].gradient.extremes += backward.gradient.extremes
         else:
             step.backwards.append(backward)
         self.look_at_gradients()
-        is_direct = self.subject.engine and backward.scaling.seed is None and not self.subject.is_pipeline
-        if is_direct and not any(each.through_engine for each in backward.passes):
-            step.deeds.add("bypasses_engine")
-
-    def remove_taps(self) -> None:
-        self._taps.close()
-
-    def note(self, deed: Deed) -> None:
-        if self.step and self.step.backwards:
-            self.step.deeds.add(deed)
+        is_direct = self.trainee.engine and backward.scaling.seed is None and not self.trainee.is_pipeline
+        if self._is_detailed and is_direct and not any(each.through_engine for each in backward.passes):
+            step.actions.add("bypasses_engine")
 
     def begin_update(self) -> None:
-        if not (step := self.step) or not step.backwards:
+        step = self.step
+        if not step or not step.backwards:
             raise CannotFollow("an update that no backward pass came before")
-        step.began_update, step.groups = time.perf_counter(), self.subject.groups()
-        step.group_numbers = {id(group): n for n, group in enumerate(self.subject.optimizer.param_groups)}
+        step.began_update = time.perf_counter()
+        rates = [group.get("lr") for group in self._recorder.note_groups()]
+        step.lr = float(np.ravel([math.nan if rates[0] is None else rates[0]])[0])
+        step.untrained = self.trainee.untrained()
         self.note_edits()
-        if engine := self.subject.engine:
-            step.clipping = float(engine.gradient_clipping())
-            step.deeds.update(self._deeds_beside(engine, step))
-            self.subject.asked.was_loaded = False
-
-    def _deeds_beside(self, engine: Any, step: OpenStep) -> Iterator[Deed]:
-        (rates, left), position = self._left, schedule_position(engine.lr_scheduler)
-        if not self.subject.asked.was_loaded:
-            if position != left and None not in (position, left):
-                yield "steps_scheduler"
-            elif rates != [group.get("lr") for group in step.groups]:
-                yield "sets_learning_rate"
-        is_managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
-        by_count = is_managed and getattr(engine, "_is_gradient_accumulation_boundary", None) is None
-        if by_count and len(step.backwards) > engine.gradient_accumulation_steps():
-            yield "overruns"
+        if self.trainee.engine:
+            step.clipping = float(self.trainee.engine.gradient_clipping())
+            step.actions.update(self._actions_beside_engine(step, rates))
 
     def begin_update_of_script(self) -> None:
-        if self.subject.engine:
+        if self.trainee.engine:
             raise CannotFollow(
                 "a script that steps the optimizer itself, where engine.step() must", "your_code"
             )
         self.begin_update()
 
     def catch(self, named: dict[str, Any]) -> None:
-        if self.step and (self.step.is_judged or not self._knows_the_norm()):
-            self.step.catch(self.subject, self._reader, named)
+        if self.step and (self._is_detailed or self._told_norm(self.step) is None):
+            self._recorder.catch(named)
+
+    def end_update(self, skipped: bool) -> None:
+        assert self.step
+        step = self.step
+        self.step = None
+        milliseconds = self._milliseconds(step)
+        engine = self.trainee.engine
+        self._rates_left = [group.get("lr") for group in self._recorder.settings()]
+        self._position_left = schedule_position(engine.lr_scheduler if engine else self.scheduler)
+        for backward in step.backwards if self._is_detailed else []:
+            backward.gradient.excess = backward.scaling.excess()
+            self._recorder.step.gradients.append(backward.gradient)
+
+        known = [each for each in step.backwards if each.loss is not None]
+        values = floats([each.loss for each in known if each.loss is not None])
+        shares = [value * each.share for value, each in zip(values, known, strict=True)]
+        norm = None if skipped else self._norm(step)
+        row = self._recorder.end_step(shares, norm, step.lr, (step.loss_scale, step.loss_scale), skipped)
+        row["script"] = self._describe(step, shares, milliseconds)
+        if row["detail"] or row["trace"] or step.reads_passes or is_kept(row["step"], self._header["ranks"]):
+            self._writer.write(row)
+        self._passes.reads_outputs = False
+        self._passes.reads_batches = depth_of(self._steps + 1, self._header["resolution"]) > Depth.CHEAP
+        self._gradient_norms = {}
+        self._ended = time.perf_counter()
+
+    def remove_taps(self) -> None:
+        self._taps.close()
+
+    def note(self, action: Action) -> None:
+        if self.step and self.step.backwards:
+            self.step.actions.add(action)
 
     def clipped_by_script(self, limit: float, norm: Tensor) -> None:
         """An infinite limit only asks for the norm."""
-        if self.step and not self.subject.engine and not self.step.clipping:
-            self.step.grad_norm, self.step.clipping = (
-                local(norm).detach(),
-                limit if math.isfinite(limit) else 0,
-            )
+        if self.step and not self.trainee.engine and not self.step.clipping:
+            self.step.grad_norm = local(norm).detach()
+            self.step.clipping = limit if math.isfinite(limit) else 0
 
     def clipped_by_engine(self, norm: Any) -> None:
         """With no optimizer wrapper, DeepSpeed keeps no norm."""
         if self.step:
             self.step.grad_norm = norm
 
-    def end_update(self, skipped: bool) -> None:
-        step, self.step, subject, ended = self.step, None, self.subject, time.perf_counter()
-        assert step
-        position = schedule_position(subject.engine.lr_scheduler if subject.engine else self.scheduler)
-        self._left = [group.get("lr") for group in subject.groups()], position
-        judged = self._last = (
-            step.judged(subject, self._reader, place()[1], position) if step.is_judged else None
-        )
-        own, norm = step.losses(), None if skipped else self._norm(step)
-        # An overflow that a lower loss scale may cure is no alarm, but is traced in case none does.
-        is_lost = (
-            skipped or is_too_large(norm) or is_too_large(math.hypot(*step.norms(len(self._reader.shards))))
-        )
-        birth = self._birth(step, None if self._is_lost else first_lost(own, is_lost, judged), judged)
-        self._is_lost |= bool(birth) and (not skipped or step.loss_scale <= 1)
-        hits = floats([part for each in step.backwards for part in each.hits or ()])
-        row: Step = {
-            "row": "step",
-            "step": step.number,
-            "micro_batches": len(step.backwards),
-            "loss": sum(own) if own else None,
-            "hits": int(sum(hits[::2])),
-            "scored": int(sum(hits[1::2])),
-            "grad_norm": norm,
-            "lr": float(np.ravel(step.groups[0].get("lr", math.nan))[0]),
-            "loss_scale": step.loss_scale,
-            "skipped": skipped,
-            "ms": step.milliseconds(self._ended, ended),
-            "birth": birth,
-            "judged": without_copies(judged) if judged and self._is_a_copy else judged,
-        }
-        if is_kept(step.number) or birth:
-            self._writer.write(row)
-        self._passes.reads_outputs, self._passes.reads_batches = False, step.number < JUDGED_STEPS
-        self._gradients, self._ended = None, time.perf_counter()
+    def zeroed_by_script(self) -> None:
+        """In plain PyTorch a script may throw a backward pass away, as adversarial training does."""
+        if not self.step or not self.step.backwards or self.trainee.engine or self.backward:
+            return
+        gradients = [each.grad for each in self.trainee.weights.values() if each.grad is not None]
+        if not any(flat(local(each)).any() for each in gradients):
+            self.step.backwards.clear()
+            self.step.actions.add("zeroes_gradients")
 
-    def _open_step(self) -> OpenStep:
+    def look_at_gradients(self) -> None:
+        """This is as DeepSpeed leaves them to the script. In a pipeline, the script never gets a turn."""
+        if self.trainee.engine and not self.trainee.is_pipeline and self.step and self._is_detailed:
+            self._gradient_norms = self._gradient_norms or self._norms_on_weights()
+
+    def note_edits(self) -> None:
+        """Compares the gradients with those that DeepSpeed left, now that the script has had its turn."""
+        earlier = self._gradient_norms
+        self._gradient_norms = {}
+        if not earlier:
+            return
+        now = self._norms_on_weights()
+        norms = np.nan_to_num(floats(list(now.values())))
+        if not norms.any():
+            self.note("zeroes_gradients")
+        elif now.keys() != earlier.keys() or (norms != np.nan_to_num(floats(list(earlier.values())))).any():
+            self.note("edits_gradients")
+
+    @property
+    def _is_detailed(self) -> bool:
+        return self._recorder.step.depth > Depth.CHEAP
+
+    def _begin_step(self) -> ScriptsStep:
+        trainee = self.trainee
+        if self._recorder.reads_tensors and trainee.trains_other_weights():
+            self._stop_reading_tensors("a change in which weights are trained")
         self._steps += 1
-        step = OpenStep(self._steps, self._steps <= JUDGED_STEPS, self.subject.loss_scale)
-        if self.subject.asked.was_loaded:  # Loading may replace the tensors that hold the master weights.
-            self._reader = Reader(self._sizes, self._detail, self.subject.shards())
-        if step.is_judged:
-            step.opening = self._opening()
-        return step
+        self._recorder.begin_step(self._steps, trainee.asked.was_loaded)
+        trainee.asked.was_loaded = False
+        position = schedule_position(getattr(trainee.engine, "lr_scheduler", None))
+        return ScriptsStep(trainee.loss_scale, self._is_detailed or self._passes.reads_batches, position)
 
-    def _opening(self) -> Opening | None:
-        subject, reader, last = self.subject, self._reader, self._last
-        if not subject.engine and len(self._held()) != len(self._sizes):
-            raise CannotFollow("a change in which weights are trained")
-        state, model = reader.state(subject.optimizer, subject.has_formula), reader.model(subject.parameters)
-        if last and (state, model) == (last["after"], last["model"]) and not subject.asked.was_loaded:
-            return None
-        return {
-            "state": state,
-            "model": model,
-            "counts": subject.counts(reader.shards),
-            "was_loaded": subject.asked.was_loaded,
-            "schedule_position": schedule_position(getattr(subject.engine, "lr_scheduler", None)),
-        }
+    def _stop_reading_tensors(self, obstacle: str) -> None:
+        """Loss, norm and learning rate are still kept, so that the run can be compared with another."""
+        self._recorder.reads_tensors = False
+        self._writer.write({"row": "unfollowed", "what": obstacle, "origin": "dsrepro"})
 
-    def _held(self) -> list[Tensor]:
-        return [
-            p for group in self.subject.optimizer.param_groups for p in group["params"] if p.requires_grad
-        ]
-
-    def _add_taps(self, backward: Backward) -> None:
-        """Anew for each pass, so that they run after the script's own hooks and are never saved."""
+    def _add_taps(self, gradient: MicroGradient) -> None:
+        """Each pass gets new ones, so that they run after the script's hooks and are never saved."""
         whole = {id(each.sharded_param): getattr(each, "_unsharded_param", None) for each in self._gathered}
-        for name, weight in self.subject.parameters.items():
-            if (tapped := whole.get(id(weight), weight)) is not None and tapped.requires_grad:
-                self._taps.enter_context(tapped.register_hook(partial(self._on_gradient, backward, name)))
+        for name, weight in self.trainee.weights.items():
+            tapped = whole.get(id(weight), weight)
+            if tapped is not None and tapped.requires_grad:
+                self._taps.enter_context(tapped.register_hook(partial(self._on_gradient, gradient, name)))
 
-    def _on_gradient(self, backward: Backward, name: str, gradient: Tensor | None) -> None:
+    def _on_gradient(self, own: MicroGradient, name: str, gradient: Tensor | None) -> None:
         try:
             if gradient is not None and not self.is_muted:
-                backward.add(self._reader, name, gradient)
+                own.add(name, gradient)
         except Exception as error:
             self._on_fault(error)
 
-    def look_at_gradients(self) -> None:
-        """As DeepSpeed leaves them to the script. In a pipeline, the script never gets a turn."""
-        if self.subject.engine and not self.subject.is_pipeline and self.step and self.step.is_judged:
-            self._gradients = self._reader.gradients(self.subject.parameters)
+    def _norms_on_weights(self) -> dict[str, Tensor]:
+        sizes = self._recorder.grid.sizes
+        held = {name: each.grad for name, each in self.trainee.weights.items() if each.grad is not None}
+        whole = {name: flat(local(each)) for name, each in held.items() if each.numel() == sizes[name]}
+        return {name: torch.linalg.vector_norm(each, dtype=torch.float32) for name, each in whole.items()}
 
-    def note_edits(self) -> None:
-        earlier, self._gradients = self._gradients, None
-        if earlier:
-            now = self._reader.gradients(self.subject.parameters)
-            if not any(each.any() for each in now.values()):
-                self.note("zeroes_gradients")
-            elif now.keys() != earlier.keys() or not all(map(torch.equal, now.values(), earlier.values())):
-                self.note("edits_gradients")
+    def _actions_beside_engine(self, step: ScriptsStep, rates: list[Any]) -> Iterator[Action]:
+        engine = self.trainee.engine
+        position = schedule_position(engine.lr_scheduler)
+        if not self._recorder.step.was_loaded:
+            if position != self._position_left and None not in (position, self._position_left):
+                yield "steps_scheduler"
+            elif rates != self._rates_left:
+                yield "sets_learning_rate"
+        is_managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
+        goes_by_count = is_managed and getattr(engine, "_is_gradient_accumulation_boundary", None) is None
+        if goes_by_count and len(step.backwards) > engine.gradient_accumulation_steps():
+            yield "overruns"
 
-    def zeroed_by_script(self) -> None:
-        """In plain PyTorch a script may throw a backward pass away, as adversarial training does."""
-        step, weights = self.step, self.subject.parameters
-        if not step or not step.backwards or self.subject.engine or self.backward:
-            return
-        if not any(dense(each.grad).any() for each in weights.values() if each.grad is not None):
-            step.backwards.clear()
-            step.deeds.add("zeroes_gradients")
+    def _told_norm(self, step: ScriptsStep) -> Any:
+        wrapper = getattr(self.trainee.engine, "optimizer", None)
+        return getattr(wrapper, "_global_grad_norm", None) if step.grad_norm is None else step.grad_norm
 
-    def _knows_the_norm(self) -> bool:
-        engine = self.subject.engine
-        assert self.step
-        return self.step.grad_norm is not None or bool(
-            engine and hasattr(engine.optimizer, "_global_grad_norm")
+    def _norm(self, step: ScriptsStep) -> float | None:
+        """This is before clipping. If no code took it, it is known only where one rank holds it all."""
+        told = self._told_norm(step)
+        if told is None:
+            held = sum(segment["length"] for segment in self._header["segments"])
+            holds_all = held == sum(self._header["sizes"].values()) and not self.trainee.is_pipeline
+            return self._recorder.given_norm() if holds_all and not step.clipping else None
+        if not told >= 0:
+            return math.nan  # ZeRO gives -1 for a norm that is not finite.
+        is_scaled = keeps_scaled_norm(getattr(self.trainee.engine, "optimizer", None))
+        return float(told) / step.loss_scale if is_scaled else float(told)
+
+    def _milliseconds(self, step: ScriptsStep) -> tuple[float, float, float, float]:
+        now = time.perf_counter()
+        passes = passes_of(step.backwards)
+        began = self._ended or min([step.backwards[0].began, *(each.began for each in passes)])
+        seconds = (
+            sum(each.seconds for each in passes),
+            step.backward_seconds,
+            now - step.began_update,
+            now - began,
         )
+        forward, backward, update, whole = (round(1000 * each, 2) for each in seconds)
+        return forward, backward, update, whole
 
-    def _norm(self, step: OpenStep) -> float | None:
-        """Before clipping. One that no code has taken is known only if this rank holds all the gradient."""
-        wrapper = getattr(self.subject.engine, "optimizer", None)
-        if (
-            told := step.grad_norm
-            if step.grad_norm is not None
-            else getattr(wrapper, "_global_grad_norm", None)
-        ) is not None:
-            # ZeRO gives -1 for a norm that is not finite.
-            return (float(told) if told >= 0 else math.nan) / (
-                step.loss_scale if keeps_scaled_norm(wrapper) else 1
+    def _describe(
+        self, step: ScriptsStep, shares: list[float], milliseconds: tuple[float, float, float, float]
+    ) -> ScriptStep:
+        scores = [each.scores for each in step.backwards if each.scores is not None]
+        hits, scored, cross_entropy = np.reshape(floats(scores), (-1, 3)).sum(0)
+        passes = None
+        if step.reads_passes:
+            passes = describe_passes(
+                step.backwards,
+                self.trainee.module_names,
+                losses=shares,
+                cross_entropy=float(cross_entropy) if scored else None,
+                clipping=step.clipping,
+                schedule_positions=(step.first_position, self._position_left),
             )
-        holds_all = sum(shard.length for shard in self._reader.shards) == sum(self._sizes.values())
-        is_known = holds_all and not step.clipping and not self.subject.is_pipeline
-        return math.hypot(*step.norms(len(self._reader.shards))) if is_known else None
-
-    def _birth(self, step: OpenStep, lost: Quantity | None, judged: Judged | None) -> Birth | None:
-        birth = self._passes.peaks.end_step(step.number, lost, self.subject.module_names)
-        if birth and judged and not birth["module"]:
-            norms = np.sum([unpack(term["norms"]) for term in judged["terms"]], axis=0)
-            counts = [len(self._reader.grid.picks_in(each)) for each in self._reader.stretches]
-            picks = np.split(unpack(judged["after"]["weight"]), np.cumsum(counts, dtype=int))
-            weights = {
-                each["name"]: own.sum() for each, own in zip(self._reader.stretches, picks, strict=False)
-            }
-            birth["module"] = owner_of_lost(
-                birth["quantity"], dict(zip(self._sizes, norms, strict=True)), weights
-            )
-        return birth
+        return {
+            "micro_batches": len(step.backwards),
+            "hits": int(hits),
+            "scored": int(scored),
+            "ms": milliseconds,
+            "actions": sorted(step.actions),
+            "untrained": step.untrained,
+            "passes": passes,
+        }

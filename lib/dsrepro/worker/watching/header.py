@@ -1,4 +1,4 @@
-"""The first line of a rank's file."""
+"""The first line of a watched rank's file."""
 
 from __future__ import annotations
 
@@ -6,87 +6,77 @@ import sys
 
 import torch
 
-from dsrepro.contract.grid import some_of
-from dsrepro.contract.recording import pack
-from dsrepro.contract.watched import Detail, Header, Held
+from dsrepro.contract.grid import lean_resolution
+from dsrepro.contract.recording import NO_GROUP, Header, Script
 from dsrepro.worker import provenance, schema
-from dsrepro.worker.measures import is_plain, type_name
-from dsrepro.worker.models import is_expert
+from dsrepro.worker.measures import type_name
+from dsrepro.worker.models import is_expert, shape_of
 from dsrepro.worker.patches import applied
 from dsrepro.worker.recorder import layout
+from dsrepro.worker.recorder.masters import segments_of
+from dsrepro.worker.recorder.terms import coarsest
 from dsrepro.worker.watching.plain_values import plain_names
-from dsrepro.worker.watching.reader import Reader
-from dsrepro.worker.watching.subjects import Subject
+from dsrepro.worker.watching.trainee import Trainee
 from dsrepro.worker.watching.writer import place
 
-BUFFER_PICKS, MOST_BUFFERS = 64, 512
 FRONT_ENDS = ("peft", "trl", "lightning", "pytorch_lightning")
+# Every rank must choose the same resolution, and a stage knows only the layers of the whole pipeline.
+TENSORS_IN_A_LAYER = 8
 
 
-def header_of(subject: Subject, reader: Reader, detail: Detail) -> Header:
-    (rank, ranks), engine, asked, weights = place(), subject.engine, subject.asked, subject.parameters
-    device = next(iter(weights.values())).device if not engine else torch.device(engine.device)
-    facts = provenance.describe(device, bool(engine))
-    facts |= {name: getattr(sys.modules.get(name), "__version__", None) for name in FRONT_ENDS}
-    is_cut = subject.kind == "fsdp" or bool(engine and layout.is_partitioned(engine.optimizer))
-    masters = [shard.holder for shard in reader.shards] or [torch.zeros(())]
+def header_of(trainee: Trainee, shards: list[layout.Shard]) -> Header:
+    rank, ranks = place()
+    engine = trainee.engine
+    weights = trainee.weights
+    device = torch.device(engine.device) if engine else next(iter(weights.values())).device
+    tensors = len(engine.module._layer_specs) * TENSORS_IN_A_LAYER if trainee.is_pipeline else len(weights)
+    is_cut = trainee.kind == "fsdp" or bool(engine and layout.is_partitioned(engine.optimizer))
     return {
         "row": "header",
         "rank": rank,
         "ranks": ranks,
-        "data_rank": engine.grid.get_data_parallel_id() if subject.is_pipeline else rank,
-        "stage": engine.stage_id if subject.is_pipeline else 0,
-        "engine": subject.kind,
+        "data_rank": engine.grid.get_data_parallel_id() if trainee.is_pipeline else rank,
+        "stage": engine.stage_id if trainee.is_pipeline else 0,
+        "engine": trainee.kind,
         "device": device.type,
-        "detail": detail,
-        "sizes": reader.grid.sizes,
+        "resolution": lean_resolution(tensors, ranks),
+        "sizes": {name: shape_of(weight).numel() for name, weight in weights.items()},
         "types": {name: type_name(weight) for name, weight in weights.items()},
-        "master_type": type_name(max(masters, key=lambda each: torch.finfo(each.dtype).eps)),
-        "stretches": reader.stretches,
-        "partitioned": is_cut or subject.is_pipeline or any(map(is_expert, weights.values())),
-        "born_partitioned": asked.born_partitioned,
+        "master_type": str(coarsest(*{shard.holder.dtype for shard in shards})).removeprefix("torch."),
+        "segments": segments_of(shards),
+        "partitioned": is_cut or trainee.is_pipeline or any(map(is_expert, weights.values())),
+        "born_partitioned": trainee.asked.born_partitioned,
+        "has_formula": trainee.has_formula,
+        "settings": _settings(trainee),
+        "loop": None,
+        "script": _script(trainee, device),
+    }
+
+
+def _script(trainee: Trainee, device: torch.device) -> Script:
+    asked = trainee.asked
+    facts = provenance.describe(device, bool(trainee.engine))
+    facts |= {name: getattr(sys.modules.get(name), "__version__", None) for name in FRONT_ENDS}
+    return {
         "config": asked.config,
-        "known_keys": (schema.known_keys() or []) if engine else [],
+        "known_keys": (schema.known_keys() or []) if trainee.engine else [],
         "optimizer_of_config": not asked.has_optimizer,
         "scheduler_of_config": asked.scheduler_of_config,
         "has_scheduler": asked.has_scheduler,
-        "has_formula": subject.has_formula,
         "asked": asked.groups,
-        "asked_of": [asked.group_of.get(id(weight), -1) for weight in weights.values()],
+        "asked_of": [asked.group_of.get(id(weight), NO_GROUP) for weight in trainee.weights.values()],
         "started": asked.started,
         "early_steps": asked.early_steps,
-        "buffers": _buffers(subject),
-        "settings": _settings(subject),
         "provenance": {name: str(value) for name, value in facts.items() if value},
         "patches": applied.patches(),
     }
 
 
-def _settings(subject: Subject) -> dict[str, str | int]:
-    settings: dict[str, str | int] = {"optimizer": plain_names([type(subject.optimizer).__name__])[0]}
-    if engine := subject.engine:
+def _settings(trainee: Trainee) -> dict[str, str | int]:
+    settings: dict[str, str | int] = {"optimizer": plain_names([type(trainee.optimizer).__name__])[0]}
+    engine = trainee.engine
+    if engine:
+        is_bare = engine.optimizer is trainee.optimizer
         settings["ZeRO stage"] = int(engine.zero_optimization_stage())
-        settings["optimizer wrapper"] = (
-            "none" if engine.optimizer is subject.optimizer else type(engine.optimizer).__name__
-        )
+        settings["optimizer wrapper"] = "none" if is_bare else type(engine.optimizer).__name__
     return settings
-
-
-def _buffers(subject: Subject) -> dict[str, Held]:
-    """Those that no checkpoint holds, such as rotary tables. Others may have moved in the first pass."""
-    found = [
-        (f"{subject.name_of(module)}.{name}", buffer)
-        for root in subject.roots.values()
-        for module in root.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name in module._non_persistent_buffers_set and buffer.is_floating_point() and is_plain(buffer)
-    ][:MOST_BUFFERS]
-    held: dict[str, Held] = {}
-    for name, (_, buffer) in zip(plain_names(name for name, _ in found), found, strict=True):
-        places = torch.from_numpy(some_of("", buffer.numel(), BUFFER_PICKS)).to(buffer.device)
-        held[name] = {
-            "dtype": type_name(buffer),
-            "size": buffer.numel(),
-            "picks": pack(torch.take(buffer.detach(), places).float().cpu()),
-        }
-    return held

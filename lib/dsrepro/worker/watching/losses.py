@@ -20,22 +20,30 @@ def divisor_of(loss: Tensor) -> Tensor | None:
     return divisor if divisor is not None and divisor.numel() == 1 else None
 
 
-def hits_of(loss: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The labels that are the likeliest class, and all labels."""
+def scores_of(loss: Tensor, with_cross_entropy: bool) -> Tensor | None:
+    """These are the labels that are the likeliest class, all labels, and their summed cross-entropy or 0."""
+    node = _nearest_likelihood(loss)
+    log_chances = _saved(node, "self")
+    labels = _saved(node, "target")
+    if log_chances is None or labels is None or log_chances.ndim < 2:
+        return None
+    # An ignored label is no class, so it is never hit. torch gives its number back without a sign.
+    counted = (labels >= 0) & (labels != min(node._saved_ignore_index, torch.iinfo(labels.dtype).max))
+    hits = (log_chances.max(1).indices == labels) & counted
+    cross_entropy = log_chances.new_zeros((), dtype=torch.float32)
+    if with_cross_entropy:
+        of_labels = log_chances.gather(1, labels.long().where(counted, 0).unsqueeze(1)).squeeze(1)
+        cross_entropy = -of_labels.float().where(counted, 0).sum()
+    return torch.stack([hits.sum(), counted.sum(), cross_entropy])
+
+
+def _nearest_likelihood(loss: Tensor) -> Any:
     todo = deque([loss.grad_fn])
     for _ in range(NEAREST):
-        if not todo:
-            break
-        if (node := todo.popleft()) is None:
-            continue
-        if node.name().startswith("NllLoss"):
-            scores, labels = _saved(node, "self"), _saved(node, "target")
-            if scores is None or labels is None or scores.ndim < 2:
-                return None
-            # An ignored label is no class, so it is never hit. torch gives its number back without a sign.
-            counted = (labels >= 0) & (labels != min(node._saved_ignore_index, torch.iinfo(labels.dtype).max))  # type: ignore[attr-defined]
-            return ((scores.max(1).indices == labels) & counted).sum(), counted.sum()
-        todo += [following for following, _ in node.next_functions]
+        node = todo.popleft() if todo else None
+        if node and node.name().startswith("NllLoss"):
+            return node
+        todo += [following for following, _ in node.next_functions] if node else []
     return None
 
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
+from dsrepro.worker.recorder.masters import count_of, settings_of
 from dsrepro.worker.watching.follower import Follower
-from dsrepro.worker.watching.plain_values import plain_config, settings_of
+from dsrepro.worker.watching.plain_values import plain_config
 from dsrepro.worker.watching.scaling import after_engines_hooks
-from dsrepro.worker.watching.subjects import Asked, count_of, inner_optimizer, schedule_position
+from dsrepro.worker.watching.trainee import Asked, inner_optimizer, schedule_position
 from dsrepro.worker.watching.watcher import Watcher
 from dsrepro.worker.watching.wrapping import wrap
 
@@ -36,7 +37,7 @@ def tap(watcher: Watcher) -> None:
     if pipeline := sys.modules.get("deepspeed.runtime.pipe.engine"):
         taps.append((pipeline.PipelineEngine, "train_batch", _step))
     for setter in ("safe_set_full_grad", "safe_set_local_grad"):
-        taps.append((sys.modules["deepspeed.utils"], setter, partial(_deed, "edits_gradients")))
+        taps.append((sys.modules["deepspeed.utils"], setter, partial(_action, "edits_gradients")))
     for owner, name, around in taps:
         wrap(owner, name, partial(around, watcher))
 
@@ -74,7 +75,7 @@ def _build(watcher: Watcher, build: Callable[..., None], engine: Any, *given: An
 
 @cache
 def _tap_wrapper(watcher: Watcher, wrapper: type) -> None:
-    wrap(wrapper, "zero_grad", partial(_deed, "zeroes_gradients", watcher))
+    wrap(wrapper, "zero_grad", partial(_action, "zeroes_gradients", watcher))
 
 
 def _asked(named: dict[str, Any]) -> Asked:
@@ -97,6 +98,9 @@ def _asked(named: dict[str, Any]) -> Asked:
             members = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
             asked.group_of |= dict.fromkeys(map(id, members), len(asked.groups))
             asked.groups.append(settings_of(group))
+            asked.handed_over.update(map(id, members))
+        else:
+            asked.handed_over.add(id(group))
     return asked
 
 
@@ -190,6 +194,6 @@ def _clip(watcher: Watcher, clip: Callable[..., Any], *given: Any, **named: Any)
     return norm
 
 
-def _deed(deed: Any, watcher: Watcher, do: Callable[..., Any], *given: Any, **named: Any) -> Any:
-    watcher.script_did(deed)
+def _action(action: Any, watcher: Watcher, do: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    watcher.script_did(action)
     return do(*given, **named)

@@ -31,6 +31,7 @@ def tap(watcher: Watcher) -> None:
         (torch.autograd, "backward", partial(_backward, updates)),
         (torch.optim.Optimizer, "zero_grad", _zero),
         (torch.nn.Module, "zero_grad", _zero),
+        (torch.nn.Module, "load_state_dict", _load),
         (torch.autograd, "grad", _grad),
         (torch.optim.Optimizer, "__init__", _new_optimizer),
         (torch.nn.utils, "clip_grad_norm_", _clip),
@@ -130,6 +131,14 @@ class Updates:
 def _zero(watcher: Watcher, zero: Callable[..., None], *given: Any, **named: Any) -> None:
     zero(*given, **named)
     watcher.tell(Follower.zeroed_by_script)
+
+
+def _load(watcher: Watcher, load: Callable[..., Any], module: Any, *given: Any, **named: Any) -> Any:
+    with watcher.guard():
+        trainee = watcher.follower and watcher.follower.trainee
+        if trainee and not set(module.parameters()).isdisjoint(trainee.weights.values()):
+            trainee.asked.was_loaded = True
+    return load(module, *given, **named)
 
 
 def _backward(

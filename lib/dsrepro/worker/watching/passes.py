@@ -1,4 +1,4 @@
-"""Follows forward passes: each outermost call of a module, with all the calls inside it."""
+"""Follows a script's passes. A forward pass is an outermost call of a module, with all inside it."""
 
 from __future__ import annotations
 
@@ -6,19 +6,24 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dsrepro.contract import recording
 from dsrepro.worker.measures import first_float, tensors_in, type_name
 from dsrepro.worker.probes.peaks import Peaks
+from dsrepro.worker.recorder.sketches import floats, on_host
+from dsrepro.worker.recorder.terms import MicroGradient
 from dsrepro.worker.watching.batches import Batch, digest
+from dsrepro.worker.watching.scaling import Scaling
 
 # Evaluation that keeps its gradients on makes passes that no backward pass takes away.
 MOST_WAITING = 256
+_GATE = "TopKGate"
 
 
 @dataclass(eq=False)
@@ -31,7 +36,24 @@ class Pass:
     seconds: float = 0.0
     outputs: list[tuple[nn.Module, str, Tensor, bool]] | None = None
     random_state: str | None = None
-    """As it began, if the pass drew from it."""
+    """This is as it began, if the pass drew from it."""
+    tokens: int = 0
+    """So many went into the latest MoE gate."""
+    routing: list[tuple[nn.Module, Tensor, int]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Backward:
+    gradient: MicroGradient
+    scaling: Scaling
+    share: float
+    """This is its loss's weight in the step's."""
+    loss: Tensor | None = None
+    divisor: Tensor | None = None
+    scores: Tensor | None = None
+    passes: list[Pass] = field(default_factory=list)
+    """These are the forward passes that it went back through."""
+    began: float = field(default_factory=time.perf_counter)
 
 
 class Passes:
@@ -61,6 +83,8 @@ class Passes:
             return False
         self._depth += 1
         self.peaks.enter(module, inputs)
+        if self._open and type(module).__name__ == _GATE:
+            self._open.tokens = len(next(tensors_in(inputs)))
         return True
 
     def leave(self, module: nn.Module, outputs: Any) -> Pass | None:
@@ -69,14 +93,14 @@ class Passes:
         self.peaks.leave(outputs)
         if (own := self._open) is None:
             return None
-        # A loss is judged by itself.
-        if (
-            own.batch
-            and own.outputs is not None
-            and (output := first_float(outputs)) is not None
-            and output.ndim
-        ):
-            own.outputs.append((module, type_name(output), *own.batch.sums_of(output)))
+        if own.batch and own.outputs is not None:
+            output = first_float(outputs)
+            if type(module).__name__ == _GATE:
+                # Releases lay the routes out differently, but each has one weight for a token at an expert.
+                weights = [each for each in tensors_in(outputs) if each.is_floating_point() and each.ndim]
+                own.routing += [(module, each.count_nonzero(), own.tokens) for each in weights[:1]]
+            elif output is not None and output.ndim:  # A loss is judged by itself.
+                own.outputs.append((module, type_name(output), *own.batch.sums_of(output)))
         if self._depth:
             return None
         self._open, own.seconds = None, time.perf_counter() - own.began
@@ -84,6 +108,11 @@ class Passes:
             own.random_state = None
         self.waiting.append(own)
         return own
+
+    def end_backward(self) -> None:
+        self.peaks.is_recomputing = False
+        self.peaks.settle()
+        self.waiting.clear()
 
     def script_scale(self) -> float:
         return float(self.scaled[2]()) if self.scaled else 1.0
@@ -110,6 +139,57 @@ class Passes:
                     _random_state(),
                 )
         return True
+
+
+def passes_of(backwards: list[Backward]) -> list[Pass]:
+    return list(dict.fromkeys(own for each in backwards for own in each.passes))
+
+
+def describe_passes(
+    backwards: list[Backward],
+    names: Mapping[int, str],
+    losses: list[float],
+    cross_entropy: float | None,
+    clipping: float,
+    schedule_positions: tuple[int | None, int | None],
+) -> recording.Passes:
+    """`names` go by each module's identity."""
+    passes = passes_of(backwards)
+    batches = [own.batch for own in passes if own.batch and own.batch.is_data]
+    evenness = {each.scaling.evenness for each in backwards}
+    worst_first: tuple[recording.Evenness, ...] = ("uneven", "nested", "doubtful", "even")
+    routing: dict[str, tuple[float, float]] = {}
+    for gate, places, tokens in (each for own in passes for each in own.routing if id(each[0]) in names):
+        earlier = routing.get(names[id(gate)], (0, 0))
+        routing[names[id(gate)]] = earlier[0] + float(places), earlier[1] + tokens
+    return {
+        "losses": losses,
+        "inputs": [each for batch in batches for each in batch.inputs()],
+        # Two runs with the same samples share the least hashes, however they deal the samples out.
+        "samples": sorted(each for batch in batches for each in batch.samples())[: recording.MOST_SAMPLES],
+        "batch": sum(batch.size for batch in batches),
+        "input_type": batches[0].type if batches else "",
+        "outputs": _outputs(passes, names),
+        "routing": routing,
+        "random_state": next((own.random_state for own in passes if own.random_state), None),
+        "divisors": floats([each.divisor for each in backwards if each.divisor is not None]),
+        "cross_entropy": cross_entropy,
+        "scaling": next(each for each in worst_first if each in evenness),
+        "clipping": clipping,
+        "schedule_positions": schedule_positions,
+    }
+
+
+def _outputs(passes: list[Pass], names: Mapping[int, str]) -> dict[str, recording.Output]:
+    made = [each for own in passes for each in own.outputs or [] if id(each[0]) in names]
+    outputs: dict[str, recording.Output] = {}
+    for (module, dtype, _, by_sample), sums in zip(made, on_host([each[2] for each in made]), strict=True):
+        name = names[id(module)]
+        if name in outputs:
+            sums = sums + recording.unpack(outputs[name]["sums"])
+            by_sample = by_sample and outputs[name]["by_sample"]
+        outputs[name] = {"sums": recording.pack(sums), "dtype": dtype, "by_sample": by_sample}
+    return outputs
 
 
 def _random_state() -> str:

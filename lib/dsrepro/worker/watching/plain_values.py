@@ -6,16 +6,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
-
-from dsrepro.contract.watched import Settings
-
 OTHER = "other"
 _WORD = re.compile(r"[A-Za-z][\w.]{0,39}", re.ASCII)
 _NUMBER = re.compile(r"[\d.]{1,12}(e[+-]?\d{1,3})?")
 _TAKES_A_WORD = re.compile(r"(\w+_)?(type|dtype|device|op|precision)")
 _TOKEN = re.compile(r"(hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|AKIA)(?=[\w-]*[A-Z0-9])[\w-]{16,}")
-_SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov")
 DEEPEST, LONGEST = 8, 256
 
 
@@ -38,17 +33,6 @@ def plain_names(names: Iterable[str]) -> list[str]:
         name if re.fullmatch(r"[\w.-]{1,300}", name) and not _TOKEN.search(name) else f"unnamed{number}"
         for number, name in enumerate(names)
     ]
-
-
-def settings_of(group: Mapping[str, Any]) -> Settings:
-    given = {key: group[key] for key in _SETTINGS if group.get(key) is not None}
-    return {key: _number(value) for key, value in given.items()}
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [float(each or 0) for each in value]
-    return value if isinstance(value, bool) else float(value.item() if isinstance(value, Tensor) else value)
 
 
 def _is_word(text: str) -> bool:

@@ -9,16 +9,25 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
+from dsrepro.contract.recording import Evenness
 from dsrepro.worker.measures import is_plain, tensors_in
 
 _KEY = "dsrepro"
-Evenness = Literal["even", "uneven", "doubtful"]
+
+
+class Path(NamedTuple):
+    """One way from the loss to a weight."""
+
+    factor: float
+    passes_an_output: bool
+    hooks: int
+    """So many of the engine's hooks on it changed the gradient."""
 
 
 @dataclass
@@ -87,18 +96,23 @@ class Scaling:
 
     def end(self, roots: list[Tensor]) -> None:
         """While the graph is there. Only a hook that replaced a gradient makes this walk it, or wait."""
-        if hooked := [each.sizes[0] for each in self.crossings if each.sizes]:
-            self.eps = max(torch.finfo(each.dtype).eps for each in hooked)
-            found = sorted(_factors(roots), key=lambda each: (not each[1], each[0]))
-            self.through_outputs = found[0][0] if found else 1.0
-            unlike = [
-                each
-                for each in found
-                if not math.isclose(each[0], self.through_outputs, rel_tol=4 * self.eps)
-            ]
-            # A term that reads the weights themselves is often multiplied by zero, and then does no harm.
-            self.evenness = "even" if not unlike else "uneven" if unlike[0][1] else "doubtful"
+        hooked = [each.sizes[0] for each in self.crossings if each.sizes]
         self.crossings = []
+        paths = sorted(
+            _paths(roots if hooked else []), key=lambda each: (not each.passes_an_output, each.factor)
+        )
+        if not paths:
+            return
+        self.eps = max(torch.finfo(each.dtype).eps for each in hooked)
+        self.through_outputs = paths[0].factor
+        unlike = [
+            each for each in paths if not math.isclose(each.factor, paths[0].factor, rel_tol=4 * self.eps)
+        ]
+        if unlike:
+            # A term that reads the weights themselves is often multiplied by zero, and then does no harm.
+            self.evenness = "uneven" if unlike[0].passes_an_output else "doubtful"
+        elif paths[0].hooks > 1:
+            self.evenness = "nested"
 
     def excess(self) -> float:
         seed, eps = 1.0, self.eps
@@ -108,23 +122,26 @@ class Scaling:
         return 1.0 if not 0 < excess < math.inf or abs(excess - 1) <= 2 * eps else excess
 
 
-def _factors(roots: list[Tensor]) -> Iterator[tuple[float, bool]]:
-    """The factors with which paths reach a weight, and whether they pass through an output."""
-    todo: list[tuple[Any, int, float, bool]] = [(each.grad_fn, each.output_nr, 1.0, False) for each in roots]
+def _paths(roots: list[Tensor]) -> Iterator[Path]:
+    todo: list[tuple[Any, int, Path]] = [
+        (each.grad_fn, each.output_nr, Path(1.0, False, 0)) for each in roots
+    ]
     done = set()
     while todo:
-        node, number, factor, passed = state = todo.pop()
+        state = todo.pop()
+        node, number, path = state
         if node is None or state in done:
             continue
         done.add(state)
-        if crossing := node.metadata.get(_KEY, {}).get(number):
+        crossing = node.metadata.get(_KEY, {}).get(number)
+        if crossing:
             before, after = map(float, crossing.sizes or (1, 1))
             if not crossing.was_crossed or not 0 < before < math.inf:
                 continue
-            factor, passed = factor * after / before, True
+            path = Path(path.factor * after / before, True, path.hooks + (after != before))
         if hasattr(node, "variable"):
-            yield factor, passed
-        todo += [(following, place, factor, passed) for following, place in node.next_functions]
+            yield path
+        todo += [(following, place, path) for following, place in node.next_functions]
 
 
 def _largest(gradient: Tensor) -> Tensor:

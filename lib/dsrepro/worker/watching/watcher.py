@@ -1,4 +1,4 @@
-"""One process's recorder. The taps on torch and DeepSpeed tell it what happens, and it never raises."""
+"""Finds what one process trains. The taps on torch and DeepSpeed tell it what happens. It never raises."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from dsrepro.contract.folder import Order
+from dsrepro.contract.grid import THINNED_FROM
 from dsrepro.contract.memory import Stretch
-from dsrepro.contract.watched import BROKEN, THINNED_EVERY, Deed, Order, Row
-from dsrepro.worker.failure import CannotJudge
+from dsrepro.contract.recording import Action, Row
 from dsrepro.worker.probes.calls import is_wrapper
 from dsrepro.worker.probes.memory.probe import MemoryProbe
-from dsrepro.worker.watching import errors, scaling, subjects, writer
+from dsrepro.worker.watching import errors, scaling, writer
+from dsrepro.worker.watching import trainee as trainees
 from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.passes import Pass, Passes
-from dsrepro.worker.watching.subjects import Asked, CannotFollow
+from dsrepro.worker.watching.trainee import Asked, CannotFollow
 from dsrepro.worker.watching.writer import Taken, Writer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -76,7 +78,7 @@ class Watcher:
             if self._has_followed or self.engines or self.optimizers:
                 self.write({"row": "memory", "stretch": stretch})
 
-        self.memory = MemoryProbe(has_accelerator, hand_over, most_steps=THINNED_EVERY)
+        self.memory = MemoryProbe(has_accelerator, hand_over, most_steps=THINNED_FROM)
         self.memory.start()
 
     def stop(self, error: Exception) -> None:
@@ -89,8 +91,6 @@ class Watcher:
         self.follower, self.passes = None, Passes()
         if isinstance(error, CannotFollow):
             self.write({"row": "unfollowed", "what": str(error), "origin": error.origin})
-        elif isinstance(error, CannotJudge):
-            self.write({"row": "unfollowed", "what": "this release's optimizer wrapper", "origin": "dsrepro"})
         elif not isinstance(error, Taken):
             frame = traceback.extract_tb(error.__traceback__)[-1]
             what = f"this run past a fault of its recorder ({type(error).__name__} in {frame.name})"
@@ -110,7 +110,7 @@ class Watcher:
         try:
             self._writer.write(row)
         except OSError:
-            self._writer.mark(BROKEN)
+            self._writer.mark_as_broken()
         except Taken:
             pass
 
@@ -167,7 +167,7 @@ class Watcher:
         if not self.follower and not self._discover(engine):
             return None
         assert self.follower
-        if engine is not None and engine is not self.follower.subject.engine:
+        if engine is not None and engine is not self.follower.trainee.engine:
             self.leave_unfollowed("a second engine that trains")
             return None
         return self.follower.begin_backward(loss, engine is not None, divides)
@@ -182,14 +182,14 @@ class Watcher:
         """Lets a tap act on the follower, if there is one."""
         return event(self.follower) if self.follower else None
 
-    def script_did(self, deed: Deed) -> None:
+    def script_did(self, action: Action) -> None:
         if not self.engine_calls:
-            self.tell(lambda follower: follower.note(deed))
+            self.tell(lambda follower: follower.note(action))
 
     def follows(self, engine_or_optimizer: Any) -> bool:
-        subject = self.follower and self.follower.subject
+        trainee = self.follower and self.follower.trainee
         return bool(
-            subject and any(engine_or_optimizer is each for each in (subject.engine, subject.optimizer))
+            trainee and any(engine_or_optimizer is each for each in (trainee.engine, trainee.optimizer))
         )
 
     @guarded
@@ -205,7 +205,7 @@ class Watcher:
         if not self.follower:
             self.leave_unfollowed("an update whose passes it did not see")
             return
-        engine = self.follower.subject.engine
+        engine = self.follower.trainee.engine
         updated = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         if not engine or not updated.isdisjoint(map(id, engine.module.parameters())):
             self.leave_unfollowed("a second optimizer")
@@ -231,24 +231,28 @@ class Watcher:
             trained = [each for each in self.engines if self.engines[each].started]
             engine = next((each for each in trained if not modules.isdisjoint(each.module.modules())), None)
         if engine is not None:
-            subject = subjects.of_engine(engine, self.engines[engine]) if engine in self.engines else None
+            trainee = (
+                trainees.of_engine(engine, self.engines[engine], self.optimizers)
+                if engine in self.engines
+                else None
+            )
         else:
-            subject = subjects.of_plain_pytorch(called, list(self.optimizers), self.gathered)
-        if subject and subject.parameters:
-            self._require_the_release(subject)
-            self.follower = Follower(subject, self.passes, self._writer, self.gathered, self.stop)
-            self._counted, self._has_followed = weakref.ref(subject.engine or subject.optimizer), True
-            for root in subject.roots.values():
+            trainee = trainees.of_plain_pytorch(called, self.optimizers, self.gathered)
+        if trainee and trainee.weights:
+            self._require_the_release(trainee)
+            self.follower = Follower(trainee, self.passes, self._writer, self.gathered, self.stop)
+            self._counted, self._has_followed = weakref.ref(trainee.engine or trainee.optimizer), True
+            for root in trainee.roots.values():
                 weakref.finalize(root, setattr, self, "follower", None)  # A script may free its model.
             self._training_process = os.getpid()
             atexit.register(self.say_goodbye)
         return self.follower is not None
 
-    def _require_the_release(self, subject: subjects.Subject) -> None:
+    def _require_the_release(self, trainee: trainees.Trainee) -> None:
         release = self.order["release"]
         if (
             release
-            and subject.engine
+            and trainee.engine
             and Path(sys.modules["deepspeed"].__file__ or "").parents[1].name != release
         ):
             raise CannotFollow("a rank that imported another DeepSpeed than the release that was asked for")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import gzip
 import json
 import os
@@ -12,14 +13,23 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from dsrepro.contract.watched import ANOTHER, START_PREFIX, TRAINING_PREFIX, Header, Row, rank_file
+from dsrepro.contract.folder import (
+    ANOTHER,
+    BROKEN,
+    PRIVATE,
+    START_PREFIX,
+    TRAINING_PREFIX,
+    fault_file,
+    rank_file,
+)
+from dsrepro.contract.recording import Header, Row
 
 # The caller ends a command that has taken its steps. A rank that it cannot reach ends itself.
 LONGEST_WAIT = 120
 
 
 class Taken(Exception):
-    """Another process has this rank's file."""
+    """Another process has this rank's file, or `watch` has judged it and gone."""
 
 
 def place() -> tuple[int, int]:
@@ -32,39 +42,51 @@ def place() -> tuple[int, int]:
 class Writer:
     def __init__(self, start_folder: Path) -> None:
         self._start_folder = start_folder
+        self._folder = start_folder.parent / PRIVATE
         self._path: Path | None = None
 
     def begin(self, header: Header) -> None:
         """A rank trains only once all nodes have joined, so by now each node's `watch` has its folder."""
+        assert header["script"]
         with suppress(OSError):  # In a container, only the recording's own folder may be writable.
             (self._start_folder / f"{TRAINING_PREFIX}{os.getpid()}").touch()
-        watches = sorted(path.name for path in self._start_folder.parent.glob(f"{START_PREFIX}*"))
-        self.write(header | {"watches": watches})
+        watches = self._start_folder.parent.glob(f"{START_PREFIX}*")
+        header["script"]["watches"] = sorted(path.name for path in watches)
+        self.write(header)
+        # An abort leaves no other trace. A script's own handler must go on printing where it does.
+        if not faulthandler.is_enabled():
+            faulthandler.enable(
+                os.open(self._folder / fault_file(header["rank"]), os.O_WRONLY | os.O_CREAT), False
+            )
 
     def write(self, row: Row) -> None:
-        member = gzip.compress(json.dumps(row, separators=(",", ":")).encode() + b"\n", 6, mtime=0)
+        if not self._folder.exists():
+            raise Taken
         if self._path is None:
-            path = self._start_folder.parent / rank_file(place()[0])
+            path = self._folder / rank_file(place()[0])
             try:
                 path.touch(exist_ok=False)
             except FileExistsError:
                 if row["row"] == "header":
-                    self.mark(ANOTHER)
+                    self.mark(self._folder / ANOTHER)
                 raise Taken from None
             self._path = path
         with self._path.open("ab") as file:
-            file.write(member)
+            file.write(gzip.compress(json.dumps(row, separators=(",", ":")).encode() + b"\n", 1, mtime=0))
 
-    def mark(self, name: str) -> None:
+    def mark_as_broken(self) -> None:
+        self.mark(self._folder / BROKEN)
+
+    def mark(self, path: Path) -> None:
         with suppress(OSError):
-            (self._start_folder.parent / name).touch()
+            path.touch()
 
     def wait_to_be_ended(self) -> None:
         """Exiting would let a shell go on as if training had succeeded."""
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        self.mark(".stopped{}of{}".format(*place()))
+        self.mark(self._start_folder.parent / ".stopped{}of{}".format(*place()))
         deadline = time.monotonic() + LONGEST_WAIT
         while self._start_folder.exists() and time.monotonic() < deadline:
             time.sleep(0.2)

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import torch
 
-from dsrepro.contract.recording import Header, Orthogonalized, Step
+from dsrepro.contract.recording import Step
 from dsrepro.contract.units import EPS32, ratio
+from dsrepro.contract.witness import Orthogonalized
 from dsrepro.worker import muon
+from dsrepro.worker.loop import handover
 from dsrepro.worker.loop.engines.reference import Reference, clip_factor
 from dsrepro.worker.measures import Tensors, total_norm
-from dsrepro.worker.recorder import handover
 from dsrepro.worker.witness.taking_over import Handed
 
 
 def follow(reference: Reference, handed: Handed, step: Step, given: Tensors, own: Tensors) -> Orthogonalized:
     """Takes the reference's step. `given` is what reached the engine's optimizer, and `own` its own."""
-    header: Header = handed.recordings[0]["header"]
+    loop = handed.loop
     optimizer, masters = reference.optimizer, reference.masters
     assert isinstance(optimizer, muon.Muon)
-    if header["is_given_updates"]:
+    if loop["is_given_updates"]:
         clipping = clip_factor(torch.tensor(total_norm(own)), reference.clipping)
-        given |= {name: own[name] * clipping for name in header["muon_matrices"] if name in own}
+        given |= {name: own[name] * clipping for name in loop["muon_matrices"] if name in own}
     groups = {master: group for group in optimizer.param_groups for master in group["params"]}
-    names = [name for name in header["muon_matrices"] if name in given]
+    names = [name for name in loop["muon_matrices"] if name in given]
     momenta = {name: optimizer.look_ahead(masters[name], given[name]) for name in names}
     decayed = {
         name: masters[name] * (1 - groups[masters[name]]["lr"] * groups[masters[name]]["weight_decay"])

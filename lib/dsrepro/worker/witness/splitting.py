@@ -11,8 +11,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from dsrepro.contract.recording import Split
 from dsrepro.contract.units import coarsest_eps
+from dsrepro.contract.witness import Split
 from dsrepro.worker.loop.engines.reference import Reference
 from dsrepro.worker.loop.trainer_arguments import uses_trainers_loss
 from dsrepro.worker.loop.training import Batch, Training, call

@@ -7,18 +7,24 @@ from pathlib import Path
 
 import torch
 
-from dsrepro.contract.recording import Recording
+from dsrepro.contract.recording import Lines, Loop
+from dsrepro.worker.loop import handover
 from dsrepro.worker.loop.engines.reference import Reference
 from dsrepro.worker.loop.training import Training, make_workload
 from dsrepro.worker.measures import Tensors, fingerprint
 from dsrepro.worker.one_process import built_for_one_process
-from dsrepro.worker.recorder import handover
 
 
 @dataclass
 class Handed:
     folder: Path
-    recordings: list[Recording]
+    recordings: list[Lines]
+
+    @property
+    def loop(self) -> Loop:
+        loop = self.recordings[0]["header"]["loop"]
+        assert loop
+        return loop
 
     def has(self, kind: str, step: int) -> bool:
         return handover.is_left(self.folder, kind, step)

@@ -13,32 +13,21 @@ import torch
 from dsrepro.contract.engines import REFERENCE
 from dsrepro.contract.grid import Grid
 from dsrepro.contract.job import Job
-from dsrepro.contract.recording import (
-    NO_GRADIENT,
-    Backward,
-    Expected,
-    Group,
-    Picks,
-    Recording,
-    Step,
-    Testimony,
-    covers,
-    layout_of,
-    pack,
-    unpack,
-)
+from dsrepro.contract.recording import NO_GRADIENT, Lines, Picks, Step, covers, layout_of, pack, unpack
 from dsrepro.contract.units import LARGEST_NORM
+from dsrepro.contract.witness import Backward, Expected, Group, Testimony
 from dsrepro.worker import failure
+from dsrepro.worker.loop import handover
 from dsrepro.worker.loop.engines.reference import Reference
 from dsrepro.worker.loop.recorded import buffers_of, forward_passes
 from dsrepro.worker.loop.training import Training, make_workload
 from dsrepro.worker.measures import Tensors, first_non_finite, non_finite_buffers, total_norm
 from dsrepro.worker.models import named_parameters
 from dsrepro.worker.one_process import built_for_one_process
-from dsrepro.worker.recorder import handover
 from dsrepro.worker.recorder.layout import Shard
-from dsrepro.worker.recorder.sketches import describe_buffers, pick_state, sketch_of_all
-from dsrepro.worker.recorder.taps import Terms
+from dsrepro.worker.recorder.masters import Masters
+from dsrepro.worker.recorder.sketches import describe_buffers, sketch_of_all
+from dsrepro.worker.recorder.terms import MicroGradient, terms_of
 from dsrepro.worker.witness import muon_updates
 from dsrepro.worker.witness.splitting import dependence_on_split, trainers_factor
 from dsrepro.worker.witness.taking_over import Handed
@@ -48,8 +37,8 @@ OTHER_SCALE = 11 / 16
 _SETTINGS = ("betas", "eps", "weight_decay", "momentum", "dampening", "nesterov")
 
 
-def testify(job: Job, device: torch.device, folder: Path, recordings: list[Recording]) -> Testimony:
-    if not covers(layout_of(recordings), recordings[0]["header"]["sizes"]):
+def testify(job: Job, device: torch.device, folder: Path, recordings: list[Lines]) -> Testimony:
+    if not covers(layout_of([own["header"] for own in recordings]), recordings[0]["header"]["sizes"]):
         wrapper = recordings[0]["header"]["settings"].get("optimizer wrapper", "optimizer")
         raise failure.CannotJudge(f"dsrepro cannot read the master weights of this release's {wrapper}.")
     testimony: Testimony = {
@@ -79,9 +68,9 @@ class Witness:
             self._training = training = Training(job, make_workload(job, device), 0, device)
         if is_under_trainer:
             training.model.train()
-        layout = layout_of(handed.recordings)
+        layout = layout_of([own["header"] for own in handed.recordings])
         training.judged_settings, training.judged_layout = header["settings"], layout
-        training.asked_groups = header["asked_groups"]
+        training.asked_groups = handed.loop["asked_groups"]
         training.take_judged_buffers = lambda: handed.give_buffers(training, 1)
         training.start(job.reference_hooks)
         assert isinstance(training.engine, Reference)
@@ -91,28 +80,28 @@ class Witness:
         if header["born_partitioned"]:
             handed.fill(handover.FROZEN, 1, dict(named_parameters(training.model)))
             handed.give_random_buffers(training)
-        self._grid = Grid(header["sizes"])
-        self._terms = Terms(self._grid, job.ranks, job.recipe.accumulation, job.recipe.precision == "fp16")
-        self._places = [self._grid.picks_in(segment) - segment["start"] for segment in layout]
+        self._grid = Grid(header["sizes"], header["resolution"])
+        self._most_terms = header["resolution"]["terms"]
         self._shards = [
             Shard(each["name"], each["start"], each["length"], reference.masters[each["name"]], each["start"])
             for each in layout
         ]
         self._follows_updates = not header["has_formula"]
-        self._keeps_gradient = header["is_given_updates"]
+        self._keeps_gradient = handed.loop["is_given_updates"]
         self._gradient: Tensors = {}
         self._never_finite = non_finite_buffers(training.model)
         self._describe_start()
 
     def follow(self, step: Step) -> Expected:
         training, reference, number = self._training, self._reference, step["step"]
-        header, micros = self._handed.recordings[0]["header"], range(training.job.recipe.accumulation)
+        loop = self._handed.loop
+        micros = range(training.job.recipe.accumulation)
         samples = [reference.samples(number, micro, rank) for rank in reference.ranks for micro in micros]
         backward = after = orthogonalized = None
         if is_handed := self._handed.has(handover.WEIGHTS, number):
             self._handed.fill(handover.WEIGHTS, number, reference.masters)
             reference.copy_masters_to_model()
-            if step["opening"] and number > 1:
+            if step["detail"] and step["detail"]["was_loaded"]:
                 self._handed.give_buffers(training, number)
         if is_handed and not self._testimony["absence"]:
             with _noting_absence(self._testimony):
@@ -121,10 +110,10 @@ class Witness:
             self._testimony["split"] = dependence_on_split(training, reference, step["loss_scale"])
             self._testimony["trainers_factor"] = trainers_factor(training, reference)
         groups = [_described(group, reference.optimizer) for group in reference.optimizer.param_groups]
-        self._follows_updates &= bool(backward) if header["is_given_updates"] else is_handed
+        self._follows_updates &= bool(backward) if loop["is_given_updates"] else is_handed
         if not step["skipped"]:
             given = self._given(step, backward) if self._follows_updates else {}
-            if given and header["muon_matrices"]:
+            if given and loop["muon_matrices"]:
                 orthogonalized = muon_updates.follow(reference, self._handed, step, given, self._gradient)
             else:
                 reference.update(given)
@@ -163,42 +152,46 @@ class Witness:
             with reference.buffers.preserved():
                 _, unscaled_norm = measured(1)
         training.losses.clear()
-        with forward_passes(training) as forwards, self._taking_terms():
+        with forward_passes(training) as forwards, self._taking_terms() as gradients:
             whole, norm = measured(loss_scale)
         training.losses.clear()
         is_lost = not (norm < LARGEST_NORM or unscaled_norm < LARGEST_NORM)
         return {
             "buffers": buffers,
             "forwards": forwards,
-            "terms": self._terms.take(),
+            "terms": terms_of(gradients, self._most_terms),
             "norm": norm,
             "noise": pack(rerun - whole),
             "gradient_is_lost": is_lost,
             "non_finite": first_non_finite(
                 losses=[forward["loss"] for forward in forwards],
                 gradient=is_lost,
+                update=False,
                 buffer=bool(non_finite_buffers(training.model) - self._never_finite),
             ),
         }
 
     @contextmanager
-    def _taking_terms(self) -> Iterator[None]:
+    def _taking_terms(self) -> Iterator[list[MicroGradient]]:
         """Not through taps, which would also see a gradient that the loss itself asks autograd for."""
         reference, take = self._reference, self._reference.take_gradients
+        gradients: list[MicroGradient] = []
 
         def noted(precision: str) -> Tensors:
             term, batch = take(precision), self._training.batch
+            gradients.append(MicroGradient(self._grid, batch.rank, batch.micro))
             for name, gradient in term.items():
-                self._terms.add((batch.rank, batch.micro), name, gradient)
+                gradients[-1].add(name, gradient)
             return term
 
         vars(reference)["take_gradients"] = noted
-        yield
+        yield gradients
         vars(reference)["take_gradients"] = take
 
     def _given(self, step: Step, backward: Backward | None) -> Tensors:
         """The engine's gradient, for the tensors that some micro-batch reached."""
-        terms = [term for own in self._handed.recordings for term in own["steps"][step["step"] - 1]["terms"]]
+        details = [own["steps"][step["step"] - 1]["detail"] for own in self._handed.recordings]
+        terms = [term for detail in details if detail for term in detail["terms"]]
         norms = [unpack(term["norms"]) for term in (backward["terms"] if backward else terms)]
         used = [n for i, n in enumerate(self._grid.sizes) if any(own[i] != NO_GRADIENT for own in norms)]
         given = {name: torch.zeros_like(self._reference.masters[name]) for name in used}
@@ -206,7 +199,7 @@ class Witness:
         return given
 
     def _picks(self) -> Picks:
-        return pick_state(self._reference.optimizer, self._shards, self._places)
+        return Masters(self._reference.optimizer, self._shards, self._grid, reads_moments=True).picks()
 
 
 def _described(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> Group:

@@ -32,7 +32,10 @@ class Line(NamedTuple):
 
 _ROLES = {
     Role.MODEL: ("deepspeed.runtime.zero.linear", "deepspeed.moe", "deepspeed.runtime.activation_check"),
-    Role.RECORDER: ("dsrepro.worker.watching", "dsrepro.worker.measures", "dsrepro.worker.probes.peaks"),
+    Role.RECORDER: (
+        *("dsrepro.worker.watching", "dsrepro.worker.recorder", "dsrepro.contract.formulas"),
+        *("dsrepro.worker.measures", "dsrepro.worker.probes.peaks"),
+    ),
     Role.LAYER: ("torch.nn.modules",),
     Role.ENGINE: ("torch.optim", "torch.distributed.fsdp", "torch.nn.parallel", "torch.nn.utils.clip_grad"),
     Role.PLUMBING: (

@@ -11,17 +11,19 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from dsrepro.contract.watched import Engine, Settings
-from dsrepro.worker.measures import Tensors
+from dsrepro.contract.recording import Settings, Untrained
+from dsrepro.worker.failure import CannotJudge
+from dsrepro.worker.measures import Tensors, is_plain
 from dsrepro.worker.models import local, named_parameters
 from dsrepro.worker.recorder import layout
 from dsrepro.worker.recorder.layout import Shard
-from dsrepro.worker.watching.plain_values import plain_names, settings_of
+from dsrepro.worker.watching.plain_values import plain_names
 from dsrepro.worker.watching.writer import place
 
 # Wrappers that put their own attribute in front of every name.
 _WRAPPED_IN = {"DistributedDataParallel": "module", "OptimizedModule": "_orig_mod"}
 _KERNELS = ("FusedAdam", "DeepSpeedCPUAdam")
+MOST_BUFFERS = 512
 
 
 class CannotFollow(Exception):
@@ -37,7 +39,8 @@ class Asked:
     config: dict[str, Any] = field(default_factory=dict)
     groups: list[Settings] = field(default_factory=list)
     group_of: dict[int, int] = field(default_factory=dict)
-    """By a parameter's identity."""
+    """These go by each parameter's identity, as `handed_over` does."""
+    handed_over: set[int] = field(default_factory=set)
     has_optimizer: bool = True
     born_partitioned: bool = False
     started: list[Settings] = field(default_factory=list)
@@ -47,48 +50,57 @@ class Asked:
     position: int | None = None
     """The scheduler's, once the engine was built."""
     was_loaded: bool = False
-    """Whether a checkpoint was loaded since the last update."""
+    """Whether weights or a checkpoint were loaded since the last step began."""
 
 
-class Subject:
+class Trainee:
     """Holds the model and the engine weakly, so that a script can free them."""
 
     def __init__(
         self,
-        kind: Engine,
+        kind: str,
         roots: dict[str, nn.Module],
         optimizer: torch.optim.Optimizer,
         asked: Asked,
         engine: Any = None,
         sharded: Mapping[int, Any] | None = None,
+        all_optimizers: Iterable[torch.optim.Optimizer] = (),
     ) -> None:
         """`roots` are by the prefix of their names, and `sharded` by their gathered form's identity."""
         self._sharded = sharded or {}
-        self.kind, self.optimizer, self.asked = kind, optimizer, asked
-        self.roots, self._engine = weakref.WeakValueDictionary(roots), engine and weakref.ref(engine)
+        self.kind = kind
+        self.optimizer = optimizer
+        self.asked = asked
+        self.roots = weakref.WeakValueDictionary(roots)
+        self._engine = engine and weakref.ref(engine)
+        self._all_optimizers = all_optimizers
+        trained = set(map(id, self.weights.values()))
+        self._frozen_at_first = {
+            prefix + name: weight
+            for prefix, root in roots.items()
+            for name, weight in root.named_parameters()
+            if not weight.requires_grad and id(weight) not in trained
+        }
 
     @property
     def engine(self) -> Any:
         return self._engine and self._engine()
 
     @cached_property
-    def parameters(self) -> Tensors:
-        held = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
-        if self.engine:
-            held = {id(p) for group in _engines_groups(self.engine) for p in group}
+    def weights(self) -> Tensors:
+        """ZeRO goes on holding a weight that is frozen after it has started, so that one counts too."""
+        held = set(map(id, self._held()))
         named = {
             id(p): (prefix + name, p)
             for prefix, root in self.roots.items()
             for name, own in named_parameters(root).items()
-            if (p := self._sharded.get(id(own), own)).requires_grad and id(p) in held
+            if id(p := self._sharded.get(id(own), own)) in held
         }
         if not self.engine:
-            loose = [
-                p for group in self.optimizer.param_groups for p in group["params"] if id(p) not in named
-            ]
-            named |= {id(p): (f"parameter{n}", p) for n, p in enumerate(loose) if p.requires_grad}
+            loose = [p for p in self._held() if id(p) not in named]
+            named |= {id(p): (f"parameter{n}", p) for n, p in enumerate(loose)}
         elif len(named) < len(held):
-            raise CannotFollow("an optimizer with weights that are frozen or outside the engine's model")
+            raise CannotFollow("an optimizer with weights that are outside the engine's model")
         if any(p.is_complex() for _, p in named.values()):
             raise CannotFollow("complex weights")
         names = plain_names(name for name, _ in named.values())
@@ -104,13 +116,60 @@ class Subject:
         names = plain_names(name.strip(".") or type(each).__name__ for name, each in modules)
         return {id(each): name for name, (_, each) in zip(names, modules, strict=True)}
 
-    def name_of(self, module: nn.Module) -> str:
-        return self.module_names.get(id(module)) or plain_names([type(module).__name__])[0]
+    def buffers(self) -> Tensors:
+        """These are the ones that no checkpoint holds, such as rotary tables. Others move as it trains."""
+        found = [
+            (f"{self.module_names[id(module)]}.{name}", buffer)
+            for root in self.roots.values()
+            for module in root.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if id(module) in self.module_names and name in module._non_persistent_buffers_set
+        ]
+        kept = [(name, each) for name, each in found if each.is_floating_point() and is_plain(each)][
+            :MOST_BUFFERS
+        ]
+        return dict(zip(plain_names(name for name, _ in kept), (each for _, each in kept), strict=True))
+
+    def obstacle(self) -> str | None:
+        """This says what keeps the master weights from being read as parts of one model, if anything does."""
+        engine = self.engine
+        if engine and getattr(engine.optimizer, "swap_optimizer", False):
+            return "offload to NVMe"
+        if engine:
+            slices = engine.grid.get_slice_parallel_world_size() if self.is_pipeline else engine.mp_world_size
+            if slices > 1 or getattr(engine, "sequence_parallel_size", 1) > 1:
+                return "tensor or sequence parallelism"
+        try:
+            self.shards()
+        except CannotFollow as error:
+            return str(error)
+        except CannotJudge:
+            return "this release's optimizer wrapper"
+        return None
+
+    def trains_other_weights(self) -> bool:
+        """Whether the optimizer now updates a weight that it did not at first."""
+        known = set(map(id, self.weights.values()))
+        return any(id(weight) not in known for weight in self._held())
+
+    def untrained(self) -> Untrained | None:
+        thawed = {name: each for name, each in self._frozen_at_first.items() if each.requires_grad}
+        if not thawed:
+            return None
+        groups = [group for optimizer in self._all_optimizers for group in optimizer.param_groups]
+        held = {id(weight) for group in groups for weight in group["params"]}
+        for name, weight in thawed.items():
+            if weight.grad is not None and id(weight) not in held:
+                return {
+                    "name": plain_names([name])[0],
+                    "was_handed_over": id(weight) in self.asked.handed_over,
+                }
+        return None
 
     def shards(self) -> list[Shard]:
         if self.engine:
-            return layout.find_shards(self.engine.optimizer, self.parameters)
-        return [shard for name, p in self.parameters.items() if (shard := _own_rows(name, p)).length]
+            return layout.find_shards(self.engine.optimizer, self.weights)
+        return [shard for name, p in self.weights.items() if (shard := _own_rows(name, p)).length]
 
     @cached_property
     def has_formula(self) -> bool:
@@ -125,24 +184,6 @@ class Subject:
         )
         return (is_torchs or is_kernel) and not varies
 
-    def groups(self) -> list[Settings]:
-        optimizer = self.optimizer
-        is_adamw = isinstance(optimizer, torch.optim.AdamW) or getattr(optimizer, "adam_w_mode", False)
-        return [
-            settings_of(group) | {"decoupled": bool(is_adamw or group.get("decoupled_weight_decay"))}
-            for group in optimizer.param_groups
-        ]
-
-    def counts(self, shards: list[Shard]) -> list[int]:
-        counts = {id(holder): count_of(state) for holder, state in self.optimizer.state.items()}
-        if type(self.optimizer).__name__ == "FusedAdam":
-            # It counts a group's steps in the state of its last parameter, and leaves the others at 0.
-            for group in self.optimizer.param_groups:
-                members = [id(each) for each in group["params"] if id(each) in counts]
-                steps = max((counts[each] for each in members), default=0)
-                counts |= dict.fromkeys(members, steps)
-        return [counts.get(id(shard.holder), 0) for shard in shards]
-
     @property
     def loss_scale(self) -> float:
         wrapper = getattr(self.engine, "optimizer", None)
@@ -152,9 +193,12 @@ class Subject:
     def is_pipeline(self) -> bool:
         return hasattr(self.engine, "grid") and hasattr(self.engine, "stage_id")
 
-
-def count_of(state: dict[str, Any]) -> int:
-    return int(state.get("step", state.get("momentum_buffer") is not None))
+    def _held(self) -> list[Any]:
+        """DeepSpeed's wrappers keep the model's own weights, and give the optimizer flat copies."""
+        for name in ("bit16_groups", "bf16_groups", "fp16_groups"):
+            if self.engine and hasattr(self.engine.optimizer, name):
+                return [weight for group in getattr(self.engine.optimizer, name) for weight in group]
+        return [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
 
 
 def schedule_position(scheduler: Any) -> int | None:
@@ -162,19 +206,14 @@ def schedule_position(scheduler: Any) -> int | None:
     return position if type(position) is int else None
 
 
-def of_engine(engine: Any, asked: Asked) -> Subject:
-    if getattr(engine.optimizer, "swap_optimizer", False):
-        raise CannotFollow("offload to NVMe")
-    subject = Subject("deepspeed", {"": unwrapped(engine.module)}, inner_optimizer(engine), asked, engine)
-    slices = engine.grid.get_slice_parallel_world_size() if subject.is_pipeline else engine.mp_world_size
-    if slices > 1 or getattr(engine, "sequence_parallel_size", 1) > 1:
-        raise CannotFollow("tensor or sequence parallelism")
-    return subject
+def of_engine(engine: Any, asked: Asked, optimizers: Iterable[torch.optim.Optimizer]) -> Trainee:
+    roots = {"": unwrapped(engine.module)}
+    return Trainee("deepspeed", roots, inner_optimizer(engine), asked, engine, all_optimizers=optimizers)
 
 
 def of_plain_pytorch(
     called: Iterable[nn.Module], optimizers: Iterable[torch.optim.Optimizer], gathered: Iterable[Any]
-) -> Subject | None:
+) -> Trainee | None:
     """None if no optimizer holds a weight of the modules that were called."""
     called = list(dict.fromkeys(called))
     # FSDP leaves a root's weights gathered after its forward pass, and the optimizer has the sharded ones.
@@ -199,10 +238,9 @@ def of_plain_pytorch(
         raise CannotFollow("DDP over only some of the ranks")
     roots = [unwrapped(each) for each in called if any(p.requires_grad for p in each.parameters())]
     prefixes = [""] if len(roots) == 1 else [f"{type(each).__name__}{n}." for n, each in enumerate(roots)]
-    kind: Engine = (
-        "fsdp" if "FSDPModule" in kinds else "ddp" if "DistributedDataParallel" in kinds else "pytorch"
-    )
-    return Subject(kind, dict(zip(prefixes, roots, strict=True)), owners[0], Asked(), sharded=sharded)
+    kind = "fsdp" if "FSDPModule" in kinds else "ddp" if "DistributedDataParallel" in kinds else "pytorch"
+    named_roots = dict(zip(prefixes, roots, strict=True))
+    return Trainee(kind, named_roots, owners[0], Asked(), sharded=sharded, all_optimizers=optimizers)
 
 
 def inner_optimizer(engine: Any) -> Any:
@@ -212,13 +250,6 @@ def inner_optimizer(engine: Any) -> Any:
 def unwrapped(module: nn.Module) -> nn.Module:
     inner = _WRAPPED_IN.get(type(module).__name__)
     return unwrapped(getattr(module, inner)) if inner else module
-
-
-def _engines_groups(engine: Any) -> list[list[Any]]:
-    for name in ("bit16_groups", "bf16_groups", "fp16_groups"):
-        if hasattr(engine.optimizer, name):
-            return getattr(engine.optimizer, name)
-    return [[p for p in group["params"] if p.requires_grad] for group in engine.optimizer.param_groups]
 
 
 def _own_rows(name: str, weight: Any) -> Shard:

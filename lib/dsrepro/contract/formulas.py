@@ -1,8 +1,8 @@
-"""One update of Adam or SGD, written out so that any part can be varied."""
+"""One update of Adam or SGD, written out so that any part can be varied. It takes arrays or tensors."""
 
 from typing import Any
 
-from dsrepro.contract.recording import Group
+from dsrepro.contract.witness import Group
 
 
 def settings_of(group: Group) -> dict[str, Any]:

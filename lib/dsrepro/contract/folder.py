@@ -1,0 +1,56 @@
+"""The folder of a watched command: what its ranks are told, and the names of what is left there."""
+
+from typing import Literal
+
+from typing_extensions import NotRequired, TypedDict
+
+FORMAT = 2
+MANIFEST = "recording.json"
+RESULTS = "results.json.gz"
+PRIVATE = "private-do-not-attach"
+"""The ranks write into this folder. It holds single elements, and is deleted once it has been judged."""
+ANOTHER = "another_training"
+"""A process leaves this empty file if it trains and finds that its rank is taken."""
+BROKEN = "recorder_could_not_write"
+"""A rank leaves this empty file if the disk is too full for a line."""
+START_PREFIX = ".start-"
+"""Each `watch` that writes to a folder keeps a hidden one in it while it runs, under a random name."""
+TRAINING_PREFIX = "training-"
+"""In there, a rank leaves an empty file that is named after its process."""
+
+
+class Order(TypedDict):
+    """What the ranks are told. It lies beside their `sitecustomize`, and is deleted with it."""
+
+    steps: int | None
+    release: str | None
+    """The name of the folder that DeepSpeed must come from."""
+    ends_with: int | None
+    """A process on the ranks' own machine, for a notebook's command."""
+    records: bool
+    """Otherwise only the patches are made, for a baseline."""
+    memory: bool
+
+
+class Manifest(TypedDict):
+    format: int
+    ending: Literal["unknown", "exited", "stopped", "interrupted"]
+    exit_code: int | None
+    was_loaded: bool
+    """Whether any process of the command loaded the recorder."""
+    sizes: dict[str, int]
+    """These are of the ranks' files at the end, by which one that has gone since is known."""
+    watch: NotRequired[str]
+    """The name of the hidden folder of the `watch` that wrote this."""
+    signals: NotRequired[list[int]]
+    """Those that were sent to the command through dsrepro, or to both."""
+
+
+def rank_file(rank: int) -> str:
+    """Each line is JSON in a gzip member of its own, so a killed rank's file is whole up to its last line."""
+    return f"rank{rank}.jsonl.gz"
+
+
+def fault_file(rank: int) -> str:
+    """Python's fault handler writes here if the rank aborts or crashes."""
+    return f"fault{rank}"

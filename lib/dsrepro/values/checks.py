@@ -1,0 +1,40 @@
+"""What a verdict rests on: the checks that were made or not, and how each rank ended."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Name = Literal[
+    "loading",
+    "data",
+    "forward",
+    "gradient",
+    "update",
+    "replicas",
+    "collectives",
+    "streams",
+    "saving",
+    "ending",
+]
+NAMES: tuple[Name, ...] = get_args(Name)
+Result = Literal["passed", "failed", "not_run"]
+RESULTS: dict[Result, str] = {"passed": "passed", "failed": "failed", "not_run": "not run"}
+How = Literal["finished", "stopped", "raised", "failed", "aborted", "killed", "unknown"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: Name
+    result: Result
+    scope: str
+    """This says in which steps and on what share of the elements it was made, or why it was not."""
+
+
+@dataclass(frozen=True)
+class RankEnding:
+    rank: int
+    how: How
+    """A rank is `stopped` by its user, has `failed` if it asked for an exit code, and `aborted` by itself."""
+    step: int | None
+    """This is its last whole step."""
+    error: str | None = None
+    """This is the class of what it raised, or the signal."""
