@@ -23,9 +23,40 @@ OFFLOAD = "zero_optimization.offload_optimizer"
 
 
 def draw(seed: int, device: str = "cpu") -> tuple[str, Run]:
+    """Every third set-up has several parameter groups, and some of the others have too."""
     chance = random.Random(seed)
+    if seed % 3 == 0:
+        return "parameter groups", _with_groups(_common(chance, seed, device), chance)
     (kind,) = chance.choices(list(KINDS), list(KINDS.values()))
     return kind.__name__.replace("_", " "), kind(_common(chance, seed, device), chance)
+
+
+def draw_script(seed: int) -> str:
+    """This gives a case for `forked.record_all`. The script has two parameter groups."""
+    choose = random.Random(seed).choice
+    engine = choose(["ddp", "fsdp", "deepspeed"])
+    # FSDP2 has no loss scaler on a CPU.
+    precision = choose(["fp32", "bf16"] if engine == "fsdp" else ["fp32", "bf16", "fp16"])
+    flags = {
+        "engine": engine,
+        "precision": precision,
+        "stage": choose([1, 2, 3]),
+        "drive": choose(["backward", "direct", "boundary", "unmanaged"]),
+        "model": choose(["mlp", "relu", "deep", "dropout", "checkpointed"]),
+        "optimizer": choose(["AdamW", "Adam", "SGD"]),
+        "accumulation": choose([1, 2, 3, 12]),
+        "clip": choose([0.0, 0.1, 1.0]),
+        "bias_lr": choose([1e-3, 1e-2]),
+        "width": choose([64, 600]),
+        "steps": choose([8, 40]),
+        "seed": seed,
+    }
+    return " ".join(["loop.py", *(f"--{flag} {value}" for flag, value in flags.items())])
+
+
+def _with_groups(run: Run, chance: random.Random) -> Run:
+    run = chance.choice([own_parts, own_parts, zero_init])(run, chance)
+    return run.but(options=dict(run.options) | {"groups": True})
 
 
 def _common(chance: random.Random, seed: int, device: str) -> Run:

@@ -14,15 +14,16 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
-from dsrepro.contract.folder import MANIFEST
+from dsrepro.contract.folder import MANIFEST, Order
 from dsrepro.launch.command import new_manifest, start_folder
 from dsrepro.launch.releases.install import install
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
+ORDER: Order = {"steps": None, "release": None, "ends_with": None, "records": True, "memory": False}
 
 
 def record_all(folder: Path, cases: Mapping[str, str], release: str | None = None) -> dict[str, Path]:
-    """Each case is a script's name with its arguments, after `1:` if it has one rank and not two."""
+    """Each case is a script's name with its arguments, after `N:` if it has N ranks and not two."""
     imports = [str(install(release))] if release else []
     variables = {
         "PYTHONPATH": os.pathsep.join([*imports, os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
@@ -38,6 +39,11 @@ def record_all(folder: Path, cases: Mapping[str, str], release: str | None = Non
         command = [sys.executable, __file__, str(folder), json.dumps(dict(cases))]
         subprocess.run(command, env=os.environ | variables, stdout=log, stderr=log, cwd=folder, check=True)
     return {name: folder / name for name in cases}
+
+
+def write_manifest(start: Path, exit_code: int) -> None:
+    manifest = new_manifest(start) | {"ending": "exited", "exit_code": exit_code, "was_loaded": True}
+    (start.parent / MANIFEST).write_text(json.dumps(manifest))
 
 
 def _rank(start: Path, words: list[str], rank: int, ranks: int, port: int) -> None:
@@ -67,16 +73,14 @@ def _serve(folder: Path, cases: dict[str, str]) -> None:
     if any("trainer" in case for case in cases.values()):
         exec("from transformers import LlamaForCausalLM, Trainer; import peft")
     for name, case in cases.items():
-        ranks = 1 if case.startswith("1:") else 2
+        count, words = case.split(":", 1) if case[0].isdigit() else ("2", case)
+        ranks = int(count)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        with start_folder(
-            folder / name,
-            {"steps": None, "release": None, "ends_with": None, "records": True, "memory": False},
-        ) as start:
+        with start_folder(folder / name, ORDER) as start:
             fork = multiprocessing.get_context("fork")
             processes = [
-                fork.Process(target=_rank, args=(start, case.removeprefix("1:").split(), rank, ranks, port))
+                fork.Process(target=_rank, args=(start, words.split(), rank, ranks, port))
                 for rank in range(ranks)
             ]
             for process in processes:
@@ -84,9 +88,7 @@ def _serve(folder: Path, cases: dict[str, str]) -> None:
             for process in processes:
                 process.join(300)
                 process.kill()
-        code = max(abs(process.exitcode or 0) for process in processes)
-        manifest = new_manifest(start) | {"ending": "exited", "exit_code": code, "was_loaded": True}
-        (folder / name / MANIFEST).write_text(json.dumps(manifest))
+            write_manifest(start, max(abs(process.exitcode or 0) for process in processes))
 
 
 if __name__ == "__main__":

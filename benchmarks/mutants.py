@@ -1,4 +1,4 @@
-"""Does the quick gate catch faults that nobody chose, and does `where` name their line?
+"""Do the quick gate and `watch` catch faults that nobody chose, and does `where` name their line?
 
 Whether a mutant counts is settled without the judge: by free runs that are not the gate's own.
 """
@@ -8,6 +8,7 @@ import math
 import os
 import random
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -22,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from correct import draw
-from dsrepro import Record, Run, check, check_each
+from dsrepro import Record, Run, check, check_each, compare
 from dsrepro.analysis.where.ranking import steps_by_line
 from dsrepro.experiments.audit.parts import CONFIG, parts_of
 from dsrepro.experiments.runs import attempt
@@ -32,6 +33,7 @@ from dsrepro.launch.releases.edited import EditedCopy, edited_copy
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.runner import run_all
 from mutations import Mutation, mutations_of
+from under_watch import record_runs
 
 RELEASE, EARLIER = "0.20.4", "0.20.3"
 FILES = [
@@ -43,6 +45,8 @@ FILES = [
 ]
 GATE_STEPS, FREE_STEPS = 6, 10
 DRAWN, TRIED, PROJECTIONS = 30, 2, 12
+# Of the set-ups that reach a line, so many are watched.
+MOST_WATCHED = 8
 # A run takes a second or two, and some mutants hang.
 SECONDS = 25
 Line = tuple[str, int]
@@ -124,18 +128,36 @@ def effect_of(mutant: str, runs: list[Run]) -> tuple[str, Run | None]:
     return effect, None
 
 
-def first_to_fail(mutant: str, runs: list[Run], like: Run) -> Run | None:
+def most_alike_first(runs: list[Run], like: Run) -> list[Run]:
     """The order only saves time: the gate runs them all, and any that fails fails it."""
 
     def traits(run: Run) -> set[str]:
         zero, ways = run.config["zero_optimization"], [run.precision, run.backward, run.pipeline_stages]
         return set(map(str, [*zero.items(), *run.config.items(), *run.options.items(), *ways]))
 
-    for run in sorted(runs, key=lambda run: -len(traits(run) & traits(like))):
+    return sorted(runs, key=lambda run: -len(traits(run) & traits(like)))
+
+
+def first_to_fail(mutant: str, runs: list[Run]) -> Run | None:
+    for run in runs:
         replayed = on(mutant, run).but(replay=GATE_STEPS)
         if check_each({"": replayed}, causes=False, base=RELEASE)[""].departs:
             return replayed
     return None
+
+
+def under_watch(mutant: str, runs: list[Run]) -> str:
+    """A recording fails by itself where the release's agrees, or else parts from the release's."""
+    outcome = "MISSED BY WATCH"
+    for run in runs:
+        with tempfile.TemporaryDirectory() as work:
+            good, bad = Path(work, "good"), Path(work, "bad")
+            record_runs({good: on(RELEASE, run), bad: on(mutant, run)})
+            if compare(good).verdict == "agrees" and compare(bad).departs:
+                return "watched"
+            if compare(good, bad).departs:
+                outcome = "compared"
+    return outcome
 
 
 def is_named(run: Run, base: str, line: Line) -> bool:
@@ -174,9 +196,11 @@ def outcomes_of(trial: Trial) -> list[str]:
     effect, shown_by = effect_of(mutant, trial.free)
     if not shown_by:
         return [effect]
-    if not (failed := first_to_fail(mutant, trial.gate, shown_by)):
-        return [effect, "MISSED"]
-    outcomes = [effect, "caught", "named" if is_named(failed, RELEASE, line) else "NOT NAMED"]
+    gate = most_alike_first(trial.gate, shown_by)
+    watched = under_watch(mutant, gate[:MOST_WATCHED])
+    if not (failed := first_to_fail(mutant, gate)):
+        return [effect, watched, "MISSED"]
+    outcomes = [effect, watched, "caught", "named" if is_named(failed, RELEASE, line) else "NOT NAMED"]
     if trial.is_hidden_too:
         outcomes.append(f"{'named' if is_named(failed, EARLIER, line) else 'NOT NAMED'} from {EARLIER}")
     return outcomes
@@ -196,7 +220,7 @@ def trials(seed: int, hidden: int) -> Iterator[Trial]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=2, help="0 and 1 were used in development.")
+    parser.add_argument("--seed", type=int, default=3, help="0 to 2 were used in development.")
     parser.add_argument("--count", type=int, default=60, help="Stop when this many mutants count.")
     parser.add_argument("--hidden", type=int, default=300, help=f"Locate so many draws from {EARLIER} too.")
     given = parser.parse_args()
@@ -212,7 +236,8 @@ def main() -> None:
                 pool.shutdown(cancel_futures=True)
                 break
     print("; ".join(f"{outcome}: {count}" for outcome, count in tally.items()))
-    sys.exit(tally["caught"] < 0.95 * tally["counts"] or tally["named"] < 0.9 * tally["counts"])
+    caught = min(tally["caught"], tally["watched"] + tally["compared"])
+    sys.exit(caught < 0.95 * tally["counts"] or tally["named"] < 0.9 * tally["counts"])
 
 
 if __name__ == "__main__":

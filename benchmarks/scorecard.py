@@ -1,4 +1,4 @@
-"""How many defects `check` detects and explains, and how often it cries wolf, beside "loss within 1%"."""
+"""How many faults `check` and `watch` detect and explain, and how often each cries wolf."""
 
 import argparse
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 import sensitivity
+import watch_scorecard
 from cases import DEFECTS, MISTAKES, Case
 from correct import draw
 from dsrepro import Finding, Record, Run, check, reported, train
@@ -15,7 +16,7 @@ from dsrepro.display.markdown import markdown_table
 from dsrepro.launch.reuse import as_one_call
 
 # Seeds below this one are for development.
-FIRST_SEED = 200_000
+FIRST_SEED = 400_000
 
 
 def loss_is_off(record: Record) -> bool:
@@ -131,9 +132,38 @@ def false_alarms(count: int, first_seed: int, device: str) -> bool:
     return not alarms and unsettled < 0.05 * count
 
 
+def watched_faults(device: str) -> bool:
+    table = watch_scorecard.faults(device)
+    show(table)
+    in_reach = table[table["out of reach"] == ""]
+    detected = in_reach["verdict"].isin(["differs", "crashed"])
+    causes = in_reach["cause"].value_counts()
+    print(
+        f"Watched: {detected.sum()} of the {len(in_reach)} faults that one recording can show are detected, "
+        f"{causes.get('right', 0)} with the right cause and {causes.get('wrong', 0)} with a wrong one.\n"
+    )
+    return detected.all() and causes.get("right", 0) == len(in_reach)
+
+
+def watched_false_alarms(count: int, first_seed: int, device: str) -> bool:
+    table = watch_scorecard.correct(count, first_seed, device)
+    others = table.query("verdict != 'agrees'")
+    if len(others):
+        show(others)
+    alarms = table["verdict"].isin(["differs", "crashed"]).sum()
+    print(
+        f"Watched correct set-ups: {alarms} false alarms in {count}, and {len(others) - alarms} without a "
+        f"verdict. {(table['groups'] > 1).sum()} have several parameter groups. The largest error among those "
+        f"that agree is {table.drop(others.index)['units'].max():.2f} units."
+    )
+    return not alarms and len(others) < 0.05 * count
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["faults", "correct", "sensitivity"])
+    parser.add_argument(
+        "--only", choices=["faults", "correct", "watched-faults", "watched-correct", "sensitivity"]
+    )
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -141,6 +171,9 @@ def main() -> None:
     met = [
         given.only not in (None, "faults") or faults(given.device),
         given.only not in (None, "correct") or false_alarms(given.count, given.first_seed, given.device),
+        given.only not in (None, "watched-faults") or watched_faults(given.device),
+        given.only not in (None, "watched-correct")
+        or watched_false_alarms(given.count, given.first_seed, given.device),
     ]
     if given.only in (None, "sensitivity"):
         print(f"\nPlanted errors in bf16 that differ, of {sensitivity.SETUPS} set-ups:\n")

@@ -1,6 +1,5 @@
 """The recorder changes nothing, and the judge says what it could and could not see."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -153,11 +152,14 @@ def test_a_fault_after_the_witnessed_steps_is_caught_by_the_taps():
     assert "forward pass in the 2 that a second model repeated" in check(run.but(steps=3, replay=3)).summary
 
 
+@pytest.mark.parametrize("widest_row", [511, 8191])
 @pytest.mark.parametrize("size", [5, 1000, 300_001])
-def test_the_sketches_of_a_tensors_stretches_add_up_to_its_own(size):
-    values, blocks, edge = torch.randn(size), Blocks.of(size, 32), size // 3
-    (whole, norm), (head, _) = sketch(values, 0, blocks), sketch(values[:edge], 0, blocks)
-    np.testing.assert_allclose(head + sketch(values[edge:], edge, blocks)[0], whole, atol=1e-9)
-    assert float(norm) == pytest.approx(float(values.double().norm()))
-    values[size // 2] += 1
-    assert float((sketch(values, 0, blocks)[0] - whole).norm()) == pytest.approx(1, rel=1e-5)
+def test_every_element_counts_in_a_sketch_and_those_of_stretches_add_up(size, widest_row):
+    values, blocks, edge = torch.randn(size), Blocks.of(size, 32, widest_row), size // 3
+    whole, norm = sketch(values, 0, blocks).split([blocks.count, 1])
+    parts = sketch(values[:edge], 0, blocks) + sketch(values[edge:], edge, blocks)
+    assert (parts[:-1] - whole).norm() < 2**-23 * norm
+    assert float(norm) == pytest.approx(float(values.norm()), rel=0.02)
+    for element in (0, size // 2, size - 1):
+        changed = values.index_add(0, torch.tensor([element]), torch.ones(1))
+        assert float((sketch(changed, 0, blocks)[:-1] - whole).norm()) == pytest.approx(1, rel=1e-5)

@@ -3,7 +3,9 @@
 A term is one rank's gradient for one micro-batch. The last weight is for the previous step's gradient.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -86,6 +88,32 @@ class Account:
                     if len(weights) == len(self.layout) and len({own[-1] for own in weights.values()}) == 1:
                         return self._as_fit(over, pools, weights)
         return None
+
+    def guess(self) -> Fit | None:
+        """A model that is too small to fit can still be held against the common faults, if only one suits."""
+        pools = self.run.pools(("stage", "rank"))
+        suited = []
+        for weights_for in self._common_faults():
+            weights = {index: weights_for(pool[1]) for pool, members in pools.items() for index in members}
+            if all(self.explains(own, index, TOLERANCES[1]) for index, own in weights.items()):
+                suited.append(weights)
+        if not suited or any(not np.array_equal([*each.values()], [*suited[0].values()]) for each in suited):
+            return None
+        is_uniform = len({own.tobytes() for own in suited[0].values()}) == 1
+        over = () if is_uniform else ("stage", "rank")
+        return self._as_fit(over, self.run.pools(over), suited[0])
+
+    def _common_faults(self) -> Iterator[Callable[[int], np.ndarray]]:
+        """Each gives the weights in the shard of a rank."""
+        places = self.expected.terms.places
+        ranks = np.array([*(rank for rank, _ in places), -1])
+        is_last = np.array([*(micros == [self.setup.recipe.accumulation - 1] for _, micros in places), False])
+        yield lambda rank: self.right * is_last
+        yield lambda rank: np.ones_like(self.right)
+        for factor in (*self.notable, *(1 / each for each in self.notable)):
+            yield partial(lambda factor, rank: self.right * factor, factor)
+        for factor in (1, self.setup.ranks):
+            yield partial(lambda factor, rank: self.right * (ranks == rank) * factor, factor)
 
     def explains(self, weights: np.ndarray, index: int, tolerance: Tolerance) -> bool:
         units, share = tolerance[0], max(tolerance[1], self._underflow(weights))

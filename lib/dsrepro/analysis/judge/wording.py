@@ -288,12 +288,14 @@ def hints(run: Joined) -> Iterator[str]:
             yield f"From step {step} the script sets the learning rate, so the schedule was not judged."
     for step in [] if update.stepped_twice_from(recording) else recording.steps_with("steps_scheduler")[:1]:
         yield f"The script moves the engine's scheduler before step {step}, so it was not judged."
-    if run.header["engine"] != "deepspeed":
+    if run.header["engine"] == "deepspeed":
+        yield from _changed_settings(run)
+    else:
         yield from _hints_without_deepspeed(run)
     if run.header["master_type"] != "float32":
         yield (
-            f"The weights are updated in {precision_of(run.header['master_type'])} with no fp32 copy, which "
-            "rounds small updates away. The update is judged only to that precision."
+            f"The weights are updated in {precision_of(run.header['master_type'])} with no fp32 copy, "
+            "which rounds small updates away. The update is judged only to that precision."
         )
     details = {number: rows[0]["detail"] for number, rows in recording.steps.items()}
     for number in [number for number, detail in details.items() if detail and detail["was_loaded"]][:1]:
@@ -331,8 +333,8 @@ def why_empty(recording: Recording, ending: Ending) -> str:
     headers = [own.header for own in recording.ranks.values() if own.header]
     if headers and not recording.headers:
         return (
-            f"Only {len(headers)} of {max(each['ranks'] for each in headers)} ranks left a recording. "
-            "Every node must see the folder, and be handed PYTHONPATH."
+            f"Only {len(headers)} of {max(each['ranks'] for each in headers)} ranks left a "
+            "recording. Every node must see the folder, and be handed PYTHONPATH."
         )
     if (
         not recording.manifest["was_loaded"]
@@ -355,6 +357,21 @@ def percent(fraction: float) -> str:
     if fraction > 1e4:
         return "more than its own size"
     return f"{rounded(100 * fraction, 3 if fraction >= 1e-4 else 2)}%"
+
+
+def _changed_settings(run: Joined) -> Iterator[str]:
+    script = run.recording.script
+    detail = run.recording.steps[1][0]["detail"]
+    if not script or not detail or detail["was_loaded"]:
+        return
+    for started, used in zip(script["started"], detail["groups"], strict=False):
+        for key in sorted(started.keys() & used.keys()):
+            if started[key] != used[key]:
+                yield (
+                    f"The script changes the optimizer's {key} from {started[key]} to {used[key]} once the "
+                    "engine is built. The update was judged by the new value."
+                )
+                return
 
 
 def _hints_without_deepspeed(run: Joined) -> Iterator[str]:

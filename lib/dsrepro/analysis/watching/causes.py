@@ -102,7 +102,7 @@ def _of_gradient(assessment: Assessment) -> Iterator[Suspect]:
     # A norm that is wrong itself may not be the one that was clipped by.
     for undone in dict.fromkeys([clipped_by, 1]) if norm or not limit else ():
         account = Account.of(assessment, undone)
-        fit = account and account.fit()
+        fit = account and (account.fit() or account.guess())
         for each in weighting.suspects(account, fit) if account and fit else ():
             assert fit
             yield (

@@ -187,6 +187,9 @@ class Trainee:
     @property
     def loss_scale(self) -> float:
         wrapper = getattr(self.engine, "optimizer", None)
+        autocasts = getattr(wrapper, "torch_autocast_gradscaler", None)
+        if autocasts:
+            return float(autocasts.get_scale())
         return float(getattr(getattr(wrapper, "loss_scale_config", wrapper), "cur_scale", 1))
 
     @property
