@@ -153,8 +153,8 @@ def watched_false_alarms(count: int, first_seed: int, device: str) -> bool:
     alarms = table["verdict"].isin(["differs", "crashed"]).sum()
     print(
         f"Watched correct set-ups: {alarms} false alarms in {count}, and {len(others) - alarms} without a "
-        f"verdict. {(table['groups'] > 1).sum()} have several parameter groups. The largest error among those "
-        f"that agree is {table.drop(others.index)['units'].max():.2f} units."
+        f"verdict. {(table['groups'] > 1).sum()} have several parameter groups. The largest error among "
+        f"those that agree is {table.drop(others.index)['units'].max():.2f} units."
     )
     return not alarms and len(others) < 0.05 * count
 

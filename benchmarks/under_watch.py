@@ -1,4 +1,4 @@
-"""Records a `Run` as `watch` would: our loop is then a stranger's script, which tells the recorder nothing."""
+"""Records a `Run` as `watch` would: our loop is then a stranger's, and tells the recorder nothing."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack

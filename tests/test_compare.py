@@ -18,7 +18,7 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("case", "quantity"), [("labels", "loss"), ("labels split", "loss"), ("gradient", "reduced gradient")]
 )
-def test_a_slip_after_the_judged_steps_is_placed(runs, case, quantity):
+def test_a_slip_between_the_detailed_steps_is_placed(runs, case, quantity):
     found = compare(runs["right"], runs[case])
     assert (found.verdict, found.first_step, found.divergence.quantity) == ("differs", 25, quantity)
 
@@ -36,7 +36,8 @@ def test_runs_that_differ_by_rounding_agree_to_their_ends(runs):
 
 
 def test_a_file_of_another_run_is_refused(runs, tmp_path):
+    compare(runs["right"], runs["split"])
     mixed = shutil.copytree(runs["right"], tmp_path / "mixed")
-    shutil.copy(runs["split"] / "rank0.jsonl.gz", mixed)
-    with pytest.raises(BadInput, match=r"not written with rank0\.jsonl\.gz"):
+    shutil.copy(runs["split"] / "results.json.gz", mixed)
+    with pytest.raises(BadInput, match=r"not written with results\.json\.gz"):
         compare(mixed)

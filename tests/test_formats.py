@@ -25,6 +25,15 @@ def test_a_stored_run_of_format_1_opens_whole():
     assert judge(record).verdict == "agrees"
 
 
+def test_the_recordings_in_stored_runs_of_format_1_are_judged_as_they_were():
+    resumed = judge(stored(SAMPLES / "run_1_resumed.json")[0])
+    assert resumed.verdict == "agrees"
+    assert "in each of 3 compared updates" in resumed.summary
+    assert (resumed.checks[0].name, resumed.checks[0].result) == ("loading", "passed")
+    early = judge(stored(SAMPLES / "run_1_early_step.json")[0])
+    assert (early.verdict, early.first_step, early.divergence.quantity) == ("differs", 1, "update")
+
+
 def test_a_result_of_format_1_opens_whole(tmp_path):
     (tmp_path / "1_sample").mkdir()
     shutil.copy(SAMPLES / "result_1.json", tmp_path / "1_sample/result.json")
@@ -38,7 +47,7 @@ def test_a_new_entry_has_every_key_of_format_1_and_opens_as_the_run_that_was_mad
     made = train(PLAIN.but(seed=31))
     (path,) = set(cache_folder("runs").iterdir()) - before
     old, new = (json.loads(each.read_text()) for each in (SAMPLES / "run_1.json", path))
-    assert new["format"] == 1
+    assert new["format"] == 2
     assert old.keys() <= new.keys()
     assert old["jobs"][0].keys() <= new["jobs"][0].keys()
     assert old["results"][0][0].keys() <= new["results"][0][0].keys()
@@ -78,7 +87,7 @@ def test_a_stored_run_keeps_its_files_and_an_interpreter_that_is_gone(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "later version"),
+        ({"format": 3}, "later version"),
         ({"results": []}, "damaged"),
         ({"jobs": [{"new": 1}]}, "later version"),
     ],

@@ -19,6 +19,8 @@ from dsrepro.experiments import watching
 SAMPLE = Path(__file__).parent / "formats/recording_1"
 TWO_RATES = SAMPLE.with_name("recording_1_two_rates")
 RANK = "rank1.jsonl.gz"
+FINISHED = SAMPLE.with_name("recording_2")
+RESULTS = "results.json.gz"
 
 
 @pytest.fixture
@@ -68,6 +70,47 @@ def test_a_recording_of_format_1_opens_whole():
     assert "Both depart alike" in compare(SAMPLE, SAMPLE).summary
 
 
+def test_the_scope_of_a_recording_of_format_1_is_what_it_read(copy):
+    assert "Do not attach it" in compare(SAMPLE).remarks[-1]
+    assert sorted(path.name for path in SAMPLE.iterdir()) == ["rank0.jsonl.gz", RANK, "recording.json"]
+    shutil.copy(TWO_RATES / "recording.json", copy)
+    for rank in ("rank0.jsonl.gz", RANK):
+        header, *steps = rows_of(TWO_RATES / rank)
+        header["detail"]["read"] = 1
+        write_rows(copy / rank, [header, *steps])
+    scopes = {check.name: check.scope for check in compare(copy).checks}
+    assert "holds as little as" in scopes["gradient"]
+    assert "Every element" not in scopes["gradient"] + scopes["update"] + scopes["replicas"]
+
+
+def test_a_recording_of_format_2_opens_whole():
+    finding = compare(FINISHED)
+    assert (finding.verdict, finding.origin, finding.first_step) == ("differs", "deepspeed", 1)
+    assert "one step on zero gradients" in finding.cause
+    assert len(finding.records[0].steps) == 3
+    assert finding.divergence.units.shape[1] == 3
+    assert "Both depart alike" in compare(FINISHED, FINISHED).summary
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "lacks results.json.gz. Copy"),
+        (lambda path: subprocess.run(["gunzip", path], check=True), "Run `gzip results.json`"),
+        (lambda path: os.truncate(path, 1000), "cannot be opened"),
+        (lambda path: os.truncate(path, 10**10), "over 25 MB"),
+        (lambda path: path.write_bytes(gzip.compress(b" " * (2 * 10**8), 1)), "unpacks to over 128 MB"),
+        (lambda path: path.write_bytes(gzip.compress(b"[" * 10**6)), "is damaged"),
+        (lambda path: (path.unlink(), path.symlink_to("/dev/zero")), "a link"),
+    ],
+)
+def test_damaged_results_are_refused_by_name(tmp_path, damage, message):
+    copy = shutil.copytree(FINISHED, tmp_path / "copy")
+    damage(copy / RESULTS)
+    with pytest.raises(BadInput, match=message):
+        compare(copy)
+
+
 def test_a_killed_ranks_file_is_judged_as_far_as_it_goes(copy):
     os.truncate(copy / RANK, (copy / RANK).stat().st_size - 100)
     finding = compare(copy)
@@ -95,7 +138,7 @@ def test_files_that_were_unzipped_open_once_they_are_compressed_again(copy):
 
 
 def test_our_own_error_is_not_blamed_on_the_recording(monkeypatch, capsys):
-    monkeypatch.setattr(watching, "judge_recording", lambda recording: {}["lost"])
+    monkeypatch.setattr(watching, "results_of", lambda recording: {}["lost"])
     with pytest.raises(SystemExit, match="3"):
         cli.compare(SAMPLE)
     assert capsys.readouterr().err.startswith("Error: dsrepro itself failed")
@@ -134,8 +177,8 @@ def test_no_control_character_reaches_a_summary():
         (lambda folder: (folder / RANK).write_text("text"), "header check"),
         (lambda folder: (folder / RANK).write_bytes(gzip.compress(b"") * 10**5), "has no end"),
         (lambda folder: write_rows(folder / RANK, rows_of(folder / RANK)[::2]), "does not fit the rest"),
-        (lambda folder: os.truncate(folder / RANK, 10**10), "over 32 MB"),
-        (lambda folder: (folder / RANK).write_bytes(gzip.compress(b" " * 10**8, 1)), "no end within 16 MB"),
+        (lambda folder: os.truncate(folder / RANK, 10**10), "over 1000 MB"),
+        (lambda folder: (folder / RANK).write_bytes(gzip.compress(b" " * 10**8, 1)), "no end within 96 MB"),
         (
             lambda folder: (folder / RANK).write_bytes(gzip.compress(b"[" * 10**6 + b"\n")),
             "line 1 is damaged",
@@ -143,7 +186,7 @@ def test_no_control_character_reaches_a_summary():
         (with_header(ranks=10**9), "past a limit"),
         (with_header(detail={"blocks": 10**9, "picks": 8, "read": 8}), "past a limit"),
         (with_header(sizes="many"), "damaged at header.sizes"),
-        (lambda folder: (folder / "recording.json").write_text('{"format": 2}'), "has format 2"),
+        (lambda folder: (folder / "recording.json").write_text('{"format": 3}'), "has format 3"),
         (lambda folder: (folder / "recording.json").write_text("[" * 10**5), "cannot be read"),
         (lambda folder: (folder / "recording.json").unlink(), "is no recording"),
         (shutil.rmtree, "does not exist"),
@@ -164,25 +207,48 @@ def places_in(value, path=()):
         yield from places_in(inner, (*path, key))
 
 
-@settings(
-    max_examples=60,
+ANY_WRONG_VALUE = given(
+    st.data(), st.sampled_from([None, -1, 0, 10**30, float("nan"), "", "AAAA", [], {}, True])
+)
+SOME = settings(
+    max_examples=int(os.environ.get("EXAMPLES", 60)),
     deadline=None,
     derandomize=True,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
-@given(st.data(), st.sampled_from([None, -1, 0, 10**30, float("nan"), "", "AAAA", [], {}, True]))
-def test_any_one_wrong_value_gives_a_verdict_or_a_refusal(copy, data, value):
-    rows = rows_of(SAMPLE / "rank0.jsonl.gz")
-    *parents, last = data.draw(st.sampled_from([path for path in places_in(rows) if path]))
-    holder = rows
+
+
+def with_one_value(content, data, value):
+    *parents, last = data.draw(st.sampled_from([path for path in places_in(content) if path]))
+    holder = content
     for key in parents:
         holder = holder[key]
     holder[last] = value
-    write_rows(copy / "rank0.jsonl.gz", rows)
+    return content
+
+
+def assert_verdict_or_refusal(sound, copy):
     try:
-        finding = compare(SAMPLE, copy)
+        findings = [compare(copy), compare(sound, copy)]
     except BadInput as refusal:
         assert "copy" in str(refusal)
-    else:
+        return
+    for finding in findings:
         assert finding.verdict in terminal.as_text(finding)
         json.dumps(terminal.as_object(finding), allow_nan=False)
+
+
+@SOME
+@ANY_WRONG_VALUE
+def test_any_one_wrong_value_gives_a_verdict_or_a_refusal(copy, data, value):
+    write_rows(copy / "rank0.jsonl.gz", with_one_value(rows_of(SAMPLE / "rank0.jsonl.gz"), data, value))
+    assert_verdict_or_refusal(SAMPLE, copy)
+
+
+@SOME
+@ANY_WRONG_VALUE
+def test_any_one_wrong_value_in_the_results_gives_a_verdict_or_a_refusal(tmp_path, data, value):
+    copy = shutil.copytree(FINISHED, tmp_path / "copy", dirs_exist_ok=True)
+    (results,) = rows_of(FINISHED / RESULTS)
+    (copy / RESULTS).write_bytes(gzip.compress(json.dumps(with_one_value(results, data, value)).encode()))
+    assert_verdict_or_refusal(FINISHED, copy)

@@ -60,7 +60,7 @@ OTHERS = {
     "--slip plain_afterwards": ("agrees", None, "trains other weights without DeepSpeed"),
     "--slip plain_beside": ("cannot_test", "dsrepro", "a second optimizer"),
     "--slip killed": ("cannot_test", None, "2 ranks broke off after 2 steps"),
-    "--slip abort": ("cannot_test", None, "2 ranks broke off after"),
+    "--slip abort": ("crashed", None, "Rank 0 aborted after"),
     "--slip edit --stage 0": ("cannot_test", "dsrepro", "changes the gradients itself"),
     "--engine ddp --slip edit": ("cannot_test", "dsrepro", "cannot follow what this script does"),
     "--slip second_engine": ("cannot_test", "dsrepro", "a second engine that trains"),
@@ -167,6 +167,19 @@ def test_the_stage_in_which_two_runs_part(runs, case):
     assert (found.verdict, found.first_step, found.divergence.quantity) == ("differs", 1, UNLIKE[case])
 
 
+def test_runs_that_cannot_be_judged_alone_are_still_compared(runs):
+    unknown = runs["--optimizer RMSprop"]
+    results = {check.name: check.result for check in compare(unknown).checks}
+    assert (results["gradient"], results["update"]) == ("passed", "not_run")
+    assert compare(unknown, unknown).verdict == "agrees"
+    assert compare(runs[""], unknown).verdict == "differs"
+
+
+def test_a_run_that_aborted_or_was_killed_agrees_with_no_other(runs):
+    assert compare(runs[""], runs["--slip abort"]).verdict == "crashed"
+    assert compare(runs[""], runs["--slip killed"]).verdict == "cannot_test"
+
+
 def test_two_rates_under_zero_are_those_under_ddp(runs):
     found = compare(runs[CORRECT["two rates under DDP"]], runs[CORRECT["two rates under ZeRO-1"]])
     assert found.verdict == "agrees", found.summary
@@ -182,8 +195,8 @@ def test_fused_adam_counts_its_steps_by_group_after_a_resume(tmp_path):
 
 
 def test_weights_that_fsdp_leaves_gathered_keep_their_names(runs):
-    sharded, plain = (compare(runs[case]).records[0].recording.headers[0] for case in (CORRECT["FSDP2"], ""))
-    assert sharded["sizes"] == plain["sizes"]
+    sharded, plain = (compare(runs[case]).records[0].measured for case in (CORRECT["FSDP2"], ""))
+    assert sharded.sizes == plain.sizes
 
 
 def test_a_fault_that_begins_later_is_found_in_bf16_too(runs):

@@ -60,10 +60,12 @@ def test_a_script_ends_on_the_same_files_and_leaves_no_secret(tmp_path, monkeypa
     assert "trained 7" in ran.stderr
     assert [path.name for path in (tmp_path / "watched").iterdir()] == ["model.pt"]
     assert (tmp_path / "watched/model.pt").read_bytes() == (tmp_path / "plain/model.pt").read_bytes()
-    kept = gzip.decompress((tmp_path / "kept/rank0.jsonl.gz").read_bytes()).decode()
+    kept = gzip.decompress((tmp_path / "kept/results.json.gz").read_bytes()).decode()
     assert [word for word in (TOKEN, "/home", str(tmp_path)) if word in kept] == []
 
-    ran = dsrepro("watch", "--out", "lost", "--", *command, "lost/rank0.jsonl.gz", cwd=tmp_path)
+    ran = dsrepro(
+        "watch", "--out", "lost", "--", *command, "lost/private-do-not-attach/rank0.jsonl.gz", cwd=tmp_path
+    )
     assert "trained 7" in ran.stdout, "a fault of the recorder's stops only the recording"
     assert ran.returncode != 0
 
@@ -81,9 +83,9 @@ def test_two_learning_rates_under_zero_2_agree_and_so_does_a_plain_copy_afterwar
     assert (ran.returncode, json.loads(ran.stdout)["verdict"]) == (0, "agrees"), ran.stdout
     record = compare(tmp_path).records[0]
     assert (record.settings["ranks"], record.settings["ZeRO stage"]) == (2, 2)
-    first_step = record.recording.judged[0]
-    assert [group["lr"] for group in first_step[0]["groups"]] == [0.001, 0.01]
-    assert {number for rank in first_step for number in rank["given"]["groups"]} == {0, 1}
+    assert [group["lr"] for group in record.measured.steps[0].groups] == [0.001, 0.01]
+    assert record.measured.group_of == [0, 1] * 3
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["recording.json", "results.json.gz"]
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,7 @@ def test_two_learning_rates_under_zero_2_agree_and_so_does_a_plain_copy_afterwar
         pytest.param("exit", "echo finished", "Rank 0 failed after 2 steps", marks=pytest.mark.slow),
         pytest.param("killed", "", "killed by SIGKILL after 2 steps", marks=pytest.mark.slow),
         pytest.param("abort", "", "failed after 2 steps, with SIGABRT", marks=pytest.mark.slow),
+        pytest.param("abort", "true", "Rank 0 aborted after 2 steps, with SIGABRT", marks=pytest.mark.slow),
         pytest.param("segfault", "", "failed after 2 steps, with SIGSEGV", marks=pytest.mark.slow),
         pytest.param("", "false", "failed after 4 steps, with code 1", marks=pytest.mark.slow),
     ],
@@ -102,9 +105,11 @@ def test_a_run_that_died_or_failed_never_agrees(tmp_path, slip, afterwards, word
     if afterwards:
         command = ["sh", "-c", f'"$@"; {afterwards}', "-", *command]
     ran = dsrepro("watch", "--out", "kept", "--", *command, cwd=tmp_path)
-    assert ran.returncode == 3
     finding = compare(tmp_path / "kept")
-    assert finding.verdict == "cannot_test"
+    has_crashed = slip in ("abort", "segfault")
+    assert (ran.returncode, finding.verdict) == ((1, "crashed") if has_crashed else (3, "cannot_test"))
+    assert finding.checks[-1].result == "failed"
+    assert (finding.ending[0].how == "aborted") == has_crashed
     assert words in finding.summary
 
 
@@ -135,6 +140,7 @@ def test_steps_end_the_whole_command_and_leave_no_process(tmp_path):
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert "step 2 is done" in ran.stdout
     assert "each of 3 compared updates" in ran.stdout
+    assert "not run  ending: The command was ended after 3 steps" in ran.stdout
     assert "Traceback" not in ran.stderr
     assert not is_left("987654")
     assert [path.name for path in tmp_path.iterdir()] == ["kept"]
@@ -203,7 +209,10 @@ def test_a_configs_scheduler_in_trainers_place_is_the_learning_rate(tmp_path, br
     )
     shared = "trainer.py plain llama --max_steps 12 --warmup_steps 4"
     runs = record_all(tmp_path, {"ddp": f"{shared} --use_cpu 1", "z3": f"{shared} --deepspeed zero.json"})
-    assert TOKEN not in gzip.decompress((runs["z3"] / "rank0.jsonl.gz").read_bytes()).decode()
+    assert (
+        TOKEN
+        not in gzip.decompress((runs["z3"] / "private-do-not-attach/rank0.jsonl.gz").read_bytes()).decode()
+    )
 
     ran = dsrepro("compare", "ddp", "z3", cwd=tmp_path)
     assert ran.returncode == 1

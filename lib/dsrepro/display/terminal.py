@@ -93,7 +93,7 @@ def _drawn(divergence: Divergence) -> list[str]:
     drawn = [f"{name:<{width}}  {''.join(map(mark, units))}" for name, units in rows.iterrows()]
     return [
         *drawn,
-        "One column for each step that was judged. A dot is within rounding, and a digit n is about 10**n units.",
+        "One column for each judged step. A dot is within rounding, and a digit n is about 10**n units.",
     ]
 
 

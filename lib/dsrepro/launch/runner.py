@@ -15,7 +15,10 @@ from dsrepro.system.cache import cache_root
 from dsrepro.system.errors import working_in
 from dsrepro.values.record import Record
 
-_OF_A_FAILURE = ("error", "raised", "traceback", "patches", "ran_out", "origin", "raised_in", "failed_step")
+_OF_A_FAILURE = (
+    *("error", "raised", "traceback", "patches", "ran_out"),
+    *("origin", "raised_in", "failed_step", "failed_rank"),
+)
 
 
 @dataclass

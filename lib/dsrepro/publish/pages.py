@@ -14,7 +14,16 @@ from markupsafe import Markup, escape
 from dsrepro.display.markdown import prose_parts
 from dsrepro.publish.fitting import fit_tables
 from dsrepro.publish.glossary import terms_in
-from dsrepro.publish.result import Result, advice_of, answer_of, label_of, links_of, store_note_of
+from dsrepro.publish.result import (
+    Result,
+    advice_of,
+    answer_of,
+    checks_of,
+    label_of,
+    links_of,
+    store_note_of,
+    unchecked_in,
+)
 from dsrepro.publish.topics import topic_in
 from dsrepro.system.privacy import scrub
 from dsrepro.values.finding import anchor_of
@@ -69,6 +78,8 @@ def report(result: Result, body: str) -> str:
         chapters=chapters,
         unshown=[each for each in result["findings"] if anchor_of(each["question"]) not in anchors],
         causes=causes,
+        checks=checks_of(result),
+        unchecked=unchecked_in(result),
         store_note=store_note_of(result),
         terms=terms_in(notebook.get_text() + json.dumps([result["findings"], result["limits"]])),
     )

@@ -7,6 +7,7 @@ from typing import Any, NotRequired, TypedDict
 from dsrepro.display.markdown import TextTable
 from dsrepro.system.privacy import scrub
 from dsrepro.values import finding
+from dsrepro.values.checks import QUESTIONS, RESULTS
 from dsrepro.values.commit import TRACKER
 from dsrepro.values.notes import FROM_STORE
 
@@ -91,6 +92,7 @@ class Result(TypedDict):
     next_action: str
     warnings: NotRequired[list[str]]
     scope: str
+    not_checked: NotRequired[list[str]]
     figure: NotRequired[str]
     """A PNG in base64. Only the notebook holds it, as the report has `summary.png`."""
     caption: str
@@ -120,6 +122,21 @@ def label_of(result: Result) -> str:
 
 def answer_of(listed: dict[str, Any]) -> str:
     return listed.get("answer") or finding.VERDICTS[listed["verdict"]]
+
+
+def checks_of(result: Result) -> TextTable:
+    """This has a row for each finding that is the verdict on one run."""
+    rows = []
+    for listed in result["findings"]:
+        checks = listed.get("checks", [])
+        names = [", ".join(each["name"] for each in checks if each["result"] == kind) for kind in RESULTS]
+        rows += [[listed["question"], *names]] if checks else []
+    return {"columns": ["question", *RESULTS.values()], "rows": rows}
+
+
+def unchecked_in(result: Result) -> list[str]:
+    """This says what each check that was not made would have asked."""
+    return [f"{name}: {asks}" for name, asks in QUESTIONS.items() if name in result.get("not_checked", [])]
 
 
 def store_note_of(result: Result) -> str | None:

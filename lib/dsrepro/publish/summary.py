@@ -5,7 +5,16 @@ from html import escape
 
 from dsrepro.display.markdown import fenced, markdown_table, prose, text, unlinked
 from dsrepro.publish.glossary import terms_in
-from dsrepro.publish.result import Result, advice_of, answer_of, label_of, links_of, sentences
+from dsrepro.publish.result import (
+    Result,
+    advice_of,
+    answer_of,
+    checks_of,
+    label_of,
+    links_of,
+    sentences,
+    unchecked_in,
+)
 
 COMMENT_LIMIT = 65_536
 WORDS_BEFORE_FIGURE, WORDS_UNFOLDED = 150, 300
@@ -77,6 +86,9 @@ def _evidence(result: Result) -> Iterator[tuple[str, list[str]]]:
     ]
     terms = [f"*{term.capitalize()}:* {meaning}" for term, meaning in terms_in(" ".join(findings)).items()]
     yield "Each question, with its evidence", ["\n".join(findings), " ".join(terms)]
+    checks = checks_of(result)
+    unchecked = [f"Not checked, {each}" for each in unchecked_in(result)]
+    yield "Checks", [markdown_table(checks) if checks["rows"] else "", _points(unchecked)]
     for listed in result["lists"]:
         yield listed["title"], [_points(listed["points"])]
     yield "Limits", [_points([*result["limits"], *result["notes"]])]

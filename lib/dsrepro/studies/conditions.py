@@ -7,11 +7,15 @@ import pandas as pd
 
 import dsrepro
 from dsrepro.analysis.fairness import fairness
+from dsrepro.analysis.judge.verdict import judge
 from dsrepro.display.markdown import TextTable
 from dsrepro.launch.machine.devices import SHARED_GPUS
 from dsrepro.publish.result import Fairness
 from dsrepro.system.tables import cell
+from dsrepro.values.checks import NAMES
+from dsrepro.values.finding import Finding
 from dsrepro.values.record import Arms, Record, notes_of, provenance_of
+from dsrepro.values.watched import Watched
 
 MOST_NAMED_RELEASES = 3
 
@@ -48,6 +52,18 @@ def provenance_for(records: list[Record], devices: list[str]) -> dict[str, Any]:
         "device": " and ".join(devices) or "none",
         "date": datetime.now(timezone.utc).date().isoformat(),
     }
+
+
+def unchecked(findings: list[Finding], records: list[Record]) -> list[str]:
+    """These are the checks that no run of a study was put through. A search lists only some."""
+    checks = [check for finding in findings for check in finding.checks]
+    for record in records:
+        if isinstance(record, Watched):
+            checks += record.results.checks
+        elif record.finished and record.run.replay:
+            checks += judge(record).checks
+    made = {check.name for check in checks if check.result != "not_run"}
+    return [name for name in NAMES if name not in made]
 
 
 def scope_of(records: list[Record], devices: list[str]) -> str:

@@ -26,7 +26,7 @@ from dsrepro.publish.result import FORMAT, VERDICTS, Attachment, Result, Topic
 from dsrepro.studies.cells import Concluded, cells
 from dsrepro.studies.claims import ANSWERS, Claim, Stated, verdict_of
 from dsrepro.studies.comparisons import Experiment, comparisons
-from dsrepro.studies.conditions import as_text, fairness_of, hooks_of, provenance_for, scope_of
+from dsrepro.studies.conditions import as_text, fairness_of, hooks_of, provenance_for, scope_of, unchecked
 from dsrepro.studies.showing import show
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.commit import TRACKER
@@ -280,6 +280,8 @@ class Study:
         records, experiments = self._records(), list(self._experiments.values())
         devices = sorted({record.run.device for record in records if record.status != "cannot_test"})
         has_intervals = any(each.interval and each.amount in headline for each in findings)
+        intervals = INTERVALS if has_intervals else ""
+        not_checked = unchecked(findings, records)
         result: Result = {
             "format": FORMAT,
             "issue": self.issue,
@@ -291,7 +293,8 @@ class Study:
             "headline": headline,
             "next_action": next_action,
             "warnings": self._warnings.current(),
-            "scope": scope_of(records, devices) + (INTERVALS if has_intervals else ""),
+            "scope": f"{scope_of(records, devices)}{intervals} Not checked: {', '.join(not_checked)}.",
+            "not_checked": not_checked,
             "figure": base64.b64encode(figure.png).decode(),
             "caption": figure.caption,
             "sketch": figure.sketch,

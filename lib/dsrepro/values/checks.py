@@ -16,6 +16,18 @@ Name = Literal[
     "ending",
 ]
 NAMES: tuple[Name, ...] = get_args(Name)
+QUESTIONS: dict[Name, str] = {
+    "loading": "Did the weights and optimizer state that were loaded arrive?",
+    "data": "Do the ranks read different samples?",
+    "forward": "Does the model compute the right loss from the current weights?",
+    "gradient": "Is the gradient the mean over the batch, clipped as asked?",
+    "update": "Is the update the optimizer's formula, at the right learning rate?",
+    "replicas": "Do the ranks still hold the same weights?",
+    "collectives": "Do the ranks issue the same collectives, in the same order?",
+    "streams": "Is each use of a buffer on two CUDA streams put in order?",
+    "saving": "Does what was saved hold the trained weights?",
+    "ending": "Did each rank get to its end?",
+}
 Result = Literal["passed", "failed", "not_run"]
 RESULTS: dict[Result, str] = {"passed": "passed", "failed": "failed", "not_run": "not run"}
 How = Literal["finished", "stopped", "raised", "failed", "aborted", "killed", "unknown"]

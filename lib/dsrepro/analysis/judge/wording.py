@@ -280,14 +280,14 @@ def hints(run: Joined) -> Iterator[str]:
     assert recording.script
     if recording.steps_with("overruns"):
         yield (
-            "A step has more backward passes than the config's accumulation. Some releases then keep only the "
-            "last; set gradient_accumulation_steps, or call engine.set_gradient_accumulation_boundary."
+            "A step has more backward passes than the config's accumulation. Some releases then keep only "
+            "the last; set gradient_accumulation_steps, or call engine.set_gradient_accumulation_boundary."
         )
     if recording.script["scheduler_of_config"]:
         for step in recording.steps_with("sets_learning_rate")[:1]:
             yield f"From step {step} the script sets the learning rate, so the schedule was not judged."
     for step in [] if update.stepped_twice_from(recording) else recording.steps_with("steps_scheduler")[:1]:
-        yield f"The script moves the engine's scheduler before step {step}, so it was not judged."
+        yield f"The script moves the engine's scheduler before step {step}, so it is not judged."
     if run.header["engine"] == "deepspeed":
         yield from _changed_settings(run)
     else:
@@ -390,7 +390,7 @@ def _hints_without_deepspeed(run: Joined) -> Iterator[str]:
     }
     # accelerate steps a scheduler once for each rank, on purpose.
     if len(paces) == 1 and max(paces) > 1:
-        yield f"The scheduler moves {max(paces)} steps for each update. Check that its length allows for that."
+        yield f"The scheduler moves {max(paces)} steps for each update. Its length must allow for that."
 
 
 def _let_through(assessment: Assessment) -> str:

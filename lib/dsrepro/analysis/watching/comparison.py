@@ -137,12 +137,12 @@ def _at_fault(each: dict[str, Finding], first: Parting) -> str | None:
     """This is the run whose own fault, which the other does not share, accounts for where they part."""
     one, other = each.values()
     for label, own in each.items() if _fault(one) != _fault(other) else ():
-        if own.divergence and own.divergence.step < first.step:
-            return label
-        if (
-            own.divergence
-            and own.divergence.step == first.step
-            and own.divergence.quantity.startswith(first.stage)
+        if not own.divergence or own.divergence.step > first.step:
+            continue
+        # A norm that is wrong shows in the clipping of one run, and in the gradient's norm of two.
+        quantity = own.divergence.quantity.replace("clipping", "reduced gradient")
+        if own.divergence.step < first.step or quantity.startswith(
+            first.stage.replace("clipping", "reduced gradient")
         ):
             return label
     return None

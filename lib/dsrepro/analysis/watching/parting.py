@@ -248,7 +248,8 @@ class Pair:
             norms = given
         turned = self._turned(one, other, limits)
         if _gap(*norms) > limits.norm:
-            what = f"the gradient's norm is {self._both(*(rounded(each, 6 if each > 1000 else 4) for each in norms))}"
+            shown = (rounded(each, 6 if each > 1000 else 4) for each in norms)
+            what = f"the gradient's norm is {self._both(*shown)}"
             yield Parting(
                 one.step, "reduced gradient", what, turned.tensor if turned else None, ratio(*norms)
             )

@@ -28,9 +28,9 @@ def explained(parting: Parting, runs: dict[str, Measured], at_fault: str | None)
     named = [factor if len(labels) > 1 else f"{factor} of {labels[0]}" for factor, labels in owners.items()]
     equals = f"The ratio is {value:.6g}, which equals {joined_by_and(named)}."
 
+    if at_fault:
+        return f"{equals} {at_fault} is off, as it departs from what its own script asks for."
     for label, off_by, size in ((smaller, 1 / value, "small"), (larger, value, "large")):
-        if label == at_fault:
-            return f"{equals} {label} is off: its gradient is too {size} for what its script asks."
         own = runs[label].loss_factor
         if own and math.isclose(own, off_by, rel_tol=SAME_FACTOR):
             return f"{equals} {label} is off: its loss is {value:.6g} times too {size} for a mean."

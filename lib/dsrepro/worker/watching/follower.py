@@ -166,6 +166,8 @@ class Follower:
         self.step = None
         milliseconds = self._milliseconds(step)
         engine = self.trainee.engine
+        # Under torch_autocast in fp16, torch's scaler skips a step and lowers its scale unknown to DeepSpeed.
+        skipped |= bool(engine) and self.trainee.loss_scale < step.loss_scale
         self._rates_left = [group.get("lr") for group in self._recorder.settings()]
         self._position_left = schedule_position(engine.lr_scheduler if engine else self.scheduler)
         for backward in step.backwards if self._is_detailed else []:
