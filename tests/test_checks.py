@@ -35,7 +35,7 @@ MORE = [
         "autocast",
         "autocast bfloat16",
         "autocast float16 2 0",
-        "autocast float16 2 0 16",
+        "autocast float16 2 0 4",
         "autocast bfloat16 3",
     ),
     *(
@@ -165,7 +165,7 @@ def test_a_weight_that_was_frozen_at_the_start_gets_no_update(runs):
             "rows none 3 bf16",
             "autocast bfloat16",
             "autocast float16 2 0",
-            "autocast float16 2 0 16",
+            "autocast float16 2 0 4",
             "autocast bfloat16 3",
         ),
         "two_outputs detached",
@@ -202,7 +202,7 @@ def test_zero_clips_the_scaled_gradient_under_autocast_in_fp16(more_runs):
     finding = compare(more_runs["autocast float16"])
     assert (finding.verdict, finding.origin) == ("differs", "deepspeed")
     assert "the norm for clipping is too large by the loss scale" in finding.cause
-    assert compare(more_runs["autocast float16 2 0 16"]).records[0].steps["skipped"].any()
+    assert compare(more_runs["autocast float16 2 0 4"]).records[0].steps["skipped"].any()
 
 
 @slow

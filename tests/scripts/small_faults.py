@@ -96,7 +96,7 @@ def autocast(dtype="", stage="2", clipping="1", factor="1"):
         gradient_clipping=float(clipping),
         **section,
     )
-    for _ in range(6):
+    for _ in range(10):
         engine.backward(loss_of(engine) * float(factor))
         engine.step()
 

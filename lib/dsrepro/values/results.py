@@ -11,6 +11,7 @@ from dsrepro.contract.memory import Stretch
 from dsrepro.contract.recording import OUTPUT_SUMS, Buffer, Output, Packed, Settings, unpack
 from dsrepro.values.checks import Check, RankEnding
 from dsrepro.values.non_finite import QUANTITIES, NonFinite
+from dsrepro.values.run import MAX_RANKS
 
 # A part of the model has so many signed sums of each, and then a norm.
 WEIGHT_SUMS = 2
@@ -99,6 +100,7 @@ class Measured:
     def __post_init__(self) -> None:
         numbers = [point.step for point in self.points]
         _require(numbers[:1] == [1] and numbers == sorted(set(numbers)) and numbers[-1] < 2**31)
+        _require(0 < self.processes <= MAX_RANKS)
         _require(all(0 <= each < 2**31 for each in (self.ranks, self.micro_batch, self.accumulation)))
         _require(len(self.group_of) == len(self.sizes) and {*self.parts} <= {*self.sizes, ""})
         _require(all(len(unpack(each["sums"])) == OUTPUT_SUMS + 2 for each in self.outputs.values()))
