@@ -11,6 +11,8 @@ WORSE = 2
 
 def new_departures(base: Record, head: Record) -> list[Measurement]:
     """Those that are over twice as large as any error of that quantity on the base."""
+    if not head.run.replay:
+        return []
     worst: dict[str, float] = {}
     for row in measurements(base):
         worst[row.quantity] = max(worst.get(row.quantity, 0), row.units)

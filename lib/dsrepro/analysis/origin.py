@@ -147,4 +147,5 @@ def free_and_plain(run: Run) -> Run:
 
 
 def _as_plain(run: Run) -> Run:
-    return run.but(engine="pytorch", resume_at=None, count=False, trace=0)
+    ranks = run.ranks // run.tensor_ranks
+    return run.but(engine="pytorch", ranks=ranks, resume_at=None, count=False, trace=0, fingerprints=False)

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from dsrepro.values.commit import Commit
+from dsrepro.values.finding import Finding
 from dsrepro.values.located import Explanation, Located
 from dsrepro.values.record import Record
 from dsrepro.values.release_name import short_name
@@ -15,7 +16,7 @@ from dsrepro.values.release_name import short_name
 Releases = Sequence[str | None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reading:
     """One release's answer: a verdict, a count or a ratio. None means that it gave none."""
 
@@ -26,6 +27,7 @@ class Reading:
     interval: tuple[float, float, float] | None = None
     symptoms: tuple[str, ...] = ()
     """What departs. A release can gain a fault beside one that it had."""
+    finding: Finding | None = None
 
     @property
     def name(self) -> str:
@@ -66,6 +68,8 @@ class Criterion:
     """Of two readings that differ, in the order of the search. It may make more runs."""
     contrast: Callable[[Reading, Reading], tuple[str, str]] | None = None
     """Words for each side of a change, where the answers alone would not show it."""
+    remark: Callable[[Reading, Reading], str] = lambda one, other: ""
+    """It says what was seen between two readings, whether they differ or not."""
 
     def shown(self, reading: Reading) -> str:
         answer = reading.answer
@@ -134,7 +138,8 @@ def _problem_with_ends(good: Reading, bad: Reading, criterion: Criterion) -> tup
             return "cannot_test", f"The end {end.name} gives no answer, so choose another. {end.detail}"
     ends = f"{criterion.named(good)} and {criterion.named(bad)}"
     if not criterion.differ(good, bad):
-        return "agrees", f"No difference shows between the two ends, {ends}, so there is nothing to bisect."
+        summary = f"No difference shows between the two ends, {ends}, so there is nothing to bisect."
+        return "agrees", f"{summary} {criterion.remark(good, bad)}".strip()
     if criterion.wrong_way(good, bad):
         return "cannot_test", f"The end given as good is not good: {ends}. Swap or move the ends."
     return None
@@ -150,7 +155,8 @@ def _search(
 ) -> Search:
     explained = [criterion.explain(*pair) for pair in changes] if criterion.explain else []
     # A release that differs from both its neighbours is explained twice in the same words.
-    sentences = dict.fromkeys(each.sentence for each in explained)
+    remarks = [criterion.remark(*pair) for pair in changes]
+    sentences = dict.fromkeys([*remarks, *(each.sentence for each in explained)])
     return Search(
         criterion.question,
         verdict,

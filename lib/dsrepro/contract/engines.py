@@ -16,6 +16,7 @@ class Abilities:
     distributed: bool = True
     """Otherwise one process stands for all ranks."""
     pipeline_module: str | None = None
+    tensor_parallel_module: str | None = None
     resumes: bool = False
     shards_weights: bool = False
     """Whether each rank keeps only a part of the weights, whatever the config says."""
@@ -32,7 +33,13 @@ ENGINES = {
     REFERENCE: Abilities("reference", distributed=False, pipeline_module="reference", resumes=True),
     "ddp": Abilities("ddp"),
     "fsdp": Abilities("fsdp", shards_weights=True, imports=("import torch.distributed.fsdp",)),
-    PLAIN_DEEPSPEED: Abilities("deepspeed", deepspeed=True, pipeline_module="pipeline", resumes=True),
+    PLAIN_DEEPSPEED: Abilities(
+        "deepspeed",
+        deepspeed=True,
+        pipeline_module="pipeline",
+        tensor_parallel_module="tensor_parallel",
+        resumes=True,
+    ),
     "accelerate": Abilities(
         "accelerate",
         deepspeed=True,

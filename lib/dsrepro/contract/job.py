@@ -90,6 +90,9 @@ class Job:
     trace: int = 0
     """The step from which work is charged to functions, if it is."""
     coverage: bool = False
+    fingerprints: bool = False
+    tensor_ranks: int = 1
+    """Tensor parallelism spreads each of the `ranks` over this many processes."""
     backward: str = "engine"
     resume_from: str = "checkpoint"
     prelude: str = ""
@@ -101,7 +104,9 @@ class Job:
 
     @property
     def processes(self) -> int:
-        return self.ranks * self.pipeline_stages if self.abilities.distributed and not self.hollow else 1
+        if self.hollow or not self.abilities.distributed:
+            return 1
+        return self.ranks * self.pipeline_stages * self.tensor_ranks
 
     @property
     def zero_stage(self) -> int:

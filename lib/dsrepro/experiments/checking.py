@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dsrepro.experiments.replaying import finding_of, findings_of, replayed
+from dsrepro.experiments.replaying import finding_of, replayed
 from dsrepro.experiments.runs import Name, train
 from dsrepro.experiments.subject import Subject, as_run
+from dsrepro.experiments.switching import checked, switches_of
 from dsrepro.experiments.triage.setup import TRAINERS_SCHEDULE
 from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
@@ -23,7 +24,10 @@ def check(subject: Subject, *, causes: bool = True, base: str | None = None, **f
     """
     run, notes = as_run(subject, **fields)
     base = _base_for([run], base)
-    finding = finding_of(train(replayed(run)), causes)
+    if switches_of(run):
+        finding = checked({"": run}, causes)[""]
+    else:
+        finding = finding_of(train(replayed(run)), causes)
     if base:
         from dsrepro.experiments.gate import gated
 
@@ -46,7 +50,7 @@ def check_each(
     if not isinstance(runs, Mapping) or not all(isinstance(run, Run) for run in runs.values()):
         raise BadInput("check_each takes a dict from names to Runs.")
     base = _base_for(runs.values(), base)
-    findings = findings_of(runs, causes)
+    findings = checked(runs, causes)
     if base:
         from dsrepro.experiments.gate import only_new
 

@@ -7,13 +7,24 @@ from typing import Any
 from dsrepro.analysis.attribution.finding import has_counts
 from dsrepro.analysis.attribution.rises import counted_rises, places_of
 from dsrepro.analysis.crashes import frames_of
-from dsrepro.analysis.novelty import adds_nothing, new_departures
+from dsrepro.analysis.difference.comparison import Quantity, numbers_match
+from dsrepro.analysis.difference.finding import (
+    Compared,
+    asked_run,
+    failed_record,
+    parted_comparison,
+    parting_of,
+)
+from dsrepro.analysis.difference.words import table_of
+from dsrepro.analysis.novelty import WORSE, adds_nothing, new_departures
 from dsrepro.experiments.attributing import traced
+from dsrepro.experiments.differences import releases_compared, said_of_releases
 from dsrepro.experiments.locating import locate
 from dsrepro.experiments.memory_judge import rise_in_memory
 from dsrepro.experiments.real_size import hollow_run
-from dsrepro.experiments.replaying import control, findings_of, unguarded
+from dsrepro.experiments.replaying import control, unguarded
 from dsrepro.experiments.runs import Name, attempt, train_separately
+from dsrepro.experiments.switching import checked
 from dsrepro.values.finding import Finding
 from dsrepro.values.located import Explanation, Located
 from dsrepro.values.record import Record
@@ -28,12 +39,12 @@ CLEAR_RISE = 1.25
 def gated(finding: Finding, base: str, causes: bool) -> Located:
     """Also looks for the line behind what is new and, if nothing is, for a rise in calls or memory."""
     new = only_new({"head": finding}, base, causes)["head"]
-    head = new.records[0]
     if new.departs:
-        return _explained(new, locate(attempt(head.run.but(release=base)), head))
-    if new.verdict != "agrees" or not head.finished:
+        failed = failed_record(new)
+        return _explained(new, locate(attempt(failed.run.but(release=base)), failed, parted_comparison(new)))
+    if new.verdict != "agrees" or not new.records[0].finished:
         return new
-    risen, uncompared = _costs(head.run.but(replay=0, resume_at=None), base)
+    risen, uncompared = _costs(asked_run(finding).but(replay=0, resume_at=None), base)
     if not risen:
         sentence = f"{' and '.join(uncompared).capitalize()} could not be compared." if uncompared else ""
         new = replace(new, uncompared=uncompared)
@@ -47,19 +58,56 @@ def gated(finding: Finding, base: str, causes: bool) -> Located:
 
 def only_new(findings: Mapping[Name, Finding], base: str, causes: bool) -> dict[Name, Located]:
     """From what `check` found on the head. The first record of each is the head's."""
-    failing = {name: each.records[0] for name, each in findings.items() if each.departs}
-    on_base = findings_of({name: each.run.but(release=base) for name, each in failing.items()}, causes=False)
-    return {
-        name: _beside(each, on_base[name], base) if name in on_base else _unopposed(each, base, causes)
-        for name, each in findings.items()
-    }
+    failing = {name: asked_run(each).but(release=base) for name, each in findings.items() if each.departs}
+    on_base = checked(failing, causes=False)
+    passing = [name for name, each in findings.items() if each.verdict == "agrees"]
+    unreplayed = train_separately(
+        {name: findings[name].records[0].run.but(release=base, replay=0) for name in passing}
+    )
+    new = {}
+    for name, head in findings.items():
+        if name in on_base:
+            new[name] = _beside(head, on_base[name], base)
+        elif name in unreplayed:
+            new[name] = _held_against(head, unreplayed[name], base)
+        else:
+            new[name] = _without_a_verdict(head, base, causes)
+    return new
 
 
-def _unopposed(head: Finding, base: str, causes: bool) -> Located:
-    """The head agrees, or has no verdict. That may be because it breaks even the control."""
+def _held_against(head: Finding, on_base: Record, base: str) -> Located:
+    """The head passes. It may still have changed code that the reference runs too."""
+    ours = head.records[0]
+    if not on_base.finished:
+        return _located(head, summary=f"{head.summary} The run does not finish on {short_name(base)}.")
+    # A head that mends a fault of the base's parts from it too.
+    if not numbers_match(ours, on_base):
+        theirs = checked({"": asked_run(head).but(release=base)}, causes=False)[""]
+        if theirs.verdict != "agrees":
+            remark = f"{short_name(base)} does not pass, so the releases' own numbers were not compared."
+            return _located(head, summary=f"{head.summary} {remark}")
+    comparison = releases_compared(ours, on_base)
+    sentence = said_of_releases(ours, on_base, comparison)
+    if not (comparison and comparison.parting):
+        return _located(head, summary=f"{head.summary} {sentence}")
+    return Compared(
+        QUESTION,
+        "differs",
+        sentence,
+        first_step=comparison.parting.step,
+        table=table_of(comparison),
+        records=[*head.records, on_base],
+        remarks=head.remarks,
+        origin="deepspeed",
+        asked=asked_run(head),
+        comparison=comparison,
+        title=f"the {comparison.parting.quantity} is not the base's, and either may be the right one",
+    )
+
+
+def _without_a_verdict(head: Finding, base: str, causes: bool) -> Located:
+    """That may be because the head breaks even the control."""
     run = head.records[0].run
-    if head.verdict == "agrees":
-        return _located(head)
     if (controlled := control(run)).verdict == "agrees":
         return _in_another_precision(head, base) or _located(head)
     record = controlled.records[0]
@@ -92,14 +140,22 @@ def _in_another_precision(head: Finding, base: str) -> Located | None:
 
 def _beside(head: Finding, other: Finding, base: str) -> Located:
     """The head differs or crashes."""
-    ours, theirs, name = head.records[0], other.records[0], short_name(base)
+    ours = failed_record(head)
+    theirs = failed_record(other)
+    name = short_name(base)
     records = [*head.records, *other.records]
     if other.verdict == "agrees" or (other.verdict == "differs" and head.verdict == "crashed"):
         return _located(head, summary=f"New since {name}. {head.summary}", records=records)
-    if other.departs and adds_nothing(theirs, ours):
+    # What a replay measures cannot be held against a gap between two runs.
+    is_replayed = not (parting_of(head) or parting_of(other))
+    if _part_alike(head, other) or (is_replayed and other.departs and adds_nothing(theirs, ours)):
         summary = f"Nothing is new, but {name} and {_head(ours)} share a fault: {head.why}."
         return Located(QUESTION, "agrees", summary, records=records, remarks=head.remarks)
-    if other.verdict == head.verdict == "differs" and (rows := new_departures(theirs, ours)):
+    if parting_of(head) and parting_of(other):
+        summary = f"On {name} the runs part too, but later or by less. {head.summary}"
+        return _located(head, summary=summary, records=records)
+    both_differ = is_replayed and other.verdict == head.verdict == "differs"
+    if both_differ and (rows := new_departures(theirs, ours)):
         worse = f"the {rows[0].quantity} at step {rows[0].step} is over twice as far off as it ever is there"
         summary = f"{name} differs from plain PyTorch too, but {worse}. {head.summary}"
         return _located(head, summary=summary, records=records)
@@ -107,6 +163,18 @@ def _beside(head: Finding, other: Finding, base: str) -> Located:
         f"It is not settled whether this is new. On {_head(ours)}: {head.summary} On {name}: {other.summary}"
     )
     return Located(QUESTION, "inconclusive", summary, records=records, remarks=head.remarks)
+
+
+def _part_alike(head: Finding, base: Finding) -> bool:
+    """Does a setting change the training on both, and on the head no earlier and by no more?"""
+    ours = parting_of(head)
+    theirs = parting_of(base)
+    if not (ours and theirs):
+        return False
+    order = list(Quantity)
+    our_place = (ours.step, order.index(ours.quantity))
+    their_place = (theirs.step, order.index(theirs.quantity))
+    return our_place > their_place or (our_place == their_place and ours.relative <= WORSE * theirs.relative)
 
 
 def _costs(run: Run, base: str) -> tuple[list[Explanation], list[str]]:
@@ -138,6 +206,8 @@ def _explained(finding: Located, explanation: Explanation) -> Located:
 
 
 def _located(finding: Finding, **changes: Any) -> Located:
+    if isinstance(finding, Located):
+        return replace(finding, question=QUESTION, **changes)
     same = {each.name: getattr(finding, each.name) for each in fields(Finding)}
     return replace(Located(**same), question=QUESTION, **changes)
 

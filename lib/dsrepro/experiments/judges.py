@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from dsrepro.analysis.attribution.finding import has_counts
 from dsrepro.analysis.attribution.rises import Rise, counted_rises, places_of, rise_in
 from dsrepro.analysis.control import needs_control
 from dsrepro.analysis.crashes import error_of
+from dsrepro.analysis.difference.comparison import Comparison, numbers_match
+from dsrepro.analysis.difference.finding import failed_record, parted_comparison, parting_of
 from dsrepro.analysis.judge.assessment import departing
 from dsrepro.analysis.judge.measurement import STAGES
 from dsrepro.analysis.search import Criterion, Reading, Releases
@@ -16,11 +18,14 @@ from dsrepro.analysis.step_counts import CALLS, COLLECTIVES, OPERATORS, changed_
 from dsrepro.analysis.timing import SMALLEST_EFFECT
 from dsrepro.contract.trace import Quantity
 from dsrepro.experiments.attributing import COUNTED_STEP, attribute_time, traced
+from dsrepro.experiments.differences import releases_compared, said_of_releases
 from dsrepro.experiments.locating import locate
 from dsrepro.experiments.memory_judge import by_memory
-from dsrepro.experiments.replaying import control, findings_of, train_with_controls
-from dsrepro.experiments.runs import time_steps, train_separately
+from dsrepro.experiments.replaying import control, train_with_controls
+from dsrepro.experiments.runs import attempt, time_steps, train_separately
+from dsrepro.experiments.switching import checked
 from dsrepro.system.errors import unknown
+from dsrepro.values.finding import Finding
 from dsrepro.values.located import Explanation
 from dsrepro.values.record import Record
 from dsrepro.values.release_name import short_name
@@ -62,8 +67,10 @@ def require_called(operators: list[str], records: list[Record]) -> None:
 
 
 def _by_verdict(run: Run) -> Criterion:
+    """Two releases that both pass are also held against each other, as the reference shares some code."""
+
     def read(releases: Releases) -> Iterator[Reading]:
-        findings = findings_of({release: run.but(release=release) for release in releases}, causes=False)
+        findings = checked({release: run.but(release=release) for release in releases}, causes=False)
         for release, finding in findings.items():
             answer = finding.verdict if finding.verdict in ("agrees", "differs", "crashed") else None
             if finding.records[0].raised_in == "hook":
@@ -71,30 +78,83 @@ def _by_verdict(run: Run) -> Criterion:
             elif finding.records[0].raised_in == "config":
                 answer = "config refused"
             detail = "" if answer == "agrees" else finding.summary
-            symptoms = _symptoms(finding.records[0]) if answer == "differs" else ()
-            yield Reading(release, answer, detail, finding.records, symptoms=symptoms)
+            symptoms = _symptoms(finding) if answer == "differs" else ()
+            yield Reading(release, answer, detail, finding.records, symptoms=symptoms, finding=finding)
+
+    @cache
+    def between(one: Reading, other: Reading) -> Comparison | None:
+        return releases_compared(other.records[0], one.records[0]) if _both_pass(one, other) else None
+
+    def parted(one: Reading, other: Reading) -> Comparison | None:
+        comparison = between(one, other)
+        return comparison if comparison and comparison.parting else None
 
     def is_bad(reading: Reading, good: Reading, bad: Reading) -> bool | None:
         """Another crash than an end's says nothing about that one."""
+        if _both_pass(good, bad):
+            return parts_like_the_bad(reading, good, bad)
         if good.symptoms and reading.answer in ("agrees", "differs") and bad.answer == "differs":
             return bool((set(bad.symptoms) - set(good.symptoms)) & set(reading.symptoms))
         own, of_good, of_bad = ((each.answer, error_of(each.records[0])) for each in (reading, good, bad))
         return {of_good: False, of_bad: True}.get(own)
 
+    def parts_like_the_bad(reading: Reading, good: Reading, bad: Reading) -> bool | None:
+        ends = parted(good, bad)
+        assert ends
+        if reading.answer != "agrees":
+            return None
+        if parted(good, reading):
+            return True
+        if numbers_match(reading.records[0], good.records[0]):
+            return False
+        # It is on the good side only if it was seen to match in the step at which the ends part.
+        comparison = between(good, reading)
+        return False if comparison and comparison.steps >= ends.steps and not comparison.doubt else None
+
+    def differ(one: Reading, other: Reading) -> bool:
+        return (one.answer, one.symptoms) != (other.answer, other.symptoms) or bool(parted(one, other))
+
+    def explain(good: Reading, bad: Reading) -> Explanation:
+        assert bad.finding
+        comparison = parted(good, bad) or parted_comparison(bad.finding)
+        failed = comparison.own if comparison else failed_record(bad.finding)
+        return locate(attempt(failed.run.but(release=good.release)), failed, comparison)
+
+    def contrast(one: Reading, other: Reading) -> tuple[str, str]:
+        comparison = parted(one, other)
+        if not (comparison and comparison.parting):
+            return "", ""
+        gap = comparison.parting
+        return f"{gap.quantity} {gap.other:,.7g}", f"{gap.quantity} {gap.own:,.7g}"
+
+    def remark(one: Reading, other: Reading) -> str:
+        if not _both_pass(one, other):
+            return ""
+        return said_of_releases(other.records[0], one.records[0], between(one, other))
+
     return Criterion(
         "Where does DeepSpeed stop or start training as plain PyTorch would?",
         read,
         is_bad,
-        differ=lambda one, other: (one.answer, one.symptoms) != (other.answer, other.symptoms),
+        differ,
         wrong_way=lambda good, bad: (
             good.answer != "agrees" and not set() < set(good.symptoms) < set(bad.symptoms)
         ),
-        explain=lambda good, bad: locate(good.records[0], bad.records[0]),
+        explain=explain,
+        contrast=contrast,
+        remark=remark,
     )
 
 
-def _symptoms(record: Record) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(stage for quantity, stage in STAGES.items() if quantity in departing(record)))
+def _both_pass(one: Reading, other: Reading) -> bool:
+    return one.answer == other.answer == "agrees"
+
+
+def _symptoms(finding: Finding) -> tuple[str, ...]:
+    if parting := parting_of(finding):
+        return (str(parting.quantity),)
+    found = departing(failed_record(finding))
+    return tuple(dict.fromkeys(stage for quantity, stage in STAGES.items() if quantity in found))
 
 
 def _by_measure(run: Run, measure: Measure) -> Criterion:

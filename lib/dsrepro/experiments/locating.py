@@ -3,9 +3,11 @@
 import ast
 import linecache
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from dsrepro.analysis.crashes import frames_of
+from dsrepro.analysis.difference.comparison import Comparison, Quantity
 from dsrepro.analysis.judge.measurement import STAGES
 from dsrepro.analysis.novelty import adds_nothing, new_departures
 from dsrepro.analysis.where.hunks import Hunk, hunks_between, undone
@@ -20,23 +22,54 @@ from dsrepro.values.record import Record
 from dsrepro.values.release_name import short_name
 
 MOST_PLACES, MOST_IN_A_CHANGE, MOST_SHOWN, MOST_FILES = 10, 3, 3, 3
+_STAGES_OF_PARTINGS = {
+    Quantity.LOSS: "loss",
+    Quantity.NORM: "reduced gradient",
+    Quantity.UPDATE: "update",
+    Quantity.WEIGHTS: "update",
+}
 
 
-def locate(good: Record, bad: Record) -> Explanation:
-    """Both are replays of one run, and `bad` departs or crashes where `good` does not."""
+@dataclass(frozen=True)
+class _Fault:
+    """Tells whether a run on an edited copy of the bad release still has the fault."""
+
+    good: Record
+    bad: Record
+    parted: Comparison | None
+
+    def is_in(self, record: Record) -> bool:
+        if not self.parted:
+            return adds_nothing(self.bad, record) and not adds_nothing(self.good, record)
+        return record.finished and self.parted.with_own(record).parting is not None
+
+    def is_gone_from(self, record: Record) -> bool:
+        if not self.parted:
+            return adds_nothing(self.good, record)
+        if not record.finished:
+            return False
+        again = self.parted.with_own(record)
+        # An edit that ends the comparison before the step in question has cured nothing.
+        return again.steps >= self.parted.steps and not again.doubt
+
+
+def locate(good: Record, bad: Record, parted: Comparison | None = None) -> Explanation:
+    """Both are of one run, and `bad` departs or crashes where `good` does not.
+
+    If the fault is that `bad` parts from another run, `parted` is that comparison.
+    """
     packages = [plan([("", each.run)])[0].environment.deepspeed for each in (good, bad)]
     if not (packages[0] and packages[1] and good.finished):
         return Explanation()
-    evidence = _evidence(good, bad, packages[0], packages[1])
+    evidence = _evidence(good, bad, parted, packages[0], packages[1])
     hunks = list(hunks_between(packages[0], packages[1]))
     if not (candidates := ranked(hunks, evidence)):
         if not (evidence.good and (evidence.bad or not bad.finished)):
             return Explanation("The runs could not be followed line by line, so no change is named.")
         return Explanation("The run reaches no Python line that changed, so look at compiled code.")
     # Undoing needs a run that can be judged, and a hang would take the whole time limit each time.
-    cure = (
-        [] if bad.ran_out or bad.status == "cannot_test" else _cure(candidates, hunks, good, bad, packages[1])
-    )
+    can_be_undone = not bad.ran_out and bad.status != "cannot_test"
+    cure = _cure(candidates, hunks, _Fault(good, bad, parted), packages[1]) if can_be_undone else []
     if len(cure) > MOST_SHOWN:
         places = [each.places[0] for each in cure]
     else:
@@ -51,20 +84,27 @@ def locate(good: Record, bad: Record) -> Explanation:
     return Explanation(_sentence(candidates, cure), list(dict.fromkeys(places))[:MOST_PLACES], excerpts)
 
 
-def _evidence(good: Record, bad: Record, good_package: Path, bad_package: Path) -> Evidence:
-    first = next(iter(new_departures(good, bad)), None)
+def _evidence(
+    good: Record, bad: Record, parted: Comparison | None, good_package: Path, bad_package: Path
+) -> Evidence:
+    last = bad.failed_step or bad.run.steps
+    stage = None
+    if parted and parted.parting:
+        last = parted.parting.step
+        stage = _STAGES_OF_PARTINGS[parted.parting.quantity]
+    elif departures := new_departures(good, bad):
+        last = departures[0].step
+        stage = STAGES[departures[0].quantity]
     # What runs only after the first wrong step cannot be its cause.
-    last = first.step if first else bad.failed_step or bad.run.steps
     steps = max(last, (bad.run.resume_at or 0) + 1)
 
     def followed(record: Record) -> Steps:
         if not record.finished:
             return {}
-        return steps_by_line(attempt(record.run.but(coverage=True, replay=0, steps=steps)))
+        return steps_by_line(attempt(record.run.but(coverage=True, replay=0, fingerprints=False, steps=steps)))
 
     in_good, in_bad = followed(good), followed(bad)
     mentioned = _names_in(good_package, in_good) | _names_in(bad_package, in_bad)
-    stage = STAGES[first.quantity] if first else None
     return Evidence(in_good, in_bad, frames_of(bad), stage, mentioned)
 
 
@@ -73,20 +113,18 @@ def _names_in(package: Path, lines: Steps) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", text))
 
 
-def _cure(
-    candidates: list[Candidate], hunks: list[Hunk], good: Record, bad: Record, package: Path
-) -> list[Candidate]:
+def _cure(candidates: list[Candidate], hunks: list[Hunk], fault: _Fault, package: Path) -> list[Candidate]:
     with edited_copy(package) as copy:
 
         def without(changes: list[Hunk]) -> Record | None:
             texts = undone(changes)
             if all(map(_compiles, texts.values())):
-                return attempt(bad.run.but(release=copy.with_files(texts)))
+                return attempt(fault.bad.run.but(release=copy.with_files(texts)))
             return None
 
         def keeps_the_fault(changes: list[Hunk]) -> bool:
             record = without(changes)
-            return bool(record and adds_nothing(bad, record) and not adds_nothing(good, record))
+            return bool(record and fault.is_in(record))
 
         # Old code may need the modules, classes and imports that were removed, so they come back if harmless.
         restored = [each for each in hunks if not each.new and each.old[0].depth == 0]
@@ -98,7 +136,7 @@ def _cure(
 
         def cures(chosen: list[Candidate]) -> bool:
             record = without([*restored, *(each.hunk for each in chosen)])
-            return bool(record and adds_nothing(good, record))
+            return bool(record and fault.is_gone_from(record))
 
         left = [each for each in candidates if each.hunk not in restored]
         return narrowed(left, _groups(left), cures)

@@ -13,6 +13,7 @@ from typing import Any
 from dsrepro.config import keys
 from dsrepro.config.defaults import read_defaults
 from dsrepro.config.recipe import read_recipe, with_torch_adam
+from dsrepro.config.switches import TENSOR_RANKS, tensor_ranks
 from dsrepro.contract.job import Code, Job, Placement, Recipe
 from dsrepro.launch.machine import cluster, devices, environment
 from dsrepro.launch.machine.environment import Environment
@@ -138,6 +139,9 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
     if builds_kernels and (substituted := with_torch_adam(config)):
         config = substituted
         remarks.notes.append(TORCH_ADAM)
+    for key in keys.nvme_keys(config):
+        # The ranks fill in a folder of their own.
+        keys.assign(config, key.replace(".device", ".nvme_path"), None)
     files = {name: value.absolute() for name, value in run.options.items() if isinstance(value, Path)}
     for name, path in files.items():
         if not path.exists():
@@ -174,6 +178,8 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
         hollow=run.hollow,
         gpu_gb=run.gpu_gb,
         coverage=run.coverage and uses_deepspeed,
+        fingerprints=run.fingerprints,
+        tensor_ranks=run.tensor_ranks,
         # The reference stands for the run that was never interrupted.
         resume_at=run.resume_at if uses_deepspeed else None,
         resume_from=run.resume_from if uses_deepspeed and run.resume_at else "checkpoint",
@@ -217,8 +223,12 @@ def _beyond_us(run: Run) -> str | None:
         return "Trainer refuses a warmup_max_lr that is not the optimizer's lr. The deepspeed engine runs it."
     if uses_deepspeed and run.resume_at and run.resume_from == "fewer ranks" and cluster.chosen():
         return "A run on a cluster cannot resume from fewer ranks."
-    if uses_deepspeed and (nvme := keys.nvme_keys(config)):
-        return f"NVMe offload writes where the config says, so it is not run: {', '.join(nvme)}."
+    if uses_deepspeed and keys.nvme_keys(config) and (run.replay or run.hollow):
+        return "A run that offloads to NVMe cannot be replayed or made hollow."
+    if uses_deepspeed and not run.hollow and tensor_ranks(config) != run.tensor_ranks:
+        return f"{TENSOR_RANKS} is run only by the deepspeed engine, without a pipeline."
+    if run.tensor_ranks > 1 and run.resume_at and run.resume_from != "checkpoint":
+        return f"With {TENSOR_RANKS}, a run resumes here only from a checkpoint."
     return None
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from dsrepro.config.arguments import Joined, changed_alike, join
 from dsrepro.config.keys import assign, read_numbers
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
+from dsrepro.config.switches import tensor_ranks
 from dsrepro.contract.engines import ENGINES, Abilities
 from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.system.errors import BadInput, unknown
@@ -82,6 +83,7 @@ class Run:
     hollow: bool = False
     gpu_gb: float | None = None
     coverage: bool = False
+    fingerprints: bool = False
     backward: str = "engine"
     resume_from: str = "checkpoint"
 
@@ -111,8 +113,15 @@ class Run:
 
     @property
     def data_ranks(self) -> int:
-        """How many ranks, or whole pipelines, share each batch."""
-        return self.ranks // self.pipeline_stages
+        """How many whole copies of the model share each batch."""
+        return self.ranks // self.pipeline_stages // self.tensor_ranks
+
+    @property
+    def tensor_ranks(self) -> int:
+        """Tensor parallelism spreads each copy of the model over this many ranks."""
+        if self.hollow or self.pipeline_stages > 1 or not self.abilities.tensor_parallel_module:
+            return 1
+        return tensor_ranks(dict(self.config))
 
     def but(self, **changes: Any) -> Run:
         """This run with some fields replaced."""
@@ -153,7 +162,7 @@ class Run:
             raise unknown("device", self.device, DEVICES)
         if self.precision not in (None, *PRECISIONS):
             raise unknown("precision", self.precision, PRECISIONS)
-        for name in ("count", "memory", "hollow", "coverage"):
+        for name in ("count", "memory", "hollow", "coverage", "fingerprints"):
             if type(getattr(self, name)) is not bool:
                 raise BadInput(f"{name} is True or False, not {getattr(self, name)!r}.")
         if self.replay and (self.memory or self.hollow):
@@ -186,6 +195,8 @@ class Run:
             raise BadInput(
                 f"ranks is {self.ranks}, and must be a multiple of {self.pipeline_stages} pipeline stages."
             )
+        if self.ranks % self.tensor_ranks:
+            raise BadInput(f"ranks is {self.ranks}, and must be a multiple of autotp_size {self.tensor_ranks}.")
         if self.pipeline_stages > 1 and not self.abilities.pipeline_module:
             raise BadInput(f"The {self.engine} engine has no pipeline. Use engine='deepspeed'.")
         if self.resume_at and not self.abilities.resumes:

@@ -15,6 +15,7 @@ Steps = Mapping[tuple[str, int], set[int]]
 """By file and line, the steps in which it ran on any rank. 0 is the start."""
 # Parts of the names in code that works on each stage of a step. The key None is for all others.
 _WORDS = {
+    "loss": "forward|gat|logit|expert|loss|cast|gather",
     "reduced gradient": "grad|reduce|norm|clip|scale|accum|backward|averag",
     "learning rate": "lr|schedul|warmup|gamma",
     "restored state": "load|state_dict|checkpoint|restore",

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from dsrepro.contract.job import Job
+from dsrepro.worker import nvme
 from dsrepro.worker.failure import WrongExport
 from dsrepro.worker.loop.training import Training, make_workload
 from dsrepro.worker.measures import Tensors
@@ -56,7 +57,7 @@ def load(training: Training, folder: Path) -> None:
 
 def relay(job: Job, rank: int, device: torch.device, folder: Path) -> None:
     """Loads the checkpoint on another number of ranks, and saves it again from there."""
-    job = configured(job, loads=True)
+    job = nvme.in_scratch(configured(job, loads=True), folder)
     training = Training(job, make_workload(job, device), rank, device)
     training.start(job.hooks)
     _load(training, folder / SAVED)

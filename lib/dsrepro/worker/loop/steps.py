@@ -13,7 +13,7 @@ import torch
 from dsrepro.contract.job import Job, Placement
 from dsrepro.contract.memory import Stretch
 from dsrepro.system.errors import BadInput
-from dsrepro.worker import failure
+from dsrepro.worker import failure, nvme
 from dsrepro.worker.loop import resuming
 from dsrepro.worker.loop.evaluation import evaluate
 from dsrepro.worker.loop.precision import naming_other_precisions
@@ -36,6 +36,7 @@ def train(
 ) -> dict[str, Any]:
     """All of a run's steps or, if it is interrupted, those before or after its checkpoint."""
     failure.position.step, job = 0, resuming.configured(job, loads=resumed)
+    job = nvme.in_scratch(job, folder)
     coverage = Coverage() if job.coverage else None
     stretches: list[Stretch] = []
     memory, device = memory_probe(job, device, stretches.append)
@@ -53,7 +54,7 @@ def train(
     if recorded:
         recorded.attach(settings)
     turns = Turns(placement.turns, training.rank, device) if placement.turns else None
-    probes = probes_for(job, training.timer)
+    probes = probes_for(training)
     eval_every = job.eval_every or (per_epoch if job.epochs else total)
     steps: list[dict[str, Any]] = []
     unread: list[dict[str, Any]] = []

@@ -85,6 +85,8 @@ class Training:
         functions = [load(code, failure.LOADED_HOOK) for code in hooks]
         abilities, is_pipeline = self.job.abilities, self.job.pipeline_stages > 1
         module = abilities.pipeline_module if is_pipeline else abilities.module
+        if self.job.tensor_ranks > 1:
+            module = abilities.tensor_parallel_module
         if is_pipeline:
             self._seed_each_layer()
         if not (is_pipeline and abilities.distributed):

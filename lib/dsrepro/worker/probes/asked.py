@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from dsrepro.contract.job import Job
 from dsrepro.contract.memory import GIB, Stretch
 from dsrepro.worker.probes.counts import Counter
+from dsrepro.worker.probes.fingerprints import Fingerprints
 from dsrepro.worker.probes.memory import sides
 from dsrepro.worker.probes.memory.probe import MemoryProbe
-from dsrepro.worker.probes.timer import PhaseTimer
 from dsrepro.worker.probes.tracer import Tracer
+
+if TYPE_CHECKING:
+    from dsrepro.worker.loop.training import Training
 
 _PLENTY_GB = 1e6
 
@@ -30,9 +33,13 @@ class Probe(Protocol):
         """What it saw since the last call, as plain JSON."""
 
 
-def probes_for(job: Job, timer: PhaseTimer) -> dict[str, Probe]:
+def probes_for(training: Training) -> dict[str, Probe]:
     """By the key under which each step's row keeps what they saw."""
+    job = training.job
+    timer = training.timer
     probes: dict[str, Probe] = {}
+    if job.fingerprints:
+        probes["fingerprint"] = Fingerprints(training)
     if job.count:
         probes["counts"] = Counter(timer)
     if job.trace:

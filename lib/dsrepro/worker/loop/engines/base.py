@@ -109,6 +109,10 @@ class Engine(ABC):
         """The weights that the forward pass uses, where this rank holds them whole."""
         return {name: p.detach() for name, p in self.parameters.items() if not hasattr(p, "ds_id")}
 
+    def whole_weight(self, name: str, held: Tensor) -> Tensor:
+        """Puts a weight together from the slices that tensor parallelism made. Every rank must call this."""
+        return held
+
     def save_checkpoint(self, folder: Path) -> None:
         raise NotImplementedError
 

@@ -129,6 +129,9 @@ class DeepSpeed(Engine):
         lr, skipped_before = float(self.optimizer.param_groups[0]["lr"]), engine.skipped_steps
         grad_norm = None
         loss_scale = self.loss_scale if self._keeps_scaled_norm else 1
+        # Without ZeRO, autocast to fp16 uses torch's scaler, which the engine's own counters leave out.
+        scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
+        autocast_scale = scaler.get_scale() if scaler else 1
         with self.training.timer("optimizer"):
             # With no wrapper DeepSpeed keeps no norm. The reference pays for one in this phase too.
             if engine.optimizer is not self.optimizer:
@@ -139,6 +142,9 @@ class DeepSpeed(Engine):
             else:
                 grad_norm = self._norm_within(update)
         skipped = engine.skipped_steps > skipped_before
+        if scaler and grad_norm is not None:
+            grad_norm = grad_norm / autocast_scale
+            skipped = scaler.get_scale() < autocast_scale
         if grad_norm is None and not skipped:
             grad_norm = getattr(engine.optimizer, "_global_grad_norm", None)
             if grad_norm is not None and self._keeps_scaled_norm:
@@ -218,6 +224,12 @@ class DeepSpeed(Engine):
 
 
 def _check_release(job: Job) -> None:
+    autocast = job.config.get("torch_autocast")
+    asks_for_autocast = isinstance(autocast, dict) and autocast.get("enabled")
+    if asks_for_autocast and not contains("runtime/engine.py", "torch_autocast"):
+        raise CannotJudge(
+            f"DeepSpeed {deepspeed.__version__} has no torch_autocast, and ignores it in a config.", None
+        )
     for name, ways in (("backward", BACKWARD), ("resume_from", RESUME_FROM)):
         if not contains("runtime/engine.py", ways[way := getattr(job, name)]):
             raise CannotJudge(f"DeepSpeed {deepspeed.__version__} does not offer {name}={way!r}.", None)

@@ -1,0 +1,128 @@
+"""Checks runs. A setting that the reference cannot follow, and that should change nothing, is switched off."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from dsrepro.analysis.crashes import error_of
+from dsrepro.analysis.difference import words
+from dsrepro.analysis.difference.comparison import Comparison, Quantity, Stop
+from dsrepro.analysis.difference.finding import Compared
+from dsrepro.config.switches import Switch, autocast_precision, switches_in
+from dsrepro.contract.units import TORCH_NAMES
+from dsrepro.experiments.differences import compared, fingerprinted
+from dsrepro.experiments.replaying import findings_of, replayed
+from dsrepro.experiments.runs import Name, attempt, train
+from dsrepro.values.finding import Finding, unfinished
+from dsrepro.values.record import Record
+from dsrepro.values.run import Run
+from dsrepro.worker.rounding import under_autocast
+
+
+def switches_of(run: Run) -> list[Switch]:
+    return switches_in(run.full_config()) if run.abilities.deepspeed else []
+
+
+def checked(runs: Mapping[Name, Run], causes: bool) -> dict[Name, Finding]:
+    findings = findings_of({name: _switched_off(run) for name, run in runs.items()}, causes)
+    for name, run in runs.items():
+        if switches_of(run) and findings[name].verdict != "cannot_test":
+            findings[name] = _with_switches_on(replayed(run), findings[name])
+    return findings
+
+
+def _switched_off(run: Run) -> Run:
+    """Each copy of the model gets the samples that it had, so tensor parallelism gives back its ranks."""
+    changes = {key: value for switch in switches_of(run) for key, value in switch.off.items()}
+    return run.with_config(changes, ranks=run.ranks // run.tensor_ranks) if changes else run
+
+
+def _with_switches_on(run: Run, off: Finding) -> Compared:
+    """`off` is the check of the run with them off."""
+    on = train(fingerprinted(run))
+    records = [on, *off.records]
+    names = words.listed([switch.name for switch in switches_of(run)])
+
+    def found(verdict: str, summary: str, **more: Any) -> Compared:
+        return Compared(off.question, verdict, summary, records=records, asked=run, **more)
+
+    if not on.finished:
+        failure = _failure(on, off)
+        return found(failure.verdict, failure.summary, origin=failure.origin, traceback=failure.traceback)
+    followed = attempt(fingerprinted(off.records[0].run))
+    if not followed.finished:
+        summary = f"The run finishes with {names} on, but there is nothing to hold it against."
+        return found("inconclusive", f"{summary} With that off: {followed.problem}")
+    comparison = compared(on, followed, list(Quantity))
+    evidence: dict[str, Any] = {"comparison": comparison, "table": words.table_of(comparison)}
+    if comparison.parting:
+        gap = comparison.parting
+        summary = f"Switching on {names} changes the training: {words.described(gap, 'with it on', 'with it off')}."
+        if off.verdict != "agrees":
+            doubt = f"The run with it off does not pass either, so it may be the wrong one. {off.summary}"
+            return found("inconclusive", f"{summary} {doubt}", **evidence)
+        summary += " That is beyond rounding, and the run with it off trains as plain PyTorch would."
+        title = f"{names} changes the {gap.quantity}"
+        return found("differs", summary, first_step=gap.step, origin=_origin(on), title=title, **evidence)
+    if off.verdict != "agrees":
+        same = {each.name: getattr(off, each.name) for each in fields(Finding)}
+        summary = f"{off.summary} That is with {names} off, and the run with it on was not seen to differ."
+        return replace(Compared(**same, asked=run), summary=summary, records=records, comparison=comparison)
+    if obstacle := _obstacle(comparison, run):
+        summary = f"It is not settled whether {names} changes the training. {obstacle}"
+        return found("inconclusive", f"{summary} With it off, the run trains as plain PyTorch would.", **evidence)
+    sentences = [
+        f"With {names} on and off, {words.agreement(comparison)}.",
+        words.why_stopped(comparison),
+        f"Only the run with it off was replayed. {off.summary}",
+    ]
+    return found("agrees", " ".join(filter(None, sentences)), **evidence)
+
+
+def _obstacle(comparison: Comparison, run: Run) -> str | None:
+    """Says why runs that did not part cannot be said to agree."""
+    if comparison.doubt:
+        gap = words.described(comparison.doubt, "with it on", "with it off")
+        return f"{gap[0].upper()}{gap[1:]}. That is too large to call rounding, but proves no defect."
+    if not any(gap.quantity is Quantity.UPDATE and gap.other for gap in comparison.gaps):
+        return words.why_stopped(comparison) or "No step made an update that could be compared."
+    switches = switches_of(run)
+    if comparison.stop is Stop.OTHER_WEIGHTS and all(switch.keeps_every_bit for switch in switches):
+        return words.why_stopped(comparison)
+    last_steps = [result["steps"][-1] for result in comparison.own.raw]
+    for switch in switches:
+        if all(switch.key in step["fingerprint"]["unswapped"] for step in last_steps):
+            return f"DeepSpeed kept everything in memory, so {switch.name} never wrote. Try a larger model."
+    return None
+
+
+def _failure(on: Record, off: Finding) -> Finding:
+    """The run with the settings on did not finish."""
+    if on.status == "crashed" and not on.ran_out:
+        if attempt(on.run.but(fingerprints=False)).finished:
+            summary = f"The run finishes unless dsrepro reads its weights. {on.error}"
+            return Finding(off.question, "cannot_test", summary, origin="dsrepro")
+        if _plain_autocast_fails_alike(on, off.records[0].run):
+            summary = f"The workload fails under autocast in plain PyTorch too. {on.error}"
+            return Finding(off.question, "cannot_test", summary, origin="your_code", traceback=on.traceback)
+    failure = unfinished(off.question, [on])
+    assert failure
+    if failure.verdict == "crashed" and off.records[0].finished:
+        names = words.listed([switch.name for switch in switches_of(on.run)])
+        return replace(failure, summary=f"{failure.summary} With {names} off, the run finishes.")
+    return failure
+
+
+def _plain_autocast_fails_alike(on: Record, off: Run) -> bool:
+    precision = autocast_precision(on.run.full_config())
+    if not precision:
+        return False
+    hooks = [under_autocast(TORCH_NAMES[precision])]
+    plain = attempt(off.but(engine="pytorch", replay=0, resume_at=None, hooks=hooks))
+    return plain.status == "crashed" and error_of(plain) == error_of(on)
+
+
+def _origin(on: Record) -> str | None:
+    """The caller's hooks and patches may be what does not suit the setting."""
+    assert on.job
+    return None if on.run.hooks or on.job.prelude else "deepspeed"
