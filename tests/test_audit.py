@@ -8,6 +8,7 @@ import pytest
 
 from dsrepro import BadInput, Run, check, check_each
 from dsrepro.contract.ways import BACKWARD
+from dsrepro.experiments.audit.groups import draft, group
 from dsrepro.experiments.audit.needs import needed_levels
 from dsrepro.experiments.audit.pairs import Combinations, pairs_in
 from dsrepro.experiments.audit.parts import CONFIG, parts_of
@@ -45,7 +46,46 @@ def test_a_crash_before_the_run_resumes_has_a_verdict(resume_from):
 
 
 def test_a_part_with_nothing_to_vary_is_left_out():
-    assert [part.name for part in parts_of(USUAL, precisions=["fp32"], scripts=False)] == ["Config"]
+    assert [part.name for part in parts_of(USUAL, precisions=["fp32"], scripts=False, rank_counts=[1])] == [
+        "Config"
+    ]
+
+
+def part_named(name, **choices):
+    return next(part for part in parts_of(USUAL, **choices) if part.name == name)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_neutral_setting_is_audited_at_each_stage_that_has_it(seed):
+    setups = part_named("Neutral settings", kernels=True).combinations.cover(seed)
+    everywhere = {(setting, number) for setting in ("autocast", "AutoTP") for number in range(4)}
+    assert {(each["setting"], each["stage"]) for each in setups} == everywhere | {("hpZ", 3), ("NVMe", 3)}
+    assert "NVMe" not in part_named("Neutral settings").factors["setting"]
+
+
+@pytest.mark.slow
+def test_the_audit_finds_that_dependent_outputs_are_divided_twice():
+    part = part_named("Outputs")
+    setups = {setup["stage"]: setup for setup in part.combinations.cover()}
+    found = check_each({number: part.run_for(setup) for number, setup in setups.items()})
+    assert {number: each.verdict for number, each in found.items()} == {2: "differs", 3: "agrees"}
+    (cause,) = found[2].causes
+    assert (cause.kind, cause.shown_both_ways) == ("dependent outputs", True)
+    needed = needed_levels(part, setups[2], found[2].records[0])
+    assert needed == {"returns": "loss and logits", "loop": "loss", "accum.": 3}
+    assert check(part.run_for(setups[2]).but(backward="engine")).verdict == "agrees"
+
+
+@pytest.mark.slow
+def test_a_setting_that_changes_the_run_is_grouped_and_drafted():
+    part = part_named("Neutral settings")
+    setups = [part.plainest | {"stage": number, "precision": "fp16"} for number in (1, 2)]
+    found = check_each(dict(enumerate(map(part.run_for, setups))))
+    (only,) = group(list(zip(setups, found.values(), strict=True)))
+    assert only.title == "torch_autocast changes the gradient norm"
+    assert "It reaches the weights" in draft(only, "No script.")
+    needed = needed_levels(part, setups[1], found[1].records[0])
+    assert needed == {"stage": 2, "precision": "fp16", "setting": "autocast"}
 
 
 def test_each_way_of_driving_backward_agrees():

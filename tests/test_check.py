@@ -139,8 +139,7 @@ def test_no_applied_update_is_inconclusive():
         ({"optimizer": {"type": "Lion"}}, "optimizer Lion"),
         ({"optimizer.params.amsgrad": True}, "amsgrad"),
         ({"scheduler": {"type": "OneCycle"}}, "scheduler OneCycle"),
-        ({"torch_autocast.enabled": True}, "torch_autocast"),
-        ({"zero_optimization.offload_optimizer": {"device": "nvme", "nvme_path": "x"}}, "NVMe"),
+        ({"torch_autocast.enabled": True, "zero_optimization.zero_quantized_weights": True}, "quantized"),
     ],
 )
 def test_what_cannot_be_mirrored_is_named(changes, named):

@@ -8,7 +8,7 @@ class Fingerprint(TypedDict):
 
     before: list[float]
     after: list[float]
-    """These are sums of the weights under random signs. Two runs' sums lie about as far apart as the weights."""
+    """These sum the weights under random signs, which keeps the distance between two runs' weights."""
     weights_norm: float
     update_length: float
     draws: str

@@ -27,7 +27,8 @@ def check(subject: Subject, *, causes: bool = True, base: str | None = None, **f
     if switches_of(run):
         finding = checked({"": run}, causes)[""]
     else:
-        finding = finding_of(train(replayed(run)), causes)
+        record = train(replayed(run))
+        finding = finding_of(record, causes)
     if base:
         from dsrepro.experiments.gate import gated
 

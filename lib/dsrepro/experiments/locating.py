@@ -101,7 +101,9 @@ def _evidence(
     def followed(record: Record) -> Steps:
         if not record.finished:
             return {}
-        return steps_by_line(attempt(record.run.but(coverage=True, replay=0, fingerprints=False, steps=steps)))
+        return steps_by_line(
+            attempt(record.run.but(coverage=True, replay=0, fingerprints=False, steps=steps))
+        )
 
     in_good, in_bad = followed(good), followed(bad)
     mentioned = _names_in(good_package, in_good) | _names_in(bad_package, in_bad)

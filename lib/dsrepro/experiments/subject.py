@@ -1,10 +1,12 @@
 """What the verbs take: a run, a config, or a file that holds one."""
 
+import math
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from dsrepro.config.keys import nvme_keys
 from dsrepro.experiments.triage.setup import USUAL_RANKS, config_to_check
 from dsrepro.system.errors import BadInput
 from dsrepro.values.run import Run
@@ -17,9 +19,26 @@ MOST_IMPLIED_RANKS = 8
 def as_run(subject: Subject, line: int | None = None, **fields: Any) -> tuple[Run, list[str]]:
     """The run, and notes on how a file was read. `fields` replace the run's, and `steps` are all replayed."""
     run, notes = _read(subject, line, fields)
+    if not isinstance(subject, Run) and run.workload == "mlp" and not run.options:
+        suited = with_suitable_workload(run)
+        if suited != run:
+            options = " and ".join(f"{name} {value}" for name, value in suited.options.items())
+            notes.append(f"The workload is {suited.workload} with {options}, for the config to act on.")
+        run = suited
     if "steps" in fields and not run.replay:
         run = run.but(replay=run.steps, count=False, trace=0)
     return run, notes
+
+
+def with_suitable_workload(run: Run) -> Run:
+    """AutoTP slices only a transformer, and a partition under 1 MiB never goes to NVMe."""
+    if run.tensor_ranks > 1:
+        heads = math.lcm(4, run.tensor_ranks)
+        return run.but(workload="causal_lm", options={"heads": heads, "width": 8 * heads})
+    if nvme_keys(run.full_config()):
+        width = 768 * math.ceil(math.sqrt(run.ranks))
+        return run.but(workload="mlp", options={"width": width})
+    return run
 
 
 def _read(subject: Subject, line: int | None, fields: dict[str, Any]) -> tuple[Run, list[str]]:

@@ -1,4 +1,4 @@
-"""Checks runs. A setting that the reference cannot follow, and that should change nothing, is switched off."""
+"""Checks runs, and judges a setting that should change nothing by switching it off."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -9,7 +9,7 @@ from dsrepro.analysis.difference import words
 from dsrepro.analysis.difference.comparison import Comparison, Quantity, Stop
 from dsrepro.analysis.difference.finding import Compared
 from dsrepro.config.switches import Switch, autocast_precision, switches_in
-from dsrepro.contract.units import TORCH_NAMES
+from dsrepro.contract.units import AGREES_UP_TO, TORCH_NAMES
 from dsrepro.experiments.differences import compared, fingerprinted
 from dsrepro.experiments.replaying import findings_of, replayed
 from dsrepro.experiments.runs import Name, attempt, train
@@ -17,6 +17,8 @@ from dsrepro.values.finding import Finding, unfinished
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
 from dsrepro.worker.rounding import under_autocast
+
+_SIDES = ("with it on", "with it off")
 
 
 def switches_of(run: Run) -> list[Switch]:
@@ -57,11 +59,13 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
     evidence: dict[str, Any] = {"comparison": comparison, "table": words.table_of(comparison)}
     if comparison.parting:
         gap = comparison.parting
-        summary = f"Switching on {names} changes the training: {words.described(gap, 'with it on', 'with it off')}."
+        summary = f"Switching on {names} changes the run: {words.described(gap, *_SIDES)}."
         if off.verdict != "agrees":
             doubt = f"The run with it off does not pass either, so it may be the wrong one. {off.summary}"
             return found("inconclusive", f"{summary} {doubt}", **evidence)
         summary += " That is beyond rounding, and the run with it off trains as plain PyTorch would."
+        if gap.quantity is Quantity.NORM:
+            summary += f" {_effect_on_the_update(comparison)}"
         title = f"{names} changes the {gap.quantity}"
         return found("differs", summary, first_step=gap.step, origin=_origin(on), title=title, **evidence)
     if off.verdict != "agrees":
@@ -69,8 +73,10 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
         summary = f"{off.summary} That is with {names} off, and the run with it on was not seen to differ."
         return replace(Compared(**same, asked=run), summary=summary, records=records, comparison=comparison)
     if obstacle := _obstacle(comparison, run):
-        summary = f"It is not settled whether {names} changes the training. {obstacle}"
-        return found("inconclusive", f"{summary} With it off, the run trains as plain PyTorch would.", **evidence)
+        summary = f"It is not settled whether {names} changes the run. {obstacle}"
+        return found(
+            "inconclusive", f"{summary} With it off, the run trains as plain PyTorch would.", **evidence
+        )
     sentences = [
         f"With {names} on and off, {words.agreement(comparison)}.",
         words.why_stopped(comparison),
@@ -79,10 +85,18 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
     return found("agrees", " ".join(filter(None, sentences)), **evidence)
 
 
+def _effect_on_the_update(comparison: Comparison) -> str:
+    """A norm may be wrong only where it is reported. Adam also hides a gradient's scale."""
+    updates = [gap for gap in comparison.gaps if gap.quantity is Quantity.UPDATE]
+    if updates and updates[-1].units > AGREES_UP_TO:
+        return f"It reaches the weights: {words.described(updates[-1], *_SIDES)}."
+    return "That step's update was not seen to change, so it may be only the reported norm that is wrong."
+
+
 def _obstacle(comparison: Comparison, run: Run) -> str | None:
     """Says why runs that did not part cannot be said to agree."""
     if comparison.doubt:
-        gap = words.described(comparison.doubt, "with it on", "with it off")
+        gap = words.described(comparison.doubt, *_SIDES)
         return f"{gap[0].upper()}{gap[1:]}. That is too large to call rounding, but proves no defect."
     if not any(gap.quantity is Quantity.UPDATE and gap.other for gap in comparison.gaps):
         return words.why_stopped(comparison) or "No step made an update that could be compared."

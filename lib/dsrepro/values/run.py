@@ -196,7 +196,9 @@ class Run:
                 f"ranks is {self.ranks}, and must be a multiple of {self.pipeline_stages} pipeline stages."
             )
         if self.ranks % self.tensor_ranks:
-            raise BadInput(f"ranks is {self.ranks}, and must be a multiple of autotp_size {self.tensor_ranks}.")
+            raise BadInput(
+                f"ranks is {self.ranks}, and must be a multiple of autotp_size {self.tensor_ranks}."
+            )
         if self.pipeline_stages > 1 and not self.abilities.pipeline_module:
             raise BadInput(f"The {self.engine} engine has no pipeline. Use engine='deepspeed'.")
         if self.resume_at and not self.abilities.resumes:

@@ -78,6 +78,32 @@ def leave_later_passes_undivided(training: Any) -> None:
     training.model.register_forward_hook(after_a_pass)
 
 
+def divide_at_each_output(training: Any) -> None:
+    """Divides by the accumulation at each output of a micro-batch's first pass, and not at the loss."""
+    from dsrepro.worker.measures import tensors_in
+
+    begin = training.begin
+    before_backward = training.before_backward
+    accumulation = training.job.recipe.accumulation
+    is_first_pass = True
+
+    def begin_afresh(batch: Any) -> None:
+        nonlocal is_first_pass
+        is_first_pass = True
+        begin(batch)
+
+    def after_a_pass(model: Any, inputs: Any, outputs: Any) -> None:
+        nonlocal is_first_pass
+        for output in tensors_in(outputs):
+            if is_first_pass and output.grad_fn:
+                output.register_hook(lambda gradient: gradient / accumulation)
+        is_first_pass = False
+
+    training.begin = begin_afresh
+    training.before_backward = lambda loss, batch: before_backward(loss, batch) * accumulation
+    training.model.register_forward_hook(after_a_pass)
+
+
 def with_learning_rates(by_step: dict[int, list[float]]) -> Hook:
     """One for each parameter group, or one for all."""
 

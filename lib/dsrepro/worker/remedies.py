@@ -63,6 +63,17 @@ def scaling_gradients(factors: dict[str, float], steps: list[int]) -> Hook:
     return scale_gradients
 
 
+def return_copies(training: Any) -> None:
+    """No copy is computed from another, and the gradient is the same in exact arithmetic."""
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    def copied(model: Any, inputs: Any, outputs: Any) -> Any:
+        return tree_map_only(torch.Tensor, torch.clone, outputs)
+
+    training.model.register_forward_hook(copied)
+
+
 def clear_gradients(training: Any) -> None:
     train_step = training.engine.train_step
 

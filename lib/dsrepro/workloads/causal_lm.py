@@ -15,12 +15,12 @@ def next_token_accuracy(outputs: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
     return (outputs.logits[:, :-1].argmax(-1) == labels[:, 1:]).sum(), (labels[:, 1:] != IGNORED).sum()
 
 
-def small_model(width: int, layers: int, length: int, rotary: bool) -> Any:
+def small_model(width: int, layers: int, length: int, rotary: bool, heads: int = 4) -> Any:
     sizes: dict[str, Any] = {
         "vocab_size": VOCABULARY,
         "hidden_size": width,
         "num_hidden_layers": layers,
-        "num_attention_heads": 4,
+        "num_attention_heads": heads,
         "max_position_embeddings": length,
         "use_cache": False,
     }
@@ -37,6 +37,7 @@ def causal_lm(
     samples: int = 1024,
     rotary: bool = True,
     lora: int = 0,
+    heads: int = 4,
 ) -> Workload:
     """Without `rotary` it is an OPT, which learns its positions and has no buffers. `lora` is a rank."""
     # Each token is the one before it plus 1 or 2. What comes before the answer is a prompt, and not scored.
@@ -46,7 +47,7 @@ def causal_lm(
     data = [
         ({"input_ids": row, "labels": scored}, scored) for row, scored in zip(tokens, labels, strict=True)
     ]
-    model = small_model(width, layers, length, rotary)
+    model = small_model(width, layers, length, rotary, heads)
     if lora:
         from peft import LoraConfig, get_peft_model
 

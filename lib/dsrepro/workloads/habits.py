@@ -23,6 +23,7 @@ from dsrepro.workloads.tagger import (
 
 # An odd width, so that two ranks need padding.
 WIDTH, SAMPLES, ADAPTER_RANK = 21, 1024, 3
+WITH_LOSS = "loss and logits"
 
 
 @dataclass
@@ -36,14 +37,20 @@ RETURNS: dict[str, Any] = {
     "tuple": (lambda logits: (None, [logits]), lambda outputs: outputs[1][0]),
     "dict": (lambda logits: {"logits": logits, "hidden": None}, lambda outputs: outputs["logits"]),
     "dataclass": (Tagged, lambda outputs: outputs.logits),
+    WITH_LOSS: (None, lambda outputs: outputs[1]),
 }
 
 
 class Packing(Tagger):
     returns = "tensor"
+    tag_of_token: Tensor
 
     def forward(self, tokens: Tensor) -> Any:
-        return RETURNS[self.returns][0](super().forward(tokens))
+        logits = super().forward(tokens)
+        # As in transformers' models, one output is then computed from the other.
+        if self.returns == WITH_LOSS:
+            return tag_loss(logits, self.tag_of_token.to(tokens.device)[tokens]), logits
+        return RETURNS[self.returns][0](logits)
 
 
 class Adapted(nn.Module):
@@ -84,7 +91,8 @@ def habits(
     """With an `ep_size`, the last block is a mixture of twice that many experts."""
     torch.compiler.set_stance("force_eager")  # DeepSpeed compiles its Muon, which takes a minute.
     tokens = torch.randint(VOCABULARY, (SAMPLES, LENGTH))
-    tags = torch.randint(TAGS, (VOCABULARY,))[tokens]
+    tag_of_token = torch.randint(TAGS, (VOCABULARY,))
+    tags = tag_of_token[tokens]
     logits_of = chosen("returns", returns, RETURNS)[1]
     building: Any = nullcontext()
     if zero_init:
@@ -94,6 +102,7 @@ def habits(
     with building:
         model = Packing(WIDTH, 0.1, chosen("checkpointing", checkpointing, CHECKPOINTS))
     model.returns = returns
+    model.tag_of_token = tag_of_token
     block: Any
     for block in model.blocks if lora else []:
         block[0].requires_grad_(False)
@@ -102,7 +111,7 @@ def habits(
         model.blocks[-1] = Routed(2 * ep_size, ep_size)
 
     def loss(outputs: Any, targets: Tensor) -> Tensor:
-        first = tag_loss(logits_of(outputs), targets)
+        first = outputs[0] if returns == WITH_LOSS else tag_loss(logits_of(outputs), targets)
         # The model is called again past the engine, as a consistency loss does.
         return first + tag_loss(logits_of(model(targets)), targets) if second_pass else first
 

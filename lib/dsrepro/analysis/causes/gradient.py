@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dsrepro.analysis.causes import clipping, weighting
+from dsrepro.analysis.causes import clipping, outputs, weighting
 from dsrepro.analysis.causes.accounting import Account
 from dsrepro.analysis.causes.suspect import Remedies, Suspect, Train, resized
 from dsrepro.analysis.judge.assessment import assess, departing, measurements
@@ -19,6 +19,7 @@ def unclipped(record: Record, train: Train) -> Record:
 
 def suspects(record: Record, train: Train) -> Iterator[Suspect]:
     yield from _later_passes(record)
+    yield from outputs.suspects(record, train)
     probe = unclipped(record, train)
     # If the engine clips unasked, turning clipping off changes nothing.
     if (account := Account.of(record)) and (not departing(probe) & GRADIENT or _same_norm_twice(probe)):

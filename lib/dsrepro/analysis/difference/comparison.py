@@ -105,7 +105,7 @@ def precision_of(record: Record) -> str:
 
 
 def numbers_match(one: Record, other: Record) -> bool:
-    """Are all losses and gradient norms alike? That needs no fingerprints, and only a yes settles anything."""
+    """Are all losses and gradient norms alike? This needs no fingerprints, and only a yes settles it."""
     eps = EPS[precision_of(one)]
     for quantity, column in ((Quantity.LOSS, "loss"), (Quantity.NORM, "grad_norm")):
         ours = one.steps[column]

@@ -59,8 +59,8 @@ def between_releases(comparison: Comparison) -> str:
     if comparison.parting:
         return (
             f"The releases part, though each passes the check: {described(comparison.parting, own, other)}, "
-            "from the same samples and weights. The check cannot see code that its reference runs too, such "
-            "as the MoE gate, so neither release is known to be the right one."
+            "from the same samples and, but for rounding, the same weights. The check cannot see code that "
+            "its reference runs too, such as the MoE gate, so neither release is known to be the right one."
         )
     if comparison.doubt:
         return (

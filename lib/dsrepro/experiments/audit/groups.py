@@ -6,6 +6,7 @@ from string import ascii_uppercase
 from textwrap import shorten
 
 from dsrepro.analysis.crashes import crash_of, frames_of, message_of
+from dsrepro.analysis.difference.finding import parting_of
 from dsrepro.display.markdown import fenced, markdown_table, text
 from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.reproducing import Reproducer
@@ -78,7 +79,9 @@ def group(results: Sequence[tuple[Levels, Finding]]) -> list[Group]:
 def _keys(finding: Finding) -> Iterator[tuple[Hashable, Cause | None]]:
     for cause in finding.causes:
         yield (cause.kind, cause.pattern), cause
-    if finding.divergence and not finding.causes:
+    if parting_of(finding):
+        yield finding.why, None
+    elif finding.divergence and not finding.causes:
         yield finding.divergence.quantity, None
     elif finding.departs and not finding.causes and not finding.records[0].ran_out:
         yield crash_of(finding.records[0]), None

@@ -1,4 +1,4 @@
-"""What an audit varies: a config, a training script's habits, how it is saved, and the 16-bit optimizer."""
+"""What an audit varies: a config, a script's habits and saving, neutral settings and 16-bit optimizers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,11 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
+from dsrepro.config.switches import TENSOR_RANKS
+from dsrepro.contract.units import TORCH_NAMES
 from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.experiments.audit.pairs import Combinations, Levels
+from dsrepro.experiments.subject import with_suitable_workload
 from dsrepro.launch.planning import plan
 from dsrepro.system.files import holds
 from dsrepro.values.run import Run
@@ -42,6 +45,16 @@ _REDUCTIONS: dict[str, dict[str, bool]] = {
     "allreduce": {"reduce_scatter": False},
     "round robin": {"round_robin_gradients": True},
 }
+_PLAIN_CONFIG: Levels = {"offload": "none", "optimizer": "AdamW", "scheduler": "none", "model": "plain"}
+_PLAIN_SCRIPT: Levels = {
+    "offload": "none",
+    "optimizer": "AdamW",
+    "buckets": "default",
+    "model": "plain",
+    "groups": 1,
+}
+# It holds the largest partition. By default each rank would take 2 GB for these buffers.
+_NVME_BUFFER = 1 << 22
 _FRONT_ENDS = {"accelerate": "accelerate", "Trainer": "trainer_deepspeed"}
 # Several settings together choose each of these, so pairs of those settings would not try its own code.
 _WRAPPERS = {
@@ -58,6 +71,10 @@ _NEEDS = {
     "Muon": "MUON",
     "MoE": "MoE",
     "fp32 accumulation": "gradient_accumulation_dtype",
+    "autocast": "torch_autocast",
+    "hpZ": "zero_hpz_partition_size",
+    "AutoTP": "autotp_size",
+    "NVMe": "nvme",
 }
 
 
@@ -69,6 +86,8 @@ class Part:
     run_for: Callable[[Levels], Run]
     is_shrinkable: bool = False
     """Whether `shrink` can write a script for its model."""
+    defining: tuple[str, ...] = ()
+    """These factors have no plain level, as they are what the part is there for."""
 
     @cached_property
     def combinations(self) -> Combinations:
@@ -125,6 +144,21 @@ def parts_of(
     saving = {"resume": list(RESUME_FROM)}
     wrapping = {"ranks": script["ranks"][:1], "wrapper": list(_WRAPPERS)}
     wrapping |= {factor: config[factor] for factor in ("accum.", "clipping", "resume")}
+    # A fault with dependent outputs needs all these levels at once, which pairs would seldom bring together.
+    outputs: dict[str, list[Any]] = {
+        "stage": common["stage"][-2:],
+        "precision": common["precision"][:1],
+        "ranks": script["ranks"][:1],
+        "returns": ["loss and logits"],
+        "loop": ["loss"],
+        "accum.": [3],
+    }
+    even_ranks = [count for count in ranks if count % 2 == 0]
+    neutral: dict[str, list[Any]] = {
+        "ranks": (even_ranks or ranks)[-1:],
+        # NVMe's kernel takes minutes to compile.
+        "setting": ["autocast", "hpZ", "AutoTP", *(["NVMe"] if kernels else [])],
+    }
     sources = [
         each.environment.deepspeed
         for each in plan([("", usual), ("", usual.but(release=base or usual.release))])
@@ -134,25 +168,30 @@ def parts_of(
         engines = [source / "runtime/engine.py" for source in sources if source]
         return level not in _NEEDS or all(holds(engine, _NEEDS[level]) for engine in engines)
 
-    def part(name: str, factors: dict[str, Any], supported: Any, run_for: Any) -> Part:
+    def part(name: str, factors: dict[str, Any], supported: Any, run_for: Any, **more: Any) -> Part:
         offered = {factor: list(filter(is_offered, levels)) for factor, levels in (common | factors).items()}
-        return Part(name, offered, supported, partial(run_for, usual), run_for is not _script_run)
+        return Part(name, offered, supported, partial(run_for, usual), **more)
 
-    of_scripts = [
-        part("Training loop", script | loop, _script_is_supported, _script_run),
-        part("Saving and loading", script | saving, _script_is_supported, _script_run),
-    ]
+    parts = [part("Config", config, _config_is_supported, _config_run, is_shrinkable=True)]
     has_a_sound_engine = any(stages) or "fp32" in precisions
-    wrappers = part("16-bit optimizer", wrapping, _wrapper_is_supported, _wrapper_run)
-    has_a_wrapper = any(
-        _wrapper_is_supported({"wrapper": wrapper, "stage": stage, "precision": precision})
-        for wrapper, stage, precision in product(wrappers.factors["wrapper"], stages, precisions)
-    )
-    return [
-        part("Config", config, _config_is_supported, _config_run),
-        *(of_scripts if scripts and has_a_sound_engine else []),
-        *([wrappers] if has_a_wrapper else []),
+    if scripts and has_a_sound_engine:
+        parts.append(part("Training loop", script | loop, _script_is_supported, _script_run))
+        parts.append(part("Saving and loading", script | saving, _script_is_supported, _script_run))
+    neutral_is_supported = partial(_neutral_is_supported, common["precision"][-1])
+    # These have few combinations, and the caller's choice of levels may leave them none.
+    small = [
+        part("Neutral settings", neutral, neutral_is_supported, _neutral_run, defining=("setting",)),
+        part("16-bit optimizer", wrapping, _wrapper_is_supported, _wrapper_run, is_shrinkable=True),
     ]
+    if scripts:
+        defining = ("returns", "loop", "accum.")
+        small.insert(0, part("Outputs", outputs, _outputs_are_supported, _outputs_run, defining=defining))
+    return parts + list(filter(_has_a_setup, small))
+
+
+def _has_a_setup(part: Part) -> bool:
+    setups = (dict(zip(part.factors, levels, strict=True)) for levels in product(*part.factors.values()))
+    return any(map(part.supported, setups))
 
 
 def _config_is_supported(setup: Levels) -> bool:
@@ -166,6 +205,25 @@ def _config_is_supported(setup: Levels) -> bool:
 def _wrapper_is_supported(setup: Levels) -> bool:
     precision, stages = _WRAPPERS[setup["wrapper"]]
     return setup["precision"] == precision and setup["stage"] in stages
+
+
+def _outputs_are_supported(setup: Levels) -> bool:
+    return _script_is_supported(_PLAIN_SCRIPT | setup)
+
+
+def _neutral_is_supported(hpz_precision: str, setup: Levels) -> bool:
+    """hpZ and NVMe exist only at stage 3. One precision for hpZ keeps that stage's set-ups few."""
+    setting = setup["setting"]
+    if setting == "hpZ" and setup["precision"] != hpz_precision:
+        return False
+    if setting == "autocast":
+        return setup["precision"] != "fp32"
+    if setting in ("hpZ", "NVMe") and setup["stage"] != 3:
+        return False
+    # The config's part has stage 0 in 16 bits, whose own faults would hide all else.
+    if setup["stage"] == 0 and setup["precision"] != "fp32":
+        return False
+    return setting == "NVMe" or setup["ranks"] % 2 == 0
 
 
 def _script_is_supported(setup: Levels) -> bool:
@@ -226,11 +284,35 @@ def _config_run(usual: Run, setup: Levels) -> Run:
     )
 
 
+def _neutral_run(usual: Run, setup: Levels) -> Run:
+    run = _config_run(usual, _PLAIN_CONFIG | {"resume": "no", "accum.": 2, "clipping": 0.05} | setup)
+    # Two runs are compared only while their weights are near, which lasts longer with smaller steps.
+    run = run.with_config({"optimizer.params.lr": 0.001})
+    if setup["setting"] == "autocast":
+        # The precision is autocast's, and the weights stay in fp32.
+        autocast = {"enabled": True, "dtype": TORCH_NAMES[setup["precision"]]}
+        return run.with_config({"torch_autocast": autocast}, precision="fp32")
+    if setup["setting"] == "hpZ":
+        # A weight that persists is never gathered from the second partition.
+        keys = {"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 0}
+        return run.with_config({f"zero_optimization.{key}": value for key, value in keys.items()})
+    if setup["setting"] == "AutoTP":
+        return with_suitable_workload(run.with_config({TENSOR_RANKS: 2}))
+    offload = {
+        "zero_optimization.offload_optimizer": {"device": "nvme"},
+        "zero_optimization.offload_param": {"device": "nvme", "buffer_size": _NVME_BUFFER},
+    }
+    return with_suitable_workload(run.with_config(offload))
+
+
+def _outputs_run(usual: Run, setup: Levels) -> Run:
+    return _script_run(usual, _PLAIN_SCRIPT | setup)
+
+
 def _wrapper_run(usual: Run, setup: Levels) -> Run:
-    plain = {"offload": "none", "optimizer": "AdamW", "scheduler": "none", "model": "plain"}
     ranks = "pipeline" if setup["wrapper"] == "bf16 pipeline" else setup["ranks"]
     keys = {"data_types.grad_accum_dtype": "fp32"} if setup["wrapper"] == "fp32 accumulation" else {}
-    return _config_run(usual, plain | setup | {"ranks": ranks}).with_config(keys)
+    return _config_run(usual, _PLAIN_CONFIG | setup | {"ranks": ranks}).with_config(keys)
 
 
 def _script_run(usual: Run, setup: Levels) -> Run:

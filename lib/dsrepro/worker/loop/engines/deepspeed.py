@@ -129,8 +129,9 @@ class DeepSpeed(Engine):
         lr, skipped_before = float(self.optimizer.param_groups[0]["lr"]), engine.skipped_steps
         grad_norm = None
         loss_scale = self.loss_scale if self._keeps_scaled_norm else 1
-        # Without ZeRO, autocast to fp16 uses torch's scaler, which the engine's own counters leave out.
+        # Autocast to fp16 uses torch's scaler, which the engine's own counters leave out.
         scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
+        scaler = scaler or getattr(engine.optimizer, "torch_autocast_gradscaler", None)
         autocast_scale = scaler.get_scale() if scaler else 1
         with self.training.timer("optimizer"):
             # With no wrapper DeepSpeed keeps no norm. The reference pays for one in this phase too.
@@ -142,9 +143,11 @@ class DeepSpeed(Engine):
             else:
                 grad_norm = self._norm_within(update)
         skipped = engine.skipped_steps > skipped_before
+        if scaler:
+            skipped = skipped or scaler.get_scale() < autocast_scale
         if scaler and grad_norm is not None:
+            # We took this norm ourselves, before the scaler divided the gradient.
             grad_norm = grad_norm / autocast_scale
-            skipped = scaler.get_scale() < autocast_scale
         if grad_norm is None and not skipped:
             grad_norm = getattr(engine.optimizer, "_global_grad_norm", None)
             if grad_norm is not None and self._keeps_scaled_norm:

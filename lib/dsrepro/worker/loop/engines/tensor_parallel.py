@@ -42,7 +42,9 @@ class TensorParallel(DeepSpeed):
                 raise CannotJudge(_NOTHING_SLICED) from error
             raise
         shapes = {name: shape_of(p) for name, p in named_parameters(training.model).items()}
-        self._sliced = {name for name, shape in shapes.items() if shape != self._whole_shapes.get(name, shape)}
+        self._sliced = {
+            name for name, shape in shapes.items() if shape != self._whole_shapes.get(name, shape)
+        }
         if not self._sliced:
             raise CannotJudge(_NOTHING_SLICED)
         self._group = deepspeed.utils.groups.get_tensor_model_parallel_group()
