@@ -113,7 +113,9 @@ def test_a_workload_that_autocast_breaks_is_not_put_on_deepspeed():
 
 @pytest.mark.slow
 def test_autocasts_scaled_norm_is_found_and_only_new_against_a_base_without_it():
-    run = BASE.with_config(BF16 | {"gradient_clipping": 1.0, "zero_optimization.reduce_bucket_size": 100_000})
+    # With accumulation, 0.17.6 has another fault at stage 2.
+    keys = {"gradient_accumulation_steps": 1, "zero_optimization.reduce_bucket_size": 100_000}
+    run = BASE.with_config(BF16 | keys)
     found = check_each({release: run.but(release=release) for release in ("0.17.4", "0.17.6")})
     assert [each.verdict for each in found.values()] == ["differs", "agrees"]
     norms = [record.steps["grad_norm"][0] for record in found["0.17.4"].records[:2]]
@@ -129,7 +131,7 @@ def test_autocasts_scaled_norm_is_found_and_only_new_against_a_base_without_it()
 
 @pytest.mark.slow
 def test_a_config_with_tensor_parallelism_gets_a_model_that_can_be_sliced():
-    config = CONFIG | {"tensor_parallel": {"autotp_size": 2}, "train_batch_size": 32}
+    config = CONFIG | {"tensor_parallel": {"autotp_size": 2}, "train_batch_size": 64}
     found = check(config, steps=3, device="cpu")
     assert found.verdict == "agrees"
     assert [record.run.ranks for record in found.records[:2]] == [4, 2]

@@ -147,5 +147,4 @@ def free_and_plain(run: Run) -> Run:
 
 
 def _as_plain(run: Run) -> Run:
-    ranks = run.ranks // run.tensor_ranks
-    return run.but(engine="pytorch", ranks=ranks, resume_at=None, count=False, trace=0, fingerprints=False)
+    return run.but(engine="pytorch", resume_at=None, count=False, trace=0, fingerprints=False)

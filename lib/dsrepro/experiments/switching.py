@@ -8,6 +8,7 @@ from dsrepro.analysis.crashes import error_of
 from dsrepro.analysis.difference import words
 from dsrepro.analysis.difference.comparison import Comparison, Quantity, Stop
 from dsrepro.analysis.difference.finding import Compared
+from dsrepro.config.recipe import read_recipe
 from dsrepro.config.switches import Switch, autocast_precision, switches_in
 from dsrepro.contract.units import AGREES_UP_TO, TORCH_NAMES
 from dsrepro.experiments.differences import compared, fingerprinted
@@ -36,6 +37,9 @@ def checked(runs: Mapping[Name, Run], causes: bool) -> dict[Name, Finding]:
 def _switched_off(run: Run) -> Run:
     """Each copy of the model gets the samples that it had, so tensor parallelism gives back its ranks."""
     changes = {key: value for switch in switches_of(run) for key, value in switch.off.items()}
+    if run.tensor_ranks > 1:
+        recipe, _ = read_recipe(run.full_config(), run.batch_ranks)
+        changes |= recipe.batch_keys() | {"train_batch_size": None}
     return run.with_config(changes, ranks=run.ranks // run.tensor_ranks) if changes else run
 
 

@@ -129,7 +129,7 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
     # A release that is not installed must not be given the defaults of the one that is.
     deepspeed = where.deepspeed if where.release or not run.release else None
     defaults = read_defaults(deepspeed) if deepspeed else None
-    recipe, remarks = read_recipe(joined.config, run.data_ranks, defaults)
+    recipe, remarks = read_recipe(joined.config, run.batch_ranks, defaults)
     remarks.notes += joined.remarks.notes
     remarks.caveats += joined.remarks.caveats
     if recipe.scheduler and (run.arguments or run.abilities.trainer):
@@ -207,7 +207,7 @@ def _replaced_schedule(recipe: Recipe) -> str:
 def _beyond_us(run: Run) -> str | None:
     """What can be refused before any release is installed."""
     config, uses_deepspeed = run.full_config(), run.abilities.deepspeed
-    recipe, remarks = read_recipe(config, run.data_ranks)
+    recipe, remarks = read_recipe(config, run.batch_ranks)
     if not_followed := run.joined().remarks.unmirrored:
         return f"These of Trainer's arguments cannot be followed here: {', '.join(not_followed)}."
     if remarks.unmirrored and (run.replay or not uses_deepspeed):

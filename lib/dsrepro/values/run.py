@@ -105,7 +105,7 @@ class Run:
         self._check_choices()
         self._check_numbers()
         self._check_ways()
-        read_recipe(self.full_config(), self.data_ranks)
+        read_recipe(self.full_config(), self.batch_ranks)
 
     @property
     def abilities(self) -> Abilities:
@@ -114,7 +114,12 @@ class Run:
     @property
     def data_ranks(self) -> int:
         """How many whole copies of the model share each batch."""
-        return self.ranks // self.pipeline_stages // self.tensor_ranks
+        return self.batch_ranks // self.tensor_ranks
+
+    @property
+    def batch_ranks(self) -> int:
+        """DeepSpeed divides train_batch_size by this, and counts each rank that holds a slice of a model."""
+        return self.ranks // self.pipeline_stages
 
     @property
     def tensor_ranks(self) -> int:
@@ -153,7 +158,7 @@ class Run:
         if not self.arguments:
             return Joined(config)
         trainer_alone = self.abilities.trainer and not self.abilities.deepspeed
-        return join(config, arguments, self.data_ranks, None if self.epochs else self.steps, trainer_alone)
+        return join(config, arguments, self.batch_ranks, None if self.epochs else self.steps, trainer_alone)
 
     def _check_choices(self) -> None:
         if not isinstance(self.engine, str) or self.engine not in ENGINES:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
 import numpy as np
@@ -47,7 +47,7 @@ class Gap:
     units: float
     """This is the gap in multiples of what rounding does to the quantity."""
     is_firm: bool = True
-    """It is false where a tipped ReLU or an overflow in fp16 could explain a gap of any size."""
+    """It is false where a tipped ReLU, Muon or an overflow in fp16 could explain a gap of any size."""
 
     @property
     def relative(self) -> float:
@@ -132,7 +132,7 @@ def compare(
         if comparison.stop:
             break
         gaps = _gaps(number, ours, theirs, scale, _uses_fp16(own))
-        comparison.gaps += [gap for gap in gaps if gap.quantity in quantities]
+        comparison.gaps += [_allowing_for_muon(gap, own) for gap in gaps if gap.quantity in quantities]
         if comparison.parting:
             break
         # One run has updated its weights and the other has not, which is what loss scaling is for.
@@ -218,6 +218,17 @@ def _gaps(number: int, ours: _Step, theirs: _Step, scale: _Scale, uses_fp16: boo
         ours.numbers[quantity] == theirs.numbers[quantity] for quantity in (Quantity.LOSS, Quantity.NORM)
     )
     yield Gap(number, Quantity.WEIGHTS, after, length, units, is_firm=is_exact)
+
+
+def _allowing_for_muon(gap: Gap, record: Record) -> Gap:
+    """Muon blows rounding errors in a gradient of low rank up to full size, and no nudge shows that.
+
+    ZeRO reports the norm of that update in place of the gradient's.
+    """
+    assert record.job
+    if record.job.recipe.optimizer == "Muon" and gap.quantity is not Quantity.LOSS:
+        return replace(gap, is_firm=False)
+    return gap
 
 
 def _uses_fp16(record: Record) -> bool:

@@ -64,8 +64,8 @@ def between_releases(comparison: Comparison) -> str:
         )
     if comparison.doubt:
         return (
-            f"Between the releases, {described(comparison.doubt, own, other)}. That is too small to call a "
-            "difference and too large to call rounding."
+            f"Between the releases, {described(comparison.doubt, own, other)}. That is too large to call "
+            "rounding, but proves no change."
         )
     if not comparison.steps:
         return f"The releases' own numbers say nothing. {why_stopped(comparison)}"
