@@ -144,6 +144,18 @@ def test_one_small_tensor_that_stands_still_under_tensor_parallelism_does_not_ag
     assert check(run).verdict in ("differs", "inconclusive")
 
 
+def drop_attention(training):
+    for layer in training.model.model.layers:
+        layer.self_attn.attention_dropout = 0.3
+
+
+@pytest.mark.slow
+def test_other_dropout_masks_in_a_sliced_layer_are_no_difference():
+    run = stage(1, workload="causal_lm", hooks=[drop_attention], reference_hooks=[drop_attention])
+    found = check(run.with_config(SLICED))
+    assert (found.verdict, "other random numbers" in found.summary) == ("inconclusive", True)
+
+
 def test_tensor_parallelism_that_cannot_be_tried_is_refused_by_name():
     assert "slices no layer" in check(BASE.with_config(SLICED)).summary
     through_accelerate = train(BASE.with_config(SLICED, engine="accelerate"))

@@ -29,8 +29,7 @@ def switches_in(config: dict[str, Any]) -> list[Switch]:
         switches.append(Switch("tensor parallelism", TENSOR_RANKS, {"tensor_parallel": None}))
     for key in nvme_keys(config):
         # Offload to the host runs the same optimizer on the same numbers.
-        what = "the optimizer" if "optimizer.device" in key else "the weights"
-        switches.append(Switch(f"NVMe offload of {what}", key, {key: "cpu"}, keeps_every_bit=True))
+        switches.append(Switch("NVMe offload", key, {key: "cpu"}, keeps_every_bit=True))
     return switches
 
 

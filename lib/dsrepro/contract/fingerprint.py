@@ -13,5 +13,7 @@ class Fingerprint(TypedDict):
     update_length: float
     draws: str
     """This is a digest of the random generator's state after the step."""
+    has_drawn: bool
+    """The step's last micro-batch drew random numbers."""
     unswapped: list[str]
     """These keys of the config ask for NVMe, and DeepSpeed has written nothing there for them."""

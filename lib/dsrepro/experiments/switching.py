@@ -34,6 +34,10 @@ def checked(runs: Mapping[Name, Run], causes: bool) -> dict[Name, Finding]:
     return findings
 
 
+def _names(run: Run) -> str:
+    return words.listed(list(dict.fromkeys(switch.name for switch in switches_of(run))))
+
+
 def _switched_off(run: Run) -> Run:
     """Each copy of the model gets the samples that it had, so tensor parallelism gives back its ranks."""
     changes = {key: value for switch in switches_of(run) for key, value in switch.off.items()}
@@ -47,7 +51,7 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
     """`off` is the check of the run with them off."""
     on = train(fingerprinted(run))
     records = [on, *off.records]
-    names = words.listed([switch.name for switch in switches_of(run)])
+    names = _names(run)
 
     def found(verdict: str, summary: str, **more: Any) -> Compared:
         return Compared(off.question, verdict, summary, records=records, asked=run, **more)
@@ -110,7 +114,9 @@ def _obstacle(comparison: Comparison, run: Run) -> str | None:
     last_steps = [result["steps"][-1] for result in comparison.own.raw]
     for switch in switches:
         if all(switch.key in step["fingerprint"]["unswapped"] for step in last_steps):
-            return f"DeepSpeed kept everything in memory, so {switch.name} never wrote. Try a larger model."
+            return (
+                f"Nothing was written for {switch.key}, as small tensors stay in memory. Try a larger model."
+            )
     return None
 
 
@@ -126,7 +132,7 @@ def _failure(on: Record, off: Finding) -> Finding:
     failure = unfinished(off.question, [on])
     assert failure
     if failure.verdict == "crashed" and off.records[0].finished:
-        names = words.listed([switch.name for switch in switches_of(on.run)])
+        names = _names(on.run)
         return replace(failure, summary=f"{failure.summary} With {names} off, the run finishes.")
     return failure
 

@@ -95,6 +95,7 @@ class _Step:
     after: np.ndarray
     weights_norm: float
     draws: list[str]
+    has_drawn: bool
 
 
 def precision_of(record: Record) -> str:
@@ -128,7 +129,7 @@ def compare(
     runs = [_steps_of(record, ranks) for record in (own, other, *nudged)]
     for number, (ours, theirs, *repeats) in enumerate(zip(*runs, strict=True), 1):
         scale.widen(theirs, repeats)
-        comparison.stop = _reason_to_stop(ours, theirs, scale)
+        comparison.stop = _reason_to_stop(ours, theirs, scale, _draw_alike(own, other))
         if comparison.stop:
             break
         gaps = _gaps(number, ours, theirs, scale, _uses_fp16(own))
@@ -176,12 +177,21 @@ def _least_unit(quantity: Quantity, eps: float) -> float:
     return max(eps, SMALLEST_DIFFERENCE.get(quantity, 0) / DIFFERS_FROM)
 
 
-def _reason_to_stop(ours: _Step, theirs: _Step, scale: _Scale) -> Stop | None:
+def _draw_alike(own: Record, other: Record) -> bool:
+    """One state of the generator gives other masks for a slice of a tensor and, on CUDA, for another type."""
+    assert own.job and other.job
+    has_other_types = autocast_precision(own.job.config) != autocast_precision(other.job.config)
+    if has_other_types and own.job.device == "cuda":
+        return False
+    return own.job.tensor_ranks == other.job.tensor_ranks
+
+
+def _reason_to_stop(ours: _Step, theirs: _Step, scale: _Scale, draw_alike: bool) -> Stop | None:
     nearest = min(AGREES_UP_TO * scale.of_weights_before(theirs), FARTHEST * theirs.weights_norm)
     # This is also true of weights that are not finite.
     if not _distance(ours.before, theirs.before) <= nearest:
         return Stop.OTHER_WEIGHTS
-    if ours.draws != theirs.draws:
+    if ours.draws != theirs.draws or (ours.has_drawn and not draw_alike):
         return Stop.OTHER_DRAWS
     if not math.isfinite(theirs.numbers[Quantity.LOSS]):
         return Stop.OVERFLOW
@@ -253,6 +263,7 @@ def _steps_of(record: Record, ranks: int) -> Iterator[_Step]:
             after=np.array([each["after"] for each in prints], dtype=float),
             weights_norm=_over_ranks([each["weights_norm"] for each in prints]),
             draws=[each["draws"] for each in prints],
+            has_drawn=any(each["has_drawn"] for each in prints),
         )
 
 

@@ -11,7 +11,7 @@ from dsrepro.values.release_name import short_name
 
 _STOPS = {
     Stop.OTHER_WEIGHTS: "the two runs' weights are not near enough",
-    Stop.OTHER_DRAWS: "the two runs draw other random numbers",
+    Stop.OTHER_DRAWS: "the two runs may draw other random numbers",
     Stop.OVERFLOW: "a run has overflowed",
 }
 

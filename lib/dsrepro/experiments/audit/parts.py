@@ -76,6 +76,7 @@ _NEEDS = {
     "AutoTP": "autotp_size",
     "NVMe": "nvme",
 }
+_REFUSES_AUTOTP_AT_STAGE_3 = "'autotp' and 'zero_stage = 3'"
 
 
 @dataclass
@@ -163,9 +164,9 @@ def parts_of(
         each.environment.deepspeed
         for each in plan([("", usual), ("", usual.but(release=base or usual.release))])
     ]
+    engines = [source / "runtime/engine.py" for source in sources if source]
 
     def is_offered(level: Any) -> bool:
-        engines = [source / "runtime/engine.py" for source in sources if source]
         return level not in _NEEDS or all(holds(engine, _NEEDS[level]) for engine in engines)
 
     def part(name: str, factors: dict[str, Any], supported: Any, run_for: Any, **more: Any) -> Part:
@@ -177,7 +178,8 @@ def parts_of(
     if scripts and has_a_sound_engine:
         parts.append(part("Training loop", script | loop, _script_is_supported, _script_run))
         parts.append(part("Saving and loading", script | saving, _script_is_supported, _script_run))
-    neutral_is_supported = partial(_neutral_is_supported, common["precision"][-1])
+    slices_at_stage_3 = not any(holds(engine, _REFUSES_AUTOTP_AT_STAGE_3) for engine in engines)
+    neutral_is_supported = partial(_neutral_is_supported, common["precision"][-1], slices_at_stage_3)
     # These have few combinations, and the caller's choice of levels may leave them none.
     small = [
         part("Neutral settings", neutral, neutral_is_supported, _neutral_run, defining=("setting",)),
@@ -211,10 +213,12 @@ def _outputs_are_supported(setup: Levels) -> bool:
     return _script_is_supported(_PLAIN_SCRIPT | setup)
 
 
-def _neutral_is_supported(hpz_precision: str, setup: Levels) -> bool:
+def _neutral_is_supported(hpz_precision: str, slices_at_stage_3: bool, setup: Levels) -> bool:
     """hpZ and NVMe exist only at stage 3. One precision for hpZ keeps that stage's set-ups few."""
     setting = setup["setting"]
     if setting == "hpZ" and setup["precision"] != hpz_precision:
+        return False
+    if setting == "AutoTP" and setup["stage"] == 3 and not slices_at_stage_3:
         return False
     if setting == "autocast":
         return setup["precision"] != "fp32"

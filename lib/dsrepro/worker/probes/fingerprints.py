@@ -40,12 +40,17 @@ class Fingerprints:
 
     def take(self) -> Fingerprint:
         moves = [self._after[name] - weight for name, weight in self._before.items()]
+        generator = _default_generator(self._training.device)
+        state = generator.get_state()
+        # The loop seeds the generator before each micro-batch.
+        as_seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed()).get_state()
         return {
             "before": _signed_sums(self._before),
             "after": _signed_sums(self._after),
             "weights_norm": _norm(list(self._before.values())),
             "update_length": _norm(moves),
-            "draws": _generator_digest(self._training.device),
+            "draws": hashlib.sha256(state.numpy().tobytes()).hexdigest()[:8],
+            "has_drawn": not torch.equal(state, as_seeded),
             "unswapped": nvme.unswapped(self._training.job),
         }
 
@@ -91,6 +96,7 @@ def _norm(tensors: list[Tensor]) -> float:
     return float(sum(each.double().square().sum() for each in tensors)) ** 0.5
 
 
-def _generator_digest(device: torch.device) -> str:
-    state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-    return hashlib.sha256(state.numpy().tobytes()).hexdigest()[:8]
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
