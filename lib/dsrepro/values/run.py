@@ -15,6 +15,7 @@ from typing import Any
 from dsrepro.config.arguments import Joined, changed_alike, join
 from dsrepro.config.keys import assign, read_numbers
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
+from dsrepro.config.switches import tensor_ranks
 from dsrepro.contract.engines import ENGINES, Abilities
 from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.system.errors import BadInput, unknown
@@ -82,6 +83,7 @@ class Run:
     hollow: bool = False
     gpu_gb: float | None = None
     coverage: bool = False
+    fingerprints: bool = False
     backward: str = "engine"
     resume_from: str = "checkpoint"
 
@@ -103,7 +105,7 @@ class Run:
         self._check_choices()
         self._check_numbers()
         self._check_ways()
-        read_recipe(self.full_config(), self.data_ranks)
+        read_recipe(self.full_config(), self.batch_ranks)
 
     @property
     def abilities(self) -> Abilities:
@@ -111,8 +113,20 @@ class Run:
 
     @property
     def data_ranks(self) -> int:
-        """How many ranks, or whole pipelines, share each batch."""
+        """How many whole copies of the model share each batch."""
+        return self.batch_ranks // self.tensor_ranks
+
+    @property
+    def batch_ranks(self) -> int:
+        """DeepSpeed divides train_batch_size by this, and counts each rank that holds a slice of a model."""
         return self.ranks // self.pipeline_stages
+
+    @property
+    def tensor_ranks(self) -> int:
+        """Tensor parallelism spreads each copy of the model over this many ranks."""
+        if self.hollow or self.pipeline_stages > 1 or not self.abilities.tensor_parallel_module:
+            return 1
+        return tensor_ranks(dict(self.config))
 
     def but(self, **changes: Any) -> Run:
         """This run with some fields replaced."""
@@ -144,7 +158,7 @@ class Run:
         if not self.arguments:
             return Joined(config)
         trainer_alone = self.abilities.trainer and not self.abilities.deepspeed
-        return join(config, arguments, self.data_ranks, None if self.epochs else self.steps, trainer_alone)
+        return join(config, arguments, self.batch_ranks, None if self.epochs else self.steps, trainer_alone)
 
     def _check_choices(self) -> None:
         if not isinstance(self.engine, str) or self.engine not in ENGINES:
@@ -153,7 +167,7 @@ class Run:
             raise unknown("device", self.device, DEVICES)
         if self.precision not in (None, *PRECISIONS):
             raise unknown("precision", self.precision, PRECISIONS)
-        for name in ("count", "memory", "hollow", "coverage"):
+        for name in ("count", "memory", "hollow", "coverage", "fingerprints"):
             if type(getattr(self, name)) is not bool:
                 raise BadInput(f"{name} is True or False, not {getattr(self, name)!r}.")
         if self.replay and (self.memory or self.hollow):
@@ -185,6 +199,10 @@ class Run:
         if self.ranks % self.pipeline_stages:
             raise BadInput(
                 f"ranks is {self.ranks}, and must be a multiple of {self.pipeline_stages} pipeline stages."
+            )
+        if self.ranks % self.tensor_ranks:
+            raise BadInput(
+                f"ranks is {self.ranks}, and must be a multiple of autotp_size {self.tensor_ranks}."
             )
         if self.pipeline_stages > 1 and not self.abilities.pipeline_module:
             raise BadInput(f"The {self.engine} engine has no pipeline. Use engine='deepspeed'.")
