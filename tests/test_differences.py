@@ -93,6 +93,10 @@ def test_autocast_agrees_with_the_run_that_has_it_off():
     on, off = (record.run for record in found.records[:2])
     assert ("torch_autocast" in on.config, on.replay) == (True, 0)
     assert ("torch_autocast" in off.config, off.replay) == (False, 4)
+    passed = [each.name for each in found.checks if each.result == "passed"]
+    assert passed == ["forward", "gradient", "update", "ending"]
+    assert found.summary.endswith("Not checked: loading, data, replicas, collectives, streams, saving.")
+    assert found.summary.count("Not checked") == 1
 
 
 def test_the_scale_of_torchs_own_scaler_is_not_taken_for_a_gradient():
@@ -118,6 +122,7 @@ def test_autocasts_scaled_norm_is_found_and_only_new_against_a_base_without_it()
     run = BASE.with_config(BF16 | keys)
     found = check_each({release: run.but(release=release) for release in ("0.17.4", "0.17.6")})
     assert [each.verdict for each in found.values()] == ["differs", "agrees"]
+    assert [each.name for each in found["0.17.4"].checks if each.result == "failed"] == ["gradient"]
     norms = [record.steps["grad_norm"][0] for record in found["0.17.4"].records[:2]]
     assert norms[0] / norms[1] == pytest.approx(65536, rel=0.02)
 

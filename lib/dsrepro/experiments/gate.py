@@ -7,6 +7,7 @@ from typing import Any
 from dsrepro.analysis.attribution.finding import has_counts
 from dsrepro.analysis.attribution.rises import counted_rises, places_of
 from dsrepro.analysis.crashes import frames_of
+from dsrepro.analysis.difference.checks import with_the_parting
 from dsrepro.analysis.difference.comparison import Quantity, numbers_match
 from dsrepro.analysis.difference.finding import (
     Compared,
@@ -15,7 +16,7 @@ from dsrepro.analysis.difference.finding import (
     parted_comparison,
     parting_of,
 )
-from dsrepro.analysis.difference.words import table_of
+from dsrepro.analysis.difference.words import releases_of, table_of
 from dsrepro.analysis.novelty import WORSE, adds_nothing, new_departures
 from dsrepro.experiments.attributing import traced
 from dsrepro.experiments.differences import releases_compared, said_of_releases
@@ -98,6 +99,8 @@ def _held_against(head: Finding, on_base: Record, base: str) -> Located:
         table=table_of(comparison),
         records=[*head.records, on_base],
         remarks=head.remarks,
+        checks=with_the_parting(head.checks, comparison, releases_of(comparison)),
+        ending=head.ending,
         origin="deepspeed",
         asked=asked_run(head),
         comparison=comparison,
@@ -144,13 +147,14 @@ def _beside(head: Finding, other: Finding, base: str) -> Located:
     theirs = failed_record(other)
     name = short_name(base)
     records = [*head.records, *other.records]
+    heads: dict[str, Any] = {"remarks": head.remarks, "checks": head.checks, "ending": head.ending}
     if other.verdict == "agrees" or (other.verdict == "differs" and head.verdict == "crashed"):
         return _located(head, summary=f"New since {name}. {head.summary}", records=records)
     # What a replay measures cannot be held against a gap between two runs.
     is_replayed = not (parting_of(head) or parting_of(other))
     if _part_alike(head, other) or (is_replayed and other.departs and adds_nothing(theirs, ours)):
         summary = f"Nothing is new, but {name} and {_head(ours)} share a fault: {head.why}."
-        return Located(QUESTION, "agrees", summary, records=records, remarks=head.remarks)
+        return Located(QUESTION, "agrees", summary, records=records, **heads)
     if parting_of(head) and parting_of(other):
         summary = f"On {name} the runs part too, but later or by less. {head.summary}"
         return _located(head, summary=summary, records=records)
@@ -162,7 +166,7 @@ def _beside(head: Finding, other: Finding, base: str) -> Located:
     summary = (
         f"It is not settled whether this is new. On {_head(ours)}: {head.summary} On {name}: {other.summary}"
     )
-    return Located(QUESTION, "inconclusive", summary, records=records, remarks=head.remarks)
+    return Located(QUESTION, "inconclusive", summary, records=records, **heads)
 
 
 def _part_alike(head: Finding, base: Finding) -> bool:

@@ -6,14 +6,19 @@ from typing import Any
 
 from dsrepro.analysis.crashes import error_of
 from dsrepro.analysis.difference import words
+from dsrepro.analysis.difference.checks import carried_over, left_open, with_the_parting
 from dsrepro.analysis.difference.comparison import Comparison, Quantity, Stop
 from dsrepro.analysis.difference.finding import Compared
+from dsrepro.analysis.judge.verdict import with_checks
+from dsrepro.analysis.judge.wording import not_checked
 from dsrepro.config.recipe import read_recipe
 from dsrepro.config.switches import Switch, autocast_precision, switches_in
 from dsrepro.contract.units import AGREES_UP_TO, TORCH_NAMES
 from dsrepro.experiments.differences import compared, fingerprinted
 from dsrepro.experiments.replaying import findings_of, replayed
 from dsrepro.experiments.runs import Name, attempt, train
+from dsrepro.system.wording import joined_by_and
+from dsrepro.values.checks import Check
 from dsrepro.values.finding import Finding, unfinished
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
@@ -30,12 +35,12 @@ def checked(runs: Mapping[Name, Run], causes: bool) -> dict[Name, Finding]:
     findings = findings_of({name: _switched_off(run) for name, run in runs.items()}, causes)
     for name, run in runs.items():
         if switches_of(run) and findings[name].verdict != "cannot_test":
-            findings[name] = _with_switches_on(replayed(run), findings[name])
+            findings[name] = with_checks(_with_switches_on(replayed(run), findings[name]))
     return findings
 
 
 def _names(run: Run) -> str:
-    return words.listed(list(dict.fromkeys(switch.name for switch in switches_of(run))))
+    return joined_by_and(list(dict.fromkeys(switch.name for switch in switches_of(run))))
 
 
 def _switched_off(run: Run) -> Run:
@@ -53,8 +58,10 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
     records = [on, *off.records]
     names = _names(run)
 
-    def found(verdict: str, summary: str, **more: Any) -> Compared:
-        return Compared(off.question, verdict, summary, records=records, asked=run, **more)
+    unmade = left_open(off.checks, names)
+
+    def found(verdict: str, summary: str, checks: list[Check] = unmade, **more: Any) -> Compared:
+        return Compared(off.question, verdict, summary, records=records, asked=run, checks=checks, **more)
 
     if not on.finished:
         failure = _failure(on, off)
@@ -75,7 +82,8 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
         if gap.quantity is Quantity.NORM:
             summary += f" {_effect_on_the_update(comparison)}"
         title = f"{names} changes the {gap.quantity}"
-        return found("differs", summary, first_step=gap.step, origin=_origin(on), title=title, **evidence)
+        evidence |= {"first_step": gap.step, "origin": _origin(on), "title": title}
+        return found("differs", summary, with_the_parting(unmade, comparison, _SIDES), **evidence)
     if off.verdict != "agrees":
         same = {each.name: getattr(off, each.name) for each in fields(Finding)}
         summary = f"{off.summary} That is with {names} off, and the run with it on was not seen to differ."
@@ -88,9 +96,12 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
     sentences = [
         f"With {names} on and off, {words.agreement(comparison)}.",
         words.why_stopped(comparison),
-        f"Only the run with it off was replayed. {off.summary}",
+        "Only the run with it off was replayed.",
+        off.summary.replace(f" {not_checked(off.checks)}", ""),
     ]
-    return found("agrees", " ".join(filter(None, sentences)), **evidence)
+    return found(
+        "agrees", " ".join(filter(None, sentences)), carried_over(off.checks, comparison, names), **evidence
+    )
 
 
 def _effect_on_the_update(comparison: Comparison) -> str:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from dsrepro.analysis.difference.comparison import Comparison, Gap, Quantity, Stop, precision_of
 from dsrepro.contract.units import AGREES_UP_TO
-from dsrepro.system.wording import counted, rounded
+from dsrepro.system.wording import counted, joined_by_and, rounded
 from dsrepro.values.release_name import short_name
 
 _STOPS = {
@@ -35,9 +35,9 @@ def agreement(comparison: Comparison) -> str:
     worst.pop(Quantity.WEIGHTS, None)
     total = len(comparison.own.steps)
     steps = f"all {total} steps" if comparison.steps == total else f"{comparison.steps} of {total} steps"
-    names = listed([f"the {quantity}" for quantity in worst])
+    names = joined_by_and([f"the {quantity}" for quantity in worst])
     if any(gap.own != gap.other for gap in worst.values()):
-        sizes = listed([_percent(gap.relative) for gap in worst.values()])
+        sizes = joined_by_and([_percent(gap.relative) for gap in worst.values()])
         closeness = f"within {precision_of(comparison.own)}'s rounding (at most {sizes} apart)"
     else:
         closeness = "to the last bit"
@@ -53,9 +53,13 @@ def why_stopped(comparison: Comparison) -> str:
     return f"After {counted(comparison.steps, 'step')}, {_STOPS[comparison.stop]}."
 
 
+def releases_of(comparison: Comparison) -> tuple[str, str]:
+    return f"on {short_name(comparison.own.run.release)}", f"on {short_name(comparison.other.run.release)}"
+
+
 def between_releases(comparison: Comparison) -> str:
     """Both releases pass `check`."""
-    own, other = (f"on {short_name(each.run.release)}" for each in (comparison.own, comparison.other))
+    own, other = releases_of(comparison)
     if comparison.parting:
         return (
             f"The releases part, though each passes the check: {described(comparison.parting, own, other)}, "
@@ -80,10 +84,6 @@ def table_of(comparison: Comparison) -> pd.DataFrame:
         rows.append([str(quantity), round(max(gap.units for gap in gaps), 2), over])
     table = pd.DataFrame(rows, columns=["quantity", "largest gap (units)", "first step over the limit"])
     return table.loc[:, (table != "").any()]
-
-
-def listed(words: list[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
 
 
 def _worst_gaps(comparison: Comparison) -> dict[Quantity, Gap]:
