@@ -58,7 +58,7 @@ def part_named(name, **choices):
 @pytest.mark.parametrize("seed", range(3))
 def test_each_neutral_setting_is_audited_at_each_stage_that_has_it(seed):
     setups = part_named("Neutral settings", kernels=True).combinations.cover(seed)
-    everywhere = {(setting, number) for setting in ("autocast", "AutoTP") for number in range(4)}
+    everywhere = {(setting, number) for setting in ("autocast", "AutoTP", "Ulysses") for number in range(4)}
     assert {(each["setting"], each["stage"]) for each in setups} == everywhere | {("hpZ", 3), ("NVMe", 3)}
     assert "NVMe" not in part_named("Neutral settings").factors["setting"]
 

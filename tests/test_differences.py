@@ -169,6 +169,38 @@ def test_tensor_parallelism_that_cannot_be_tried_is_refused_by_name():
         BASE.with_config(SLICED, ranks=3)
 
 
+SPLIT = {"sequence_parallel_size": 2}
+
+
+@pytest.mark.slow
+def test_a_config_with_sequence_parallelism_is_held_against_whole_sequences():
+    found = check(CONFIG | SPLIT, steps=3, ranks=4, device="cpu")
+    assert found.verdict == "agrees"
+    assert [record.run.ranks for record in found.records[:2]] == [4, 2]
+    assert found.summary.startswith("With sequence parallelism on and off")
+
+
+def average_over_a_sequences_ranks(training):
+    if training.job.sequence_ranks > 1:
+        training.engine.module.optimizer.sequence_parallel_size = 1
+
+
+@pytest.mark.slow
+def test_stretches_that_are_averaged_and_not_added_fail_the_gradient():
+    run = stage(2, workload="causal_lm", hooks=[average_over_a_sequences_ranks]).with_config(SPLIT)
+    found = check(run)
+    assert [each.name for each in found.checks if each.result == "failed"] == ["gradient"]
+    norms = [record.steps["grad_norm"][0] for record in found.records[:2]]
+    assert norms[0] / norms[1] == pytest.approx(0.5, rel=0.001)
+
+
+def test_sequence_parallelism_that_cannot_be_tried_is_refused_by_name():
+    found = check(BASE.with_config(SPLIT))
+    assert (found.verdict, "tested only on a Llama" in found.summary) == ("cannot_test", True)
+    with pytest.raises(BadInput, match="multiple of sequence_parallel_size"):
+        BASE.with_config(SPLIT, ranks=3)
+
+
 def on_nvme(folder, **fields):
     offload = {"device": "nvme", "nvme_path": str(folder)}
     keys = {"zero_optimization.offload_optimizer": offload, "zero_force_ds_cpu_optimizer": False}

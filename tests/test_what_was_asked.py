@@ -165,7 +165,7 @@ def test_a_key_that_can_be_followed_reaches_deepspeed(saved, keys):
         {"gradient_allreduce_op": "sum"},
         {"deterministic_mode": True},
         {"compile.deepcompile": True},
-        {"sequence_parallel_size": 2},
+        {"data_parallel_size": 2},
         {"expert_parallel.enabled": True},
         {"data_types.keep_in_fp32_modules": ["layers.*.gate"]},
         {"zero_optimization.offload_optimizer.ratio": 0.5},

@@ -7,7 +7,12 @@ from dsrepro.config.keys import lookup, nvme_keys
 
 AUTOCAST = "torch_autocast.enabled"
 TENSOR_RANKS = "tensor_parallel.autotp_size"
+SEQUENCE_RANKS = "sequence_parallel_size"
 _FP16_SPELLINGS = ("fp16", "float16", "half")
+_ADDED = (
+    "Each rank passed back its own stretch's share of the gradient, for DeepSpeed to add. "
+    "A script whose loss is gathered with its gradient passes back more, by the number of stretches."
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,8 @@ class Switch:
     """These changes to the config switch it off. None removes a key."""
     keeps_every_bit: bool = False
     """Otherwise it changes how the run rounds."""
+    assumption: str = ""
+    """This sentence says what our loop does, where a script might do otherwise."""
 
 
 def switches_in(config: dict[str, Any]) -> list[Switch]:
@@ -27,6 +34,10 @@ def switches_in(config: dict[str, Any]) -> list[Switch]:
         switches.append(Switch("torch_autocast", AUTOCAST, {"torch_autocast": None}))
     if lookup(config, TENSOR_RANKS):
         switches.append(Switch("tensor parallelism", TENSOR_RANKS, {"tensor_parallel": None}))
+    if ranks_for(config, SEQUENCE_RANKS) > 1:
+        switches.append(
+            Switch("sequence parallelism", SEQUENCE_RANKS, {SEQUENCE_RANKS: None}, assumption=_ADDED)
+        )
     for key in nvme_keys(config):
         # Offload to the host runs the same optimizer on the same numbers.
         switches.append(Switch("NVMe offload", key, {key: "cpu"}, keeps_every_bit=True))
@@ -41,7 +52,7 @@ def autocast_precision(config: dict[str, Any]) -> str | None:
     return "fp16" if spelling in _FP16_SPELLINGS else "bf16"
 
 
-def tensor_ranks(config: dict[str, Any]) -> int:
-    """Tensor parallelism spreads each copy of the model over this many ranks."""
-    size = lookup(config, TENSOR_RANKS)
+def ranks_for(config: dict[str, Any], key: str) -> int:
+    """Tensor or sequence parallelism spreads each copy of the model over this many ranks."""
+    size = lookup(config, key)
     return size if type(size) is int and size > 1 else 1

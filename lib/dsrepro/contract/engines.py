@@ -17,6 +17,7 @@ class Abilities:
     """Otherwise one process stands for all ranks."""
     pipeline_module: str | None = None
     tensor_parallel_module: str | None = None
+    sequence_parallel_module: str | None = None
     resumes: bool = False
     shards_weights: bool = False
     """Whether each rank keeps only a part of the weights, whatever the config says."""
@@ -38,6 +39,7 @@ ENGINES = {
         deepspeed=True,
         pipeline_module="pipeline",
         tensor_parallel_module="tensor_parallel",
+        sequence_parallel_module="sequence_parallel",
         resumes=True,
     ),
     "accelerate": Abilities(

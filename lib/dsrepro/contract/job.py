@@ -93,6 +93,8 @@ class Job:
     fingerprints: bool = False
     tensor_ranks: int = 1
     """Tensor parallelism spreads each of the `ranks` over this many processes."""
+    sequence_ranks: int = 1
+    """Sequence parallelism does the same."""
     backward: str = "engine"
     resume_from: str = "checkpoint"
     prelude: str = ""
@@ -106,7 +108,7 @@ class Job:
     def processes(self) -> int:
         if self.hollow or not self.abilities.distributed:
             return 1
-        return self.ranks * self.pipeline_stages * self.tensor_ranks
+        return self.ranks * self.pipeline_stages * self.tensor_ranks * self.sequence_ranks
 
     @property
     def zero_stage(self) -> int:

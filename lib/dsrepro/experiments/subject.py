@@ -31,10 +31,15 @@ def as_run(subject: Subject, line: int | None = None, **fields: Any) -> tuple[Ru
 
 
 def with_suitable_workload(run: Run) -> Run:
-    """AutoTP slices only a transformer, and a partition under 1 MiB never goes to NVMe."""
+    """AutoTP and Ulysses need a transformer, and a partition under 1 MiB never goes to NVMe."""
     if run.tensor_ranks > 1:
         heads = math.lcm(4, run.tensor_ranks)
         return run.but(workload="causal_lm", options={"heads": heads, "width": 8 * heads})
+    if run.sequence_ranks > 1:
+        heads = math.lcm(4, run.sequence_ranks)
+        return run.but(
+            workload="causal_lm", options={"heads": heads, "width": 8 * heads, "length": 4 * heads}
+        )
     if nvme_keys(run.full_config()):
         width = 768 * math.ceil(math.sqrt(run.ranks))
         return run.but(workload="mlp", options={"width": width})

@@ -44,12 +44,12 @@ def _names(run: Run) -> str:
 
 
 def _switched_off(run: Run) -> Run:
-    """Each copy of the model gets the samples that it had, so tensor parallelism gives back its ranks."""
+    """Each copy of the model gets the samples that it had, so the ranks that shared a copy become one."""
     changes = {key: value for switch in switches_of(run) for key, value in switch.off.items()}
     if run.tensor_ranks > 1:
         recipe, _ = read_recipe(run.full_config(), run.batch_ranks)
         changes |= recipe.batch_keys() | {"train_batch_size": None}
-    return run.with_config(changes, ranks=run.ranks // run.tensor_ranks) if changes else run
+    return run.with_config(changes, ranks=run.data_ranks * run.pipeline_stages) if changes else run
 
 
 def _with_switches_on(run: Run, off: Finding) -> Compared:
@@ -61,6 +61,7 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
     unmade = left_open(off.checks, names)
 
     def found(verdict: str, summary: str, checks: list[Check] = unmade, **more: Any) -> Compared:
+        summary = " ".join([summary, *(each.assumption for each in switches_of(run) if each.assumption)])
         return Compared(off.question, verdict, summary, records=records, asked=run, checks=checks, **more)
 
     if not on.finished:

@@ -13,7 +13,7 @@ from typing import Any
 from dsrepro.config import keys
 from dsrepro.config.defaults import read_defaults
 from dsrepro.config.recipe import read_recipe, with_torch_adam
-from dsrepro.config.switches import TENSOR_RANKS, tensor_ranks
+from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS, ranks_for
 from dsrepro.contract.job import Code, Job, Placement, Recipe
 from dsrepro.launch.machine import cluster, devices, environment
 from dsrepro.launch.machine.environment import Environment
@@ -180,6 +180,7 @@ def _plan_one(label: str, run: Run, where: Environment, choice: devices.Choice) 
         coverage=run.coverage and uses_deepspeed,
         fingerprints=run.fingerprints,
         tensor_ranks=run.tensor_ranks,
+        sequence_ranks=run.sequence_ranks,
         # The reference stands for the run that was never interrupted.
         resume_at=run.resume_at if uses_deepspeed else None,
         resume_from=run.resume_from if uses_deepspeed and run.resume_at else "checkpoint",
@@ -225,10 +226,11 @@ def _beyond_us(run: Run) -> str | None:
         return "A run on a cluster cannot resume from fewer ranks."
     if uses_deepspeed and keys.nvme_keys(config) and (run.replay or run.hollow):
         return "A run that offloads to NVMe cannot be replayed or made hollow."
-    if uses_deepspeed and not run.hollow and tensor_ranks(config) != run.tensor_ranks:
-        return f"{TENSOR_RANKS} is run only by the deepspeed engine, without a pipeline."
-    if run.tensor_ranks > 1 and run.resume_at and run.resume_from != "checkpoint":
-        return f"With {TENSOR_RANKS}, a run resumes here only from a checkpoint."
+    for key, size in ((TENSOR_RANKS, run.tensor_ranks), (SEQUENCE_RANKS, run.sequence_ranks)):
+        if uses_deepspeed and not run.hollow and ranks_for(config, key) != size:
+            return f"{key} is run only by the deepspeed engine, without a pipeline."
+        if size > 1 and run.resume_at and run.resume_from != "checkpoint":
+            return f"With {key}, a run resumes here only from a checkpoint."
     return None
 
 

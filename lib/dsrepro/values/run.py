@@ -15,7 +15,7 @@ from typing import Any
 from dsrepro.config.arguments import Joined, changed_alike, join
 from dsrepro.config.keys import assign, read_numbers
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
-from dsrepro.config.switches import tensor_ranks
+from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS, ranks_for
 from dsrepro.contract.engines import ENGINES, Abilities
 from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.system.errors import BadInput, unknown
@@ -119,14 +119,21 @@ class Run:
     @property
     def batch_ranks(self) -> int:
         """DeepSpeed divides train_batch_size by this, and counts each rank that holds a slice of a model."""
-        return self.ranks // self.pipeline_stages
+        return self.ranks // self.pipeline_stages // self.sequence_ranks
 
     @property
     def tensor_ranks(self) -> int:
         """Tensor parallelism spreads each copy of the model over this many ranks."""
         if self.hollow or self.pipeline_stages > 1 or not self.abilities.tensor_parallel_module:
             return 1
-        return tensor_ranks(dict(self.config))
+        return ranks_for(dict(self.config), TENSOR_RANKS)
+
+    @property
+    def sequence_ranks(self) -> int:
+        """Sequence parallelism spreads each sample over this many ranks."""
+        if self.hollow or self.pipeline_stages > 1 or not self.abilities.sequence_parallel_module:
+            return 1
+        return ranks_for(dict(self.config), SEQUENCE_RANKS)
 
     def but(self, **changes: Any) -> Run:
         """This run with some fields replaced."""
@@ -200,10 +207,11 @@ class Run:
             raise BadInput(
                 f"ranks is {self.ranks}, and must be a multiple of {self.pipeline_stages} pipeline stages."
             )
-        if self.ranks % self.tensor_ranks:
-            raise BadInput(
-                f"ranks is {self.ranks}, and must be a multiple of autotp_size {self.tensor_ranks}."
-            )
+        for key, size in (("autotp_size", self.tensor_ranks), (SEQUENCE_RANKS, self.sequence_ranks)):
+            if self.ranks % size:
+                raise BadInput(f"ranks is {self.ranks}, and must be a multiple of {key} {size}.")
+        if self.tensor_ranks > 1 and self.sequence_ranks > 1:
+            raise BadInput(f"dsrepro runs either autotp_size or {SEQUENCE_RANKS}, and the config has both.")
         if self.pipeline_stages > 1 and not self.abilities.pipeline_module:
             raise BadInput(f"The {self.engine} engine has no pipeline. Use engine='deepspeed'.")
         if self.resume_at and not self.abilities.resumes:

@@ -183,7 +183,9 @@ def _draw_alike(own: Record, other: Record) -> bool:
     has_other_types = autocast_precision(own.job.config) != autocast_precision(other.job.config)
     if has_other_types and own.job.device == "cuda":
         return False
-    return own.job.tensor_ranks == other.job.tensor_ranks
+    return (
+        own.job.tensor_ranks == other.job.tensor_ranks and own.job.sequence_ranks == other.job.sequence_ranks
+    )
 
 
 def _reason_to_stop(ours: _Step, theirs: _Step, scale: _Scale, draw_alike: bool) -> Stop | None:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
-from dsrepro.config.switches import TENSOR_RANKS
+from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS
 from dsrepro.contract.units import TORCH_NAMES
 from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.experiments.audit.pairs import Combinations, Levels
@@ -74,6 +74,7 @@ _NEEDS = {
     "autocast": "torch_autocast",
     "hpZ": "zero_hpz_partition_size",
     "AutoTP": "autotp_size",
+    "Ulysses": "ulysses",
     "NVMe": "nvme",
 }
 _REFUSES_AUTOTP_AT_STAGE_3 = "'autotp' and 'zero_stage = 3'"
@@ -158,7 +159,7 @@ def parts_of(
     neutral: dict[str, list[Any]] = {
         "ranks": (even_ranks or ranks)[-1:],
         # NVMe's kernel takes minutes to compile.
-        "setting": ["autocast", "hpZ", "AutoTP", *(["NVMe"] if kernels else [])],
+        "setting": ["autocast", "hpZ", "AutoTP", "Ulysses", *(["NVMe"] if kernels else [])],
     }
     sources = [
         each.environment.deepspeed
@@ -302,6 +303,8 @@ def _neutral_run(usual: Run, setup: Levels) -> Run:
         return run.with_config({f"zero_optimization.{key}": value for key, value in keys.items()})
     if setup["setting"] == "AutoTP":
         return with_suitable_workload(run.with_config({TENSOR_RANKS: 2}))
+    if setup["setting"] == "Ulysses":
+        return with_suitable_workload(run.with_config({SEQUENCE_RANKS: 2}))
     offload = {
         "zero_optimization.offload_optimizer": {"device": "nvme"},
         "zero_optimization.offload_param": {"device": "nvme", "buffer_size": _NVME_BUFFER},

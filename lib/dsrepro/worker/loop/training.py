@@ -87,6 +87,8 @@ class Training:
         module = abilities.pipeline_module if is_pipeline else abilities.module
         if self.job.tensor_ranks > 1:
             module = abilities.tensor_parallel_module
+        if self.job.sequence_ranks > 1:
+            module = abilities.sequence_parallel_module
         if is_pipeline:
             self._seed_each_layer()
         if not (is_pipeline and abilities.distributed):

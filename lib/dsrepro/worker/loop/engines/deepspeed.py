@@ -28,6 +28,9 @@ from dsrepro.worker.recorder.layout import Shard
 
 
 class DeepSpeed(Engine):
+    mpu: Any = None
+    """This tells DeepSpeed which ranks share one copy of the model."""
+
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         patches.apply(training.job, training.model)
@@ -83,6 +86,7 @@ class DeepSpeed(Engine):
             optimizer,
             parameters,
             lr_scheduler=self.make_scheduler,
+            mpu=self.mpu,
             config_params=config,
         )[0]
 
