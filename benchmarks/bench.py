@@ -31,6 +31,7 @@ BENCHMARKS = {
     "audit": reporting.quick_audit,
     "watch": watching.cost,
     "compare": watching.pairs,
+    "attachment": watching.attachments,
     "predicted": predicting.against_real_runs,
     "real-size": predicting.real_size,
     "offload": predicting.offload_regression,

@@ -22,7 +22,9 @@ SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
 ORDER: Order = {"steps": None, "release": None, "ends_with": None, "records": True, "memory": False}
 
 
-def record_all(folder: Path, cases: Mapping[str, str], release: str | None = None) -> dict[str, Path]:
+def record_all(
+    folder: Path, cases: Mapping[str, str], release: str | None = None, seconds: int = 300
+) -> dict[str, Path]:
     """Each case is a script's name with its arguments, after `N:` if it has N ranks and not two."""
     imports = [str(install(release))] if release else []
     variables = {
@@ -36,7 +38,7 @@ def record_all(folder: Path, cases: Mapping[str, str], release: str | None = Non
     }
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as log:
-        command = [sys.executable, __file__, str(folder), json.dumps(dict(cases))]
+        command = [sys.executable, __file__, str(folder), json.dumps(dict(cases)), str(seconds)]
         subprocess.run(command, env=os.environ | variables, stdout=log, stderr=log, cwd=folder, check=True)
     return {name: folder / name for name in cases}
 
@@ -65,7 +67,7 @@ def _rank(start: Path, words: list[str], rank: int, ranks: int, port: int) -> No
         sys.exit(1)
 
 
-def _serve(folder: Path, cases: dict[str, str]) -> None:
+def _serve(folder: Path, cases: dict[str, str], seconds: int) -> None:
     patches = import_module("dsrepro.worker.patches")
     patches.apply("before", "cpu")
     for name in ("deepspeed", "torch._dynamo", "torch.distributed.fsdp"):
@@ -86,10 +88,10 @@ def _serve(folder: Path, cases: dict[str, str]) -> None:
             for process in processes:
                 process.start()
             for process in processes:
-                process.join(300)
+                process.join(seconds)
                 process.kill()
             write_manifest(start, max(abs(process.exitcode or 0) for process in processes))
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    _serve(Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3]))

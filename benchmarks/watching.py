@@ -59,6 +59,21 @@ def cost() -> Results:
         )
 
 
+def attachments() -> Results:
+    """Each is large in one way."""
+    cases = {
+        "256 ranks": "256:small_faults.py many 20 6",
+        "20,000 tensors": "1:small_faults.py many 20000 6",
+        "a million steps": "1:small_faults.py many 2 1000000",
+    }
+    for name, case in cases.items():
+        with tempfile.TemporaryDirectory() as work:
+            folder = record_all(Path(work), {"recording": case}, seconds=3600)["recording"]
+            verdict = compare(folder).verdict
+            size = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+            yield size < 25 and verdict == "agrees", f"{name}: {size:.2f} MB (25), {verdict}"
+
+
 def pairs() -> Results:
     """Each group is one training on five engines, which makes ten pairs."""
     with tempfile.TemporaryDirectory() as name:
