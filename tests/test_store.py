@@ -73,7 +73,7 @@ def test_a_damaged_entry_is_run_again(damage):
     record = train(run)
     assert not record.from_store
     assert record.steps["lr"].tolist() == [0.001] * 4
-    assert json.loads(path.read_text())["format"] == 1
+    assert json.loads(path.read_text())["format"] == 2
 
 
 @pytest.mark.parametrize(

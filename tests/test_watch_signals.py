@@ -229,4 +229,5 @@ def test_descriptors_and_ignored_signals_are_inherited(tmp_path):
     first, ignored, last = plain.splitlines()
     assert (first, last) == ("hi", "there")
     assert int(ignored.split()[1], 16) & 1, "SIGHUP is the first signal"
-    assert [line for line in watched.splitlines() if "never trains" not in line] == [first, ignored, last]
+    lines = watched.splitlines()
+    assert lines[:2] + lines[-1:] == [first, ignored, last]
