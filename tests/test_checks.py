@@ -20,6 +20,7 @@ pytestmark = pytest.mark.xdist_group("checks")
 QUICK = [
     *("late", "late unwrapped", "rows weights", "rows update 0", "unfreeze before", "unfreeze after"),
     *("1:private_rows 8", "1:private_rows 64", "1:accumulate 8 8", "1:accumulate 8 64", "1:accumulate 1 1"),
+    "1:accumulate 8 70",
 ]
 MORE = [
     *(
@@ -234,6 +235,10 @@ def test_a_ratio_is_named_with_the_run_that_is_off(runs, right):
         assert "accumulate 8 64 is off: its loss is 8 times too small" in summary
     assert "8 times too small" in compare(runs["accumulate 8 64"]).summary
     assert "too small" not in compare(runs[right]).summary
+
+
+def test_a_loss_that_counts_a_few_labels_too_many_is_still_seen_to_be_divided_twice(runs):
+    assert "8 times too small" in compare(runs["accumulate 8 70"]).summary
 
 
 def numbers_in(value, key=""):

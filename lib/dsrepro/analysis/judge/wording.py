@@ -1,6 +1,5 @@
 """Puts the checks' facts into words, for the terminal, the summary and the page. Nothing reads them back."""
 
-import math
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 from statistics import fmean
@@ -22,6 +21,8 @@ MOST_OF_A_REASON = 200
 MOST_RANGES = 4
 # Micro-batches with unequal numbers of labels move a mean of means by a few percent.
 SAME_FACTOR = 0.05
+# A trainer may count each sequence's first label, which no token predicts.
+LEAST_OF_A_MEAN = 0.85
 NO_SUCH_CHECK = "This version of dsrepro does not make this check."
 NO_STEP = "No step could be judged."
 NOT_SETTLED = "A difference was seen, but it could not be settled as a fault."
@@ -312,12 +313,16 @@ def divided_twice(run: Joined) -> str:
     """The engine is right to follow such a loss, but hardly anybody means it."""
     accumulation = run.setup.recipe.accumulation
     factor = gradient.loss_factor(run.recording)
-    if accumulation == 1 or not factor or not math.isclose(factor * accumulation, 1, rel_tol=SAME_FACTOR):
+    if accumulation == 1 or not is_a_mean_times(factor, 1 / accumulation):
         return ""
     return (
         f"But the script or its trainer divides each loss by {accumulation} once too often. Unless that is "
         f"meant, the gradient is {accumulation} times too small."
     )
+
+
+def is_a_mean_times(loss_factor: float | None, multiple: float) -> bool:
+    return loss_factor is not None and LEAST_OF_A_MEAN <= loss_factor / multiple <= 1 + SAME_FACTOR
 
 
 def undivided_term(step: int) -> str:

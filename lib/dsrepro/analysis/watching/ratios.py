@@ -3,7 +3,7 @@
 import math
 
 from dsrepro.analysis.causes.suspect import notable_factors
-from dsrepro.analysis.judge.wording import SAME_FACTOR
+from dsrepro.analysis.judge.wording import SAME_FACTOR, is_a_mean_times
 from dsrepro.analysis.watching.parting import Parting
 from dsrepro.system.wording import joined_by_and
 from dsrepro.values.results import Measured
@@ -31,7 +31,6 @@ def explained(parting: Parting, runs: dict[str, Measured], at_fault: str | None)
     if at_fault:
         return f"{equals} {at_fault} is off, as it departs from what its own script asks for."
     for label, off_by, size in ((smaller, 1 / value, "small"), (larger, value, "large")):
-        own = runs[label].loss_factor
-        if own and math.isclose(own, off_by, rel_tol=SAME_FACTOR):
+        if is_a_mean_times(runs[label].loss_factor, off_by):
             return f"{equals} {label} is off: its loss is {value:.6g} times too {size} for a mean."
     return f"{equals} Which of the two is off is not known."
