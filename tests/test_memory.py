@@ -84,13 +84,13 @@ def test_watch_finds_a_scripts_leak_and_the_recording_keeps_it(tmp_path):
     assert "a step, made at leaking.py:7" in found.summary
     assert [each.bytes_per_step for each in compare(tmp_path / "kept").memory.growth] == [1000]
 
-    file = tmp_path / "kept/rank0.jsonl.gz"
+    file = tmp_path / "kept/results.json.gz"
     text = gzip.decompress(file.read_bytes()).decode()
     assert str(tmp_path) not in text
-    rows = [json.loads(line) for line in text.splitlines()]
-    next(row for row in rows if row["row"] == "memory")["stretch"]["spans"] = []
-    file.write_bytes(gzip.compress("".join(f"{json.dumps(row)}\n" for row in rows).encode()))
-    with pytest.raises(BadInput, match="line"):
+    results = json.loads(text)
+    results["memory"]["0"][0]["spans"] = []
+    file.write_bytes(gzip.compress(json.dumps(results).encode()))
+    with pytest.raises(BadInput, match="its memory is past a limit"):
         compare(tmp_path / "kept")
 
 

@@ -176,7 +176,6 @@ def test_each_node_watches_its_own_command_into_one_folder(environment):
     assert [(ITS_DEFECT in each.cause, len(each.records[0].steps)) for each in findings] == [(True, 3)] * 2
     assert "exited" not in findings[0].summary + findings[1].summary
     assert sorted(path.name for path in Path(f"out/recording{BAD}").iterdir()) == [
-        "rank0.jsonl.gz",
-        "rank1.jsonl.gz",
         "recording.json",
+        "results.json.gz",
     ]
