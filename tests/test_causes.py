@@ -22,6 +22,7 @@ FIRST_QUANTITY = {
     "coupled decay": "optimizer state",
     "wrong eps": "update",
     "resume without the optimizer": "restored state",
+    "resume without the scheduler": "learning rate",
 }
 
 

@@ -70,7 +70,11 @@ def _of_loop(recording: Recording, loop: Loop, testimony: Testimony) -> Setup:
     setup.group_of = testimony["group_of"]
     setup.muon_matrices = loop["muon_matrices"]
     setup.is_given_updates = loop["is_given_updates"]
-    setup.schedule_places = {number: rows[0]["updates"] or 0 for number, rows in recording.steps.items()}
+    # A line's own count starts again when the run is resumed in new processes, and the schedule must not.
+    updates = 0
+    for number, rows in recording.steps.items():
+        setup.schedule_places[number] = updates
+        updates += not rows[0]["skipped"]
     setup.groups = {number: each["groups"] for number, each in enumerate(testimony["steps"], 1)}
     if not setup.groups and setup.follows_recipe and setup.has_formula:
         # With no second model, only the config can say what the optimizer should do.
