@@ -1,5 +1,5 @@
 # Trains 4 steps with DeepSpeed and with plain PyTorch, and exits 1 if the weights move differently.
-#     torchrun --standalone --nproc_per_node 2 repro_M.py
+#     torchrun --standalone --nproc_per_node 2 repro_O.py
 # Rank 0: KeyError: 0.
 import copy
 import os
