@@ -43,6 +43,14 @@ def unzip(folder):
     subprocess.run(["gunzip", *folder.glob("rank*")], check=True)
 
 
+def with_format(number):
+    def damage(folder):
+        path = folder / "recording.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": number}))
+
+    return damage
+
+
 def with_header(**changes):
     def change(folder):
         header, *steps = rows_of(folder / RANK)
@@ -187,6 +195,7 @@ def test_no_control_character_reaches_a_summary():
         (with_header(detail={"blocks": 10**9, "picks": 8, "read": 8}), "past a limit"),
         (with_header(sizes="many"), "damaged at header.sizes"),
         (lambda folder: (folder / "recording.json").write_text('{"format": 3}'), "has format 3"),
+        *((with_format(number), "cannot be read") for number in ("2", None, 0, 1.5)),
         (lambda folder: (folder / "recording.json").write_text("[" * 10**5), "cannot be read"),
         (lambda folder: (folder / "recording.json").unlink(), "is no recording"),
         (shutil.rmtree, "does not exist"),

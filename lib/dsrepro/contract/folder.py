@@ -1,10 +1,10 @@
 """The folder of a watched command: what its ranks are told, and the names of what is left there."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-FORMAT = 2
+FORMAT: Final = 2
 MANIFEST = "recording.json"
 RESULTS = "results.json.gz"
 PRIVATE = "private-do-not-attach"
@@ -33,7 +33,7 @@ class Order(TypedDict):
 
 
 class Manifest(TypedDict):
-    format: int
+    format: Literal[1, 2]
     ending: Literal["unknown", "exited", "stopped", "interrupted"]
     exit_code: int | None
     was_loaded: bool

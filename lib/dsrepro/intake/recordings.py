@@ -295,7 +295,8 @@ def _manifest(folder: Path) -> Manifest:
         if path.stat().st_size > MB:
             raise BadInput(f"The recording {folder} is damaged: its {MANIFEST} is over 1 MB.")
         content = json.loads(path.read_bytes())
-        if (number := content["format"]) not in (1, FORMAT):
+        number = content["format"]
+        if number > FORMAT:
             raise BadInput(
                 f"The recording {folder} has format {number!r:.20}, and this dsrepro opens formats up to "
                 f"{FORMAT}. Upgrade it."
