@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from dsrepro import BadInput, check, read
-from dsrepro.experiments.triage import advice, logs
+from dsrepro import BadInput, check, make_reports, read
+from dsrepro.experiments.triage import advice, logs, reading
 from dsrepro.experiments.triage.setup import config_to_check, prepare
 from support import CONFIG, assert_self_contained, dsrepro, result_in
 
 PASTES = Path(__file__).parent / "pastes"
+AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
 
 
 def pasted(tmp_path, *parts):
@@ -72,6 +73,43 @@ def test_a_large_set_up_is_scaled_and_what_cannot_be_tested_is_listed(tmp_path):
         "zero_optimization.offload_optimizer.device": "not tested",
     }.items() <= changes_of(setup).items()
     assert check(setup.run, steps=3).verdict == "agrees"
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "NVMe offload"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel.autotp_size"),
+        ({"sequence_parallel_size": 2}, "sequence_parallel_size"),
+    ],
+)
+def test_a_setting_that_was_not_run_holds_the_verdict_back(tmp_path, setting, named):
+    paste = read(pasted(tmp_path, CONFIG | setting))
+    setup = prepare(paste, device="cpu")
+    assert reading.doubts(paste, setup, ran_theirs=True, is_release_given=True) == f"Not tested: {named}."
+    assert any("`dsrepro check` judges it" in change.why for change in setup.changes)
+
+
+def test_autocast_counts_as_tested_only_once_it_is_given_back(tmp_path):
+    setup = prepare(read(pasted(tmp_path, CONFIG | AUTOCAST)), device="cpu")
+    assert setup.left_out == ["torch_autocast.enabled"]
+    for _ in range(2):
+        assert setup.to_check(setup.run).config["torch_autocast"] == AUTOCAST["torch_autocast"]
+    assert setup.left_out == []
+    assert [change.how for change in setup.changes if "autocast" in change.setting] == ["switched on and off"]
+
+
+@pytest.mark.slow
+def test_triage_reproduces_a_defect_of_autocast(tmp_path):
+    # With accumulation, releases of that time have another fault at stage 2.
+    zero = {"stage": 2, "reduce_bucket_size": 100_000}
+    config = CONFIG | AUTOCAST | {"gradient_accumulation_steps": 1, "zero_optimization": zero}
+    given = {"thread": pasted(tmp_path, config), "release": "0.17.4", "steps": 4}
+    make_reports("triage", parameters=given, device="cpu", out=tmp_path)
+    result = result_in(tmp_path / "triage")
+    assert [finding["verdict"] for finding in result["findings"]] == ["differs", "agrees"]
+    assert result["verdict"] == "reproduced"
+    assert "torch_autocast changes the gradient norm" in result["headline"]
 
 
 def test_a_strangers_paths_monitors_and_plug_ins_never_reach_deepspeed(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 from dsrepro.config import keys
 from dsrepro.config.recipe import read_recipe, with_torch_adam
+from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS
 from dsrepro.intake.items import flattened, printable
 
 # Trainer's defaults, apart from the batch, which has to suit a small workload.
@@ -32,6 +33,7 @@ _PLAIN_KEY = re.compile(r"\w{1,80}")
 _PATTERNS = "data_types.keep_in_fp32_modules"
 _PLAIN_WORD = re.compile(r"(?:torch\.)?[\w+-]{0,40}|[-+\d.e]{1,30}")
 _CUDA_ONLY = ("overlap_comm", "pin_memory", "offload_optimizer.device", "offload_param.device", "cpu_offload")
+_CHECK_JUDGES_IT = "`dsrepro check` judges it, on a model that it acts on."
 LARGEST_BATCH_FACTOR = 8
 LARGEST_BUCKET = 5e8
 SAFE_SCALE_POWER = 12
@@ -41,7 +43,7 @@ SAFE_SCALE_POWER = 12
 class Change:
     setting: str
     how: str
-    """`filled in`, `scaled`, `dropped`, `replaced` or `not tested`."""
+    """`filled in`, `scaled`, `dropped`, `replaced`, `switched on and off` or `not tested`."""
     why: str
 
     def __str__(self) -> str:
@@ -56,7 +58,7 @@ class Adapter:
         self.guessed: list[str] = []
         """The keys whose "auto" the paste does not resolve."""
         self.left_out: list[str] = []
-        """What changes the reporter's arithmetic, and is not run."""
+        """What could change the reporter's results, and is not run."""
         self._blanks: list[str] = []
 
     def make_safe(self) -> None:
@@ -189,8 +191,10 @@ class Adapter:
                 self._cap(key, int(LARGEST_BUCKET), "to fit in memory")
 
     def remove_untestable(self, ranks: int) -> None:
-        for key in keys.nvme_keys(self.config):
-            self.change(key, "cpu", "not tested", "NVMe offload writes files, so the CPU stands in.")
+        if on_nvme := keys.nvme_keys(self.config):
+            self.left_out.append("NVMe offload")
+        for key in on_nvme:
+            self.change(key, "cpu", "not tested", f"offload to the CPU stands in. {_CHECK_JUDGES_IT}")
         for name in read_recipe(self.config, ranks)[1].unmirrored:
             key = name.partition(" ")[0]
             self.left_out.append(printable(name))
@@ -198,6 +202,8 @@ class Adapter:
                 self.change(
                     key, {"type": "AdamW"}, "not tested", "the reference lacks it, so AdamW stands in."
                 )
+            elif key in (TENSOR_RANKS, SEQUENCE_RANKS):
+                self.change(key, None, "not tested", f"it is left out. {_CHECK_JUDGES_IT}")
             else:
                 self.change(
                     key, None, "not tested", f"the reference cannot mirror {name}, so it is left out."

@@ -9,6 +9,7 @@ from typing import Any
 from packaging.version import Version
 
 from dsrepro.config.keys import auto_keys
+from dsrepro.config.switches import AUTOCAST
 from dsrepro.contract.engines import PLAIN_DEEPSPEED
 from dsrepro.experiments.triage import choice
 from dsrepro.experiments.triage.adapt import Adapter, Change
@@ -49,13 +50,15 @@ class Setup:
     guessed: list[str] = field(default_factory=list)
     """The keys whose "auto" was given a default."""
     left_out: list[str] = field(default_factory=list)
-    """What changes the reporter's arithmetic, and is not run."""
+    """What could change the reporter's results, and is not run."""
     warnings: list[str] = field(default_factory=list)
     """For the reporter: where their set-up does not do what it says."""
     launch: Launch | None = None
     """The command or YAML that was followed."""
     world_size: int | None = None
     """The reporter's."""
+    has_autocast: bool = False
+    """The paste has `torch_autocast` on, and `run` has it off."""
 
     def run_on(self, release: str | None, python: str | None = None) -> Run:
         """A release too old for Trainer gets a plain loop, listed in `changes` and `left_out`."""
@@ -73,6 +76,17 @@ class Setup:
             )
             self.changes.append(Change(what, "not tested", why))
         return run.but(engine=PLAIN_DEEPSPEED)
+
+    def to_check(self, run: Run) -> Run:
+        """Gives the run its autocast back. `check` can judge that, but plain PyTorch cannot follow it."""
+        if not self.has_autocast:
+            return run
+        if AUTOCAST in self.left_out:
+            self.left_out.remove(AUTOCAST)
+            why = "the first steps are compared both ways, and the loss curves have it off."
+            self.changes[:] = [change for change in self.changes if change.setting != AUTOCAST]
+            self.changes.append(Change(AUTOCAST, "switched on and off", why))
+        return run.with_config({AUTOCAST: True})
 
 
 def config_to_check(
@@ -158,6 +172,7 @@ def prepare(
     ranks = ranks or min(case.world_size or USUAL_RANKS, USUAL_RANKS)
     try:
         _adapt(adapter, case, template, ranks, kernels)
+        setup.has_autocast = AUTOCAST in adapter.left_out
         if trainer and case.request:
             setup.run = through_trainer(template, adapter, case.request, ranks)
             for what in case.request.left_out:
