@@ -22,7 +22,15 @@ QUICK = [
     *("1:private_rows 8", "1:private_rows 64", "1:accumulate 8 8", "1:accumulate 8 64", "1:accumulate 1 1"),
     "1:accumulate 8 70",
 ]
+ASIDE = {
+    "aside empty": ("agrees", None, "match plain PyTorch"),
+    "aside max_norm": ("differs", None, "changes weights within a step"),
+    "aside hook 2": ("differs", None, "hooks its optimizer"),
+    "aside resets 2": ("agrees", None, "state was changed just before step 4"),
+    "aside forgets 2": ("inconclusive", None, "5 of the steps that were read begin with other moments"),
+}
 MORE = [
+    *ASIDE,
     *(
         "late_schedule",
         "rows none",
@@ -87,6 +95,15 @@ def test_check_lists_every_check_and_how_each_rank_ended():
         {"rank": rank, "how": "finished", "step": 4, "error": None} for rank in (0, 1)
     ]
     assert "passed   gradient: In steps 1 to 4. Every element counts" in terminal.as_text(finding)
+
+
+@slow
+@pytest.mark.parametrize("case", ASIDE)
+def test_what_a_script_does_aside_is_neither_hidden_nor_put_on_deepspeed(more_runs, case):
+    verdict, origin, words = ASIDE[case]
+    finding = compare(more_runs[case])
+    assert (finding.verdict, finding.origin) == (verdict, origin)
+    assert words in finding.summary
 
 
 def never_reduce(training):

@@ -57,6 +57,31 @@ def late_schedule():
         engine.step()
 
 
+def aside(what, stage="0"):
+    """The script does one thing of its own, beside a DeepSpeed that trains rightly."""
+    model = nn.Sequential(nn.Embedding(8, 16, max_norm=1 if what == "max_norm" else None), classifier())
+    if what == "empty":
+        model.marker = nn.Parameter(torch.empty(0))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    zero = CONFIG["zero_optimization"] | {"stage": int(stage)}
+    engine = engine_for(model, optimizer, gradient_accumulation_steps=2, zero_optimization=zero)
+
+    def add_noise(*given):
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.grad += 0.01 * torch.randn_like(weight)
+
+    if what == "hook":
+        optimizer.register_step_pre_hook(add_noise)
+    for step in range(1, 7):
+        for _ in range(2):
+            tokens = torch.randint(8, (8,), generator=data)
+            engine.backward(cross_entropy(engine(tokens), tokens % 4))
+            engine.step()
+        if what == "forgets" or (what == "resets" and step == 3):
+            for state in optimizer.state.values():
+                state["exp_avg"].zero_()
+
+
 def rows(what, stage="2", precision="fp32"):
     """Two of the 512 rows of one matrix go wrong, away from the start of any block."""
     model = classifier(512)

@@ -36,6 +36,7 @@ QUANTITIES: tuple[Quantity, ...] = ("loss", "gradient", "update")
 Action = Literal[
     "zeroes_gradients",
     "edits_gradients",
+    "edits_update",
     "sets_learning_rate",
     "steps_scheduler",
     "bypasses_engine",
@@ -44,6 +45,7 @@ Action = Literal[
 """What a script did beside DeepSpeed, or between its backward pass and its update.
 
 It `overruns` with more backward passes than the config's accumulation, and no boundary set by hand.
+It `edits_update` with a hook on the optimizer's step, or by changing a weight once the step has begun.
 """
 Evenness = Literal["even", "uneven", "nested", "doubtful"]
 """Whether DeepSpeed's hooks on the outputs gave each part of the loss its factor once."""

@@ -51,6 +51,8 @@ class Assessment:
     wrong_gradient: WrongGradient | None = None
     """This is the first, from which causes are fitted."""
     wrong_updates: list[WrongUpdate] = field(default_factory=list)
+    resets: dict[int, bool] = field(default_factory=dict)
+    """By step of a watched script, this says whether the optimizer's state was changed just before it."""
 
     @cached_property
     def departures(self) -> list[Measurement]:
@@ -145,6 +147,7 @@ class _Walk:
         self._run = assessment.joined
         self._gradients = gradient.GradientCheck(self._run, assessment.mirrors)
         self._updates = update.UpdateCheck(self._run, assessment.mirrors)
+        assessment.resets = self._updates.resets
         self._first: JoinedStep | None = None
         self._last: JoinedStep | None = None
 

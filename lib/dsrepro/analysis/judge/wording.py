@@ -332,6 +332,21 @@ def undivided_term(step: int) -> str:
     )
 
 
+def state_was_reset(step: int) -> str:
+    return (
+        f"But the optimizer's state was changed just before step {step}, and no checkpoint was loaded. "
+        "That is taken to be meant."
+    )
+
+
+def state_not_kept(steps: list[int]) -> str:
+    return (
+        f"The optimizer does not keep its state: {len(steps)} of the steps that were read begin with other "
+        f"moments than the step before left, first step {steps[0]}. Unless the script resets them on "
+        "purpose, they are being lost. Given those moments, each update is right."
+    )
+
+
 def why_empty(recording: Recording, ending: Ending) -> str:
     """This is for a recording in which no step is whole."""
     assert recording.manifest

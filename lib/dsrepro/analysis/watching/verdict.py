@@ -1,12 +1,13 @@
 """The verdict on a watched command: the checks' own, with whose fault it is and how the command ended."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from dsrepro.analysis.judge import wording
 from dsrepro.analysis.judge.assessment import Assessment, assess_run
 from dsrepro.analysis.judge.checks import ending, gradient
 from dsrepro.analysis.judge.joined import Joined
-from dsrepro.analysis.judge.measurement import GRADIENT
+from dsrepro.analysis.judge.measurement import GRADIENT, STAGES
 from dsrepro.analysis.judge.verdict import verdict_on, with_caveats, with_ending, with_non_finite
 from dsrepro.analysis.watching.causes import SEEN, causes_in
 from dsrepro.contract.recording import Action
@@ -26,6 +27,9 @@ _ACTIONS: dict[Action, str] = {
         "The script calls neither the engine nor engine.backward, so nothing divides by the accumulation."
     ),
 }
+_MAY_BE_THE_SCRIPT = (
+    "The script hooks its optimizer or changes weights within a step, which may be the cause."
+)
 _SLIPS_IN_PLAIN_PYTORCH = {"stale gradient", "reduction"}
 
 
@@ -82,12 +86,24 @@ def _of_steps(run: Joined) -> Finding:
     elif finding.verdict == "agrees" and doubtful_step:
         finding = replace(finding, verdict="inconclusive", summary=wording.undivided_term(doubtful_step))
     elif finding.verdict == "agrees":
-        finding = _adding(finding, wording.divided_twice(run))
+        finding = _with_resets(_adding(finding, wording.divided_twice(run)), assessment.resets)
     if recording.non_finite:
         return with_non_finite(finding, assessment, recording.non_finite, str(recording.non_finite))
     if all(rows[0]["skipped"] for rows in recording.steps.values()):
         return _adding(finding, _latest_overflow(recording))
     return finding
+
+
+def _with_resets(finding: Finding, resets: dict[int, bool]) -> Finding:
+    """A script may reset its optimizer now and then, but hardly at each step that happens to be read."""
+    steps = [step for step, is_reset in resets.items() if is_reset]
+    if any(earlier and later for earlier, later in pairwise(resets.values())):
+        said = wording.state_not_kept(steps)
+        checks = [
+            Check("update", "not_run", said) if each.name == "update" else each for each in finding.checks
+        ]
+        return replace(finding, verdict="inconclusive", summary=said, checks=checks)
+    return _adding(finding, wording.state_was_reset(steps[0])) if steps else finding
 
 
 def _with_unfollowed(finding: Finding, unfollowed: list[str], origin: str) -> Finding:
@@ -136,6 +152,9 @@ def _with_origin(finding: Finding, assessment: Assessment) -> Finding:
         return _without_deepspeed(finding, assessment)
     if first.quantity == "weights between steps":
         return finding  # Both the script and DeepSpeed run between two steps.
+    is_in_update = STAGES[first.quantity] in ("optimizer state", "update")
+    if is_in_update and run.recording.saw("edits_update", by_step=first.step):
+        return _adding(finding, _MAY_BE_THE_SCRIPT)
     if first.quantity not in GRADIENT | {"skipped step", "replicas"}:
         return replace(finding, origin="deepspeed")
     if run.recording.saw("edits_gradients", by_step=first.step):

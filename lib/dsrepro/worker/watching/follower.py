@@ -37,6 +37,7 @@ class ScriptsStep:
     loss_scale: float
     reads_passes: bool
     first_position: int | None
+    versions: list[int]
     backwards: list[Backward] = field(default_factory=list)
     actions: set[Action] = field(default_factory=set)
     untrained: Untrained | None = None
@@ -244,7 +245,13 @@ class Follower:
         self._recorder.begin_step(self._steps, trainee.asked.was_loaded)
         trainee.asked.was_loaded = False
         position = schedule_position(getattr(trainee.engine, "lr_scheduler", None))
-        return ScriptsStep(trainee.loss_scale, self._is_detailed or self._passes.reads_batches, position)
+        reads_passes = self._is_detailed or self._passes.reads_batches
+        return ScriptsStep(trainee.loss_scale, reads_passes, position, self._versions())
+
+    def _versions(self) -> list[int]:
+        """Under a wrapper, a change to the model's weights does not reach those that are updated."""
+        updates_model = getattr(self.trainee.engine, "optimizer", None) is self.trainee.optimizer
+        return self.trainee.versions() if updates_model and self._is_detailed else []
 
     def _stop_reading_tensors(self, obstacle: str) -> None:
         """Loss, norm and learning rate are still kept, so that the run can be compared with another."""
@@ -284,6 +291,8 @@ class Follower:
         goes_by_count = is_managed and getattr(engine, "_is_gradient_accumulation_boundary", None) is None
         if goes_by_count and len(step.backwards) > engine.gradient_accumulation_steps():
             yield "overruns"
+        if self.trainee.has_step_hooks() or step.versions != self._versions():
+            yield "edits_update"
 
     def _told_norm(self, step: ScriptsStep) -> Any:
         wrapper = getattr(self.trainee.engine, "optimizer", None)

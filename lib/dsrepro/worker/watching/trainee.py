@@ -14,7 +14,7 @@ from torch import nn
 from dsrepro.contract.recording import Settings, Untrained
 from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.measures import Tensors, is_plain
-from dsrepro.worker.models import local, named_parameters
+from dsrepro.worker.models import local, named_parameters, shape_of
 from dsrepro.worker.recorder import layout
 from dsrepro.worker.recorder.layout import Shard
 from dsrepro.worker.watching.plain_values import plain_names
@@ -196,7 +196,18 @@ class Trainee:
     def is_pipeline(self) -> bool:
         return hasattr(self.engine, "grid") and hasattr(self.engine, "stage_id")
 
+    def versions(self) -> list[int]:
+        """torch counts the changes in place of each weight, such as an Embedding makes for its max_norm."""
+        return [weight._version for weight in self.weights.values()]
+
+    def has_step_hooks(self) -> bool:
+        return any(getattr(self.optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+
     def _held(self) -> list[Any]:
+        """A weight with no elements has nothing to judge. Some models keep one to learn their device."""
+        return [weight for weight in self._in_groups() if shape_of(weight).numel()]
+
+    def _in_groups(self) -> list[Any]:
         """DeepSpeed's wrappers keep the model's own weights, and give the optimizer flat copies."""
         for name in ("bit16_groups", "bf16_groups", "fp16_groups"):
             if self.engine and hasattr(self.engine.optimizer, name):

@@ -79,6 +79,8 @@ class UpdateCheck:
         self.counts = np.array([counts.get(name, 0) for name in run.names])
         """This is how often each tensor should have been updated."""
         self._early_steps = run.recording.script["early_steps"] if run.recording.script else 0
+        self.resets: dict[int, bool] = {}
+        """For each watched step that follows one that was read, this says whether its moments are others."""
         self._moments: Picks = {}
         self._unseen: Picks = {}
         """These are the formula's moments, for those that the engine's optimizer does not show."""
@@ -89,7 +91,11 @@ class UpdateCheck:
         A script may reset its optimizer on purpose, so a watched one's new state is taken as it is.
         """
         found = {key: picks for key, picks in step.before.picks.items() if key != "weight"}
-        is_reset = any(not np.array_equal(picks, found.get(key, ())) for key, picks in self._moments.items())
+        is_reset = not all(
+            np.array_equal(picks, found.get(key, ()), equal_nan=True) for key, picks in self._moments.items()
+        )
+        if follows and self._run.is_watched and not step.was_loaded:
+            self.resets[step.number] = is_reset
         if not follows or step.was_loaded or (self._run.is_watched and is_reset):
             self._moments = found
             self._early_steps *= not step.was_loaded
