@@ -32,9 +32,9 @@ test-wheel: $(READY)
 test-front-ends: $(READY)
 	$(BIN)/pytest -m front_ends --numprocesses 2 --dist loadgroup
 
-# The five above, and the faults and reproducers that need whole commands. SKIP names a marker to leave out.
+# The five above, and the faults and reproducers that need whole commands. SKIP names markers to leave out.
 test-slow: $(READY)
-	$(BIN)/pytest -m "(kernels or notebooks or clusters or wheel or front_ends or slow)$(if $(SKIP), and not $(SKIP))" \
+	$(BIN)/pytest -m "(kernels or notebooks or clusters or wheel or front_ends or slow)$(foreach marker,$(SKIP), and not $(marker))" \
 		--numprocesses 2 --dist loadgroup --durations 10
 
 scorecard: $(READY)
@@ -75,5 +75,7 @@ ifdef DSREPRO_PACK
 else
 	flock Makefile sh -c 'test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)'
 	flock Makefile $(BIN)/pip install --quiet -r requirements.txt --editable .
+	@# pip compiles no editable package, and where Python may write no bytecode each command would.
+	$(BIN)/python -m compileall -q lib
 endif
 	touch $@

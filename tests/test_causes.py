@@ -37,6 +37,7 @@ def test_a_planted_mistake_gets_its_first_quantity_and_its_cause(name):
     assert "Shown both ways" in finding.cause
 
 
+@pytest.mark.slow
 def test_lost_micro_batches_are_named_without_the_table_of_known_defects(tmp_path, monkeypatch):
     run = DEFECTS["7718, 0.18.2"].run
     assert check(run).causes[0].upstream.endswith("/7718")
@@ -87,6 +88,7 @@ def noisy_updates(training):
 
 
 @pytest.mark.parametrize("fault", [noisy_gradients, scale_that_wanders, noisy_updates])
+@pytest.mark.slow
 def test_what_no_fit_explains_gets_no_cause(fault):
     finding = check(BASE.but(hooks=[fault]))
     assert (finding.verdict, finding.cause, finding.causes) == ("differs", None, [])
@@ -103,6 +105,7 @@ def nearly_equal_samples():
 
 
 @pytest.mark.parametrize("workload", [line, nearly_equal_samples], ids=["tiny", "badly conditioned"])
+@pytest.mark.slow
 def test_a_fit_that_cannot_be_trusted_is_made_on_a_larger_model_and_confirmed_on_this_one(workload):
     finding = check(BASE.but(workload=workload, hooks=[dropped_micro_batch]))
     assert Account(assess(finding.records[0])).fit() is None

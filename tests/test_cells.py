@@ -93,6 +93,7 @@ def scaled():
     return Workload(torch.nn.Linear(1, 1), data, loss=lambda outputs, _: 0 * outputs.sum() + Scale().of())
 
 
+@pytest.mark.slow
 def test_a_patch_on_an_importable_class_changes_the_run_until_it_is_undone(monkeypatch):
     def loss():
         return train(PLAIN.but(workload=scaled)).steps["loss"].iloc[0]

@@ -112,6 +112,7 @@ def test_omitted_clipping_follows_the_release_and_says_so():
     ],
     ids=["three ranks", "one rank", "ddp", "accelerate", "dropout and tied weights", "batch norm"],
 )
+@pytest.mark.slow
 def test_other_set_ups_agree(run):
     assert_agrees(check(run))
 

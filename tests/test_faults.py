@@ -287,6 +287,7 @@ def test_a_damaged_download_is_fetched_again_or_named_with_no_network(tmp_path):
             downloads.fetch(url, md5)
 
 
+@pytest.mark.slow
 def test_a_timed_comparison_in_another_process_keeps_ordinary_runs_waiting():
     from dsrepro.launch.machine.machine_lock import machine
 

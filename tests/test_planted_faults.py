@@ -102,6 +102,7 @@ def test_state_that_does_not_reach_the_next_step_is_caught(run, fault, quantity)
     assert quantity in first_quantities(finding)
 
 
+@pytest.mark.slow
 def test_lost_momentum_is_named():
     finding = check(MOMENTUM.but(hooks=[between_steps(clear_the_state)]))
     assert "forgets its state between steps" in finding.cause

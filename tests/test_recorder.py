@@ -61,6 +61,7 @@ def test_a_recorded_run_ends_on_the_same_bits(name):
         pytest.param("8441, 0.19.2", "8441", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_a_defect_of_real_training_has_its_cause_and_is_gone_from_the_installed_release(case, thread):
     run, ((kind, words),) = DEFECTS[case].run, DEFECTS[case].causes.items()
     finding = check(run)

@@ -57,6 +57,7 @@ def lose_cuda_type_names(training):
     del torch.Tensor.type
 
 
+@pytest.mark.slow
 def test_a_gap_in_the_patches_is_not_reported_as_a_defect():
     from dsrepro.analysis.control import control_run, guarded, judge_control
     from dsrepro.analysis.judge.verdict import judge

@@ -64,6 +64,7 @@ def after_a_failure(tmp_path_factory):
     return home / "reports", good, dsrepro("report", first, second, "-p", f"text={HOSTILE}", cwd=home)
 
 
+@pytest.mark.slow
 def test_a_failing_notebook_keeps_its_last_report_and_stops_no_other(after_a_failure):
     reports, good, ran = after_a_failure
     assert ran.returncode == 1

@@ -206,6 +206,7 @@ def change_nothing(training):
     """So that the store does not answer for the runs alone."""
 
 
+@pytest.mark.slow
 def test_runs_that_shared_cores_give_the_numbers_of_runs_alone():
     shared = train({"arm": BASE.but(hooks=[change_nothing], precision="bf16")}, seeds=range(3)).all
     for record in shared:

@@ -55,6 +55,7 @@ def test_check_writes_a_script_that_torchrun_fails_on_the_bad_release(tmp_path):
     assert (tmp_path / "repro.py").read_text() == script
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_a_hook_gets_no_script():
     reproducer = shrink(check(stage(0, ranks=1, hooks=[doubled_gradients], steps=1)))
     assert reproducer.script is None

@@ -253,6 +253,7 @@ def test_a_report_says_that_it_used_runs_of_an_earlier_one(tmp_path):
     assert where_it_is_said("--fresh") == set()
 
 
+@pytest.mark.slow
 def test_a_workload_edited_in_a_cell_gives_the_new_result_in_the_same_kernel(tmp_path):
     show = "record = train(run); print(record.steps['loss'].iloc[0], record.from_store)"
     helper = "class Scale:\n    def of(self):\n        return {} * FACTOR\n"

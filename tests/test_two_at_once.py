@@ -5,6 +5,7 @@ import signal
 from contextlib import ExitStack
 
 import psutil
+import pytest
 
 from dsrepro import make_reports
 from dsrepro.launch.machine import machine_lock
@@ -100,6 +101,7 @@ def test_waiting_for_another_command_is_said(tmp_path, monkeypatch):
     assert said == [True]
 
 
+@pytest.mark.slow
 def test_a_notebook_may_make_reports_itself_and_time_with_another_cache(tmp_path, monkeypatch):
     nested = """
 from dsrepro import make_reports

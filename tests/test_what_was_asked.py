@@ -80,6 +80,7 @@ def test_a_default_that_nobody_documented_is_not_copied():
         ("as it is", None, "crashed"),
     ],
 )
+@pytest.mark.slow
 def test_a_cast_of_buffers_counts_if_it_changes_the_numbers(use, release, verdict):
     finding = check(awkward("with_buffer", BASE.but(precision="bf16", release=release), use=use))
     assert finding.verdict == verdict, finding.summary
