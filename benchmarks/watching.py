@@ -1,13 +1,15 @@
 """What `watch` costs, and whether `compare` raises false alarms."""
 
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 from dsrepro import compare
@@ -19,44 +21,63 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 AUTO = dict.fromkeys(
     ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
 )
+STEPS = 24
+RANKS = 2
 FIRST_SEED, GROUPS, RUNS_IN_A_GROUP = 310_000, 10, 5
 
 
 def cost() -> Results:
     """The unwatched run gets the patches for a CPU and nothing else."""
     with tempfile.TemporaryDirectory() as name:
-        work, runs = Path(name), dict[bool, list[list[dict[str, Any]]]]({False: [], True: []})
-        zero = {"stage": 2, "reduce_bucket_size": "auto"}
-        (work / "zero.json").write_text(json.dumps(AUTO | {"zero_optimization": zero}))
-        flags = f"--model {MODEL} --tokens 64 --max_steps 24 --per_device_train_batch_size 1"
-        flags += f" --gradient_accumulation_steps 2 --deepspeed {work}/zero.json --output_dir {work}"
-        flags += " --save_strategy no --report_to none --disable_tqdm 1"
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-        for number, records in enumerate([False, True]):
-            script = [*torchrun, str(Path(__file__).with_name("timed_finetune.py")), *flags.split()]
-            with (work / "output.txt").open("a") as output:
-                command = ["env", f"FACTS={work}/facts{number}.", *script]
-                record(command, work / str(number), output=output, records=records)
-            runs[records].append(
-                [json.loads(path.read_text()) for path in sorted(work.glob(f"facts{number}.*"))]
-            )
-        seconds = {key: [median(own[0]["seconds"]) for own in each] for key, each in runs.items()}
-        ratio = sum(seconds[True]) / sum(seconds[False])
-        each = ", ".join(f"{value:.2f}" for key in (True, False) for value in seconds[key])
-        yield ratio <= 1.05, f"time a step: {ratio:.3f} times (1.05); watched and then not: {each} s"
-        memory = {key: sum(rank["memory"] for own in each for rank in own) for key, each in runs.items()}
-        yield (
-            memory[True] <= 1.05 * memory[False],
-            f"peak memory: {memory[True] / memory[False]:.3f} times (1.05)",
-        )
-        digests = {rank["digest"] for each in runs.values() for own in each for rank in own}
-        yield len(digests) == 1, f"distinct final weights in both runs: {len(digests)} (1)"
-        size = sum(path.stat().st_size for path in (work / "1").iterdir()) / 1e6
-        finding = compare(work / "1")
-        yield (
-            size < 5 and finding.verdict == "agrees",
-            f"{size:.1f} MB (5). {finding.verdict}: {finding.summary}",
-        )
+        work = Path(name)
+        watched, unwatched = _finetune_in_turns(work)
+        finding = compare(work / "watched")
+        size = sum(path.stat().st_size for path in (work / "watched").rglob("*")) / 1e6
+
+    # One run takes its first step while the other starts, and its last while the other ends.
+    slow, fast = (ranks[0]["seconds"][1:-1] for ranks in (watched, unwatched))
+    ratios = [one / other for one, other in zip(slow, fast, strict=True)]
+    lower, middle, upper = quantiles(ratios, n=4)
+    spread = f"half of the steps are from {lower:.3f} to {upper:.3f}, and one takes {median(fast):.2f} s"
+    yield middle <= 1.05, f"time a step: {middle:.3f} times (1.05); {spread}"
+    memory = sum(rank["memory"] for rank in watched) / sum(rank["memory"] for rank in unwatched)
+    yield memory <= 1.05, f"peak memory: {memory:.3f} times (1.05)"
+    digests = {rank["digest"] for rank in watched + unwatched}
+    yield len(digests) == 1, f"distinct final weights in both runs: {len(digests)} (1)"
+    yield size < 5 and finding.verdict == "agrees", f"{size:.2f} MB (5). {finding.verdict}: {finding.summary}"
+
+
+def _finetune_in_turns(work: Path) -> list[list[dict[str, Any]]]:
+    """Gives what each rank of the watched run left, and then the same for the unwatched one."""
+    zero = {"stage": 2, "reduce_bucket_size": "auto"}
+    (work / "zero.json").write_text(json.dumps(AUTO | {"zero_optimization": zero}))
+    flags = f"--model {MODEL} --tokens 64 --max_steps {STEPS} --per_device_train_batch_size 1"
+    flags += f" --gradient_accumulation_steps 2 --deepspeed {work}/zero.json --output_dir {work}"
+    flags += " --save_strategy no --report_to none --disable_tqdm 1"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={RANKS}"]
+    script = [*torchrun, str(Path(__file__).with_name("timed_finetune.py")), *flags.split()]
+
+    # A rank takes a step for each byte that it finds in its pipe.
+    pipes: dict[str, list[int]] = {"watched": [], "unwatched": []}
+    for name, own in pipes.items():
+        for rank in range(RANKS):
+            os.mkfifo(work / f"{name}.turn{rank}")
+            own.append(os.open(work / f"{name}.turn{rank}", os.O_RDWR))
+
+    def give_turns(name: str, count: int) -> None:
+        for pipe in pipes[name]:
+            os.write(pipe, b"." * count)
+
+    def run(name: str, other: str) -> list[dict[str, Any]]:
+        command = ["env", f"OWN={work / name}", f"OTHER={work / other}", *script]
+        with (work / f"{name}.txt").open("w") as output:
+            record(command, work / name, output=output, records=name == "watched")
+        give_turns(other, STEPS)  # If this run failed, the other must not wait for it.
+        return [json.loads((work / f"{name}.facts{rank}").read_text()) for rank in range(RANKS)]
+
+    give_turns("watched", 1)
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, ["watched", "unwatched"], ["unwatched", "watched"]))
 
 
 def attachments() -> Results:
