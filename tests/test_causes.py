@@ -27,6 +27,7 @@ FIRST_QUANTITY = {
 
 
 @pytest.mark.parametrize("name", FIRST_QUANTITY)
+@pytest.mark.slow
 def test_a_planted_mistake_gets_its_first_quantity_and_its_cause(name):
     finding = check(MISTAKES[name].run)
     ((kind, words),) = MISTAKES[name].causes.items()

@@ -78,6 +78,7 @@ def test_a_crashed_arm_does_not_hang_a_timed_comparison():
     assert "planted" in finding.summary
 
 
+@pytest.mark.slow
 def test_the_time_limit_stops_every_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("PID_FOLDER", str(tmp_path))
     record = train(BASE.but(engine="ddp", hooks=[hang], time_limit=4))

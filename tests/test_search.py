@@ -73,6 +73,7 @@ def test_the_command_finds_a_real_fix_with_good_as_the_newer_end(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_swapped_ends_are_named():
     assert "Swap" in bisect(BASE, good="0.18.2", bad="0.18.3").summary
 

@@ -60,6 +60,7 @@ def test_a_warm_up_that_ignores_the_optimizers_learning_rate_differs_until_it_wa
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_a_documented_surprise_is_in_the_first_sentence(run, words):
     finding = check(run)
     assert finding.verdict == "agrees", finding.summary
