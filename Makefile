@@ -75,7 +75,7 @@ ifdef DSREPRO_PACK
 else
 	flock Makefile sh -c 'test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)'
 	flock Makefile $(BIN)/pip install --quiet -r requirements.txt --editable .
-	@# pip compiles no editable package, and where Python may write no bytecode each command would.
+	@# pip does not compile an editable package. Under PYTHONDONTWRITEBYTECODE, each command would do it anew.
 	$(BIN)/python -m compileall -q lib
 endif
 	touch $@

@@ -110,6 +110,7 @@ def test_triage_reproduces_a_defect_of_autocast(tmp_path):
     assert [finding["verdict"] for finding in result["findings"]] == ["differs", "agrees"]
     assert result["verdict"] == "reproduced"
     assert "torch_autocast changes the gradient norm" in result["headline"]
+    assert "their release, autocast off" in (tmp_path / "triage/summary.md").read_text()
 
 
 def test_a_strangers_paths_monitors_and_plug_ins_never_reach_deepspeed(tmp_path):
