@@ -14,7 +14,7 @@ test: $(READY)
 
 # Compiles DeepSpeed's own Adam kernels, which takes minutes.
 test-kernels: $(READY)
-	$(BIN)/pytest -m kernels
+	$(BIN)/pytest -m "kernels and not gpu"
 
 # Runs the issue notebooks at reduced size.
 test-notebooks: $(READY)
@@ -34,7 +34,7 @@ test-front-ends: $(READY)
 
 # The five above, and the faults and reproducers that need whole commands. SKIP names markers to leave out.
 test-slow: $(READY)
-	$(BIN)/pytest -m "(kernels or notebooks or clusters or wheel or front_ends or slow)$(foreach marker,$(SKIP), and not $(marker))" \
+	$(BIN)/pytest -m "(kernels or notebooks or clusters or wheel or front_ends or slow) and not gpu$(foreach marker,$(SKIP), and not $(marker))" \
 		--numprocesses 2 --dist loadgroup --durations 10
 
 scorecard: $(READY)
@@ -49,8 +49,9 @@ bench: $(READY)
 gpu-readings: $(READY)
 	$(BIN)/python benchmarks/gpu_readings.py
 
+# PYTEST takes more of pytest's flags, such as --numprocesses 4 --dist loadgroup.
 test-gpu: $(READY)
-	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m pytest -m gpu $(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

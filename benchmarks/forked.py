@@ -1,6 +1,7 @@
 """Records many scripts quickly: torch and DeepSpeed are imported once, and each case's ranks are forked.
 
-The recorder is the one that `watch` puts into a command. Only the launcher is left out.
+On a GPU they are spawned, several cases at once. The recorder is the one that `watch` puts into a command.
+Only the launcher is left out.
 """
 
 import json
@@ -11,34 +12,47 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from dsrepro.contract.folder import MANIFEST, Order
 from dsrepro.launch.command import new_manifest, start_folder
+from dsrepro.launch.machine import devices
 from dsrepro.launch.releases.install import install
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
-ORDER: Order = {"steps": None, "release": None, "ends_with": None, "records": True, "memory": False}
+ORDER: Order = {
+    "steps": None,
+    "release": None,
+    "ends_with": None,
+    "records": True,
+    "memory": False,
+    "shared_gpus": [],
+}
 
 
 def record_all(
-    folder: Path, cases: Mapping[str, str], release: str | None = None, seconds: int = 300
+    folder: Path,
+    cases: Mapping[str, str],
+    release: str | None = None,
+    seconds: int = 300,
+    device: str = "cpu",
 ) -> dict[str, Path]:
     """Each case is a script's name with its arguments, after `N:` if it has N ranks and not two."""
     imports = [str(install(release))] if release else []
     variables = {
         "PYTHONPATH": os.pathsep.join([*imports, os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
     }
-    variables |= {
-        "DS_ACCELERATOR": "cpu",
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
+    variables |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    if device == "cpu":
+        variables |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    else:
+        variables[devices.RANKS_PER_GPU] = str(devices.MOST_RANKS_PER_GPU)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as log:
-        command = [sys.executable, __file__, str(folder), json.dumps(dict(cases)), str(seconds)]
+        command = [sys.executable, __file__, str(folder), json.dumps(dict(cases)), str(seconds), device]
         subprocess.run(command, env=os.environ | variables, stdout=log, stderr=log, cwd=folder, check=True)
     return {name: folder / name for name in cases}
 
@@ -67,7 +81,28 @@ def _rank(start: Path, words: list[str], rank: int, ranks: int, port: int) -> No
         sys.exit(1)
 
 
-def _serve(folder: Path, cases: dict[str, str], seconds: int) -> None:
+def _record(folder: Path, case: str, seconds: int, device: str) -> None:
+    count, words = case.split(":", 1) if case[0].isdigit() else ("2", case)
+    ranks = int(count)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with start_folder(folder, ORDER | {"shared_gpus": devices.shared_gpus()}) as start:
+        context = (
+            multiprocessing.get_context("fork") if device == "cpu" else multiprocessing.get_context("spawn")
+        )
+        processes = [
+            context.Process(target=_rank, args=(start, words.split(), rank, ranks, port))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(seconds)
+            process.kill()
+        write_manifest(start, max(abs(process.exitcode or 0) for process in processes))
+
+
+def _serve_on_cpu(folder: Path, cases: dict[str, str], seconds: int) -> None:
     patches = import_module("dsrepro.worker.patches")
     patches.apply("before", "cpu")
     for name in ("deepspeed", "torch._dynamo", "torch.distributed.fsdp"):
@@ -75,23 +110,18 @@ def _serve(folder: Path, cases: dict[str, str], seconds: int) -> None:
     if any("trainer" in case for case in cases.values()):
         exec("from transformers import LlamaForCausalLM, Trainer; import peft")
     for name, case in cases.items():
-        count, words = case.split(":", 1) if case[0].isdigit() else ("2", case)
-        ranks = int(count)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        with start_folder(folder / name, ORDER) as start:
-            fork = multiprocessing.get_context("fork")
-            processes = [
-                fork.Process(target=_rank, args=(start, words.split(), rank, ranks, port))
-                for rank in range(ranks)
-            ]
-            for process in processes:
-                process.start()
-            for process in processes:
-                process.join(seconds)
-                process.kill()
-            write_manifest(start, max(abs(process.exitcode or 0) for process in processes))
+        _record(folder / name, case, seconds, "cpu")
+
+
+def _serve_on_gpus(folder: Path, cases: dict[str, str], seconds: int) -> None:
+    """A case that resumes waits for the others, one of which saves what it loads."""
+    record = partial(_record, seconds=seconds, device="cuda")
+    with ThreadPoolExecutor(max(1, devices.cores() // 2)) as pool:
+        for resumes in (False, True):
+            own = {folder / name: case for name, case in cases.items() if ("--resume" in case) == resumes}
+            list(pool.map(record, own, own.values()))
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3]))
+    serve = _serve_on_cpu if sys.argv[4] == "cpu" else _serve_on_gpus
+    serve(Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3]))

@@ -13,6 +13,8 @@ from dsrepro.launch.machine import devices
 from dsrepro.launch.planning import plan
 from dsrepro.launch.servers.agent import gpu_variables
 from dsrepro.launch.slots import Slots, Taken
+from dsrepro.system import shared_gpu
+from dsrepro.values.notes import SHARED_GPUS
 from support import BASE, PLAIN, stage
 
 SMALL = {"seconds": 1, "peak_memory": 1e6}
@@ -125,7 +127,7 @@ def test_a_run_on_a_shared_gpu_does_not_stand_for_one_on_two(two_gpus_of_three_p
 )
 def test_shared_gpus_are_named_and_never_timed(two_gpus_of_three_places, ranks, timed, device, says_so):
     (each,) = plan([("run", BASE.but(device="auto", ranks=ranks))], timed)
-    assert (each.job.device, devices.SHARED_GPUS in each.notes) == (device, says_so)
+    assert (each.job.device, SHARED_GPUS in each.notes) == (device, says_so)
 
 
 @pytest.mark.parametrize(
@@ -133,13 +135,32 @@ def test_shared_gpus_are_named_and_never_timed(two_gpus_of_three_places, ranks, 
     [
         ("57", (1, 1, 2), {"CUDA_VISIBLE_DEVICES": "5,7"}),
         ("5713", (3, 1, 2), {"CUDA_VISIBLE_DEVICES": "1,3"}),
-        ("575", (2, 2, 3), {"CUDA_VISIBLE_DEVICES": "5", "LOCAL_RANK": "0", "NCCL_HOSTID": "rank-2"}),
+        ("575", (2, 2, 3), shared_gpu.variables("5", 2)),
     ],
     ids=["one node", "two nodes on this machine", "shared"],
 )
 def test_a_rank_finds_its_own_gpu(gpus, launched, wanted):
     given = dict(zip(("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"), map(str, launched), strict=True))
     assert gpu_variables(list(gpus), given) == wanted
+
+
+@pytest.mark.parametrize(
+    ("places", "given", "gpu"),
+    [
+        ("5757", {"RANK": "2", "WORLD_SIZE": "3"}, "5"),
+        ("5757", {"RANK": "1", "WORLD_SIZE": "2"}, None),
+        ("5757", {"RANK": "4", "WORLD_SIZE": "5"}, None),
+        ("5757", {"RANK": "2", "WORLD_SIZE": "3", "CUDA_VISIBLE_DEVICES": ""}, ""),
+        ("5757", {"WORLD_SIZE": "3"}, None),
+        ("", {"RANK": "2", "WORLD_SIZE": "3"}, None),
+    ],
+    ids=["too few GPUs", "enough GPUs", "too few places", "on the CPU", "no rank", "not asked"],
+)
+def test_a_watched_rank_shares_a_gpu_only_if_it_must(places, given, gpu, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(given))
+    shared_gpu.take_a_place(list(places))
+    assert os.environ.get("CUDA_VISIBLE_DEVICES") == gpu
+    assert shared_gpu.is_shared() == (os.environ.get("LOCAL_RANK") == "0") == bool(gpu)
 
 
 @pytest.mark.parametrize("given", ["0", "17", "two", "2.5", "-1"])

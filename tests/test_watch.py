@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dsrepro import compare
+from dsrepro.launch.machine import devices
 from forked import record_all
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("watch")]
@@ -92,26 +93,35 @@ ON_OLD = {
 }
 
 
-def recorded(folder, cases, release=None):
+def recorded(folder, cases, device, release=None):
     cases = list(dict.fromkeys(cases))
-    folders = record_all(folder, {f"run{n}": f"loop.py {case}" for n, case in enumerate(cases)}, release)
+    named = {f"run{n}": f"loop.py {case}" for n, case in enumerate(cases)}
+    folders = record_all(folder, named, release, seconds=120, device=device)
     return dict(zip(cases, folders.values(), strict=True))
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    return recorded(tmp_path_factory.mktemp("runs"), [*CORRECT.values(), *OTHERS, *UNLIKE, *LOST])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not devices.gpus():
+        pytest.skip("needs a GPU")
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def old_runs(tmp_path_factory):
-    return recorded(tmp_path_factory.mktemp("old"), ON_OLD, "0.18.5")
+def runs(tmp_path_factory, device):
+    return recorded(tmp_path_factory.mktemp("runs"), [*CORRECT.values(), *OTHERS, *UNLIKE, *LOST], device)
+
+
+@pytest.fixture(scope="module")
+def old_runs(tmp_path_factory, device):
+    return recorded(tmp_path_factory.mktemp("old"), ON_OLD, device, "0.18.5")
 
 
 @pytest.mark.parametrize("name", CORRECT)
-def test_a_correct_run_agrees(runs, name):
+def test_a_correct_run_agrees(runs, name, device):
     finding = compare(runs[CORRECT[name]])
     assert (finding.verdict, finding.non_finite) == ("agrees", None), finding.summary
+    assert finding.records[0].run.device == device
 
 
 def test_the_first_steps_are_judged_and_all_are_kept(runs):
@@ -186,9 +196,9 @@ def test_two_rates_under_zero_are_those_under_ddp(runs):
 
 
 @pytest.mark.kernels
-def test_fused_adam_counts_its_steps_by_group_after_a_resume(tmp_path):
+def test_fused_adam_counts_its_steps_by_group_after_a_resume(tmp_path, device):
     shared = "--optimizer FusedAdam --stage 0"
-    folders = recorded(tmp_path, [f"{shared} --checkpoint saved", f"{shared} --resume saved"])
+    folders = recorded(tmp_path, [f"{shared} --checkpoint saved", f"{shared} --resume saved"], device)
     for finding in map(compare, folders.values()):
         assert finding.verdict == "agrees", finding.summary
         assert finding.records[0].settings["optimizer"] == "FusedAdam"

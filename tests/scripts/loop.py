@@ -31,6 +31,11 @@ for name in ("save", "checkpoint", "resume", "local_rank"):
     parser.add_argument(f"--{name}")
 args = parser.parse_args()
 dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[args.precision]
+device = torch.device("cpu")
+if torch.cuda.is_available():
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+backend = "nccl" if device.type == "cuda" else "gloo"
 
 
 class Grow(nn.Module):
@@ -208,7 +213,7 @@ def without_deepspeed(model, batches):
     if args.slip == "no_masters":
         model.to(dtype)
     optimizer, scheduler = optimizer_of(model)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled=args.precision == "fp16")
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**20, enabled=args.precision == "fp16")
     for step in range(1, args.steps + 1):
         if args.slip == "discard":
             x, y = next(batches)
@@ -218,7 +223,8 @@ def without_deepspeed(model, batches):
             x, y = next(batches)
             is_local = args.engine == "ddp" and (micro < args.accumulation - 1 or args.slip == "no_sync")
             with called.no_sync() if is_local else nullcontext():
-                with torch.autocast("cpu", dtype, enabled=args.precision != "fp32" and args.engine != "fsdp"):
+                is_mixed = args.precision != "fp32" and args.engine != "fsdp"
+                with torch.autocast(device.type, dtype, enabled=is_mixed):
                     loss = loss_of(called(x), y) / args.accumulation
                 scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -253,15 +259,15 @@ def after(step):
 
 
 if "RANK" in os.environ:
-    dist.init_process_group("gloo")
+    dist.init_process_group(backend)
 if args.drive == "pipeline" or args.model == "experts":
-    __import__("deepspeed").init_distributed("gloo")
+    __import__("deepspeed").init_distributed(backend)
 torch.manual_seed(args.seed)
 data = TensorDataset(torch.randn(2048, 32).to(dtype), torch.randint(10, (2048,)))
-model = nn.Sequential(*layers())
+model = nn.Sequential(*layers()).to(device)
 has_share = dist.is_initialized() and args.slip != "no_sampler" and args.drive != "pipeline"
 loader = DataLoader(data, args.batch, sampler=DistributedSampler(data, shuffle=False) if has_share else None)
-batches = (batch for _ in range(10**6) for batch in loader)
+batches = ([each.to(device) for each in batch] for _ in range(10**6) for batch in loader)
 (with_deepspeed if args.engine == "deepspeed" else without_deepspeed)(model, batches)
 if args.save:
     weights = {name: getattr(p, "ds_tensor", p).detach() for name, p in model.named_parameters()}

@@ -30,6 +30,8 @@ class Order(TypedDict):
     records: bool
     """Otherwise only the patches are made, for a baseline."""
     memory: bool
+    shared_gpus: list[str]
+    """The GPU of each rank, for a command with more ranks than GPUs. Empty unless that was asked for."""
 
 
 class Manifest(TypedDict):

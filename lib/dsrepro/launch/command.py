@@ -18,6 +18,7 @@ import psutil
 
 from dsrepro.contract.folder import FORMAT, MANIFEST, PRIVATE, START_PREFIX, TRAINING_PREFIX, Manifest, Order
 from dsrepro.launch import signals
+from dsrepro.launch.machine import devices
 from dsrepro.launch.machine.environment import PACKAGE
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, writing_to
@@ -50,6 +51,7 @@ def record(
         "ends_with": caller,
         "records": records,
         "memory": memory,
+        "shared_gpus": devices.shared_gpus(),
     }
     with start_folder(folder, order) as start:
         manifest = new_manifest(start)

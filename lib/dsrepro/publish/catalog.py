@@ -76,13 +76,13 @@ def reported(issue: int) -> dict[str, Any]:
 
 def script_command(name: str, ranks: int, device: str = "auto") -> list[str]:
     """The command that runs `data/scripts/NAME` under torchrun. Its last word is the script's path."""
-    from dsrepro.launch.machine.devices import gpus
+    from dsrepro.launch.machine.devices import gpus, ranks_per_gpu
 
     if not (
         paths := [path for folder in folders_named("data") if (path := folder / "scripts" / name).is_file()]
     ):
         raise BadInput(f"There is no data/scripts/{name}.")
-    on_cpu = device == "cpu" or (device == "auto" and len(gpus()) < ranks)
+    on_cpu = device == "cpu" or (device == "auto" and len(gpus()) * ranks_per_gpu() < ranks)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     return [
         *(["env", "CUDA_VISIBLE_DEVICES=", "DS_ACCELERATOR=cpu"] if on_cpu else []),

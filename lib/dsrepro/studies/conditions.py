@@ -9,11 +9,11 @@ import dsrepro
 from dsrepro.analysis.fairness import fairness
 from dsrepro.analysis.judge.verdict import judge
 from dsrepro.display.markdown import TextTable
-from dsrepro.launch.machine.devices import SHARED_GPUS
 from dsrepro.publish.result import Fairness
 from dsrepro.system.tables import cell
 from dsrepro.values.checks import NAMES
 from dsrepro.values.finding import Finding
+from dsrepro.values.notes import SHARED_GPUS
 from dsrepro.values.record import Arms, Record, notes_of, provenance_of
 from dsrepro.values.watched import Watched
 

@@ -13,7 +13,7 @@ from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.memory import Memory
 from dsrepro.values.mirrors import Mirror
 from dsrepro.values.non_finite import NonFinite
-from dsrepro.values.notes import CpuNote
+from dsrepro.values.notes import SHARED_GPUS, CpuNote
 from dsrepro.values.record import EVALUATION_COLUMNS, STEP_COLUMNS, Record
 from dsrepro.values.results import FirstDivergence, Measured, Results
 from dsrepro.values.run import Run
@@ -96,11 +96,12 @@ def _record(results: Results, measured: Measured) -> Watched:
         "scheduler": measured.scheduler or "the script's, if any",
     }
     on_cpu = [CpuNote("The command ran on the CPU.")] if measured.device == "cpu" else []
+    shared = [SHARED_GPUS] if "shared gpu" in measured.provenance else []
     patches = [f"Patch {name}: {what}" for name, what in measured.patches.items()]
     return Watched(
         run,
         "finished",
-        notes=[*on_cpu, *measured.notes, *patches],
+        notes=[*on_cpu, *shared, *measured.notes, *patches],
         raw=[{"settings": settings, "provenance": measured.provenance}],
         patches=measured.patches,
         results=results,

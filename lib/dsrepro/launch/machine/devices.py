@@ -18,14 +18,10 @@ from dsrepro.launch.machine import cluster
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import counted
-from dsrepro.values.notes import CpuFallbackNote, CpuNote
+from dsrepro.values.notes import SHARED_GPUS, CpuFallbackNote, CpuNote
 
 RANKS_PER_GPU = "DSREPRO_RANKS_PER_GPU"
 MOST_RANKS_PER_GPU = 16
-SHARED_GPUS = (
-    "Where ranks outnumbered the GPUs they shared one, and NCCL took each for a separate host. That cannot "
-    "speak for NVLink or peer-to-peer copies."
-)
 _CGROUPS = Path("/sys/fs/cgroup")
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
 # Asked in a process of its own: whatever starts CUDA cannot fork ranks afterwards.
@@ -81,6 +77,12 @@ def ranks_per_gpu() -> int:
     if given != "1" and cluster.elsewhere():
         raise BadInput("Ranks can share the GPUs of this machine only. Start dsrepro on a node for that.")
     return int(given)
+
+
+def shared_gpus() -> list[str]:
+    """The GPU of each rank that a watched command may have, or nothing unless sharing was asked for."""
+    count = ranks_per_gpu()
+    return [gpu.id for gpu in gpus()] * count if count > 1 else []
 
 
 def has_cuda(python: str) -> bool:

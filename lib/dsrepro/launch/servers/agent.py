@@ -20,6 +20,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 
 from dsrepro.contract.job import Job, Placement, read_order
 from dsrepro.launch.machine.driver import has_started
+from dsrepro.system import shared_gpu
 from dsrepro.system.files import write_json
 from dsrepro.worker.lifetime import end_with_parent
 from dsrepro.worker.main import run_rank, run_relay, run_witness
@@ -173,7 +174,6 @@ def gpu_variables(gpus: list[str], given: Mapping[str, str]) -> dict[str, str]:
     """What a rank with the launcher's variables `given` needs to find its own of the job's `gpus`."""
     rank = int(given["RANK"])
     if len(set(gpus)) < len(gpus):
-        # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts.
-        return {"CUDA_VISIBLE_DEVICES": gpus[rank], "LOCAL_RANK": "0", "NCCL_HOSTID": f"rank-{rank}"}
+        return shared_gpu.variables(gpus[rank], rank)
     first = rank - int(given["LOCAL_RANK"])
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + int(given["LOCAL_WORLD_SIZE"])])}

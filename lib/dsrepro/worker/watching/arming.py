@@ -15,6 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from dsrepro.system import shared_gpu
+
 if TYPE_CHECKING:
     from dsrepro.worker.watching.watcher import Watcher
 
@@ -85,6 +87,7 @@ class AroundImports:
 class Armed:
     def __init__(self, folder: Path) -> None:
         self._folder, self._order = folder, json.loads((folder / "order.json").read_bytes())
+        shared_gpu.take_a_place(self._order["shared_gpus"])
         if self._order["ends_with"] and Path(f"/proc/{self._order['ends_with']}").exists():
             threading.Thread(target=_end_with, args=[self._order["ends_with"]], daemon=True).start()
         self._watcher: Watcher | None = None

@@ -8,6 +8,7 @@ import torch
 
 from dsrepro.contract.grid import lean_resolution
 from dsrepro.contract.recording import NO_GROUP, Header, Script
+from dsrepro.system import shared_gpu
 from dsrepro.worker import provenance, schema
 from dsrepro.worker.measures import type_name
 from dsrepro.worker.models import is_expert, shape_of
@@ -57,6 +58,7 @@ def _script(trainee: Trainee, device: torch.device) -> Script:
     asked = trainee.asked
     facts = provenance.describe(device, bool(trainee.engine))
     facts |= {name: getattr(sys.modules.get(name), "__version__", None) for name in FRONT_ENDS}
+    facts["shared gpu"] = "yes" if device.type == "cuda" and shared_gpu.is_shared() else None
     return {
         "config": asked.config,
         "known_keys": (schema.known_keys() or []) if trainee.engine else [],
