@@ -15,12 +15,14 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
+from multiprocessing.connection import wait
 from pathlib import Path
 
-from dsrepro.contract.folder import MANIFEST, Order
-from dsrepro.launch.command import new_manifest, start_folder
+from dsrepro.contract.folder import MANIFEST, PRIVATE, Order
+from dsrepro.launch.command import POLL_SECONDS, new_manifest, start_folder
 from dsrepro.launch.machine import devices
 from dsrepro.launch.releases.install import install
+from dsrepro.launch.stalls import DEFAULT_SECONDS, StallWatch
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
 ORDER: Order = {
@@ -29,6 +31,7 @@ ORDER: Order = {
     "ends_with": None,
     "records": True,
     "memory": False,
+    "stall": DEFAULT_SECONDS,
     "shared_gpus": [],
 }
 
@@ -37,10 +40,13 @@ def record_all(
     folder: Path,
     cases: Mapping[str, str],
     release: str | None = None,
-    seconds: int = 300,
+    stall: float = 120,
     device: str = "cpu",
 ) -> dict[str, Path]:
-    """Each case is a script's name with its arguments, after `N:` if it has N ranks and not two."""
+    """Each case is a script's name with its arguments, after `N:` if it has N ranks and not two.
+
+    One that makes no progress for `stall` seconds is ended.
+    """
     imports = [str(install(release))] if release else []
     variables = {
         "PYTHONPATH": os.pathsep.join([*imports, os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
@@ -52,7 +58,7 @@ def record_all(
         variables[devices.RANKS_PER_GPU] = str(devices.MOST_RANKS_PER_GPU)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as log:
-        command = [sys.executable, __file__, str(folder), json.dumps(dict(cases)), str(seconds), device]
+        command = [sys.executable, __file__, str(folder), json.dumps(dict(cases)), str(stall), device]
         subprocess.run(command, env=os.environ | variables, stdout=log, stderr=log, cwd=folder, check=True)
     return {name: folder / name for name in cases}
 
@@ -81,41 +87,48 @@ def _rank(start: Path, words: list[str], rank: int, ranks: int, port: int) -> No
         sys.exit(1)
 
 
-def _record(folder: Path, case: str, seconds: int, device: str) -> None:
+def _record(folder: Path, case: str, stall: float, device: str) -> None:
     count, words = case.split(":", 1) if case[0].isdigit() else ("2", case)
     ranks = int(count)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with start_folder(folder, ORDER | {"shared_gpus": devices.shared_gpus()}) as start:
-        context = (
-            multiprocessing.get_context("fork") if device == "cpu" else multiprocessing.get_context("spawn")
-        )
+    context = multiprocessing.get_context("fork") if device == "cpu" else multiprocessing.get_context("spawn")
+    with start_folder(folder, ORDER | {"stall": stall, "shared_gpus": devices.shared_gpus()}) as start:
         processes = [
             context.Process(target=_rank, args=(start, words.split(), rank, ranks, port))
             for rank in range(ranks)
         ]
         for process in processes:
             process.start()
+        manifest = new_manifest(start)
+        stall_watch = StallWatch(folder / PRIVATE, manifest, stall, on_stall=lambda: None)
+        while not stall_watch.has_run_out and (
+            alive := [each.sentinel for each in processes if each.is_alive()]
+        ):
+            wait(alive, POLL_SECONDS)
+            stall_watch.look(was_signalled=False)
+        code = max(abs(process.exitcode or 0) for process in processes)
         for process in processes:
-            process.join(seconds)
             process.kill()
-        write_manifest(start, max(abs(process.exitcode or 0) for process in processes))
+            process.join()
+        manifest["ending"] = "stalled" if stall_watch.has_run_out else "exited"
+        (folder / MANIFEST).write_text(json.dumps(manifest | {"exit_code": code, "was_loaded": True}))
 
 
-def _serve_on_cpu(folder: Path, cases: dict[str, str], seconds: int) -> None:
+def _serve_on_cpu(folder: Path, cases: dict[str, str], stall: float) -> None:
     patches = import_module("dsrepro.worker.patches")
     patches.apply("before", "cpu")
     for name in ("deepspeed", "torch._dynamo", "torch.distributed.fsdp"):
         import_module(name)
-    if any("trainer" in case for case in cases.values()):
+    if any("trainer" in case or "llama" in case for case in cases.values()):
         exec("from transformers import LlamaForCausalLM, Trainer; import peft")
     for name, case in cases.items():
-        _record(folder / name, case, seconds, "cpu")
+        _record(folder / name, case, stall, "cpu")
 
 
-def _serve_on_gpus(folder: Path, cases: dict[str, str], seconds: int) -> None:
+def _serve_on_gpus(folder: Path, cases: dict[str, str], stall: float) -> None:
     """A case that resumes waits for the others, one of which saves what it loads."""
-    record = partial(_record, seconds=seconds, device="cuda")
+    record = partial(_record, stall=stall, device="cuda")
     with ThreadPoolExecutor(max(1, devices.cores() // 2)) as pool:
         for resumes in (False, True):
             own = {folder / name: case for name, case in cases.items() if ("--resume" in case) == resumes}
@@ -124,4 +137,4 @@ def _serve_on_gpus(folder: Path, cases: dict[str, str], seconds: int) -> None:
 
 if __name__ == "__main__":
     serve = _serve_on_cpu if sys.argv[4] == "cpu" else _serve_on_gpus
-    serve(Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3]))
+    serve(Path(sys.argv[1]), json.loads(sys.argv[2]), float(sys.argv[3]))

@@ -89,7 +89,7 @@ def attachments() -> Results:
     }
     for name, case in cases.items():
         with tempfile.TemporaryDirectory() as work:
-            folder = record_all(Path(work), {"recording": case}, seconds=3600)["recording"]
+            folder = record_all(Path(work), {"recording": case}, stall=3600)["recording"]
             verdict = compare(folder).verdict
             size = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
             yield size < 25 and verdict == "agrees", f"{name}: {size:.2f} MB (25), {verdict}"

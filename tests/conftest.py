@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import private_slurm
+from dsrepro.launch.machine import devices
 from dsrepro.system.cache import cache_folder
 
 
@@ -16,6 +17,13 @@ def empty_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DSREPRO_CACHE", str(cache))
         yield
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not devices.gpus():
+        pytest.skip("needs a GPU")
+    return request.param
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from dsrepro import compare
-from dsrepro.launch.machine import devices
 from forked import record_all
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("watch")]
@@ -96,15 +95,8 @@ ON_OLD = {
 def recorded(folder, cases, device, release=None):
     cases = list(dict.fromkeys(cases))
     named = {f"run{n}": f"loop.py {case}" for n, case in enumerate(cases)}
-    folders = record_all(folder, named, release, seconds=120, device=device)
+    folders = record_all(folder, named, release, device=device)
     return dict(zip(cases, folders.values(), strict=True))
-
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda" and not devices.gpus():
-        pytest.skip("needs a GPU")
-    return request.param
 
 
 @pytest.fixture(scope="module")

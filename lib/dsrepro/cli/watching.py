@@ -20,6 +20,15 @@ def watch(
     memory: Annotated[
         bool, typer.Option("--memory", help="Also say where memory goes. This slows the steps.")
     ] = False,
+    stall: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="With no progress for so long, say where each rank is. Default: 300."
+        ),
+    ] = None,
+    end_on_stall: Annotated[
+        bool, typer.Option("--end-on-stall", help="Also end the command then, so that it frees its GPUs.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Run your own training command as it is, record it, and judge it."""
@@ -28,7 +37,8 @@ def watch(
     with explained(as_json=as_json):
         folder = watching.new_folder(out)
         output = sys.stderr if as_json else None
-        code = watching.record(command or [], folder, steps, release, output, memory)["exit_code"]
+        manifest = watching.record(command or [], folder, steps, release, output, memory, stall, end_on_stall)
+        code = manifest["exit_code"]
         say(f"The recording is in {folder}.", err=True)
         finding = watching.judged(folder)
     if code and finding.verdict == "agrees":

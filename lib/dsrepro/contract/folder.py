@@ -4,6 +4,8 @@ from typing import Final, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
+from dsrepro.contract.journal import Stall
+
 FORMAT: Final = 2
 MANIFEST = "recording.json"
 RESULTS = "results.json.gz"
@@ -30,13 +32,15 @@ class Order(TypedDict):
     records: bool
     """Otherwise only the patches are made, for a baseline."""
     memory: bool
+    stall: float
+    """After so many seconds without progress, `watch` says where each rank is."""
     shared_gpus: list[str]
     """The GPU of each rank, for a command with more ranks than GPUs. Empty unless that was asked for."""
 
 
 class Manifest(TypedDict):
     format: Literal[1, 2]
-    ending: Literal["unknown", "exited", "stopped", "interrupted"]
+    ending: Literal["unknown", "exited", "stopped", "interrupted", "stalled"]
     exit_code: int | None
     was_loaded: bool
     """Whether any process of the command loaded the recorder."""
@@ -46,6 +50,10 @@ class Manifest(TypedDict):
     """The name of the hidden folder of the `watch` that wrote this."""
     signals: NotRequired[list[int]]
     """Those that were sent to the command through dsrepro, or to both."""
+    stall: NotRequired[Stall]
+    """This is the one that the command was in as it ended, or is in now."""
+    pauses: NotRequired[list[Stall]]
+    """These are the first stalls after which it went on."""
 
 
 def rank_file(rank: int) -> str:

@@ -66,9 +66,11 @@ def _endings(ranks: list[RankEnding]) -> list[str]:
     for each in ranks:
         error = f" ({each.error})" if each.error else ""
         after = "" if each.step is None else f" after step {each.step}"
-        alike.setdefault(each.how + error + after, []).append(str(each.rank))
+        last = f". Last collective: {each.collective}" if each.collective else ""
+        calls = f". In: {' > '.join(each.calls)}" if each.calls else ""
+        alike.setdefault(each.how + error + after + last + calls, []).append(str(each.rank))
     lines = [f"Ending of rank {', '.join(own)}: {how}." for how, own in alike.items()]
-    return lines if len(lines) > 1 else []
+    return lines if len(lines) > 1 or any(each.calls for each in ranks) else []
 
 
 def _notes(finding: Finding) -> list[str]:

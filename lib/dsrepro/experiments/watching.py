@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import shlex
 import shutil
@@ -19,6 +20,7 @@ import numpy as np
 from dsrepro.analysis.watching.comparison import compare_findings
 from dsrepro.analysis.watching.memory import with_memory
 from dsrepro.analysis.watching.results import results_of
+from dsrepro.analysis.watching.verdict import tell_of_stall
 from dsrepro.contract.folder import MANIFEST, PRIVATE, RESULTS, Manifest
 from dsrepro.display import sketch
 from dsrepro.experiments.replaying import divergence_html
@@ -26,10 +28,12 @@ from dsrepro.intake.recordings import open_recording, open_results, rank_files
 from dsrepro.launch import command as commands
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.releases.pip import NotInstalled
+from dsrepro.launch.stalls import DEFAULT_SECONDS
 from dsrepro.system.errors import BadInput, MachineFault, writing_to
 from dsrepro.system.files import written_whole
 from dsrepro.system.wording import spelled_out
 from dsrepro.values.finding import Finding
+from dsrepro.values.journal import read_journals
 from dsrepro.values.release_name import normal_release, short_name
 from dsrepro.values.results import Results
 from dsrepro.values.watched import finding_in
@@ -49,13 +53,16 @@ def watch(
     out: Folder | None = None,
     output: IO[Any] | None = None,
     memory: bool = False,
+    stall: float | None = None,
+    end_on_stall: bool = False,
 ) -> Finding:
     """Runs a training command as it is, records it into the folder `out`, and judges that.
 
     `output` is an open file for what the command prints. `memory` also follows every tensor, which is slow.
+    After `stall` seconds without progress it says where each rank is, and with `end_on_stall` ends them.
     """
     folder = new_folder(out)
-    manifest = record(command, folder, steps, release, output, memory)
+    manifest = record(command, folder, steps, release, output, memory, stall, end_on_stall)
     finding = judged(folder)
     # The command has had its signals and its time. Ctrl-C or SIGTERM was meant for the caller as well.
     for number in manifest["signals"]:
@@ -86,6 +93,8 @@ def record(
     release: str | None,
     output: IO[Any] | None,
     memory: bool = False,
+    stall: float | None = None,
+    end_on_stall: bool = False,
 ) -> Manifest:
     try:
         words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
@@ -99,12 +108,31 @@ def record(
         )
     if steps is not None and (type(steps) is not int or steps < 1):
         raise BadInput(f"steps must be a positive whole number, not {steps!r}.")
+    stall = DEFAULT_SECONDS if stall is None else stall
+    if type(stall) not in (int, float) or not 1 <= stall < math.inf:
+        raise BadInput(f"stall must be a number of seconds, from 1, not {stall!r:.80}.")
     try:
         installed = None if release is None else install(normal_release(release))
     except NotInstalled as error:
         raise MachineFault(f"DeepSpeed {short_name(release or '')} could not be installed. {error}") from None
+
+    def say_where_ranks_are(manifest: Manifest) -> None:
+        said = tell_of_stall(manifest["stall"], read_journals(folder / PRIVATE))
+        print(f"dsrepro: {said}", file=output or sys.stderr, flush=True)
+
     sys.stdout.flush()
-    return commands.record(words, folder.absolute(), steps, installed, output, memory=bool(memory))
+    folder = folder.absolute()
+    return commands.record(
+        words,
+        folder,
+        steps,
+        installed,
+        output,
+        memory=bool(memory),
+        stall=stall,
+        ends_on_stall=bool(end_on_stall),
+        on_stall=say_where_ranks_are,
+    )
 
 
 def judged(folder: Folder) -> Finding:

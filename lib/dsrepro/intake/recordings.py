@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -19,6 +19,7 @@ from dsrepro.intake.recording_lines import LONGEST_TEXT, StepCheck, is_sound_hea
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import spelled_out
 from dsrepro.values import format_1
+from dsrepro.values.journal import as_text, read_journals
 from dsrepro.values.recording import RankRecording, Recording
 from dsrepro.values.results import Results
 from dsrepro.values.run import MAX_RANKS
@@ -69,7 +70,7 @@ def open_results(folder: Path) -> Results | None:
             text = file.read(MOST_UNPACKED_RESULTS + 1)
         if len(text) > MOST_UNPACKED_RESULTS:
             raise Damaged(f"it unpacks to over {MOST_UNPACKED_RESULTS // MB} MB")
-        results = TypeAdapter(Results).validate_python(_as_text(json.loads(text)))
+        results = TypeAdapter(Results).validate_python(as_text(json.loads(text)))
         if not all(own and all(map(is_sound_memory, own)) for own in results.memory.values()):
             raise Damaged("its memory is past a limit")
     except (Damaged, OSError, EOFError, zlib.error, *_NOT_AS_WRITTEN) as error:
@@ -101,7 +102,8 @@ def open_recording(folder: Path) -> Recording:
         raise _mixed_up(folder, strangers)
     if _joined_size(ranks) > MOST_JOINED:
         raise BadInput(f"The recording {folder} is too large to judge: its ranks hold too many tensors.")
-    return Recording(ranks, None, manifest, (inner / ANOTHER).exists(), (inner / BROKEN).exists())
+    marks = (inner / ANOTHER).exists(), (inner / BROKEN).exists()
+    return Recording(ranks, None, manifest, *marks, read_journals(inner))
 
 
 class _RankReader:
@@ -155,7 +157,7 @@ class _RankReader:
         return is_unfinished and "watch" not in manifest and manifest["exit_code"] == 0
 
     def _parsed(self, line: bytes) -> Row:
-        row = _as_text(json.loads(line))
+        row = as_text(json.loads(line))
         if not self._old_lines:
             return _rows().validate_python(row)
         migrated = _rows().validate_python(self._old_lines.migrated(row))
@@ -301,22 +303,11 @@ def _manifest(folder: Path) -> Manifest:
                 f"The recording {folder} has format {number!r:.20}, and this dsrepro opens formats up to "
                 f"{FORMAT}. Upgrade it."
             )
-        return TypeAdapter(Manifest).validate_python(content)
+        return TypeAdapter(Manifest).validate_python(as_text(content))
     except OSError as error:
         raise BadInput(f"The recording {folder} cannot be opened: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         raise BadInput(f"The recording {folder} is damaged: its {MANIFEST} cannot be read.") from None
-
-
-def _as_text(value: Any) -> Any:
-    """Names and words from a recording go into our sentences, where they must not act or begin a line."""
-    if isinstance(value, str):
-        return spelled_out(value)
-    if isinstance(value, dict):
-        return {spelled_out(key): _as_text(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_as_text, value))
-    return value
 
 
 @cache

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +17,7 @@ from typing import IO, Any
 import psutil
 
 from dsrepro.contract.folder import FORMAT, MANIFEST, PRIVATE, START_PREFIX, TRAINING_PREFIX, Manifest, Order
-from dsrepro.launch import signals
+from dsrepro.launch import signals, stalls
 from dsrepro.launch.machine import devices
 from dsrepro.launch.machine.environment import PACKAGE
 from dsrepro.system.cache import cache_folder
@@ -41,6 +41,9 @@ def record(
     output: IO[Any] | None = None,
     records: bool = True,
     memory: bool = False,
+    stall: float = stalls.DEFAULT_SECONDS,
+    ends_on_stall: bool = False,
+    on_stall: Callable[[Manifest], None] = lambda manifest: None,
 ) -> Manifest:
     """`output` takes what the command prints, which otherwise goes where ours does."""
     # Nobody could stop the ranks of a notebook whose kernel has gone, so they end with it.
@@ -51,16 +54,31 @@ def record(
         "ends_with": caller,
         "records": records,
         "memory": memory,
+        "stall": stall,
         "shared_gpus": devices.shared_gpus(),
     }
     with start_folder(folder, order) as start:
         manifest = new_manifest(start)
         with signals.started(command, _variables(start, release), output) as relay:
             _write(manifest, folder)
-            has_stopped = _wait_for_command(relay, start, steps) or _wait_for_ranks(relay, start, steps)
-            if has_stopped:
+
+            def tell_of_stall() -> None:
+                _write(manifest, folder)  # A scheduler may kill dsrepro along with the hung job.
+                on_stall(manifest)
+
+            stall_watch = stalls.StallWatch(folder / PRIVATE, manifest, stall, tell_of_stall)
+
+            def is_to_be_ended() -> bool:
+                if steps and _has_stopped(folder):
+                    return True
+                stall_watch.look(was_signalled=bool(relay.received))
+                return ends_on_stall and stall_watch.has_run_out
+
+            if _wait_for_command(relay, start, is_to_be_ended) or _wait_for_ranks(
+                relay, start, is_to_be_ended
+            ):
+                manifest["ending"] = "stopped" if _has_stopped(folder) else "stalled"
                 _end_all(relay.process, start)
-                manifest["ending"] = "stopped"
             else:
                 manifest["ending"] = "interrupted" if signal.SIGINT in relay.received else "exited"
                 manifest["exit_code"] = relay.process.returncode
@@ -144,12 +162,12 @@ def start_folder(folder: Path, order: Order) -> Iterator[Path]:
                     folder.rmdir()
 
 
-def _wait_for_command(relay: signals.Relay, start: Path, steps: int | None) -> bool:
-    """Gives True as soon as it has taken its steps, and False when it has ended by itself."""
+def _wait_for_command(relay: signals.Relay, start: Path, is_to_be_ended: Callable[[], bool]) -> bool:
+    """Gives True as soon as it is to be ended, and False when it has ended by itself."""
     touched = -math.inf
     try:
         while relay.process.poll() is None:
-            if steps and _has_stopped(start.parent):
+            if is_to_be_ended():
                 return True
             if time.monotonic() - touched > GRACE_SECONDS:
                 touched = time.monotonic()
@@ -162,14 +180,14 @@ def _wait_for_command(relay: signals.Relay, start: Path, steps: int | None) -> b
             (start / _RUNNING).unlink()
 
 
-def _wait_for_ranks(relay: signals.Relay, start: Path, steps: int | None) -> bool:
+def _wait_for_ranks(relay: signals.Relay, start: Path, is_to_be_ended: Callable[[], bool]) -> bool:
     """The same for ranks that outlive the command: in a shell's background, or on another node.
 
     Once the command has failed or the job was signalled, someone is waiting for our exit. Ranks that are
     still busy a little later, perhaps with a checkpoint, are left to go on as they would without us.
     """
     deadline = math.inf
-    while not (steps and _has_stopped(start.parent)):
+    while not is_to_be_ended():
         if relay.process.returncode or relay.received:
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         if time.monotonic() > deadline or not _may_still_train(start):

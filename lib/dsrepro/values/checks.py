@@ -1,6 +1,6 @@
 """What a verdict rests on: the checks that were made or not, and how each rank ended."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 Name = Literal[
@@ -30,7 +30,7 @@ QUESTIONS: dict[Name, str] = {
 }
 Result = Literal["passed", "failed", "not_run"]
 RESULTS: dict[Result, str] = {"passed": "passed", "failed": "failed", "not_run": "not run"}
-How = Literal["finished", "stopped", "raised", "failed", "aborted", "killed", "unknown"]
+How = Literal["finished", "stopped", "raised", "failed", "aborted", "stalled", "killed", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -50,3 +50,12 @@ class RankEnding:
     """This is its last whole step."""
     error: str | None = None
     """This is the class of what it raised, or the signal."""
+    collective: str | None = None
+    """This is the last that it issued, if it did not get to its end."""
+    calls: list[str] = field(default_factory=list)
+    """These are the functions that it was in as it stalled or issued that collective, outermost first."""
+
+
+def with_check(checks: list[Check], check: Check) -> list[Check]:
+    """It takes the place of the one with its name."""
+    return [check if each.name == check.name else each for each in checks]

@@ -62,6 +62,11 @@ class Cause:
     remedy: str | None = field(default=None, repr=False)
     """The change that was seen to remove the difference."""
 
+    @classmethod
+    def seen(cls, kind: str, what: str, sentence: str, upstream: str | None = None) -> Cause:
+        """This is for a cause that was read off a run, and that no reference repeats."""
+        return cls(kind, what, sentence, False, upstream, frozenset(), Mirror())
+
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("kind", "what", "shown_both_ways", "upstream")}
 

@@ -10,6 +10,7 @@ from dsrepro.contract.folder import Manifest
 from dsrepro.contract.memory import Stretch
 from dsrepro.contract.recording import Action, Header, Lines, Passes, Raised, Script, Step, Unfollowed
 from dsrepro.contract.witness import Testimony
+from dsrepro.values.journal import Journal
 from dsrepro.values.non_finite import NonFinite, earliest, in_steps
 
 
@@ -35,6 +36,8 @@ class Recording:
     """Only a watched command has one."""
     has_another_training: bool = False
     could_not_write: bool = False
+    journals: dict[int, Journal] = field(default_factory=dict)
+    """These go by rank. A rank has one from its first collective, which may be long before its header."""
 
     @classmethod
     def of_loop(cls, raw: list[dict[str, Any]]) -> Recording:

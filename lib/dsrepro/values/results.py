@@ -162,6 +162,8 @@ class Results:
     memory: dict[int, list[Stretch]]
     measured: Measured | None
     """This is None if no step is whole."""
+    first_step: int | None = None
+    """This is for a fault that has no `divergence`, as in a collective or a save."""
 
     def __post_init__(self) -> None:
         _require(not self.non_finite or self.non_finite.quantity in QUANTITIES)

@@ -11,7 +11,6 @@ import pandas as pd
 from dsrepro.values.divergence import Divergence
 from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.memory import Memory
-from dsrepro.values.mirrors import Mirror
 from dsrepro.values.non_finite import NonFinite
 from dsrepro.values.notes import SHARED_GPUS, CpuNote
 from dsrepro.values.record import EVALUATION_COLUMNS, STEP_COLUMNS, Record
@@ -50,15 +49,12 @@ class Watched(Record):
 
 
 def finding_in(results: Results) -> Finding:
-    causes = [
-        Cause(each.kind, each.what, each.sentence, False, each.upstream, frozenset(), Mirror())
-        for each in results.causes
-    ]
+    causes = [Cause.seen(each.kind, each.what, each.sentence, each.upstream) for each in results.causes]
     return Finding(
         QUESTION,
         results.verdict,
         results.summary,
-        first_step=results.divergence.step if results.divergence else None,
+        first_step=results.divergence.step if results.divergence else results.first_step,
         cause=" ".join(each.sentence for each in causes) or None,
         table=pd.DataFrame(results.table.rows, columns=results.table.columns) if results.table else None,
         records=[_record(results, results.measured)] if results.measured else [],

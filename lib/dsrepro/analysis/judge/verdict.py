@@ -84,11 +84,14 @@ def with_checks(finding: Finding) -> Finding:
 
 def with_ending(finding: Finding, last: Check) -> Finding:
     """This adds the last check. An agreement then names those that were not made."""
-    unmade = [Check(name, "not_run", wording.NO_STEP) for name in NAMES if name != "ending"]
-    finding = settled(replace(finding, checks=[*(finding.checks or unmade), last]))
+    finding = settled(replace(finding, checks=[*(finding.checks or unmade(wording.NO_STEP)), last]))
     if finding.verdict != "agrees":
         return finding
     return replace(finding, summary=f"{finding.summary} {wording.not_checked(finding.checks)}")
+
+
+def unmade(reason: str) -> list[Check]:
+    return [Check(name, "not_run", reason) for name in NAMES if name != "ending"]
 
 
 def settled(finding: Finding) -> Finding:
@@ -97,7 +100,7 @@ def settled(finding: Finding) -> Finding:
         return finding
     doubted = [
         Check(each.name, "not_run", wording.NOT_SETTLED)
-        if each.result == "failed" and each.name != "ending"
+        if each.result == "failed" and each.name not in ("ending", "collectives")
         else each
         for each in finding.checks
     ]

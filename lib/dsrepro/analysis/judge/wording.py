@@ -83,6 +83,7 @@ _ENDINGS = {
     Kind.ABORTED: "The command failed {when}, with {error}. {unknown}",
     Kind.RANK_ABORTED: "{who} aborted {when}, with {error}. {unknown}",
     Kind.LOST_TOUCH: "{who} lost touch with the others {when}. {unknown}",
+    Kind.STALLED: "The run stalled {when}: no rank made progress for {error}.",
     Kind.FAILED: "The command failed {when}, with code {error}. {unknown}",
     Kind.RANK_FAILED: "{who} failed {when}, though the command did not. {unknown}",
     Kind.AT_LOWEST_SCALE: "DeepSpeed gave up {when}, at its lowest loss scale.",
@@ -161,13 +162,17 @@ def of_ranks(alike: dict[str, bool], ranks: int) -> str:
     return "There is one rank." if ranks == 1 else "The ranks were not compared."
 
 
-def of_ending(ending: Ending) -> str:
-    return _ENDINGS[ending.kind].format(
-        who=f"Rank {ending.ranks[0]}" if len(ending.ranks) == 1 else counted(len(ending.ranks), "rank"),
-        when=f"after {counted(ending.steps, 'step')}" if ending.steps else "before its first update",
-        error=ending.error,
-        place=ending.place,
-        unknown=_UNKNOWN,
+def of_ending(ending: Ending, is_explained: bool = False) -> str:
+    return (
+        _ENDINGS[ending.kind]
+        .format(
+            who=f"Rank {ending.ranks[0]}" if len(ending.ranks) == 1 else counted(len(ending.ranks), "rank"),
+            when=f"after {counted(ending.steps, 'step')}" if ending.steps else "before its first update",
+            error=ending.error,
+            place=ending.place,
+            unknown="" if is_explained else _UNKNOWN,
+        )
+        .strip()
     )
 
 

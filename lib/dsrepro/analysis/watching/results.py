@@ -68,6 +68,7 @@ def results_of(recording: Recording) -> Results:
         ending=finding.ending,
         memory=_memory(recording),
         measured=measured,
+        first_step=finding.first_step,
     )
 
 

@@ -3,16 +3,19 @@
 from dataclasses import replace
 from itertools import pairwise
 
-from dsrepro.analysis.judge import wording
+from dsrepro.analysis.judge import wording, wording_ranks
 from dsrepro.analysis.judge.assessment import Assessment, assess_run
-from dsrepro.analysis.judge.checks import ending, gradient
+from dsrepro.analysis.judge.between_ranks import with_collectives
+from dsrepro.analysis.judge.checks import collectives, ending, gradient
 from dsrepro.analysis.judge.joined import Joined
 from dsrepro.analysis.judge.measurement import GRADIENT, STAGES
-from dsrepro.analysis.judge.verdict import verdict_on, with_caveats, with_ending, with_non_finite
+from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, with_ending, with_non_finite
 from dsrepro.analysis.watching.causes import SEEN, causes_in
+from dsrepro.contract.journal import Stall
 from dsrepro.contract.recording import Action
-from dsrepro.values.checks import NAMES, Check
+from dsrepro.values.checks import Check, RankEnding, with_check
 from dsrepro.values.finding import Finding
+from dsrepro.values.journal import Journal
 from dsrepro.values.non_finite import NonFinite
 from dsrepro.values.recording import Recording
 from dsrepro.values.watched import QUESTION
@@ -30,6 +33,7 @@ _ACTIONS: dict[Action, str] = {
 _MAY_BE_THE_SCRIPT = (
     "The script hooks its optimizer or changes weights within a step, which may be the cause."
 )
+_ERRORS_OF_GLOO = (ending.Kind.ABORTED, ending.Kind.RANK_ABORTED, ending.Kind.LOST_TOUCH)
 _SLIPS_IN_PLAIN_PYTORCH = {"stale gradient", "reduction"}
 
 
@@ -54,7 +58,20 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
         finding = _adding(
             finding, "Afterwards the script trains other weights without DeepSpeed, and that was not judged."
         )
-    said = wording.of_ending(ended)
+    finding = replace(finding, checks=finding.checks or unmade(wording.NO_STEP))
+    return _with_end(finding, recording, ended)
+
+
+def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> Finding:
+    assert recording.manifest
+    stall = ending.stall_of(recording)
+    compared = collectives.compare(recording.journals, stall, bool(recording.manifest.get("signals")))
+    parting = compared.parting
+    said = wording.of_ending(ended, is_explained=bool(parting and parting.reason))
+    if stall and not parting:
+        said += f" {wording_ranks.of_stall(stall)}"
+    if parting and parting.group.backend == "gloo" and ended.kind in _ERRORS_OF_GLOO:
+        said += f" {wording_ranks.ON_NCCL}"
     if ended.verdict and finding.verdict != "differs" and not finding.non_finite:
         so_far = "Until then no step departs." if finding.verdict == "agrees" else finding.summary
         finding = replace(
@@ -62,12 +79,32 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
         )
     elif ended.kind not in (ending.Kind.FINISHED, ending.Kind.TOOK_ITS_STEPS):
         finding = _adding(finding, said)
-    last = (
-        Check("ending", ended.result, said)
-        if recording.ranks
-        else Check("ending", "not_run", wording.NO_STEP)
-    )
-    return with_ending(replace(finding, ending=ending.of_ranks(recording, ended)), last)
+    finding = with_collectives(finding, compared, said if ended.verdict else None)
+
+    ranks = [_placed(each, recording.journals, stall) for each in ending.of_ranks(recording, ended)]
+    pauses = list(map(wording_ranks.of_pause, recording.manifest.get("pauses", [])))
+    last = Check("ending", ended.result, said) if ranks else Check("ending", "not_run", wording.NO_STEP)
+    return with_ending(replace(finding, ending=ranks, remarks=[*finding.remarks, *pauses]), last)
+
+
+def _placed(rank: RankEnding, journals: dict[int, Journal], stall: Stall | None) -> RankEnding:
+    if rank.how in ("finished", "stopped"):
+        return rank
+    issued = journals.get(rank.rank, Journal()).collectives
+    if issued:
+        last = issued[-1]
+        rank = replace(rank, collective=wording_ranks.of_collective(last), calls=list(last.site.calls))
+    pulse = stall["pulses"].get(str(rank.rank)) if stall else None
+    return replace(rank, calls=pulse["calls"]) if pulse else rank
+
+
+def tell_of_stall(stall: Stall, journals: dict[int, Journal]) -> str:
+    """This is what `watch` says at once, while the command is still there."""
+    compared = collectives.compare(journals, stall, was_signalled=False)
+    found = Finding(QUESTION, "cannot_test", wording_ranks.of_stall(stall))
+    summary = with_collectives(found, compared, "It cannot go on.").summary
+    lead = f"No rank has made progress for {stall['seconds']:,.0f} s. {summary}"
+    return "\n  ".join([lead, *wording_ranks.where_each_is(stall, journals)])
 
 
 def _of_steps(run: Joined) -> Finding:
@@ -99,9 +136,7 @@ def _with_resets(finding: Finding, resets: dict[int, bool]) -> Finding:
     steps = [step for step, is_reset in resets.items() if is_reset]
     if any(earlier and later for earlier, later in pairwise(resets.values())):
         said = wording.state_not_kept(steps)
-        checks = [
-            Check("update", "not_run", said) if each.name == "update" else each for each in finding.checks
-        ]
+        checks = with_check(finding.checks, Check("update", "not_run", said))
         return replace(finding, verdict="inconclusive", summary=said, checks=checks)
     return _adding(finding, wording.state_was_reset(steps[0])) if steps else finding
 
@@ -109,8 +144,7 @@ def _with_resets(finding: Finding, resets: dict[int, bool]) -> Finding:
 def _with_unfollowed(finding: Finding, unfollowed: list[str], origin: str) -> Finding:
     """The rest can still differ, but it cannot agree."""
     said = wording.cannot_follow(unfollowed)
-    unmade = [Check(name, "not_run", said) for name in NAMES if name != "ending"]
-    finding = replace(finding, checks=finding.checks or unmade)
+    finding = replace(finding, checks=finding.checks or unmade(said))
     if finding.verdict == "differs" or finding.non_finite:
         return _adding(finding, said)
     has_passed = any(check.result == "passed" for check in finding.checks)

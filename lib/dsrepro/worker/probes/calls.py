@@ -1,4 +1,4 @@
-"""Sees every call of a module. Hooks would do, but they are saved and copied along with a model."""
+"""Puts functions of ours around every call of a module, and around functions of libraries."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ def is_wrapper(module: nn.Module) -> bool:
 
 
 def around_modules(enter: Enter, leave: Leave) -> Callable[[], None]:
-    """`leave` follows each `enter` that gives True. Gives the function that undoes this."""
+    """`leave` follows each `enter` that gives True. Gives the function that undoes this.
+
+    Hooks would do, but they are saved and copied along with a model.
+    """
     call = nn.Module.__call__
 
     @wraps(call)
@@ -36,3 +39,19 @@ def around_modules(enter: Enter, leave: Leave) -> Callable[[], None]:
 
     nn.Module.__call__ = called  # type: ignore[method-assign]
     return lambda: setattr(nn.Module, "__call__", call)
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """`around` gets the original before its arguments. What this release lacks is left out."""
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    @wraps(original)
+    def wrapped(*given: Any, **named: Any) -> Any:
+        return original(*given, **named) if is_compiling() else around(original, *given, **named)
+
+    setattr(owner, name, wrapped)
+
+
+def argument(given: tuple[Any, ...], named: dict[str, Any], place: int, name: str) -> Any:
+    return given[place] if place < len(given) else named.get(name)

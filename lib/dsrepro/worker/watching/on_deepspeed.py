@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from dsrepro.worker.probes.calls import wrap
 from dsrepro.worker.recorder.masters import count_of, settings_of
 from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.plain_values import plain_config
 from dsrepro.worker.watching.scaling import after_engines_hooks
 from dsrepro.worker.watching.trainee import Asked, inner_optimizer, schedule_position
 from dsrepro.worker.watching.watcher import Watcher
-from dsrepro.worker.watching.wrapping import wrap
 
 
 def tap(watcher: Watcher) -> None:

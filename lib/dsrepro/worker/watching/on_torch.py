@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dsrepro.worker.measures import tensors_in
-from dsrepro.worker.probes.calls import around_modules
+from dsrepro.worker.probes.calls import argument, around_modules, wrap
 from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.watcher import Watcher
-from dsrepro.worker.watching.wrapping import argument, wrap
 
 
 def tap(watcher: Watcher) -> None:
     around_modules(watcher.enter, watcher.leave)
+    watcher.journal.tap()
     updates, scaler = Updates(watcher), getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
     # A script may compile its optimizer's step, and the hooks with it. This takes no bound method.
     untraced = getattr(torch, "_disable_dynamo", lambda hook: hook)
@@ -39,6 +39,7 @@ def tap(watcher: Watcher) -> None:
         (torch.nn.utils, "clip_grads_with_norm_", _clip_with_norm),
         (scaler, "scale", _scale),
         (schedulers.LRScheduler, "step", _step_scheduler),
+        (torch.distributed, "init_process_group", _join),
         (sys, "excepthook", _uncaught),
         (sys, "exit", _exit),
         (os, "_exit", _exit_at_once),
@@ -200,6 +201,15 @@ def _step_scheduler(
 ) -> None:
     step(scheduler, *given, **named)
     watcher.tell(lambda follower: setattr(follower, "scheduler", scheduler))
+
+
+def _join(watcher: Watcher, join: Callable[..., None], *given: Any, **named: Any) -> None:
+    """A job can hang before it has a group, so a launcher's word for the rank is taken until then."""
+    with watcher.guard():
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            watcher.become_a_rank((int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])))
+    join(*given, **named)
+    watcher.journal.progress += 1
 
 
 def _uncaught(

@@ -17,16 +17,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dsrepro.contract.folder import Order
+from dsrepro.contract.folder import PRIVATE, Order
 from dsrepro.contract.grid import THINNED_FROM
+from dsrepro.contract.journal import beat_seconds
 from dsrepro.contract.memory import Stretch
 from dsrepro.contract.recording import Action, Row
 from dsrepro.worker.probes.calls import is_wrapper
 from dsrepro.worker.probes.memory.probe import MemoryProbe
+from dsrepro.worker.recorder.journal import Journal
 from dsrepro.worker.watching import errors, scaling, writer
 from dsrepro.worker.watching import trainee as trainees
 from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.passes import Pass, Passes
+from dsrepro.worker.watching.pulse import Pulses
 from dsrepro.worker.watching.trainee import Asked, CannotFollow
 from dsrepro.worker.watching.writer import Taken, Writer
 
@@ -64,6 +67,10 @@ class Watcher:
         self._training_process: int | None = None
         self._has_failed = False
         self._counted: weakref.ref[Any] | None = None
+        self._folder = start_folder.parent / PRIVATE
+        self._pulses: Pulses | None = None
+        self._has_raised = False
+        self.journal = Journal(self._folder, self._step_under_way, lambda: self.become_a_rank(writer.place()))
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
     @contextmanager
@@ -72,6 +79,14 @@ class Watcher:
             yield
         except Exception as error:
             self.stop(error)
+
+    def become_a_rank(self, place: tuple[int, int]) -> bool:
+        """Starts this rank's pulse. It gives False if another process has trained under that rank."""
+        if self._pulses is None and self._writer.may_write_as(place[0]):
+            beat = beat_seconds(self.order["stall"])
+            self._pulses = Pulses(self._folder, place, self.journal, self._step_under_way, beat)
+            atexit.register(self.say_goodbye)
+        return self._pulses is not None
 
     def follow_memory(self, has_accelerator: bool) -> None:
         def hand_over(stretch: Stretch) -> None:
@@ -116,6 +131,7 @@ class Watcher:
 
     def report(self, error: BaseException) -> None:
         """An error that ends this process. That of a launcher only repeats a rank's."""
+        self._has_raised = True
         with suppress(Exception):
             is_rank = (
                 self.follower
@@ -130,12 +146,15 @@ class Watcher:
 
     def note_exit_code(self, code: object) -> None:
         """In another thread, `sys.exit` ends only that thread."""
-        if self._training_process and threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():
             self._has_failed = code not in (None, 0)
 
     def say_goodbye(self) -> None:
         """A rank's file without this line is that of a rank that never got to its end."""
+        if self._pulses and self._pulses.process == os.getpid():
+            self._pulses.end(self._has_failed or self._has_raised)
         if self._training_process == os.getpid():
+            self._training_process = None
             self._finish_memory()
             self.write({"row": "exited", "has_failed": self._has_failed})
 
@@ -144,13 +163,19 @@ class Watcher:
         if self._counted is None or self._counted() is None:
             self._counted = weakref.ref(owner)
         self._updates += self._counted() is owner
+        self.journal.progress += 1
         if self._updates == self.order["steps"]:
             self._finish_memory()
             self._writer.wait_to_be_ended()
 
-    @guarded
     def enter(self, module: nn.Module, inputs: Any) -> bool:
-        return not is_wrapper(module) and self.passes.enter(module, inputs)
+        """The journal goes on after the recording has stopped, since such a run can still hang."""
+        try:
+            self.journal.enter(module)
+            return self.is_on and not is_wrapper(module) and self.passes.enter(module, inputs)
+        except Exception as error:
+            self.stop(error)
+            return False
 
     @guarded
     def leave(self, module: nn.Module, outputs: Any) -> None:
@@ -245,6 +270,7 @@ class Watcher:
             for root in trainee.roots.values():
                 weakref.finalize(root, setattr, self, "follower", None)  # A script may free its model.
             self._training_process = os.getpid()
+            self.become_a_rank(writer.place())
             atexit.register(self.say_goodbye)
         return self.follower is not None
 
@@ -256,6 +282,9 @@ class Watcher:
             and Path(sys.modules["deepspeed"].__file__ or "").parents[1].name != release
         ):
             raise CannotFollow("a rank that imported another DeepSpeed than the release that was asked for")
+
+    def _step_under_way(self) -> int:
+        return self._updates + 1
 
     def _finish_memory(self) -> None:
         if self.memory:

@@ -59,6 +59,11 @@ class Writer:
                 os.open(self._folder / fault_file(header["rank"]), os.O_WRONLY | os.O_CREAT), False
             )
 
+    def may_write_as(self, rank: int) -> bool:
+        return self._folder.exists() and (
+            self._path is not None or not (self._folder / rank_file(rank)).exists()
+        )
+
     def write(self, row: Row) -> None:
         if not self._folder.exists():
             raise Taken

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from dsrepro.contract.folder import Manifest
+from dsrepro.contract.journal import Stall
 from dsrepro.values.checks import How, RankEnding, Result
 from dsrepro.values.record import Record
 from dsrepro.values.recording import RankRecording, Recording
@@ -26,6 +27,7 @@ class Kind(Enum):
     ABORTED = auto()
     RANK_ABORTED = auto()
     LOST_TOUCH = auto()
+    STALLED = auto()
     FAILED = auto()
     RANK_FAILED = auto()
     AT_LOWEST_SCALE = auto()
@@ -46,7 +48,7 @@ _RAISED = {
 }
 _PASSED = (Kind.FINISHED, Kind.FINISHED_ON_SIGNAL)
 _STOPPED_BY_USER = (Kind.TOOK_ITS_STEPS, Kind.CTRL_C)
-_CRASHES = (Kind.ABORTED, Kind.RANK_ABORTED, Kind.LOST_TOUCH, Kind.RAISED_IN_ENGINE)
+_CRASHES = (Kind.ABORTED, Kind.RANK_ABORTED, Kind.LOST_TOUCH, Kind.STALLED, Kind.RAISED_IN_ENGINE)
 _ORIGINS = {Kind.OUT_OF_MEMORY: "machine", Kind.RAISED_IN_SCRIPT: "your_code"}
 
 
@@ -59,7 +61,7 @@ class Ending:
     ranks: tuple[int, ...] = ()
     """These are the ranks that it concerns, if it does not concern the whole command."""
     error: str = ""
-    """This is a signal, an exit code, or the class of what was raised."""
+    """This is a signal, an exit code, the length of a stall, or the class of what was raised."""
     place: str = ""
 
     @property
@@ -94,6 +96,9 @@ def of_command(recording: Recording) -> Ending:
         for raised in (each for each in own.raised if each["raised_in"] != "collective"):
             return Ending(_RAISED[raised["raised_in"]], steps, (rank,), raised["error"], raised["place"])
     code = manifest["exit_code"] or 0
+    stall = stall_of(recording)
+    if stall:
+        return Ending(Kind.STALLED, steps, error=f"{stall['seconds']:,.0f} s")
     if -code in _FATAL:
         return Ending(Kind.ABORTED, steps, error=_name_of(-code))
     for rank, own in recording.ranks.items():
@@ -104,8 +109,20 @@ def of_command(recording: Recording) -> Ending:
     return _without_an_error(recording, manifest, steps)
 
 
+def stall_of(recording: Recording) -> Stall | None:
+    """This is the stall that ended the command. A long last save or upload ends by itself, and is none."""
+    manifest = recording.manifest
+    if not manifest or manifest["ending"] == "stopped":
+        return None
+    pulses = [own.pulse for own in recording.journals.values() if own.pulse]
+    has_ended_well = manifest["exit_code"] == 0 and all(pulse["has_exited"] for pulse in pulses)
+    return None if has_ended_well and not manifest.get("signals") else manifest.get("stall")
+
+
 def of_ranks(recording: Recording, ending: Ending) -> list[RankEnding]:
-    return [_of_rank(rank, own, ending) for rank, own in recording.ranks.items()]
+    """A rank may hang before it has a file of its own."""
+    ranks = sorted(recording.ranks.keys() | recording.journals.keys())
+    return [_of_rank(rank, recording.ranks.get(rank, RankRecording()), ending) for rank in ranks]
 
 
 def of_our_ranks(record: Record) -> list[RankEnding]:
@@ -156,6 +173,8 @@ def _of_rank(rank: int, own: RankRecording, ending: Ending) -> RankEnding:
     step = max(own.steps, default=0)
     if ending.kind in _STOPPED_BY_USER:
         return RankEnding(rank, "stopped", step)
+    if ending.kind == Kind.STALLED:
+        return RankEnding(rank, "stalled", step)
     if own.raised:
         return RankEnding(rank, "raised", step, own.raised[0]["error"])
     if own.fatal_signal:

@@ -1,0 +1,85 @@
+"""Says where a thread is in a user's terms: the script's own functions, and the libraries' public ones."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import PurePath
+from types import FrameType
+
+from dsrepro.contract.journal import MOST_CALLS, Activity, Site
+
+# These may be checkouts or other releases, which lie outside site-packages.
+_LIBRARIES = {
+    "torch",
+    "deepspeed",
+    "transformers",
+    "accelerate",
+    "peft",
+    "trl",
+    "lightning",
+    "pytorch_lightning",
+}
+_ENGINES = ("deepspeed.runtime", "deepspeed.moe", "torch.nn.parallel", "torch.distributed.fsdp")
+_SHOWN_OF_TORCH = ("torch.distributed", "torch.utils.data", "torch.serialization", "torch._tensor")
+_WRAPPERS = {"wrapper", "wrapped_fn", "log_wrapper", "inner", "decorate_context", "forward", "apply"}
+# The outermost of these that a library is in says what a thread is doing.
+_ACTIVITIES: dict[Activity, str] = {
+    "joining": "init_process_group",
+    "leaving": "destroy_process_group",
+    "loading": "load_checkpoint load_state load_state_dict from_pretrained",
+    "saving": "save_checkpoint _save_checkpoint save_16bit_model save_pretrained save_model save_state "
+    "get_state_dict _zero3_consolidated_16bit_state_dict",
+    "generating": "generate",
+    "evaluating": "evaluate predict eval_batch _run_evaluate",
+    "update": "_take_model_step clip_grad_norm_",
+    "backward": "backward",
+    "forward": "_call_impl",
+}
+_ACTIVITY_OF = {name: activity for activity, names in _ACTIVITIES.items() for name in names.split()}
+
+
+def frames_from(innermost: FrameType | None) -> list[FrameType]:
+    frames = []
+    while innermost is not None:
+        frames.append(innermost)
+        innermost = innermost.f_back
+    return frames
+
+
+def site_of(frames: list[FrameType]) -> Site:
+    """`frames` begin with the innermost."""
+    calls: list[str] = []
+    activities: list[Activity] = []
+    is_engines = False
+    for frame in reversed(frames):
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        code = frame.f_code
+        if package == "dsrepro" or package in sys.stdlib_module_names:
+            continue
+        if package not in _LIBRARIES and "-packages" not in code.co_filename:
+            calls.append(f"{code.co_name} ({PurePath(code.co_filename).name}, line {frame.f_lineno})")
+            continue
+        is_engines |= module.startswith(_ENGINES)
+        if code.co_name in _ACTIVITY_OF:
+            activities.append(_ACTIVITY_OF[code.co_name])
+        is_public = code.co_name not in _WRAPPERS and code.co_name[0].isalpha()
+        is_plumbing = module.startswith(("torch.", "deepspeed.comm.")) and not module.startswith(
+            _SHOWN_OF_TORCH
+        )
+        if is_public and not is_plumbing:
+            name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+            calls.append(
+                f"{'torch.distributed' if module.startswith('torch.distributed') else package}.{name}"
+            )
+    if len(calls) > MOST_CALLS:
+        calls = [*calls[: MOST_CALLS - 2], *calls[-2:]]
+    return Site(tuple(call[:120] for call in calls), _activity(activities), is_engines)
+
+
+def _activity(outermost_first: list[Activity]) -> Activity:
+    """accelerate steps the engine inside its own `backward`, and an evaluation may generate."""
+    for telling in ("update", "generating"):
+        if telling in outermost_first:
+            return telling
+    return outermost_first[0] if outermost_first else "script"
