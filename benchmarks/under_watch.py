@@ -18,7 +18,7 @@ def arming(start: str, order: dict[str, Any]) -> Any:
         from pathlib import Path
 
         from dsrepro.worker import failure
-        from dsrepro.worker.watching import on_deepspeed, on_torch, watcher
+        from dsrepro.worker.watching import on_deepspeed, on_files, on_torch, watcher
 
         # Of a run that is interrupted, the processes that resume it are watched.
         has_run_before = Path(start, f"first process of rank {training.rank}")
@@ -27,8 +27,11 @@ def arming(start: str, order: dict[str, Any]) -> Any:
         else:
             watching = watcher.Watcher(Path(start), order)  # type: ignore[arg-type]
             on_torch.tap(watching)
+            files = on_files.FileTaps(watching)
+            files.tap_torch()
             if training.job.uses_deepspeed:
                 on_deepspeed.tap(watching)
+                files.tap_deepspeed()
             # Our loop catches the errors that would reach a script's `sys.excepthook`.
             describe = failure.describe
 

@@ -15,6 +15,7 @@ import numpy as np
 from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract import memory
+from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Saved
 
 NO_GRADIENT = -1.0
 """This stands in place of the norm of a tensor that a backward pass did not reach."""
@@ -41,6 +42,8 @@ Action = Literal[
     "steps_scheduler",
     "bypasses_engine",
     "overruns",
+    "bypasses_ddp",
+    "evaluation_mode",
 ]
 """What a script did beside DeepSpeed, or between its backward pass and its update.
 
@@ -109,6 +112,8 @@ class Script(TypedDict):
     """The steps that the optimizer took while the engine was built."""
     provenance: dict[str, str]
     patches: dict[str, str]
+    resumed_after: NotRequired[int]
+    """So many updates had been made before the first step, by what was loaded."""
     watches: NotRequired[list[str]]
     """The hidden folders that this rank saw, one for each node. They tell its run from any other."""
 
@@ -234,6 +239,10 @@ class Passes(TypedDict):
     """There is a hash for each micro-batch."""
     samples: list[str]
     """And there is one for each sample, up to a limit."""
+    labels: NotRequired[dict[str, int]]
+    """This is a hash of each sample with its labels, under `given` to the model or `scored` by the loss."""
+    ignores_label_count: NotRequired[bool]
+    """Whether Trainer had `num_items_in_batch`, and the model was not given it."""
     batch: int
     input_type: str
     """It is `derived` for floats that another module may have made, and that may differ by rounding."""
@@ -264,10 +273,14 @@ class ScriptStep(TypedDict):
     micro_batches: int
     hits: int
     scored: int
+    unlabelled: NotRequired[int]
+    """So many micro-batches had a cross-entropy in which every label is ignored."""
     ms: tuple[float, float, float, float]
     """Forward, backward, update, and all since the step before."""
     actions: list[Action]
     untrained: Untrained | None
+    stale: NotRequired[list[Misplaced] | None]
+    """Under ZeRO-3, these copies were unlike the rank's part as the step began. None if that was not read."""
     passes: Passes | None
 
 
@@ -320,6 +333,12 @@ class Aside(TypedDict):
     row: Literal["aside"]
 
 
+class Idle(TypedDict):
+    """After a backward pass, an optimizer took a step in which none of its weights had a gradient."""
+
+    row: Literal["idle"]
+
+
 class Raised(TypedDict):
     """An error's message is not kept, as it may hold a path or a sample."""
 
@@ -342,7 +361,20 @@ class MemoryUse(TypedDict):
     stretch: memory.Stretch
 
 
-Row = Header | Step | Unfollowed | Aside | Raised | Exited | MemoryUse
+Row = (
+    Header
+    | Step
+    | Unfollowed
+    | Aside
+    | Idle
+    | Raised
+    | Exited
+    | MemoryUse
+    | Loaded
+    | Held
+    | Saved
+    | Checkpointed
+)
 
 
 class PlacedSegment(Segment):

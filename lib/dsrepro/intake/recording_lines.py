@@ -19,6 +19,7 @@ from dsrepro.contract.recording import (
     Step,
     unpack,
 )
+from dsrepro.contract.weights import PICKS, Picked, Saved
 from dsrepro.values.run import MAX_RANKS
 
 MOST_TENSORS = 100_000
@@ -73,6 +74,14 @@ def is_sound_memory(stretch: Stretch) -> bool:
         and all(len(line["file"] + line["function"]) <= 2 * LONGEST_TEXT for line in lines)
         and all(abs(size) < 1 << 60 for size in [*sizes, *(line["bytes"] for line in lines)])
     )
+
+
+def is_sound_picked(picked: Picked) -> bool:
+    return 0 <= picked["first"] <= PICKS - len(unpack(picked["values"]))
+
+
+def is_sound_save(row: Saved) -> bool:
+    return all(is_sound_picked(each["picked"]) for each in row["tensors"].values() if each["picked"])
 
 
 class StepCheck:

@@ -12,10 +12,28 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from dsrepro.contract.folder import ANOTHER, BROKEN, FORMAT, MANIFEST, PRIVATE, RESULTS, Manifest, fault_file
+from dsrepro.contract.folder import (
+    ANOTHER,
+    BROKEN,
+    EXPORT_PREFIX,
+    FORMAT,
+    MANIFEST,
+    PRIVATE,
+    RESULTS,
+    Manifest,
+    fault_file,
+)
 from dsrepro.contract.grid import THINNED_FROM
 from dsrepro.contract.recording import Row
-from dsrepro.intake.recording_lines import LONGEST_TEXT, StepCheck, is_sound_header, is_sound_memory
+from dsrepro.contract.weights import Saved
+from dsrepro.intake.recording_lines import (
+    LONGEST_TEXT,
+    StepCheck,
+    is_sound_header,
+    is_sound_memory,
+    is_sound_picked,
+    is_sound_save,
+)
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import spelled_out
 from dsrepro.values import format_1
@@ -35,6 +53,7 @@ MOST_LINES = 200_000
 # A step's terms times the tensors of the whole model, which is what a pipeline's stages are widened to.
 MOST_JOINED = 6_000_000
 MOST_NAMED = 8
+MOST_EXPORTED_FILES = 1000
 # gzip's own reader would take any amount of padding between lines. A piece unpacks to at most 4 MB.
 _GZIP = 16 + zlib.MAX_WBITS
 _PIECE = 4096
@@ -103,7 +122,20 @@ def open_recording(folder: Path) -> Recording:
     if _joined_size(ranks) > MOST_JOINED:
         raise BadInput(f"The recording {folder} is too large to judge: its ranks hold too many tensors.")
     marks = (inner / ANOTHER).exists(), (inner / BROKEN).exists()
-    return Recording(ranks, None, manifest, *marks, read_journals(inner))
+    return Recording(ranks, None, manifest, *marks, read_journals(inner), _exports(folder, inner))
+
+
+def _exports(folder: Path, inner: Path) -> list[Saved]:
+    exports = []
+    for path in sorted(inner.glob(f"{EXPORT_PREFIX}*.json"))[:MOST_EXPORTED_FILES]:
+        try:
+            _require_plain_file(path, LONGEST_LINE)
+            exports.append(TypeAdapter(Saved).validate_python(as_text(json.loads(path.read_bytes()))))
+            if not is_sound_save(exports[-1]):
+                raise Damaged("it is past a limit")
+        except (Damaged, OSError, *_NOT_AS_WRITTEN) as error:
+            raise _unopened(folder, path, error) from None
+    return exports
 
 
 class _RankReader:
@@ -181,6 +213,18 @@ class _RankReader:
             return len(own.memory) <= THINNED_FROM + 1 and is_sound_memory(row["stretch"])
         elif row["row"] == "unfollowed":
             own.unfollowed.append(row | {"what": row["what"][:LONGEST_TEXT]})
+        elif row["row"] == "loaded":
+            own.loaded.append(row)
+        elif row["row"] == "held":
+            own.held.append(row)
+            return all(is_sound_picked(copy) for each in row["tensors"].values() for copy in each["copies"])
+        elif row["row"] == "saved":
+            own.saved.append(row)
+            return is_sound_save(row)
+        elif row["row"] == "checkpointed":
+            own.checkpointed.append(row)
+        elif row["row"] == "idle":
+            own.has_idled = True
         elif row["row"] == "aside":
             own.has_trained_aside = True
         elif row["row"] == "exited":

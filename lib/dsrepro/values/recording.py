@@ -9,6 +9,7 @@ from typing import Any
 from dsrepro.contract.folder import Manifest
 from dsrepro.contract.memory import Stretch
 from dsrepro.contract.recording import Action, Header, Lines, Passes, Raised, Script, Step, Unfollowed
+from dsrepro.contract.weights import Checkpointed, Held, Loaded, Saved
 from dsrepro.contract.witness import Testimony
 from dsrepro.values.journal import Journal
 from dsrepro.values.non_finite import NonFinite, earliest, in_steps
@@ -21,6 +22,11 @@ class RankRecording:
     unfollowed: list[Unfollowed] = field(default_factory=list)
     raised: list[Raised] = field(default_factory=list)
     memory: list[Stretch] = field(default_factory=list)
+    loaded: list[Loaded] = field(default_factory=list)
+    held: list[Held] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
+    checkpointed: list[Checkpointed] = field(default_factory=list)
+    has_idled: bool = False
     is_cut_off: bool = False
     has_trained_aside: bool = False
     has_exited: bool = False
@@ -38,6 +44,7 @@ class Recording:
     could_not_write: bool = False
     journals: dict[int, Journal] = field(default_factory=dict)
     """These go by rank. A rank has one from its first collective, which may be long before its header."""
+    exports: list[Saved] = field(default_factory=list)
 
     @classmethod
     def of_loop(cls, raw: list[dict[str, Any]]) -> Recording:

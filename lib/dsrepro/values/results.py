@@ -55,6 +55,8 @@ class CoarseStep:
     weights: Packed
     gradient: Packed
     """These two are by part. They are empty where they were not seen, or where there is no more room."""
+    labels: str = ""
+    """This says where the labels were seen, and after a colon has a short hash of them with their samples."""
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,17 @@ class Measured:
     outputs: dict[str, Output]
     experts_per_token: dict[str, float]
     buffers: dict[str, Buffer]
+    resumed_after: int = 0
+    """So many updates had been made before the first step, by what was loaded."""
+    was_loaded: bool = False
+    ignores_label_count: bool = False
+    shift: int = 0
+    """`compare` has added this to the numbers of the steps, to line them up with another run's."""
 
     def __post_init__(self) -> None:
         numbers = [point.step for point in self.points]
-        _require(numbers[:1] == [1] and numbers == sorted(set(numbers)) and numbers[-1] < 2**31)
+        _require(numbers[:1] == [1 + self.shift] and numbers == sorted(set(numbers)) and numbers[-1] < 2**31)
+        _require(0 <= self.resumed_after < 2**31)
         _require(0 < self.processes <= MAX_RANKS)
         _require(all(0 <= each < 2**31 for each in (self.ranks, self.micro_batch, self.accumulation)))
         _require(len(self.group_of) == len(self.sizes) and {*self.parts} <= {*self.sizes, ""})

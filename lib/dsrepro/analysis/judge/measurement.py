@@ -19,9 +19,12 @@ _QUANTITIES: dict[str, tuple[Name, str]] = {
     "restored loss scale": ("loading", "restored state"),
     "weights between steps": ("update", "state between steps"),
     "weights unlike masters": ("forward", "initial state"),
+    "stale copy": ("forward", "initial state"),
     "batch": ("data", "batch"),
+    "no labels": ("data", "batch"),
     "same samples": ("data", "batch"),
     "buffer precision": ("forward", "buffers"),
+    "evaluation mode": ("forward", "forward pass"),
     "loss": ("forward", "loss"),
     "skipped step": ("update", "reduced gradient"),
     "norm before clipping": ("gradient", "reduced gradient"),
@@ -67,7 +70,7 @@ class Measurement:
     loss_scale: float = 1.0
     dtype: str = ""
     fault: str | None = None
-    """This says what was wrong with skipping a step, or with not skipping it."""
+    """This says what was wrong with skipping a step, or with not skipping it, or which copy is stale."""
     samples: list[list[int]] | None = None
     training: bool = True
 

@@ -24,7 +24,7 @@ QUESTION = "Does it train as plain PyTorch would with what the config says?"
 # A check counts as made only if it measured one of these. Its other quantities can only fail it.
 _EARNED_BY: dict[Name, tuple[str, ...]] = {
     "loading": ("restored weights",),
-    "data": ("batch", "same samples"),
+    "data": ("batch", "same samples", "no labels"),
     "forward": ("loss",),
     "gradient": ("gradient",),
     "update": ("update",),
@@ -192,7 +192,10 @@ def _check(name: Name, assessment: Assessment) -> Check:
             return Check(name, "failed", f"At step {row.step}, {wording.describe(row)}.")
     if any(CHECK_OF[row.quantity] == name and row.units > AGREES_UP_TO for row in assessment.rows):
         return Check(name, "not_run", wording.NOT_SETTLED)
-    is_made = _updates(assessment) if name == "update" else assessment.steps_of(*_EARNED_BY.get(name, ()))
+    earned_by = _EARNED_BY.get(name, ())
+    if name == "forward" and assessment.run and assessment.run.is_watched:
+        earned_by = ("model weights", "stale copy")
+    is_made = _updates(assessment) if name == "update" else assessment.steps_of(*earned_by)
     if is_made:
         return Check(name, "passed", wording.scope(name, assessment))
     return Check(name, "not_run", wording.why_not(name, assessment))

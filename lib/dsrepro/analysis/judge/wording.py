@@ -26,6 +26,12 @@ LEAST_OF_A_MEAN = 0.85
 NO_SUCH_CHECK = "This version of dsrepro does not make this check."
 NO_STEP = "No step could be judged."
 NOT_SETTLED = "A difference was seen, but it could not be settled as a fault."
+IGNORES_LABEL_COUNT = "the loss ignores num_items_in_batch, which Trainer counts on it to divide by"
+PASS_LABEL_COUNT = "In compute_loss, hand it to the model, or divide the summed loss by it."
+NOTHING_TRAINS = (
+    "Nothing trains: the optimizer takes its steps, but none of its weights has a gradient. Unfreeze some, "
+    "and build the optimizer from the model that is called."
+)
 _UNKNOWN = "Nothing was run again, so it is not known whose fault that is."
 
 # A tensor's name goes in place of the braces.
@@ -33,6 +39,8 @@ _CLAUSES = {
     "restored buffers": "the buffer {} is not what was saved",
     "frozen weights": "the frozen weight {} changes",
     "same samples": "every rank reads the same samples",
+    "no labels": "a micro-batch has no label that counts, as all are the ignored index",
+    "evaluation mode": "the model trains in evaluation mode, so dropout and batch statistics are off",
     "scheduler steps": "the scheduler is stepped twice, by engine.step() and by the script",
     "weights unlike masters": (
         "the model's {} was changed and its master weight was not, so the update undoes the change"
@@ -53,6 +61,8 @@ _CLAUSES = {
 }
 ADVICE = {
     "same samples": "Give each rank its own share, as a DistributedSampler does.",
+    "no labels": "Look at the collator's masking, and at samples whose answer is cut off by the length.",
+    "evaluation mode": "Call model.train() after loading or evaluating. If no dropout is meant, set it to 0.",
     "scheduler steps": "Remove the script's scheduler.step().",
     "weights unlike masters": "Set weights before deepspeed.initialize.",
     "nested scaling": "Return the other outputs detached, or call engine.backward(loss).",
@@ -102,6 +112,8 @@ def describe(row: Measurement) -> str:
     units = f"{row.units:,.0f} times a rounding error" if row.units < 1e12 else "far beyond rounding"
     if quantity in _CLAUSES:
         return _CLAUSES[quantity].format(row.tensor)
+    if quantity == "stale copy":
+        return f"the forward pass uses ZeRO-3's {row.fault} copy of {row.tensor}, which is out of date"
     if quantity == "batch":
         return f"{row.engine} of {row.reference} micro-batches hold other samples than the reference's"
     if quantity == "initial buffers":
@@ -234,16 +246,25 @@ def scope(name: Name, assessment: Assessment) -> str:
     run = assessment.run
 
     def steps(*quantities: str) -> str:
-        return _listed_steps(assessment.steps_of(*quantities))
+        return listed_steps(assessment.steps_of(*quantities))
 
     if name == "loading":
         return f"Picked elements of the weights and moments, and the buffers, in {steps('restored weights')}."
     if name == "data" and run and run.is_watched:
-        return (
-            f"The ranks' inputs differ in {_listed_steps(list(run.recording.passes))}. Labels were not read."
+        inputs = f"The ranks' inputs differ in {listed_steps(list(run.recording.passes))}."
+        labels = (
+            "The cross-entropy has labels that count."
+            if assessment.steps_of("no labels")
+            else "Labels were not read."
         )
+        return f"{inputs} {labels}" if assessment.steps_of("same samples") else labels
     if name == "data":
         return f"Each micro-batch holds the sampler's samples, in {steps('batch')}."
+    if name == "forward" and run and run.is_watched:
+        return (
+            f"It has the current weights in {steps('model weights', 'stale copy')}, and is in training mode "
+            "where that matters. What it computes from them was not judged."
+        )
     if name == "forward":
         return f"The loss is a second model's, from the same weights, in {steps('loss')}."
     if name == "gradient":
@@ -252,7 +273,7 @@ def scope(name: Name, assessment: Assessment) -> str:
         return f"{_picks_read(run)}, in {steps('update')}.{_sums_read(assessment)} {_rates_read(run)}".strip()
     sentences = [f"Picked elements of each tensor, in {steps('replicas')}."]
     if assessment.whole_steps:
-        sentences.append(f"Every element in a sum, in {_listed_steps(assessment.whole_steps)}.")
+        sentences.append(f"Every element in a sum, in {listed_steps(assessment.whole_steps)}.")
     if run and _is_sampled(run):
         sentences.append(f"A few elements in each of {counted(len(run.recording.steps), 'step')}.")
     return " ".join(sentences)
@@ -262,15 +283,13 @@ def why_not(name: Name, assessment: Assessment) -> str:
     """This says why a check was not made, in a run of which some steps were judged."""
     run = assessment.run
     if name == "loading":
-        return "No checkpoint of our own loop was loaded. What a script loads is taken as it is."
+        return "No checkpoint was loaded."
     if name == "data":
         return "One rank reads all the data, or its inputs could not be read."
     if name == "forward":
         reason = why_alone(run) if run and run.absence else "No second model repeated the passes."
         copies = assessment.steps_of("model weights")
-        return reason + (
-            f" Its weights are the master weights, in {_listed_steps(copies)}." if copies else ""
-        )
+        return reason + (f" Its weights are the master weights, in {listed_steps(copies)}." if copies else "")
     if name == "replicas":
         return "No two ranks hold the same weight." if run else "This stored run has no such measurement."
     if name == "update" and run and run.setup.unfollowed:
@@ -303,10 +322,8 @@ def hints(run: Joined) -> Iterator[str]:
             f"The weights are updated in {precision_of(run.header['master_type'])} with no fp32 copy, "
             "which rounds small updates away. The update is judged only to that precision."
         )
-    details = {number: rows[0]["detail"] for number, rows in recording.steps.items()}
-    for number in [number for number, detail in details.items() if detail and detail["was_loaded"]][:1]:
-        yield f"A checkpoint was loaded before step {number}. Its state is taken as it is."
-    paused = [detail["paused"][0] for detail in details.values() if detail and detail["paused"]]
+    details = [rows[0]["detail"] for rows in recording.steps.values()]
+    paused = [detail["paused"][0] for detail in details if detail and detail["paused"]]
     if paused and run.header["settings"].get("ZeRO stage"):
         yield (
             f"ZeRO counts the steps in which {paused[0]} is frozen, and plain PyTorch would not. So once "
@@ -318,12 +335,19 @@ def divided_twice(run: Joined) -> str:
     """The engine is right to follow such a loss, but hardly anybody means it."""
     accumulation = run.setup.recipe.accumulation
     factor = gradient.loss_factor(run.recording)
+    if accumulation > 1 and ignores_label_count(run.recording) and is_a_mean_times(factor, accumulation):
+        effect = f"so the gradient is {accumulation} times too large"
+        return f"But {IGNORES_LABEL_COUNT}, {effect}. {PASS_LABEL_COUNT}"
     if accumulation == 1 or not is_a_mean_times(factor, 1 / accumulation):
         return ""
     return (
         f"But the script or its trainer divides each loss by {accumulation} once too often. Unless that is "
         f"meant, the gradient is {accumulation} times too small."
     )
+
+
+def ignores_label_count(recording: Recording) -> bool:
+    return any(own.get("ignores_label_count") for own in recording.passes.get(1, []))
 
 
 def is_a_mean_times(loss_factor: float | None, multiple: float) -> bool:
@@ -453,7 +477,7 @@ def _picks_read(run: Joined | None) -> str:
 
 def _sums_read(assessment: Assessment) -> str:
     steps = assessment.steps_of("sum of the update")
-    return f" Every element in a sum, in {_listed_steps(steps)}." if steps else ""
+    return f" Every element in a sum, in {listed_steps(steps)}." if steps else ""
 
 
 def _rates_read(run: Joined | None) -> str:
@@ -468,7 +492,7 @@ def _is_sampled(run: Joined) -> bool:
     return run.is_watched and bool(run.recording.steps[1][0]["sample"])
 
 
-def _listed_steps(steps: list[int]) -> str:
+def listed_steps(steps: list[int]) -> str:
     """As in "steps 1 to 24, 35 and 36"."""
     runs = [[step for _, step in own] for _, own in groupby(enumerate(steps), lambda each: each[1] - each[0])]
     parts = [

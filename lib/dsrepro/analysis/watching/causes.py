@@ -16,12 +16,16 @@ from dsrepro.analysis.judge.setup import precision_of
 from dsrepro.analysis.judge.wording import describe
 from dsrepro.values.finding import Cause, resemblance
 from dsrepro.values.mirrors import Mirror, Scheduled, Weighted
+from dsrepro.values.recording import Recording
 
 # Fitting takes time by the square of this.
 MOST_SEGMENTS = 5000
 # These quantities are seen and not fitted, so each is its own cause. They have a kind and an origin.
-SEEN = {
+SEEN: dict[str, tuple[str, str | None]] = {
     "same samples": ("samples", "your_code"),
+    "no labels": ("labels", "your_code"),
+    "evaluation mode": ("evaluation mode", "your_code"),
+    "stale copy": ("stale copy", None),
     "scheduler steps": ("learning rate", "your_code"),
     "weights unlike masters": ("master weights", "your_code"),
     "unheld weights": ("frozen weights", "your_code"),
@@ -56,16 +60,20 @@ def _fitted(assessment: Assessment) -> list[Suspect]:
 
 
 def _consistent_with(suspect: Suspect, run: Joined) -> Cause:
-    assert run.recording.script
-    settings = run.header["settings"] | {
-        "precision": precision_of(*run.header["types"].values()),
-        "pipeline stages": len({header["stage"] for header in run.recording.headers}),
-    }
-    link = upstream_link(
-        suspect.kind, suspect.tags, run.recording.script["provenance"].get("deepspeed", ""), settings
-    )
+    link = link_for(run.recording, suspect.kind, suspect.tags)
     sentence = f"Consistent with this: {suspect.what}.{resemblance(link)}"
     return Cause(suspect.kind, suspect.what, sentence, False, link, suspect.quantities, suspect.mirror)
+
+
+def link_for(recording: Recording, kind: str, tags: frozenset[str]) -> str | None:
+    if not recording.headers or not recording.script:
+        return None
+    header = recording.headers[0]
+    settings = header["settings"] | {
+        "precision": precision_of(*header["types"].values()),
+        "pipeline stages": len({each["stage"] for each in recording.headers}),
+    }
+    return upstream_link(kind, tags, recording.script["provenance"].get("deepspeed", ""), settings)
 
 
 def _suspects(assessment: Assessment) -> Iterator[Suspect]:

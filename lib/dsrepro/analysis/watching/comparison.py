@@ -6,16 +6,20 @@ from typing import Any
 import pandas as pd
 
 from dsrepro.analysis.fairness import settings_of
+from dsrepro.analysis.judge.wording import IGNORES_LABEL_COUNT, PASS_LABEL_COUNT
 from dsrepro.analysis.watching import ratios
 from dsrepro.analysis.watching.parting import STAGES, Pair, Parting
+from dsrepro.analysis.watching.resumed import lined_up
 from dsrepro.system.wording import counted
 from dsrepro.values.divergence import Divergence
-from dsrepro.values.finding import Finding
+from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.record import Arms
+from dsrepro.values.results import Measured
 from dsrepro.values.watched import Watched
 
 QUESTION = "Do the two runs train alike?"
 MOST_CONFIG_KEYS = 40
+_STAGE_OF_CHECK = {"loading": "initial state", "collectives": "collectives", "saving": "saved model"}
 _CURVES = {"learning rate": ("lr", "learning rate"), "reduced gradient": ("grad_norm", "gradient norm")}
 
 
@@ -25,11 +29,14 @@ class Comparison(Finding):
 
     each: dict[str, Finding] = field(default_factory=dict, repr=False, kw_only=True)
     """The verdict on each recording by itself."""
+    shifts: dict[str, int] = field(default_factory=dict, repr=False, kw_only=True)
+    """This is added to each one's steps. It is 0 unless that run was resumed."""
 
     def curves(self) -> tuple[str, pd.DataFrame]:
         """The quantity that shows best where they part, and its column by `arm` and `step`."""
         column, name = _CURVES.get(self.divergence.quantity if self.divergence else "", ("loss", "loss"))
         steps = Arms({label: own.records for label, own in self.each.items()}).steps
+        steps = steps.assign(step=steps["step"] + [self.shifts.get(arm, 0) for arm in steps["arm"]])
         return name, steps[["arm", "step", column]].rename(columns={column: name})
 
     def to_dict(self) -> dict[str, Any]:
@@ -49,17 +56,25 @@ def compare_findings(each: dict[str, Finding]) -> Comparison:
         if not own.records:
             return _as_in(found, label, f"In {label}: {own.summary}")
     first, second = each
-    pair = Pair(records[0].measured, records[1].measured, (first, second))
-    partings = [*pair.partings(), *_of_their_own(each)]
+    measured = dict(zip(each, lined_up(records[0].measured, records[1].measured), strict=True))
+    pair = Pair(measured[first], measured[second], (first, second))
+    shifts = {label: own.shift for label, own in measured.items()}
+    partings = [*pair.partings(), *_of_their_own(each, shifts)]
+    resumed = [
+        f"{label} was resumed after step {shift}, and its steps are numbered on from there."
+        for label, shift in shifts.items()
+        if shift
+    ]
     lost = [own.non_finite for own in each.values() if own.non_finite]
     found = replace(
         found,
         table=_settings((first, second), records),
-        remarks=[f"In {label}: {hint}" for label, own in each.items() for hint in own.remarks],
+        remarks=[*resumed, *(f"In {label}: {hint}" for label, own in each.items() for hint in own.remarks)],
+        shifts=shifts,
         non_finite=min(lost, key=lambda own: own.step, default=None),
     )
     if partings:
-        return _parted(found, partings, dict(zip(each, records, strict=True)))
+        return _parted(found, partings, measured)
     for (label, own), record in zip(each.items(), records, strict=True):
         if not record.measured.has_ended_well or own.verdict == "inconclusive":
             return _as_in(
@@ -78,20 +93,20 @@ def _as_in(found: Comparison, label: str, summary: str) -> Comparison:
     return replace(found, verdict=verdict, summary=summary, origin=own.origin)
 
 
-def _of_their_own(each: dict[str, Finding]) -> list[Parting]:
+def _of_their_own(each: dict[str, Finding], shifts: dict[str, int]) -> list[Parting]:
     """A fault or a NaN that only one of them has. That holds after the weights have drifted apart too."""
     found = []
-    for (label, own), other in zip(each.items(), reversed(each.values()), strict=True):
-        last = int(other.records[0].steps["step"].max())
-        if (
-            own.verdict == "differs"
-            and own.divergence
-            and _fault(own) != _fault(other)
-            and own.divergence.step <= last
-        ):
-            stage = next((each for each in STAGES if own.divergence.quantity.startswith(each)), "update")
+    for (label, own), (other_label, other) in zip(each.items(), reversed(each.items()), strict=True):
+        shift = shifts[label]
+        last = int(other.records[0].steps["step"].max()) + shifts[other_label] - shift
+        stage = _stage_of_fault(own)
+        if stage and own.first_step and own.first_step <= last and _fault(own) != _fault(other):
             what = f"{label} departs from what its own script asks for"
-            found.append(Parting(own.divergence.step, stage, what, own.divergence.tensor))
+            found.append(
+                Parting(
+                    own.first_step + shift, stage, what, own.divergence.tensor if own.divergence else None
+                )
+            )
         if (
             (lost := own.non_finite)
             and lost.step <= last
@@ -99,19 +114,27 @@ def _of_their_own(each: dict[str, Finding]) -> list[Parting]:
         ):
             stage = {"forward": "forward pass", "backward": "reduced gradient"}.get(lost.pass_name, "update")
             what = f"only in {label} the {lost.quantity} is NaN or infinite. {lost.story()}".rstrip(". ")
-            found.append(Parting(lost.step, stage, what, lost.module))
+            found.append(Parting(lost.step + shift, stage, what, lost.module))
     return found
 
 
+def _stage_of_fault(finding: Finding) -> str | None:
+    if finding.divergence:
+        # A norm that is wrong shows in the clipping of one run, and in the gradient's norm of two.
+        quantity = finding.divergence.quantity.replace("clipping", "reduced gradient", 1)
+        return next((each for each in STAGES if quantity.startswith(each)), "update")
+    failed = [check.name for check in finding.checks if check.result == "failed" and finding.first_step]
+    return next((_STAGE_OF_CHECK[name] for name in failed if name in _STAGE_OF_CHECK), None)
+
+
 def _fault(finding: Finding) -> object:
-    return finding.verdict == "differs" and (finding.first_step, [cause.what for cause in finding.causes])
+    return finding.first_step and (finding.first_step, [cause.what for cause in finding.causes])
 
 
-def _parted(found: Comparison, partings: list[Parting], records: dict[str, Watched]) -> Comparison:
+def _parted(found: Comparison, partings: list[Parting], measured: dict[str, Measured]) -> Comparison:
     first = min(partings, key=lambda each: each.place)
     tensor = next((each.tensor for each in partings if each.place == first.place and each.tensor), None)
-    measured = {label: record.measured for label, record in records.items()}
-    at_fault = _at_fault(found.each, first)
+    at_fault = _at_fault(found, first)
     of_ratio = ratios.explained(first, measured, at_fault)
     found = replace(
         found,
@@ -125,6 +148,16 @@ def _parted(found: Comparison, partings: list[Parting], records: dict[str, Watch
         return replace(
             found, cause=f"In {at_fault}: {own.cause or own.summary}", causes=own.causes, origin=own.origin
         )
+    ignoring = [label for label, own in measured.items() if own.ignores_label_count]
+    if len(ignoring) == 1 and first.stage in ("loss", "reduced gradient"):
+        cause = Cause.seen(
+            "label count",
+            IGNORES_LABEL_COUNT,
+            f"Consistent with this: in {ignoring[0]}, {IGNORES_LABEL_COUNT}.",
+        )
+        return replace(
+            found, cause=f"{cause.sentence} {PASS_LABEL_COUNT}", causes=[cause], origin="your_code"
+        )
     schedulers = {label: own.scheduler for label, own in measured.items()}
     if first.stage == "learning rate" and len(set(schedulers.values())) > 1:
         label, name = next((label, name) for label, name in schedulers.items() if name)
@@ -133,16 +166,16 @@ def _parted(found: Comparison, partings: list[Parting], records: dict[str, Watch
     return found
 
 
-def _at_fault(each: dict[str, Finding], first: Parting) -> str | None:
+def _at_fault(found: Comparison, first: Parting) -> str | None:
     """This is the run whose own fault, which the other does not share, accounts for where they part."""
-    one, other = each.values()
-    for label, own in each.items() if _fault(one) != _fault(other) else ():
-        if not own.divergence or own.divergence.step > first.step:
+    one, other = found.each.values()
+    for label, own in found.each.items() if _fault(one) != _fault(other) else ():
+        stage = _stage_of_fault(own)
+        if not stage or not own.first_step:
             continue
-        # A norm that is wrong shows in the clipping of one run, and in the gradient's norm of two.
-        quantity = own.divergence.quantity.replace("clipping", "reduced gradient")
-        if own.divergence.step < first.step or quantity.startswith(
-            first.stage.replace("clipping", "reduced gradient")
+        step = own.first_step + found.shifts[label]
+        if step < first.step or (
+            step == first.step and stage == first.stage.replace("clipping", "reduced gradient")
         ):
             return label
     return None
@@ -159,6 +192,8 @@ def _agreement(pair: Pair, each: dict[str, Finding]) -> str:
         f"within {limits.loss:.1%} of the loss and {limits.norm:.0%} of the norm.",
         f"In all steps, their mean losses stay within {pair.widest.share:.1%} of each other.",
     ]
+    if pair.first > 1:
+        sentences[0] = f"From step {pair.first}, where one was resumed, t{sentences[0][1:]}"
     unjudged = [f"In {label}: {own.summary}" for label, own in each.items() if own.verdict == "cannot_test"]
     sentences += unjudged or ["Each run was also judged by itself."]
     first = next(iter(each.values()))

@@ -16,14 +16,18 @@ from dsrepro.values.results import CoarseStep, Measured, Point
 
 # These are in the order in which each affects the next.
 STAGES = (
-    *("model", "batch", "initial state", "buffers", "forward pass", "loss"),
-    *("reduced gradient", "clipping", "learning rate", "optimizer state", "update"),
+    *("model", "batch", "initial state", "buffers", "collectives", "forward pass", "loss"),
+    *("reduced gradient", "clipping", "learning rate", "optimizer state", "update", "saved model"),
 )
 SAME_WEIGHTS = 1e-5
 SAME_SETTING = 1e-6
 # A tensor with less of the gradient than this can be all rounding, as a bias before a softmax is.
 SMALLEST_SHARE = 0.05
 _SMALL_TENSORS = "the smallest tensors"
+_DRAWS = (
+    "The forward pass draws random numbers, as dropout does, and each run has its own. So loss and gradient "
+    "were not compared."
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,12 @@ class Pair:
         self._other = other
         self._labels = labels
         self._is_fp32 = one.precision == other.precision == "fp32"
+        self.first = 1 + max(one.shift, other.shift)
+        """This is the first step that both have."""
         self._is_split_alike = one.split == other.split
+        if self.first > 1:
+            batches = [(each.ranks, each.micro_batch, each.accumulation) for each in (one, other)]
+            self._is_split_alike = batches[0] == batches[1]
         theirs = {point.step: point for point in other.points}
         shared = [(point, theirs[point.step]) for point in one.points if point.step in theirs]
         # Loss scalers differ in when they skip. From there on the two are no longer at the same update.
@@ -89,9 +98,15 @@ class Pair:
             yield Parting(1, "model", f"they train other models: {self._both(*counts)}", name)
             return
         others = {step.step: step for step in self._other.steps}
-        for one in self._one.steps:
-            if one.step in others and one.step in self.points:
-                yield from self._in_step(one, others[one.step])
+        shared = [
+            (one, others[one.step])
+            for one in self._one.steps
+            if one.step in others and one.step in self.points
+        ]
+        if self.first > 1 and self.first not in [one.step for one, _ in shared]:
+            yield from self._resumed_unread()
+        for one, other in shared:
+            yield from self._in_step(one, other)
         if not self.limits and not self.doubts:
             self._doubt("Their first steps could not be compared.")
         yield from self._later_learning_rates()
@@ -99,15 +114,30 @@ class Pair:
 
     def _in_step(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
         yield from self._samples(one, other)
-        if one.step == 1:
+        if one.step == self.first:
             yield from self._initial_state(one, other)
-        limits = self._limits(one, other) if len(self.limits) == one.step - 1 else None
+        limits = self._limits(one, other) if len(self.limits) == one.step - self.first else None
         if limits:
             self.limits.append(limits)
             yield from self._numbers(one, other, limits)
         if not self.points[one.step][0].skipped:
             yield from self._clipping_limit(one, other)
             yield from self._settings(one, other)
+
+    def _resumed_unread(self) -> Iterator[Parting]:
+        """The run that went on by itself was not read in detail there, but it has its loss and its norm."""
+        resumed = self._one if self._one.shift else self._other
+        if self.first not in self.points or not resumed.steps:
+            return
+        limits = FP32_LATER if self._is_fp32 else IN_16_BITS
+        ours, theirs = self.points[self.first]
+        if _gap(ours.loss, theirs.loss) <= limits.loss:
+            self.limits.append(limits)
+        elif resumed.steps[0].random_state:
+            self._doubt(_DRAWS)
+        else:
+            what = f"the loss is {self._both(rounded(ours.loss, 4), rounded(theirs.loss, 4))}"
+            yield Parting(self.first, "loss", what)
 
     def _both(self, one: object, other: object) -> str:
         return f"{one} in {self._labels[0]} and {other} in {self._labels[1]}"
@@ -124,6 +154,9 @@ class Pair:
             yield Parting(one.step, "batch", f"a step has {self._both(f'{one.batch} samples', other.batch)}")
         elif one.samples == other.samples:
             self.steps_with_same_samples += 1
+            are_seen_alike = one.labels.partition(":")[0] == other.labels.partition(":")[0]
+            if are_seen_alike and one.labels != other.labels:
+                yield Parting(one.step, "batch", "they read the same samples, but the labels differ")
         elif "derived" in types or ("float16" in types and len(types) > 1):
             self._doubt("The model's inputs differ, though perhaps only by rounding.")
         else:
@@ -153,25 +186,31 @@ class Pair:
         # Weights in fp32 may have passed through the run's precision, as peft's adapters do.
         limit = 4 * max(EPS[self._one.precision], EPS[self._other.precision])
         gaps = self._weight_gaps(one, other)
-        counts = self._one.optimizer_steps, self._other.optimizer_steps
+        counts = [self._steps_before(each) for each in (self._one, self._other)]
         if gaps is not None and gaps.max() > limit:
             name = self._one.parts[int(np.argmax(gaps > limit))]
             what = f"they start from other weights, first in {name or _SMALL_TENSORS}"
-            yield Parting(1, "initial state", what, name or None)
+            yield Parting(self.first, "initial state", what, name or None)
         elif None not in counts and counts[0] != counts[1]:
             yield Parting(
-                1, "initial state", f"the optimizer has taken {self._both(f'{counts[0]} steps', counts[1])}"
+                self.first,
+                "initial state",
+                f"the optimizer has taken {self._both(f'{counts[0]} steps', counts[1])}",
             )
+
+    def _steps_before(self, run: Measured) -> int | None:
+        """So many has its optimizer taken before the first step that both have."""
+        if run.optimizer_steps is None or run.shift:
+            return run.optimizer_steps
+        skipped = sum(point.skipped for point in run.points if point.step < self.first)
+        return run.optimizer_steps + self.first - 1 - skipped
 
     def _limits(self, one: CoarseStep, other: CoarseStep) -> Limits | None:
         """This is None if the step's numbers cannot be compared."""
         is_random = one.random_state or other.random_state
         if is_random and (one.random_state != other.random_state or not self._is_split_alike):
-            if one.step == 1:
-                self._doubt(
-                    "The forward pass draws random numbers, as dropout does, and each run has its own. So "
-                    "loss and gradient were not compared."
-                )
+            if one.step == self.first:
+                self._doubt(_DRAWS)
             return None
         if one.step > 1 and not (one.is_unmoved and other.is_unmoved):
             gaps = self._weight_gaps(one, other)
@@ -334,14 +373,14 @@ class Pair:
             return  # They were not comparable from the start.
         limits = FP32_LATER if self._is_fp32 else IN_16_BITS
         gap = drift.sudden_gap(losses, drift.SUDDEN_LOSS, limits.loss)
-        if gap and gap.step > len(self.limits):
+        if gap and gap.step >= self.first + len(self.limits):
             yield self._sudden(gap, "loss", "the loss")
         gap = drift.sudden_gap(losses, drift.SUSPICIOUS_LOSS, limits.loss)
-        if gap and gap.step > len(self.limits):
+        if gap and gap.step >= self.first + len(self.limits):
             what = self._sudden(gap, "loss", "the loss").what
             self._doubt(f"At step {gap.step} {what}. Rounding seldom does that.")
         gap = drift.sudden_gap(self._curves("grad_norm"), drift.SUDDEN_NORM, limits.norm)
-        if gap and gap.step > len(self.limits):
+        if gap and gap.step >= self.first + len(self.limits):
             yield self._sudden(gap, "reduced gradient", "the gradient's norm")
 
     def _curves(self, column: str) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import numpy as np
 from dsrepro.analysis.judge.checks import ending, gradient
 from dsrepro.analysis.judge.joined import Joined, JoinedStep
 from dsrepro.analysis.judge.setup import precision_of
+from dsrepro.analysis.judge.wording import ignores_label_count
 from dsrepro.analysis.watching.verdict import judge_recording
 from dsrepro.contract.memory import Stretch
 from dsrepro.contract.recording import MOST_SAMPLES, Output, Passes, Settings, Step, pack, unpack
@@ -129,6 +130,9 @@ def _measured(run: Joined) -> Measured:
         outputs=_outputs(first) if joined else {},
         experts_per_token=_experts_per_token(first),
         buffers=joined.before.ranks[0]["buffers"] if joined else {},
+        resumed_after=script.get("resumed_after", 0),
+        was_loaded=any(row["step"] == 1 for own in recording.ranks.values() for row in own.loaded),
+        ignores_label_count=ignores_label_count(recording),
     )
 
 
@@ -241,7 +245,14 @@ def _coarse_steps(run: Joined, parts: _Parts | None) -> Iterator[CoarseStep]:
             ),
             weights=pack(weights),
             gradient=pack(gradient_sums),
+            labels=_labels(passes),
         )
+
+
+def _labels(ranks: list[Passes]) -> str:
+    hashes = [own.get("labels", {}) for own in ranks]
+    seen = [where for where in hashes[0] if all(where in own for own in hashes)]
+    return f"{seen[0]}:{_short_hash(sum(own[seen[0]] for own in hashes))}" if seen else ""
 
 
 def _applied_groups(run: Joined, step: JoinedStep) -> list[Settings]:

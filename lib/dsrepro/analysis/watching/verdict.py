@@ -11,10 +11,11 @@ from dsrepro.analysis.judge.joined import Joined
 from dsrepro.analysis.judge.measurement import GRADIENT, STAGES
 from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, with_ending, with_non_finite
 from dsrepro.analysis.watching.causes import SEEN, causes_in
+from dsrepro.analysis.watching.with_files import with_loading, with_saving
 from dsrepro.contract.journal import Stall
 from dsrepro.contract.recording import Action
 from dsrepro.values.checks import Check, RankEnding, with_check
-from dsrepro.values.finding import Finding
+from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.journal import Journal
 from dsrepro.values.non_finite import NonFinite
 from dsrepro.values.recording import Recording
@@ -33,6 +34,10 @@ _ACTIONS: dict[Action, str] = {
 _MAY_BE_THE_SCRIPT = (
     "The script hooks its optimizer or changes weights within a step, which may be the cause."
 )
+_BYPASSES_DDP = (
+    "The script goes round DDP's wrapper and calls the model itself, so gradients are not averaged over the "
+    "ranks. Call the wrapped model."
+)
 _ERRORS_OF_GLOO = (ending.Kind.ABORTED, ending.Kind.RANK_ABORTED, ending.Kind.LOST_TOUCH)
 _SLIPS_IN_PLAIN_PYTORCH = {"stale gradient", "reduction"}
 
@@ -49,6 +54,12 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
         obstacles = [] if run.is_whole or unfollowed else ["ranks that do not hold one model between them"]
         unfollowed |= dict.fromkeys([*obstacles, *run.setup.beyond, *run.setup.unfollowed], "dsrepro")
         finding = _of_steps(run)
+    elif any(own.has_idled for own in recording.ranks.values()) and not unfollowed:
+        cause = Cause.seen("frozen weights", "nothing trains", "Nothing trains.")
+        checks = with_check(unmade(wording.NO_STEP), Check("update", "failed", "No weight has a gradient."))
+        finding = Finding(
+            QUESTION, "differs", wording.NOTHING_TRAINS, 1, causes=[cause], origin="your_code", checks=checks
+        )
     else:
         finding = Finding(QUESTION, "cannot_test", "" if unfollowed else wording.why_empty(recording, ended))
 
@@ -59,6 +70,7 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
             finding, "Afterwards the script trains other weights without DeepSpeed, and that was not judged."
         )
     finding = replace(finding, checks=finding.checks or unmade(wording.NO_STEP))
+    finding = with_saving(with_loading(finding, recording), recording)
     return _with_end(finding, recording, ended)
 
 
@@ -144,6 +156,8 @@ def _with_resets(finding: Finding, resets: dict[int, bool]) -> Finding:
 def _with_unfollowed(finding: Finding, unfollowed: list[str], origin: str) -> Finding:
     """The rest can still differ, but it cannot agree."""
     said = wording.cannot_follow(unfollowed)
+    if origin == "your_code":
+        said = f"The script has a mistake: {unfollowed[0]}."
     finding = replace(finding, checks=finding.checks or unmade(said))
     if finding.verdict == "differs" or finding.non_finite:
         return _adding(finding, said)
@@ -210,6 +224,9 @@ def _with_origin(finding: Finding, assessment: Assessment) -> Finding:
 def _without_deepspeed(finding: Finding, assessment: Assessment) -> Finding:
     first = assessment.departures[0]
     kinds = {cause.kind for cause in finding.causes if cause.quantities}
+    is_unreduced = first.quantity in GRADIENT | {"replicas"}
+    if is_unreduced and assessment.joined.recording.saw("bypasses_ddp", by_step=first.step):
+        return replace(finding, summary=f"{_BYPASSES_DDP} {finding.summary}", origin="your_code")
     # Without DDP or FSDP, ranks may be meant to differ.
     may_be_meant = assessment.joined.header["engine"] == "pytorch" and (
         "reduction" in kinds or "replicas" in assessment.departing

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from dsrepro.system import shared_gpu
 
 if TYPE_CHECKING:
+    from dsrepro.worker.watching.on_files import FileTaps
     from dsrepro.worker.watching.watcher import Watcher
 
 Action = Callable[[], None]
@@ -33,6 +34,8 @@ def arm(start_folder: str) -> None:
         "torch": armed.after_torch,
         "deepspeed": armed.after_deepspeed,
         "torch.distributed.fsdp": armed.after_fsdp,
+        "safetensors.torch": armed.after_safetensors,
+        "transformers.modeling_utils": armed.after_transformers,
         "accelerate.state": armed.after_accelerate,
         "transformers.training_args": armed.after_trainer_arguments,
     }
@@ -91,15 +94,26 @@ class Armed:
         if self._order["ends_with"] and Path(f"/proc/{self._order['ends_with']}").exists():
             threading.Thread(target=_end_with, args=[self._order["ends_with"]], daemon=True).start()
         self._watcher: Watcher | None = None
+        self._files: FileTaps | None = None
 
     def after_torch(self) -> None:
         if self._order["records"]:
-            from dsrepro.worker.watching import on_torch, watcher
+            from dsrepro.worker.watching import on_files, on_torch, watcher
 
             self._watcher = watcher.Watcher(self._folder, self._order)
             on_torch.tap(self._watcher)
+            self._files = on_files.FileTaps(self._watcher)
+            self._files.tap_torch()
             if self._order["memory"]:
                 self._watcher.follow_memory(has_accelerator=not self._is_on_cpu)
+
+    def after_safetensors(self) -> None:
+        if self._files:
+            self._files.tap_safetensors()
+
+    def after_transformers(self) -> None:
+        if self._files:
+            self._files.tap_transformers()
 
     def after_fsdp(self) -> None:
         if self._watcher:
@@ -120,9 +134,10 @@ class Armed:
             import_module("dsrepro.worker.patches").apply("after", self._patched_device)
         if self._is_on_cpu:
             import_module("dsrepro.worker.patches.front_ends").patch_engine()
-        if self._watcher:
+        if self._watcher and self._files:
             with self._watcher.guard():
                 import_module("dsrepro.worker.watching.on_deepspeed").tap(self._watcher)
+                self._files.tap_deepspeed()
                 if self._watcher.memory:
                     self._watcher.memory.follow_deepspeed(sys.modules["deepspeed"])
 

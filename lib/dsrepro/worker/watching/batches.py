@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import sys
+import zlib
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from dsrepro.contract.recording import OUTPUT_SUMS
 from dsrepro.worker.measures import is_plain, tensors_in, type_name
+from dsrepro.worker.recorder.stack import frames_from
 
 MOST_READ = 4096
 """Elements of a sample, and positions of a sequence."""
@@ -31,7 +34,17 @@ class Batch:
         self.size, self.type = (len(first), type_name(first)) if first is not None else (0, "")
         has_mask = first is not None and mask is not None and mask.ndim == 2 and mask.shape == first.shape[:2]
         self._mask = mask.detach() != 0 if has_mask and mask is not None else None
+        self.labels: Tensor | None = None
+        """This has a sum for each sample, if the model is given its labels."""
+        self.ignores_label_count = _has_label_count() and "num_items_in_batch" not in inputs[1]
         if first is not None and self.is_data:
+            labels = named.get("labels")
+            if labels is not None and labels.shape[:1] == first.shape[:1] and not labels.is_floating_point():
+                counted = labels.masked_fill(labels < 0, -1)  # An ignored label adds nothing to its sum.
+                is_aligned = self._mask is not None and labels.shape == self._mask.shape
+                self.labels = _sums_of_rows(
+                    counted, self._mask.to(labels.device) if is_aligned and self._mask is not None else None
+                )
             self._samples = _sums_of_rows(first, self._mask if first.ndim == 2 else None)
             self._inputs = torch.cat(
                 [_sums_of_rows(each, None).to(first.device) for each in tensors or [first]]
@@ -39,6 +52,11 @@ class Batch:
 
     def samples(self) -> list[str]:
         return [digest(each) for each in self._samples.cpu()] if self.is_data else []
+
+    def hash_with(self, labels: Tensor) -> int:
+        """This ties each sample to its own labels."""
+        pairs = zip(self._samples.tolist(), labels.tolist(), strict=True)
+        return sum(zlib.crc32(repr(pair).encode()) for pair in pairs)
 
     def inputs(self) -> list[str]:
         return [digest(self._inputs)] if self.is_data else []
@@ -63,6 +81,12 @@ class Batch:
 
 def digest(tensor: Tensor) -> str:
     return hashlib.blake2b(tensor.cpu().numpy().tobytes(), digest_size=6).hexdigest()
+
+
+def _has_label_count() -> bool:
+    """Whether Trainer has counted the step's labels, and so leaves it to the loss to divide by them."""
+    steps = (frame for frame in frames_from(sys._getframe()) if frame.f_code.co_name == "training_step")
+    return any(frame.f_locals.get("num_items_in_batch") is not None for frame in steps)
 
 
 def _by_name(value: Any) -> dict[str, Tensor]:

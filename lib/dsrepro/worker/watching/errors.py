@@ -7,7 +7,7 @@ import traceback
 from dsrepro.contract.recording import Raised
 from dsrepro.worker.watching.plain_values import plain_names
 
-_TRAINING = ("backward", "step", "train_batch")
+_TRAINING = ("backward", "step", "train_batch", "load_checkpoint", "save_checkpoint", "save_16bit_model")
 
 
 def describe(error: BaseException) -> Raised:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dsrepro.contract.grid import Depth, depth_of, is_kept
 from dsrepro.contract.recording import MOST_MICRO_BATCHES, Action, ScriptStep, Untrained
+from dsrepro.contract.weights import Misplaced
 from dsrepro.worker.measures import flat
 from dsrepro.worker.models import local
 from dsrepro.worker.recorder.layout import keeps_scaled_norm
@@ -23,8 +24,10 @@ from dsrepro.worker.recorder.recorder import Recorder, Subject
 from dsrepro.worker.recorder.sketches import floats
 from dsrepro.worker.recorder.terms import MicroGradient
 from dsrepro.worker.watching import losses
+from dsrepro.worker.watching.copies import copies_of, stale_among
 from dsrepro.worker.watching.header import header_of
-from dsrepro.worker.watching.passes import Backward, Passes, describe_passes, passes_of
+from dsrepro.worker.watching.loads import Loads
+from dsrepro.worker.watching.passes import Backward, Pass, Passes, describe_passes, passes_of
 from dsrepro.worker.watching.scaling import Scaling
 from dsrepro.worker.watching.trainee import CannotFollow, Trainee, schedule_position
 from dsrepro.worker.watching.writer import Writer
@@ -41,6 +44,7 @@ class ScriptsStep:
     backwards: list[Backward] = field(default_factory=list)
     actions: set[Action] = field(default_factory=set)
     untrained: Untrained | None = None
+    stale: list[Misplaced] | None = None
     clipping: float = 0.0
     grad_norm: Any = None
     lr: float = math.nan
@@ -53,6 +57,7 @@ class Follower:
         self,
         trainee: Trainee,
         passes: Passes,
+        loads: Loads,
         writer: Writer,
         gathered: Iterable[Any],
         on_fault: Callable[[Exception], None],
@@ -65,6 +70,7 @@ class Follower:
         self.scheduler: Any = None
         """This is a script's own."""
         self._passes = passes
+        self._loads = loads
         self._writer = writer
         self._gathered = gathered
         self._on_fault = on_fault
@@ -91,7 +97,9 @@ class Follower:
         engine = self.trainee.engine
         step = self.step = self.step or self._begin_step()
         if len(step.backwards) >= MOST_MICRO_BATCHES:
-            raise CannotFollow("backward passes that no update follows")
+            raise CannotFollow(
+                f"{MOST_MICRO_BATCHES:,} backward passes, and no step of its optimizer", "your_code"
+            )
         self.note_edits()
         is_inner_stage = self.trainee.is_pipeline and not engine.is_last_stage()
         if engine and not is_the_engines and not is_inner_stage and not hasattr(engine, "scale"):
@@ -107,6 +115,7 @@ class Follower:
             unscaled = loss if is_the_engines else self._passes.unscaled(loss, step.loss_scale)
             backward.loss = local(unscaled).detach().clone()
             backward.scores = losses.scores_of(loss, with_cross_entropy=step.reads_passes)
+            backward.labels = losses.labels_of(loss) if step.reads_passes else None
             backward.divisor = losses.divisor_of(loss) if share != 1 else None
         self._passes.peaks.is_recomputing = True
         if not self._is_detailed:
@@ -145,6 +154,7 @@ class Follower:
         rates = [group.get("lr") for group in self._recorder.note_groups()]
         step.lr = float(np.ravel([math.nan if rates[0] is None else rates[0]])[0])
         step.untrained = self.trainee.untrained()
+        step.actions.update(self._ways_of_calling(passes_of(step.backwards)))
         self.note_edits()
         if self.trainee.engine:
             step.clipping = float(self.trainee.engine.gradient_clipping())
@@ -152,9 +162,7 @@ class Follower:
 
     def begin_update_of_script(self) -> None:
         if self.trainee.engine:
-            raise CannotFollow(
-                "a script that steps the optimizer itself, where engine.step() must", "your_code"
-            )
+            raise CannotFollow("it steps the optimizer itself, where engine.step() must", "your_code")
         self.begin_update()
 
     def catch(self, named: dict[str, Any]) -> None:
@@ -246,7 +254,17 @@ class Follower:
         trainee.asked.was_loaded = False
         position = schedule_position(getattr(trainee.engine, "lr_scheduler", None))
         reads_passes = self._is_detailed or self._passes.reads_batches
-        return ScriptsStep(trainee.loss_scale, reads_passes, position, self._versions())
+        loaded = self._loads.judge(trainee, self._steps, max(self._recorder.step.counts, default=None))
+        if loaded:
+            self._writer.write(loaded)
+        return ScriptsStep(trainee.loss_scale, reads_passes, position, self._versions(), stale=self._stale())
+
+    def _stale(self) -> list[Misplaced] | None:
+        """Under ZeRO-3 no rank holds a weight whole, so each holds its own copies against each other."""
+        trainee = self.trainee
+        if self._recorder.step.depth < Depth.WHOLE or self._header["settings"].get("ZeRO stage") != 3:
+            return None
+        return list(stale_among(copies_of(trainee.weights, trainee.shards())))[:1]
 
     def _versions(self) -> list[int]:
         """Under a wrapper, a change to the model's weights does not reach those that are updated."""
@@ -278,6 +296,14 @@ class Follower:
         held = {name: each.grad for name, each in self.trainee.weights.items() if each.grad is not None}
         whole = {name: flat(local(each)) for name, each in held.items() if each.numel() == sizes[name]}
         return {name: torch.linalg.vector_norm(each, dtype=torch.float32) for name, each in whole.items()}
+
+    def _ways_of_calling(self, passes: list[Pass]) -> Iterator[Action]:
+        """One pass in training mode is enough, since adversarial training adds others on purpose."""
+        own = [each for each in passes if each.has_weights]
+        if own and all(each.is_in_evaluation_mode for each in own) and self.trainee.has_idle_layers():
+            yield "evaluation_mode"
+        if own and all(each.bypasses_ddp for each in own):
+            yield "bypasses_ddp"
 
     def _actions_beside_engine(self, step: ScriptsStep, rates: list[Any]) -> Iterator[Action]:
         engine = self.trainee.engine
@@ -327,7 +353,8 @@ class Follower:
         self, step: ScriptsStep, shares: list[float], milliseconds: tuple[float, float, float, float]
     ) -> ScriptStep:
         scores = [each.scores for each in step.backwards if each.scores is not None]
-        hits, scored, cross_entropy = np.reshape(floats(scores), (-1, 3)).sum(0)
+        by_micro_batch = np.reshape(floats(scores), (-1, 3))
+        hits, scored, cross_entropy = by_micro_batch.sum(0)
         passes = None
         if step.reads_passes:
             passes = describe_passes(
@@ -342,8 +369,10 @@ class Follower:
             "micro_batches": len(step.backwards),
             "hits": int(hits),
             "scored": int(scored),
+            "unlabelled": int((by_micro_batch[:, 1] == 0).sum()),
             "ms": milliseconds,
             "actions": sorted(step.actions),
             "untrained": step.untrained,
+            "stale": step.stale,
             "passes": passes,
         }

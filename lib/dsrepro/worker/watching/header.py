@@ -14,7 +14,7 @@ from dsrepro.worker.measures import type_name
 from dsrepro.worker.models import is_expert, shape_of
 from dsrepro.worker.patches import applied
 from dsrepro.worker.recorder import layout
-from dsrepro.worker.recorder.masters import segments_of
+from dsrepro.worker.recorder.masters import count_of, segments_of
 from dsrepro.worker.recorder.terms import coarsest
 from dsrepro.worker.watching.plain_values import plain_names
 from dsrepro.worker.watching.trainee import Trainee
@@ -69,9 +69,16 @@ def _script(trainee: Trainee, device: torch.device) -> Script:
         "asked_of": [asked.group_of.get(id(weight), NO_GROUP) for weight in trainee.weights.values()],
         "started": asked.started,
         "early_steps": asked.early_steps,
+        "resumed_after": _updates_so_far(trainee),
         "provenance": {name: str(value) for name, value in facts.items() if value},
         "patches": applied.patches(),
     }
+
+
+def _updates_so_far(trainee: Trainee) -> int:
+    if trainee.engine:
+        return int(trainee.engine.global_steps - trainee.engine.skipped_steps)
+    return max(map(count_of, trainee.optimizer.state.values()), default=0)
 
 
 def _settings(trainee: Trainee) -> dict[str, str | int]:

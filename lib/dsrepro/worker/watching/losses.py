@@ -20,6 +20,11 @@ def divisor_of(loss: Tensor) -> Tensor | None:
     return divisor if divisor is not None and divisor.numel() == 1 else None
 
 
+def labels_of(loss: Tensor) -> Tensor | None:
+    labels = _saved(_nearest_likelihood(loss), "target")
+    return None if labels is None else labels.clone()
+
+
 def scores_of(loss: Tensor, with_cross_entropy: bool) -> Tensor | None:
     """These are the labels that are the likeliest class, all labels, and their summed cross-entropy or 0."""
     node = _nearest_likelihood(loss)

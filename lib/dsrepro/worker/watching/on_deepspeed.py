@@ -31,7 +31,6 @@ def tap(watcher: Watcher) -> None:
         (engine, "scale", _scale),
         (engine, "step", _step),
         (engine, "_take_model_step", _update),
-        (engine, "load_checkpoint", _load),
         (module, "clip_grad_norm_", _clip),
     ]
     if pipeline := sys.modules.get("deepspeed.runtime.pipe.engine"):
@@ -177,15 +176,6 @@ def _update(watcher: Watcher, update: Callable[..., Any], engine: Any, *given: A
         )
     watcher.count_update(engine)
     return result
-
-
-def _load(watcher: Watcher, load: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
-    with _inside(watcher):
-        loaded = load(engine, *given, **named)
-    with watcher.guard():
-        if loaded[0] is not None and engine in watcher.engines:
-            watcher.engines[engine].was_loaded = True
-    return loaded
 
 
 def _clip(watcher: Watcher, clip: Callable[..., Any], *given: Any, **named: Any) -> Any:

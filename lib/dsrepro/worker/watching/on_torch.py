@@ -31,7 +31,6 @@ def tap(watcher: Watcher) -> None:
         (torch.autograd, "backward", partial(_backward, updates)),
         (torch.optim.Optimizer, "zero_grad", _zero),
         (torch.nn.Module, "zero_grad", _zero),
-        (torch.nn.Module, "load_state_dict", _load),
         (torch.autograd, "grad", _grad),
         (torch.optim.Optimizer, "__init__", _new_optimizer),
         (torch.nn.utils, "clip_grad_norm_", _clip),
@@ -39,6 +38,7 @@ def tap(watcher: Watcher) -> None:
         (torch.nn.utils, "clip_grads_with_norm_", _clip_with_norm),
         (scaler, "scale", _scale),
         (schedulers.LRScheduler, "step", _step_scheduler),
+        (torch.nn.parallel.DistributedDataParallel, "__init__", _wrap_in_ddp),
         (torch.distributed, "init_process_group", _join),
         (sys, "excepthook", _uncaught),
         (sys, "exit", _exit),
@@ -134,14 +134,6 @@ def _zero(watcher: Watcher, zero: Callable[..., None], *given: Any, **named: Any
     watcher.tell(Follower.zeroed_by_script)
 
 
-def _load(watcher: Watcher, load: Callable[..., Any], module: Any, *given: Any, **named: Any) -> Any:
-    with watcher.guard():
-        trainee = watcher.follower and watcher.follower.trainee
-        if trainee and not set(module.parameters()).isdisjoint(trainee.weights.values()):
-            trainee.asked.was_loaded = True
-    return load(module, *given, **named)
-
-
 def _backward(
     updates: Updates, watcher: Watcher, run: Callable[..., Any], tensors: Any, *given: Any, **named: Any
 ) -> Any:
@@ -201,6 +193,14 @@ def _step_scheduler(
 ) -> None:
     step(scheduler, *given, **named)
     watcher.tell(lambda follower: setattr(follower, "scheduler", scheduler))
+
+
+def _wrap_in_ddp(
+    watcher: Watcher, build: Callable[..., None], wrapper: Any, *given: Any, **named: Any
+) -> None:
+    build(wrapper, *given, **named)
+    with watcher.guard():
+        watcher.passes.wrapped_in_ddp.add(wrapper.module)
 
 
 def _join(watcher: Watcher, join: Callable[..., None], *given: Any, **named: Any) -> None:

@@ -20,6 +20,7 @@ from dsrepro.worker.recorder.sketches import floats, on_host
 from dsrepro.worker.recorder.terms import MicroGradient
 from dsrepro.worker.watching.batches import Batch, digest
 from dsrepro.worker.watching.scaling import Scaling
+from dsrepro.worker.watching.trainee import unwrapped
 
 # Evaluation that keeps its gradients on makes passes that no backward pass takes away.
 MOST_WAITING = 256
@@ -32,6 +33,8 @@ class Pass:
     has_weights: bool
     through_engine: bool
     batch: Batch | None
+    is_in_evaluation_mode: bool = False
+    bypasses_ddp: bool = False
     began: float = field(default_factory=time.perf_counter)
     seconds: float = 0.0
     outputs: list[tuple[nn.Module, str, Tensor, bool]] | None = None
@@ -51,6 +54,7 @@ class Backward:
     loss: Tensor | None = None
     divisor: Tensor | None = None
     scores: Tensor | None = None
+    labels: Tensor | None = None
     passes: list[Pass] = field(default_factory=list)
     """These are the forward passes that it went back through."""
     began: float = field(default_factory=time.perf_counter)
@@ -62,6 +66,7 @@ class Passes:
         self.waiting: deque[Pass] = deque(maxlen=MOST_WAITING)
         self.reads_batches = self.reads_outputs = True
         self.is_in_engine = False
+        self.wrapped_in_ddp: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.scaled: tuple[Any, Any, Callable[[], float]] | None = None
         """The latest loss that a scaler was given, what it gave back, and a way to ask for its scale."""
         self._depth, self._thread = 0, 0
@@ -133,6 +138,8 @@ class Passes:
             if batch and "float" in batch.type and not set(self._run_aside) <= set(module.modules()):
                 batch.type = "derived"
             self._open = Pass(weakref.ref(module), has_weights, self.is_in_engine, batch)
+            self._open.is_in_evaluation_mode = not unwrapped(module).training
+            self._open.bypasses_ddp = module in self.wrapped_in_ddp
             if batch:
                 self._open.outputs, self._open.random_state = (
                     [] if self.reads_outputs else None,
@@ -167,6 +174,8 @@ def describe_passes(
         "inputs": [each for batch in batches for each in batch.inputs()],
         # Two runs with the same samples share the least hashes, however they deal the samples out.
         "samples": sorted(each for batch in batches for each in batch.samples())[: recording.MOST_SAMPLES],
+        "labels": _labels(backwards, batches),
+        "ignores_label_count": any(each.ignores_label_count for each in batches),
         "batch": sum(batch.size for batch in batches),
         "input_type": batches[0].type if batches else "",
         "outputs": _outputs(passes, names),
@@ -178,6 +187,19 @@ def describe_passes(
         "clipping": clipping,
         "schedule_positions": schedule_positions,
     }
+
+
+def _labels(backwards: list[Backward], batches: list[Batch]) -> dict[str, int]:
+    """Each hash is a sum over the samples, so ranks can add theirs up."""
+    if batches and all(batch.labels is not None for batch in batches):
+        return {"given": sum(batch.hash_with(batch.labels) for batch in batches if batch.labels is not None)}
+    scored = [(each.passes[0].batch, each.labels) for each in backwards if len(each.passes) == 1]
+    hashes = [
+        batch.hash_with(labels.long() + 1)
+        for batch, labels in scored
+        if batch and batch.is_data and labels is not None and labels.shape == (batch.size,)
+    ]
+    return {"scored": sum(hashes)} if hashes and len(hashes) == len(backwards) else {}
 
 
 def _outputs(passes: list[Pass], names: Mapping[int, str]) -> dict[str, recording.Output]:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dsrepro.contract.recording import Settings, Untrained
 from dsrepro.worker.failure import CannotJudge
@@ -130,6 +130,10 @@ class Trainee:
         ]
         return dict(zip(plain_names(name for name, _ in kept), (each for _, each in kept), strict=True))
 
+    def stored(self, weight: Tensor) -> Tensor:
+        """FSDP leaves some weights gathered, and this is the sharded one behind such a weight."""
+        return self._sharded.get(id(weight), weight)
+
     def obstacle(self) -> str | None:
         """This says what keeps the master weights from being read as parts of one model, if anything does."""
         engine = self.engine
@@ -169,7 +173,7 @@ class Trainee:
     def shards(self) -> list[Shard]:
         if self.engine:
             return layout.find_shards(self.engine.optimizer, self.weights)
-        return [shard for name, p in self.weights.items() if (shard := _own_rows(name, p)).length]
+        return [shard for name, p in self.weights.items() if (shard := own_rows(name, p)).length]
 
     @cached_property
     def has_formula(self) -> bool:
@@ -200,6 +204,10 @@ class Trainee:
         """torch counts the changes in place of each weight, such as an Embedding makes for its max_norm."""
         return [weight._version for weight in self.weights.values()]
 
+    def has_idle_layers(self) -> bool:
+        """Whether evaluation mode switches anything off: dropout, or the statistics of a trained norm."""
+        return any(_trains_otherwise(module) for root in self.roots.values() for module in root.modules())
+
     def has_step_hooks(self) -> bool:
         return any(getattr(self.optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
 
@@ -213,6 +221,16 @@ class Trainee:
             if self.engine and hasattr(self.engine.optimizer, name):
                 return [weight for group in getattr(self.engine.optimizer, name) for weight in group]
         return [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+
+def _trains_otherwise(module: nn.Module) -> bool:
+    if module.training:
+        return False
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return module.track_running_stats and any(each.requires_grad for each in module.parameters())
+    # Attention layers keep their rate as a number, and call the function.
+    rates = [value for name, value in vars(module).items() if "drop" in name and type(value) is float]
+    return any([*rates, isinstance(module, nn.modules.dropout._DropoutNd) and module.p])
 
 
 def schedule_position(scheduler: Any) -> int | None:
@@ -266,7 +284,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return unwrapped(getattr(module, inner)) if inner else module
 
 
-def _own_rows(name: str, weight: Any) -> Shard:
+def own_rows(name: str, weight: Any) -> Shard:
     if local(weight) is weight:
         return Shard(name, 0, weight.numel(), weight, 0)
     *copies, last = weight.placements

@@ -28,8 +28,10 @@ from dsrepro.worker.recorder.journal import Journal
 from dsrepro.worker.watching import errors, scaling, writer
 from dsrepro.worker.watching import trainee as trainees
 from dsrepro.worker.watching.follower import Follower
+from dsrepro.worker.watching.loads import Loads
 from dsrepro.worker.watching.passes import Pass, Passes
 from dsrepro.worker.watching.pulse import Pulses
+from dsrepro.worker.watching.saves import Saves
 from dsrepro.worker.watching.trainee import Asked, CannotFollow
 from dsrepro.worker.watching.writer import Taken, Writer
 
@@ -62,7 +64,7 @@ class Watcher:
         """Of DeepSpeed's methods that are running. What happens outside them is the script's doing."""
         self.memory: MemoryProbe | None = None
         self.has_trained_aside = False
-        self._writer, self._updates, self._said = Writer(start_folder), 0, set[str]()
+        self._writer, self.updates, self._said = Writer(start_folder), 0, set[str]()
         self._has_followed = False
         self._training_process: int | None = None
         self._has_failed = False
@@ -70,7 +72,11 @@ class Watcher:
         self._folder = start_folder.parent / PRIVATE
         self._pulses: Pulses | None = None
         self._has_raised = False
+        self._has_idled = False
+        self._has_gone_backward = False
         self.journal = Journal(self._folder, self._step_under_way, lambda: self.become_a_rank(writer.place()))
+        self.loads = Loads()
+        self.saves = Saves(self._folder, self.write)
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
     @contextmanager
@@ -141,7 +147,7 @@ class Watcher:
                 or "RANK" in os.environ
             )
             if is_rank and isinstance(error, Exception):
-                self._finish_memory()
+                self._finish()
                 self.write(errors.describe(error))
 
     def note_exit_code(self, code: object) -> None:
@@ -155,17 +161,17 @@ class Watcher:
             self._pulses.end(self._has_failed or self._has_raised)
         if self._training_process == os.getpid():
             self._training_process = None
-            self._finish_memory()
+            self._finish()
             self.write({"row": "exited", "has_failed": self._has_failed})
 
     def count_update(self, owner: Any) -> None:
         """Goes on after the recording has stopped, so that the command still ends after its steps."""
         if self._counted is None or self._counted() is None:
             self._counted = weakref.ref(owner)
-        self._updates += self._counted() is owner
+        self.updates += self._counted() is owner
         self.journal.progress += 1
-        if self._updates == self.order["steps"]:
-            self._finish_memory()
+        if self.updates == self.order["steps"]:
+            self._finish()
             self._writer.wait_to_be_ended()
 
     def enter(self, module: nn.Module, inputs: Any) -> bool:
@@ -185,6 +191,7 @@ class Watcher:
     @guarded
     def begin_backward(self, loss: Any, engine: Any = None, divides: bool = True) -> Tensor | None:
         """`engine` is the one whose `backward` was called. Gives the loss to go on with, or None."""
+        self._has_gone_backward = True
         if self.follower and self.follower.backward:
             return None
         if self._has_followed and not self.follower:
@@ -227,6 +234,9 @@ class Watcher:
     @guarded
     def note_other_update(self, optimizer: torch.optim.Optimizer) -> None:
         """A script may train a plain copy after the engine, to compare. That leaves the engine's verdict."""
+        if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
+            self.note_idle_update()
+            return
         if not self.follower:
             self.leave_unfollowed("an update whose passes it did not see")
             return
@@ -237,6 +247,12 @@ class Watcher:
         elif not self.has_trained_aside:
             self.has_trained_aside = True
             self._writer.write({"row": "aside"})
+
+    def note_idle_update(self) -> None:
+        """A step with no gradient changes nothing. If there is no other, nothing trains."""
+        if not self._has_idled and self._has_gone_backward:
+            self._has_idled = True
+            self._writer.write({"row": "idle"})
 
     @guarded
     def _reach(self, ended: Pass, crossing: scaling.Crossing) -> None:
@@ -265,7 +281,8 @@ class Watcher:
             trainee = trainees.of_plain_pytorch(called, self.optimizers, self.gathered)
         if trainee and trainee.weights:
             self._require_the_release(trainee)
-            self.follower = Follower(trainee, self.passes, self._writer, self.gathered, self.stop)
+            self.follower = Follower(trainee, self.passes, self.loads, self._writer, self.gathered, self.stop)
+            self.saves.hold(trainee, self.updates)
             self._counted, self._has_followed = weakref.ref(trainee.engine or trainee.optimizer), True
             for root in trainee.roots.values():
                 weakref.finalize(root, setattr, self, "follower", None)  # A script may free its model.
@@ -284,9 +301,11 @@ class Watcher:
             raise CannotFollow("a rank that imported another DeepSpeed than the release that was asked for")
 
     def _step_under_way(self) -> int:
-        return self._updates + 1
+        return self.updates + 1
 
-    def _finish_memory(self) -> None:
+    def _finish(self) -> None:
+        """This writes what was held back until the end."""
+        self.saves.finish()
         if self.memory:
             self.memory.finish()
 

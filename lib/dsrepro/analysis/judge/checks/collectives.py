@@ -250,9 +250,9 @@ def _with_modules(parting: Parting) -> Parting:
                 return replace(parting, reason=Reason.SKIPPED_MODULE, odd=side, modules=(skipped,))
         return replace(parting, reason=Reason.OTHER_MODULES, odd=one, modules=(first[place], second[place]))
     # Once both have ended their pass, what only one of them called was skipped by the other.
-    for side, own, others in ((one, our_step, their_step), (other, their_step, our_step)):
-        called = {name for modules in own for name in modules}
-        skipped = next((name for modules in others for name in modules if name not in called), "")
+    for side, passes, others_passes in ((one, our_step, their_step), (other, their_step, our_step)):
+        called = {name for modules in passes for name in modules}
+        skipped = next((name for modules in others_passes for name in modules if name not in called), "")
         if skipped and side.activity != "forward":
             return replace(parting, reason=Reason.SKIPPED_MODULE, odd=side, modules=(skipped,))
     return parting

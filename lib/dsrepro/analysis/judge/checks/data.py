@@ -1,4 +1,4 @@
-"""The check `data`: do the ranks read different samples, and in our own loop the sampler's?"""
+"""The check `data`: do the ranks read different samples, with labels that count?"""
 
 import math
 from collections.abc import Iterator
@@ -21,6 +21,28 @@ def in_step(step: JoinedStep) -> Iterator[Measurement]:
 
 
 def over_the_run(recording: Recording) -> Iterator[Measurement]:
+    yield from _same_samples(recording)
+    yield from _labels(recording)
+
+
+def _labels(recording: Recording) -> Iterator[Measurement]:
+    """A mean over no labels is NaN, and a sum over none teaches nothing."""
+    scripts = {
+        number: [row["script"] for row in rows if row["script"]] for number, rows in recording.steps.items()
+    }
+    read = {number: own for number, own in scripts.items() if any("unlabelled" in each for each in own)}
+    lost = recording.non_finite
+    if lost and lost.quantity == "loss" and any(each.get("unlabelled") for each in read.get(lost.step, [])):
+        yield exact(lost.step, "no labels", True)
+    elif read and all(
+        each.get("unlabelled") == each["micro_batches"] for own in read.values() for each in own
+    ):
+        yield exact(min(read), "no labels", True)
+    elif any(each["scored"] for own in read.values() for each in own):
+        yield exact(min(read), "no labels", False)
+
+
+def _same_samples(recording: Recording) -> Iterator[Measurement]:
     """Equal inputs alone are not enough, as a model may get the same grid every time, with other targets."""
     readers = [rank for rank, header in enumerate(recording.headers) if header["stage"] == 0]
     steps = recording.passes.values()

@@ -10,11 +10,18 @@ from dsrepro.contract import recording as lines
 from dsrepro.contract.recording import unpack
 from dsrepro.contract.units import DIFFERS_FROM, EPS32, SMALLEST_NORMAL32, coarsest_eps, eps_of, ratio
 from dsrepro.contract.witness import Backward
+from dsrepro.values.recording import Recording
 
 FP16_SMALLEST_NORMAL = 2.0**-14
 FP16_LARGEST = 65504
 # Two ranks add the same elements in other orders, which moves a sum by about one eps of its size.
 SUMMING = 4 * EPS32
+_STALE = {
+    "master": "weights unlike masters",
+    "gathered": "stale copy",
+    "secondary": "stale copy",
+    "model": "stale copy",
+}
 
 
 def against_witness(run: Joined, step: JoinedStep) -> Iterator[Measurement]:
@@ -35,6 +42,21 @@ def against_witness(run: Joined, step: JoinedStep) -> Iterator[Measurement]:
             reference=float(ours.mean()),
             training=all(row["loop"] and row["loop"]["in_training_mode"] for row in step.rows),
         )
+
+
+def over_the_run(recording: Recording) -> Iterator[Measurement]:
+    for number, rows in recording.steps.items():
+        read = [row["script"].get("stale") for row in rows if row["script"]]
+        stale = [each for own in read for each in own or []]
+        if stale:
+            yield exact(
+                number, _STALE[stale[0]["copy"]], True, tensor=stale[0]["name"], fault=stale[0]["copy"]
+            )
+            break
+        if None not in read:
+            yield exact(number, "stale copy", False)
+    for number in recording.steps_with("evaluation_mode")[:1]:
+        yield exact(number, "evaluation mode", True)
 
 
 def model_weights(run: Joined, number: int, state: State) -> Iterator[Measurement]:

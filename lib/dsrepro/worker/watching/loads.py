@@ -1,0 +1,268 @@
+"""Keeps a few elements of all that a script loads, and holds the next step's weights against them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from dsrepro.contract.weights import Copy, Loaded, Misplaced, Names
+from dsrepro.worker.measures import type_name
+from dsrepro.worker.models import shape_of
+from dsrepro.worker.recorder.masters import count_of
+from dsrepro.worker.watching.copies import (
+    Picks,
+    Stretch,
+    copies_of,
+    fingerprints,
+    is_readable,
+    optimizer_tensors,
+    picks_of,
+    stale_among,
+)
+from dsrepro.worker.watching.plain_values import plain_names
+from dsrepro.worker.watching.trainee import Trainee
+
+MOST_LISTED = 1000
+
+
+@dataclass
+class Source:
+    """What a load had for one parameter."""
+
+    picks: Picks
+    dtype: str
+    """This is the parameter's at the time, to which the values were rounded."""
+    is_misnamed: bool = False
+    missed: Picks | None = None
+    """This is what the parameter held just after the load, if the load may not have reached it."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter is known by its module and attribute, since FSDP and others replace the object itself."""
+
+    module: nn.Module
+    attribute: str
+
+    @property
+    def weight(self) -> Tensor:
+        return self.module._parameters[self.attribute]  # type: ignore[return-value]
+
+
+class Loads:
+    """It holds what has been loaded since the last step began."""
+
+    def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
+        self._report = _empty_report()
+        self._sources: weakref.WeakKeyDictionary[nn.Module, dict[str, Source]] = weakref.WeakKeyDictionary()
+        self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._unfit: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._by: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+    def after_state_dict(self, model: nn.Module, state: Mapping[str, Any], unused: list[str]) -> None:
+        """`unused` are the keys that torch found no place for."""
+        slots = slots_of(model)
+        keys = {name: name for name in slots if name in state}
+        # A few such keys may be meant for other layers with like names, but hardly most of them.
+        if len(unused) > len(state) / 2:
+            names = Names(slots)
+            keys = {name: key for key in unused if (name := names.of(key))} | keys
+        sources = self._keep(model, "load_state_dict", slots, state, keys)
+        # A copy into an ordinary parameter cannot fail, and a hook may convert the values on purpose.
+        doubtful = {name: slots[name].weight for name in sources if not _is_ordinary(slots[name].weight)}
+        for name, copies in copies_of(doubtful, []).items():
+            sources[name].missed = copies.get("model", Picks(0, np.zeros(0), "float32"))
+        for name, source in sources.items():
+            source.is_misnamed = keys[name] != name
+
+    def after_pretrained(self, model: nn.Module, state: Mapping[str, Any]) -> None:
+        """`state` is what the files hold."""
+        conversions = getattr(model, "_weight_conversions", None) or []
+        if getattr(model, "hf_quantizer", None) or any(
+            getattr(each, "operations", None) for each in conversions
+        ):
+            self._by[model] = "from_pretrained"
+            return  # The model rightly holds other values than its files.
+        slots = slots_of(model)
+        names = Names(slots)
+        keys = {name: key for key in state if (name := names.of(key))} | {
+            name: name for name in slots if name in state
+        }
+        renamed = {key: state[key] for key in state.keys() - set(keys.values())}
+        keys |= _paired_by_value({name: slots[name] for name in slots.keys() - keys.keys()}, renamed)
+        sources = self._keep(model, "from_pretrained", slots, state, keys)
+        for name, copies in copies_of({name: slots[name].weight for name in sources}, []).items():
+            if "model" in copies and not copies["model"].equals(sources[name].picks):
+                sources[name].missed = copies["model"]
+        # A base model's own prefix is expected. With any other, transformers only prints a warning.
+        for name, source in sources.items():
+            source.is_misnamed = bool(source.missed) and keys[name].startswith(("module.", "_orig_mod."))
+
+    def after_optimizer(self, optimizer: Any) -> None:
+        self._counts[optimizer] = max(map(count_of, optimizer.state.values()), default=0)
+
+    def after_checkpoint(self, trainee: Trainee, read: set[int], wants_optimizer: bool) -> None:
+        """`read` are the fingerprints of the tensors in the files that this rank opened."""
+        engine = trainee.engine
+        self._sources.clear()  # Those that the engine itself has loaded are judged by their fingerprints.
+        self._by[engine.module] = "load_checkpoint"
+        report = self._report
+        report["optimizer"] = "not judged" if wants_optimizer else "left out"
+        is_cut_alike = getattr(engine, "loaded_checkpoint_dp_world_size", None) == engine.dp_world_size
+        is_universal = getattr(engine, "load_universal_checkpoint", bool)()
+        if not (wants_optimizer and read and is_cut_alike) or is_universal or trainee.obstacle():
+            return
+        masters, moments = optimizer_tensors(trainee)
+        for name, fingerprint in zip(masters, fingerprints(masters.values()), strict=True):
+            # A script may ask for master weights that are made from the 16-bit ones.
+            if fingerprint and fingerprint not in read and engine.zero_load_from_fp32_weights():
+                report["lost"].append({"name": name, "copy": "master"})
+        report["arrived"] = 0 if report["lost"] else len(trainee.weights)
+        held = set(fingerprints(moments)) - {0}
+        keeps_moments = any(
+            "betas" in group or group.get("momentum") for group in trainee.optimizer.param_groups
+        )
+        should_have_some = keeps_moments and bool(masters) and engine.global_steps > engine.skipped_steps
+        report["optimizer"] = (
+            "lost" if not held <= read or (should_have_some and not trainee.optimizer.state) else "arrived"
+        )
+        self._counts[trainee.optimizer] = (
+            engine.global_steps - engine.skipped_steps if should_have_some else 0
+        )
+
+    def found_nothing(self) -> None:
+        self._report["found_nothing"] = True
+
+    def judge(self, trainee: Trainee, step: int, count: int | None) -> Loaded | None:
+        """This comes as a step begins, in which the optimizer has taken `count` steps, if that is known."""
+        if not (self._by or self._counts or self._report["found_nothing"]):
+            return None
+        report = self._report
+        report["step"] = step
+        modules = {module for root in trainee.roots.values() for module in root.modules()}
+        # What was loaded into a wrapper, or into a part, has reached the model too.
+        report["by"] = sorted(
+            {by for module, by in self._by.items() if not modules.isdisjoint(module.modules())}
+        )
+        report["fits_nothing"] = not self._unfit.isdisjoint(trainee.roots.values())
+        if report["by"]:
+            self._judge_weights(trainee, report)
+        loaded_count = self._counts.get(trainee.optimizer)
+        if loaded_count and count is not None and report["optimizer"] != "lost":
+            report["optimizer"] = "arrived" if count else "lost"
+        self._forget()
+        return report if report["by"] or loaded_count or report["found_nothing"] else None
+
+    def _judge_weights(self, trainee: Trainee, report: Loaded) -> None:
+        slots = {
+            prefix + name: slot
+            for prefix, root in trainee.roots.items()
+            for name, slot in slots_of(root).items()
+        }
+        weights = dict(
+            zip(
+                plain_names(slots), map(trainee.stored, (each.weight for each in slots.values())), strict=True
+            )
+        )
+        sources = [self._sources.get(slot.module, {}).get(slot.attribute) for slot in slots.values()]
+        copies = copies_of(weights, [] if trainee.obstacle() else trainee.shards())
+        if "load_checkpoint" in report["by"] and not any(sources):
+            report["lost"] += stale_among(copies)
+        elif any(sources):
+            for (name, own), source in zip(copies.items(), sources, strict=True):
+                _sort_into(report, name, own, source)
+        for key in ("lost", "misnamed", "changed", "new"):
+            del report[key][MOST_LISTED:]
+
+    def _keep(
+        self,
+        model: nn.Module,
+        by: str,
+        slots: dict[str, Slot],
+        state: Mapping[str, Any],
+        keys: dict[str, str],
+    ) -> dict[str, Source]:
+        """`keys` are those of `state`, by the name of the parameter that each is meant for."""
+        self._by[model] = by
+        if state and slots and not keys:
+            self._unfit.add(model)
+        fitting = {
+            name: state[key]
+            for name, key in keys.items()
+            if is_readable(state[key])
+            and state[key].shape == shape_of(slots[name].weight)
+            and slots[name].weight.is_floating_point()
+        }
+        sources = {}
+        for name, picks in zip(fitting, picks_of(list(map(Stretch.whole, fitting.values()))), strict=True):
+            slot = slots[name]
+            sources[name] = Source(picks, type_name(slot.weight))
+            self._sources.setdefault(slot.module, {})[slot.attribute] = sources[name]
+        return sources
+
+
+def slots_of(model: nn.Module) -> dict[str, Slot]:
+    """A tied weight has only its first name."""
+    slots: dict[int, tuple[str, Slot]] = {}
+    for path, module in model.named_modules():
+        for attribute, weight in module._parameters.items():
+            if weight is not None and shape_of(weight).numel():
+                slots.setdefault(id(weight), (f"{path}.{attribute}".lstrip("."), Slot(module, attribute)))
+    return dict(slots.values())
+
+
+def _sort_into(report: Loaded, name: str, copies: dict[Copy, Picks], source: Source | None) -> None:
+    model = copies.get("model")
+    if source is None:
+        report["new"].append(name)
+    elif model is None or not len(model.beside(source.picks)[0]):
+        return  # It was resized, or other ranks hold all its picks.
+    elif model.equals(source.picks, source.dtype):
+        lost = list(stale_among({name: copies}))
+        report["lost"] += lost
+        report["arrived"] += not lost
+    elif source.is_misnamed:
+        report["misnamed"].append(name)
+    elif source.missed and model.equals(source.missed):
+        report["lost"].append(Misplaced(name=name, copy="model"))
+    else:
+        report["changed"].append(name)
+
+
+def _paired_by_value(slots: dict[str, Slot], state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """transformers renames the keys of some models as it loads them."""
+    tensors = {key: each for key, each in state.items() if is_readable(each)} if slots else {}
+    picks = dict(zip(tensors, picks_of(list(map(Stretch.whole, tensors.values()))), strict=True))
+    for name, copies in copies_of({name: slot.weight for name, slot in slots.items()}, []).items():
+        alike = (key for key, each in tensors.items() if each.shape == shape_of(slots[name].weight))
+        key = next((key for key in alike if "model" in copies and copies["model"].equals(picks[key])), None)
+        if key:
+            yield name, key
+
+
+def _is_ordinary(weight: Tensor) -> bool:
+    return is_readable(weight) and not hasattr(weight, "ds_tensor")
+
+
+def _empty_report() -> Loaded:
+    return {
+        "row": "loaded",
+        "step": 0,
+        "by": [],
+        "arrived": 0,
+        "lost": [],
+        "misnamed": [],
+        "changed": [],
+        "new": [],
+        "fits_nothing": False,
+        "optimizer": "not judged",
+        "found_nothing": False,
+    }

@@ -1,0 +1,184 @@
+"""Taps on the ordinary ways to load and to save, in torch, safetensors, transformers and DeepSpeed."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import zipfile
+from collections.abc import Callable
+from functools import partial, wraps
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from dsrepro.worker.probes.calls import argument, wrap
+from dsrepro.worker.watching import trainee as trainees
+from dsrepro.worker.watching.copies import all_tensors_in, fingerprints
+from dsrepro.worker.watching.loads import Loads
+from dsrepro.worker.watching.saves import Saves
+from dsrepro.worker.watching.trainee import Trainee
+from dsrepro.worker.watching.watcher import Watcher
+
+
+class FileTaps:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._read: set[int] | None = None
+        """Within `load_checkpoint`, these are the fingerprints of what torch.load has given."""
+        self._files: list[str] | None = None
+        """Within `from_pretrained`, these are the files that it has found."""
+
+    def tap_torch(self) -> None:
+        wrap(torch, "save", partial(self._save, "torch.save", "obj"))
+        wrap(torch, "load", self._load)
+        wrap(torch.nn.Module, "load_state_dict", self._load_state_dict)
+        wrap(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
+
+    def tap_safetensors(self) -> None:
+        for name in ("save_file", "save"):
+            wrap(sys.modules["safetensors.torch"], name, partial(self._save, "safetensors", "tensors"))
+
+    def tap_transformers(self) -> None:
+        module = sys.modules["transformers.modeling_utils"]
+        wrap(module, "_get_resolved_checkpoint_files", self._find_files)
+        load = module.PreTrainedModel.from_pretrained.__func__
+
+        @wraps(load)
+        def from_pretrained(*given: Any, **named: Any) -> Any:
+            return self._from_pretrained(load, *given, **named)
+
+        module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+    def tap_deepspeed(self) -> None:
+        engine = import_module("deepspeed.runtime.engine").DeepSpeedEngine
+        wrap(engine, "load_checkpoint", self._load_checkpoint)
+        wrap(engine, "save_checkpoint", self._save_checkpoint)
+        wrap(engine, "_zero3_consolidated_16bit_state_dict", self._gather)
+
+    @property
+    def _loads(self) -> Loads:
+        return self._watcher.loads
+
+    @property
+    def _saves(self) -> Saves:
+        return self._watcher.saves
+
+    @property
+    def _trainee(self) -> Trainee | None:
+        follower = self._watcher.follower
+        return follower.trainee if follower else None
+
+    def _aside(self, action: Callable[[], None]) -> None:
+        if self._watcher.is_on:
+            with self._watcher.guard():
+                action()
+
+    def _save(self, by: str, first: str, save: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        saved = save(*given, **named)
+        content = argument(given, named, 0, first)
+        self._aside(lambda: self._saves.after_file(content, by, self._trainee, self._watcher.updates))
+        return saved
+
+    def _save_checkpoint(self, save: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
+        written = self._saves.written = set()
+        try:
+            saved = save(engine, *given, **named)
+        finally:
+            self._saves.written = None
+        trainee = self._trainee
+        if trainee and trainee.engine is engine and not trainee.obstacle():
+            self._aside(lambda: self._saves.after_checkpoint(trainee, self._watcher.updates, written))
+        return saved
+
+    def _gather(self, gather: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
+        """Only rank 0 goes on to write, but its file must hold the parts of the others too."""
+        trainee = self._trainee
+        if trainee and trainee.engine is engine:
+            self._aside(lambda: self._saves.hold(trainee, self._watcher.updates))
+        return gather(engine, *given, **named)
+
+    def _load(self, load: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        content = load(*given, **named)
+        read = self._read
+        if read is None:
+            self._aside(lambda: self._saves.after_reading(content))
+        else:
+            self._aside(lambda: read.update(fingerprints(all_tensors_in(content))))
+        return content
+
+    def _load_state_dict(self, load: Callable[..., Any], model: Any, *given: Any, **named: Any) -> Any:
+        keys = load(model, *given, **named)
+
+        def note() -> None:
+            trainee = self._trainee
+            if trainee and set(model.parameters()).isdisjoint(trainee.weights.values()):
+                return  # An average or a teacher may be loaded in every step.
+            if trainee:
+                trainee.asked.was_loaded = True
+            self._loads.after_state_dict(model, argument(given, named, 0, "state_dict"), keys.unexpected_keys)
+
+        if self._read is None and self._files is None:
+            self._aside(note)
+        return keys
+
+    def _load_optimizer(self, load: Callable[..., Any], optimizer: Any, *given: Any, **named: Any) -> Any:
+        loaded = load(optimizer, *given, **named)
+        if self._read is None:
+            self._aside(lambda: self._loads.after_optimizer(optimizer))
+        return loaded
+
+    def _load_checkpoint(self, load: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
+        watcher = self._watcher
+        read = self._read = set()
+        watcher.engine_calls += 1
+        try:
+            loaded = load(engine, *given, **named)
+        finally:
+            watcher.engine_calls -= 1
+            self._read = None
+
+        def note() -> None:
+            if loaded[0] is None:
+                self._loads.found_nothing()
+                return
+            asked = watcher.engines[engine]
+            asked.was_loaded = True
+            options = inspect.signature(load).bind(engine, *given, **named).arguments
+            wants_optimizer = options.get("load_optimizer_states", True) and not options.get(
+                "load_module_only"
+            )
+            self._loads.after_checkpoint(trainees.of_engine(engine, asked, ()), read, bool(wants_optimizer))
+
+        if engine in watcher.engines and watcher.engines[engine].started:
+            self._aside(note)
+        return loaded
+
+    def _find_files(self, find: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        found = find(*given, **named)
+        if self._files is not None:
+            self._files += map(str, found[0] or [])
+        return found
+
+    def _from_pretrained(self, load: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        outer = self._files
+        files = self._files = []
+        try:
+            loaded = load(*given, **named)
+        finally:
+            self._files = outer
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if not self._trainee:
+            self._aside(lambda: self._loads.after_pretrained(model, _mapped(files)))
+        return loaded
+
+
+def _mapped(files: list[str]) -> dict[str, torch.Tensor]:
+    """The files are mapped into memory, so that only the pages with a pick on them are read."""
+    state: dict[str, torch.Tensor] = {}
+    for file in files:
+        if file.endswith(".safetensors"):
+            state |= import_module("safetensors.torch").load_file(file)
+        elif zipfile.is_zipfile(file):
+            state |= torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    return state

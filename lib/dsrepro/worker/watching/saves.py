@@ -1,0 +1,186 @@
+"""Keeps a few elements of all that a script saves, and of the weights that it has trained by then."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from dsrepro.contract.folder import EXPORT_PREFIX
+from dsrepro.contract.recording import Row
+from dsrepro.contract.weights import Held, HeldTensor, Names, Saved, SavedTensor
+from dsrepro.system.files import write_json
+from dsrepro.worker.models import shape_of
+from dsrepro.worker.recorder.stack import frames_from
+from dsrepro.worker.watching.copies import (
+    Stretch,
+    all_tensors_in,
+    copies_of,
+    fingerprints,
+    is_readable,
+    optimizer_tensors,
+    picks_of,
+)
+from dsrepro.worker.watching.plain_values import plain_names
+from dsrepro.worker.watching.trainee import Trainee, unwrapped
+
+# The saves of later steps take each other's place, so that the last is always judged.
+FIRST_STEPS_KEPT = 8
+MOST_IN_A_STEP = 200
+DEEPEST = 2
+_EXPORTER = "zero_to_fp32.py"
+_SAVERS = ("save_pretrained", "save_16bit_model")
+
+
+class Saves:
+    def __init__(self, folder: Path, write: Callable[[Row], None]) -> None:
+        self.written: set[int] | None = None
+        """Within `save_checkpoint`, these are the fingerprints of what torch.save has been given."""
+        self._folder = folder
+        self._write = write
+        self._steps: set[int] = set()
+        self._latest: list[Row] = []
+        self._last_held: Held | None = None
+        self._exported_from: set[int] = set()
+        self._exports = 0
+
+    def hold(self, trainee: Trainee, updates: int) -> None:
+        aliases: dict[Tensor, list[str]] = {}
+        for prefix, root in trainee.roots.items():
+            for name, weight in root.named_parameters(remove_duplicate=False):
+                aliases.setdefault(trainee.stored(weight), []).append(prefix + name)
+        names = plain_names(own[0] for own in aliases.values())
+        weights = dict(zip(names, aliases, strict=True))
+        trained = set(trainee.weights.values())
+        copies = copies_of(weights, [] if trainee.obstacle() else trainee.shards())
+        tensors: dict[str, HeldTensor] = {
+            name: {
+                "size": shape_of(weight).numel(),
+                "aliases": aliases[weight][1:],
+                "is_trained": weight in trained,
+                "copies": [
+                    copies[name][copy].packed() for copy in ("model", "master") if copy in copies[name]
+                ],
+            }
+            for name, weight in weights.items()
+        }
+        held: Held = {"row": "held", "updates": updates, "tensors": tensors}
+        if held != self._last_held:
+            self._last_held = held
+            self._add(held, updates)
+
+    def after_file(self, content: Any, by: str, trainee: Trainee | None, updates: int) -> None:
+        """`content` has been written by the function `by`."""
+        frames = frames_from(sys._getframe())
+        if self.written is not None:
+            self.written.update(fingerprints(all_tensors_in(content)))
+        elif any(frame.f_code.co_filename.endswith(_EXPORTER) for frame in frames):
+            self._export(content, frames)
+        elif trainee:
+            saver = next((frame for frame in reversed(frames) if frame.f_code.co_name in _SAVERS), None)
+            owner = saver.f_locals.get("self") if saver else None
+            is_deepspeeds = owner is not None and owner is trainee.engine
+            is_meant_whole = is_deepspeeds or (
+                isinstance(owner, nn.Module) and unwrapped(owner) in trainee.roots.values()
+            )
+            names = Names(
+                prefix + name for prefix, root in trainee.roots.items() for name, _ in root.named_parameters()
+            )
+            for state in _state_dicts_in(content):
+                if is_meant_whole or any(map(names.of, state)):
+                    self.hold(trainee, updates)
+                    row = _saved(state, saver.f_code.co_name if saver else by, updates)
+                    self._add(
+                        row | {"is_deepspeeds": is_deepspeeds, "is_meant_whole": is_meant_whole}, updates
+                    )
+
+    def after_checkpoint(self, trainee: Trainee, updates: int, written: set[int]) -> None:
+        masters, moments = optimizer_tensors(trainee)
+        # ZeRO-3 writes only the master weights.
+        whole = [each for each in trainee.weights.values() if not hasattr(each, "ds_tensor")]
+        self.hold(trainee, updates)
+        row: Row = {
+            "row": "checkpointed",
+            "updates": updates,
+            "weights": fingerprints(whole),
+            "masters": fingerprints(masters.values()),
+            "moments": fingerprints(moments),
+            "written": sorted(written),
+        }
+        self._add(row, updates)
+
+    def after_reading(self, content: Any) -> None:
+        """The exporter may run in a process of its own, so the judge pairs an export with its checkpoint."""
+        if any(frame.f_code.co_filename.endswith(_EXPORTER) for frame in frames_from(sys._getframe())):
+            if self._exports:
+                self._exported_from = set()
+                self._exports = 0
+            self._exported_from.update(fingerprints(all_tensors_in(content)))
+
+    def finish(self) -> None:
+        for row in self._latest:
+            self._write(row)
+        self._latest = []
+
+    def _add(self, row: Row, updates: int) -> None:
+        if updates not in self._steps:
+            self._steps.add(updates)
+            self._latest = []
+        if len(self._steps) <= FIRST_STEPS_KEPT:
+            self._write(row)
+        elif len(self._latest) < MOST_IN_A_STEP:
+            self._latest.append(row)
+
+    def _export(self, state: Mapping[str, Tensor], frames: list[Any]) -> None:
+        leaves_out = any(
+            each.f_locals.get("exclude_frozen_parameters")
+            for each in frames
+            if each.f_code.co_filename.endswith(_EXPORTER)
+        )
+        row = _saved(state, _EXPORTER, 0) | {
+            "is_deepspeeds": True,
+            "is_meant_whole": not leaves_out,
+            "read": sorted(self._exported_from),
+        }
+        self._exports += 1
+        number = len(list(self._folder.glob(f"{EXPORT_PREFIX}*")))
+        write_json(self._folder / f"{EXPORT_PREFIX}{number}-{os.getpid()}.json", row)
+
+
+def _saved(state: Mapping[str, Tensor], by: str, updates: int) -> Saved:
+    readable = {key: each for key, each in state.items() if is_readable(each)}
+    picks = picks_of(list(map(Stretch.whole, readable.values())))
+    tensors: dict[str, SavedTensor] = {
+        key: {"size": each.numel(), "picked": None} for key, each in state.items()
+    }
+    for key, own in zip(readable, picks, strict=True):
+        tensors[key]["picked"] = own.packed()
+    return {
+        "row": "saved",
+        "updates": updates,
+        "by": by,
+        "is_deepspeeds": False,
+        "is_meant_whole": False,
+        "tensors": tensors,
+        "read": [],
+    }
+
+
+def _state_dicts_in(content: Any, depth: int = 0) -> Iterator[dict[str, Tensor]]:
+    """A script may save the model's tensors by themselves, beside others, or as the model itself."""
+    if isinstance(content, nn.Module):
+        yield dict(content.named_parameters())
+    elif isinstance(content, Mapping):
+        state = {
+            key: each for key, each in content.items() if isinstance(key, str) and isinstance(each, Tensor)
+        }
+        if state or not (content or depth):
+            yield state
+    if isinstance(content, Mapping | list | tuple) and depth < DEEPEST:
+        for part in content.values() if isinstance(content, Mapping) else content:
+            if isinstance(part, Mapping | nn.Module):
+                yield from _state_dicts_in(part, depth + 1)
