@@ -79,6 +79,13 @@ def _rank(start: Path, words: list[str], rank: int, ranks: int, port: int) -> No
     os.environ.update({"MASTER_ADDR": "127.0.0.1"} | {name: str(value) for name, value in place.items()})
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import_module("dsrepro.worker.watching.arming").arm(str(start))
+    # In a real command, these are imported after the recorder has tapped safetensors.
+    for name in sys.modules.keys() & {
+        "transformers.modeling_utils",
+        "peft.peft_model",
+        "accelerate.utils.other",
+    }:
+        vars(sys.modules[name])["safe_save_file"] = sys.modules["safetensors.torch"].save_file
     sys.argv = [str(SCRIPTS / words[0]), *words[1:]]
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")

@@ -414,7 +414,8 @@ def _changed_settings(run: Joined) -> Iterator[str]:
     if not script or not detail or detail["was_loaded"]:
         return
     for started, used in zip(script["started"], detail["groups"], strict=False):
-        for key in sorted(started.keys() & used.keys()):
+        # A warm-up of the script's own begins by changing the learning rate.
+        for key in sorted(started.keys() & used.keys() - {"lr"}):
             if started[key] != used[key]:
                 yield (
                     f"The script changes the optimizer's {key} from {started[key]} to {used[key]} once the "

@@ -102,6 +102,8 @@ def _of_their_own(each: dict[str, Finding], shifts: dict[str, int]) -> list[Part
         stage = _stage_of_fault(own)
         if stage and own.first_step and own.first_step <= last and _fault(own) != _fault(other):
             what = f"{label} departs from what its own script asks for"
+            if own.causes and not own.divergence:
+                what = f"in {label}, {own.causes[0].what}"
             found.append(
                 Parting(
                     own.first_step + shift, stage, what, own.divergence.tensor if own.divergence else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import runpy
 import sys
 from dataclasses import replace
 from importlib import import_module
@@ -47,8 +48,7 @@ def load(training: Training, folder: Path) -> None:
         exported = torch.load(folder / SAVED / "exported.bin", map_location="cpu", weights_only=True)
         _into_model(training, exported)
     elif way == "fp32 export":
-        exporter = import_module("deepspeed.utils.zero_to_fp32")
-        exported = exporter.get_fp32_state_dict_from_zero_checkpoint(str(folder / SAVED), TAG)
+        exported = _exported_to_fp32(folder / SAVED, training.rank)
         _into_model(training, exported)
         for shard in training.engine.shards():
             values = exported[shard.name].flatten()[shard.start : shard.start + shard.length]
@@ -68,6 +68,19 @@ def _load(training: Training, checkpoints: Path) -> None:
     if _is_universal(training.job):
         checkpoints = _made_universal(checkpoints, training.rank)
     training.engine.load_checkpoint(checkpoints)
+
+
+def _exported_to_fp32(checkpoints: Path, rank: int) -> Tensors:
+    """Runs the copy of zero_to_fp32.py that lies in the checkpoint, as its command line does."""
+    exported = checkpoints / "fp32"
+    if rank == 0:
+        script = str(checkpoints / "zero_to_fp32.py")
+        with patch.object(sys, "argv", [script, str(checkpoints), str(exported)]):
+            runpy.run_path(script, run_name="__main__")
+    dist.barrier()
+    # Before 0.15.2 it writes one file, and since then a folder.
+    files = sorted(exported.glob("*.bin")) if exported.is_dir() else [exported]
+    return {name: each for file in files for name, each in torch.load(file, "cpu", weights_only=True).items()}
 
 
 def _made_universal(checkpoints: Path, rank: int) -> Path:

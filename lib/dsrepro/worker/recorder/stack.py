@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from pathlib import PurePath
-from types import FrameType
+from types import CodeType, FrameType
 
 from dsrepro.contract.journal import MOST_CALLS, Activity, Site
 
@@ -51,6 +51,8 @@ def site_of(frames: list[FrameType]) -> Site:
     calls: list[str] = []
     activities: list[Activity] = []
     is_engines = False
+    follows_script = False
+    innermost = None
     for frame in reversed(frames):
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
@@ -59,22 +61,30 @@ def site_of(frames: list[FrameType]) -> Site:
             continue
         if package not in _LIBRARIES and "-packages" not in code.co_filename:
             calls.append(f"{code.co_name} ({PurePath(code.co_filename).name}, line {frame.f_lineno})")
+            follows_script = True
+            innermost = None
             continue
         is_engines |= module.startswith(_ENGINES)
-        if code.co_name in _ACTIVITY_OF:
-            activities.append(_ACTIVITY_OF[code.co_name])
-        is_public = code.co_name not in _WRAPPERS and code.co_name[0].isalpha()
-        is_plumbing = module.startswith(("torch.", "deepspeed.comm.")) and not module.startswith(
-            _SHOWN_OF_TORCH
-        )
-        if is_public and not is_plumbing:
-            name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
-            calls.append(
-                f"{'torch.distributed' if module.startswith('torch.distributed') else package}.{name}"
-            )
-    if len(calls) > MOST_CALLS:
-        calls = [*calls[: MOST_CALLS - 2], *calls[-2:]]
-    return Site(tuple(call[:120] for call in calls), _activity(activities), is_engines)
+        activity = _ACTIVITY_OF.get(code.co_name)
+        activities += [activity] if activity else []
+        # Of a library's functions, the first and the last are shown, and those that say what it is doing.
+        name = _public_name(module, code)
+        if name and (follows_script or activity):
+            calls.append(name)
+            follows_script = False
+            innermost = None
+        elif name:
+            innermost = name
+    calls += [innermost] if innermost else []
+    return Site(tuple(call[:120] for call in calls[-MOST_CALLS:]), _activity(activities), is_engines)
+
+
+def _public_name(module: str, code: CodeType) -> str | None:
+    is_plumbing = module.startswith(("torch.", "deepspeed.comm.")) and not module.startswith(_SHOWN_OF_TORCH)
+    if is_plumbing or code.co_name in _WRAPPERS or not code.co_name[0].isalpha():
+        return None
+    package = "torch.distributed" if module.startswith("torch.distributed") else module.partition(".")[0]
+    return f"{package}.{getattr(code, 'co_qualname', code.co_name).rpartition('<locals>.')[2]}"
 
 
 def _activity(outermost_first: list[Activity]) -> Activity:

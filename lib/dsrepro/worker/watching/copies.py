@@ -96,11 +96,18 @@ def copies_of(weights: Mapping[str, Tensor], shards: Iterable[Shard]) -> dict[st
     return copies
 
 
-def stale_among(copies: Mapping[str, Mapping[Copy, Picks]]) -> Iterator[Misplaced]:
+def stale_among(copies: Mapping[str, Mapping[Copy, Picks]], trainee: Trainee) -> Iterator[Misplaced]:
     """These copies differ from the model's own."""
+    # Older releases take a step on zero gradients as they start, which decays only the master weights.
+    has_decayed = trainee.asked.early_steps and not trainee.engine.global_steps
+    slack = ["bfloat16"] if has_decayed else []
     for name, own in copies.items():
         for copy, picks in own.items():
-            if "model" in own and np.isfinite(own["model"].values).all() and not picks.equals(own["model"]):
+            if (
+                "model" in own
+                and np.isfinite(own["model"].values).all()
+                and not picks.equals(own["model"], *slack)
+            ):
                 yield {"name": name, "copy": copy}
 
 

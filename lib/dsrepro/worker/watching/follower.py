@@ -264,7 +264,7 @@ class Follower:
         trainee = self.trainee
         if self._recorder.step.depth < Depth.WHOLE or self._header["settings"].get("ZeRO stage") != 3:
             return None
-        return list(stale_among(copies_of(trainee.weights, trainee.shards())))[:1]
+        return list(stale_among(copies_of(trainee.weights, trainee.shards()), trainee))[:1]
 
     def _versions(self) -> list[int]:
         """Under a wrapper, a change to the model's weights does not reach those that are updated."""

@@ -14,6 +14,7 @@ from dsrepro.contract.weights import Copy, Loaded, Misplaced, Names
 from dsrepro.worker.measures import type_name
 from dsrepro.worker.models import shape_of
 from dsrepro.worker.recorder.masters import count_of
+from dsrepro.worker.recorder.recorder import part_of
 from dsrepro.worker.watching.copies import (
     Picks,
     Stretch,
@@ -109,34 +110,46 @@ class Loads:
     def after_optimizer(self, optimizer: Any) -> None:
         self._counts[optimizer] = max(map(count_of, optimizer.state.values()), default=0)
 
-    def after_checkpoint(self, trainee: Trainee, read: set[int], wants_optimizer: bool) -> None:
-        """`read` are the fingerprints of the tensors in the files that this rank opened."""
+    def after_checkpoint(
+        self, trainee: Trainee, before: list[int], read: set[int], wants_optimizer: bool
+    ) -> None:
+        """`before` are the weights' fingerprints before the load, and `read` those of all that it read."""
         engine = trainee.engine
-        self._sources.clear()  # Those that the engine itself has loaded are judged by their fingerprints.
-        self._by[engine.module] = "load_checkpoint"
         report = self._report
+        self._sources.clear()
+        self._by[engine.module] = "load_checkpoint"
         report["optimizer"] = "not judged" if wants_optimizer else "left out"
-        is_cut_alike = getattr(engine, "loaded_checkpoint_dp_world_size", None) == engine.dp_world_size
-        is_universal = getattr(engine, "load_universal_checkpoint", bool)()
-        if not (wants_optimizer and read and is_cut_alike) or is_universal or trainee.obstacle():
+        if trainee.obstacle():
             return
+        weights = fingerprints_of_weights(trainee)
         masters, moments = optimizer_tensors(trainee)
-        for name, fingerprint in zip(masters, fingerprints(masters.values()), strict=True):
-            # A script may ask for master weights that are made from the 16-bit ones.
-            if fingerprint and fingerprint not in read and engine.zero_load_from_fp32_weights():
-                report["lost"].append({"name": name, "copy": "master"})
-        report["arrived"] = 0 if report["lost"] else len(trainee.weights)
-        held = set(fingerprints(moments)) - {0}
+        unread = [
+            name
+            for name, own in zip(masters, fingerprints(masters.values()), strict=True)
+            if own and own not in read
+        ]
+        if not unread or set(weights) <= read | {0}:
+            report["arrived"] = len(trainee.weights)
+        elif weights == before:
+            report["lost"] += [Misplaced(name=name, copy="model") for name in trainee.weights]
+
+        # Fingerprints can only be found again in a checkpoint that is cut as this run is.
+        is_cut_alike = getattr(engine, "loaded_checkpoint_dp_world_size", None) == engine.dp_world_size
+        if (
+            not (wants_optimizer and read and is_cut_alike)
+            or getattr(engine, "load_universal_checkpoint", bool)()
+        ):
+            return
+        # A script may ask for master weights that are made from the 16-bit ones.
+        if engine.zero_load_from_fp32_weights():
+            report["lost"] += [Misplaced(name=name, copy="master") for name in unread]
         keeps_moments = any(
             "betas" in group or group.get("momentum") for group in trainee.optimizer.param_groups
         )
-        should_have_some = keeps_moments and bool(masters) and engine.global_steps > engine.skipped_steps
-        report["optimizer"] = (
-            "lost" if not held <= read or (should_have_some and not trainee.optimizer.state) else "arrived"
-        )
-        self._counts[trainee.optimizer] = (
-            engine.global_steps - engine.skipped_steps if should_have_some else 0
-        )
+        updates = engine.global_steps - engine.skipped_steps if keeps_moments and masters else 0
+        is_lost = not set(fingerprints(moments)) <= read | {0} or (updates and not trainee.optimizer.state)
+        report["optimizer"] = "lost" if is_lost else "arrived"
+        self._counts[trainee.optimizer] = updates
 
     def found_nothing(self) -> None:
         self._report["found_nothing"] = True
@@ -175,10 +188,10 @@ class Loads:
         sources = [self._sources.get(slot.module, {}).get(slot.attribute) for slot in slots.values()]
         copies = copies_of(weights, [] if trainee.obstacle() else trainee.shards())
         if "load_checkpoint" in report["by"] and not any(sources):
-            report["lost"] += stale_among(copies)
+            report["lost"] += stale_among(copies, trainee)
         elif any(sources):
             for (name, own), source in zip(copies.items(), sources, strict=True):
-                _sort_into(report, name, own, source)
+                _sort_into(report, name, own, source, trainee)
         for key in ("lost", "misnamed", "changed", "new"):
             del report[key][MOST_LISTED:]
 
@@ -209,6 +222,10 @@ class Loads:
         return sources
 
 
+def fingerprints_of_weights(trainee: Trainee) -> list[int]:
+    return fingerprints(map(part_of, trainee.weights.values()))
+
+
 def slots_of(model: nn.Module) -> dict[str, Slot]:
     """A tied weight has only its first name."""
     slots: dict[int, tuple[str, Slot]] = {}
@@ -219,14 +236,16 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
     return dict(slots.values())
 
 
-def _sort_into(report: Loaded, name: str, copies: dict[Copy, Picks], source: Source | None) -> None:
+def _sort_into(
+    report: Loaded, name: str, copies: dict[Copy, Picks], source: Source | None, trainee: Trainee
+) -> None:
     model = copies.get("model")
     if source is None:
         report["new"].append(name)
     elif model is None or not len(model.beside(source.picks)[0]):
         return  # It was resized, or other ranks hold all its picks.
     elif model.equals(source.picks, source.dtype):
-        lost = list(stale_among({name: copies}))
+        lost = list(stale_among({name: copies}, trainee))
         report["lost"] += lost
         report["arrived"] += not lost
     elif source.is_misnamed:

@@ -15,7 +15,7 @@ import torch
 from dsrepro.worker.probes.calls import argument, wrap
 from dsrepro.worker.watching import trainee as trainees
 from dsrepro.worker.watching.copies import all_tensors_in, fingerprints
-from dsrepro.worker.watching.loads import Loads
+from dsrepro.worker.watching.loads import Loads, fingerprints_of_weights
 from dsrepro.worker.watching.saves import Saves
 from dsrepro.worker.watching.trainee import Trainee
 from dsrepro.worker.watching.watcher import Watcher
@@ -24,6 +24,7 @@ from dsrepro.worker.watching.watcher import Watcher
 class FileTaps:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
+        self._has_saved = False
         self._read: set[int] | None = None
         """Within `load_checkpoint`, these are the fingerprints of what torch.load has given."""
         self._files: list[str] | None = None
@@ -81,6 +82,7 @@ class FileTaps:
         return saved
 
     def _save_checkpoint(self, save: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
+        self._has_saved = True
         written = self._saves.written = set()
         try:
             saved = save(engine, *given, **named)
@@ -130,6 +132,14 @@ class FileTaps:
 
     def _load_checkpoint(self, load: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
         watcher = self._watcher
+        asked = watcher.engines.get(engine)
+        trainee = None
+        before: list[int] = []
+        if watcher.is_on and asked and asked.started:
+            with watcher.guard():
+                trainee = trainees.of_engine(engine, asked, ())
+                # An engine that has trained may be loading what it has just saved, which changes nothing.
+                before = [] if engine.global_steps or self._has_saved else fingerprints_of_weights(trainee)
         read = self._read = set()
         watcher.engine_calls += 1
         try:
@@ -139,19 +149,17 @@ class FileTaps:
             self._read = None
 
         def note() -> None:
-            if loaded[0] is None:
+            if trainee and loaded[0] is None:
                 self._loads.found_nothing()
-                return
-            asked = watcher.engines[engine]
-            asked.was_loaded = True
-            options = inspect.signature(load).bind(engine, *given, **named).arguments
-            wants_optimizer = options.get("load_optimizer_states", True) and not options.get(
-                "load_module_only"
-            )
-            self._loads.after_checkpoint(trainees.of_engine(engine, asked, ()), read, bool(wants_optimizer))
+            elif trainee:
+                trainee.asked.was_loaded = True
+                options = inspect.signature(load).bind(engine, *given, **named).arguments
+                wants_optimizer = options.get("load_optimizer_states", True) and not options.get(
+                    "load_module_only"
+                )
+                self._loads.after_checkpoint(trainee, before, read, bool(wants_optimizer))
 
-        if engine in watcher.engines and watcher.engines[engine].started:
-            self._aside(note)
+        self._aside(note)
         return loaded
 
     def _find_files(self, find: Callable[..., Any], *given: Any, **named: Any) -> Any:

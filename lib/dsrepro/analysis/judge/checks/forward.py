@@ -8,7 +8,7 @@ from dsrepro.analysis.judge.joined import Joined, JoinedStep, Share, State
 from dsrepro.analysis.judge.measurement import Measurement, exact, ratios
 from dsrepro.contract import recording as lines
 from dsrepro.contract.recording import unpack
-from dsrepro.contract.units import DIFFERS_FROM, EPS32, SMALLEST_NORMAL32, coarsest_eps, eps_of, ratio
+from dsrepro.contract.units import DIFFERS_FROM, EPS, EPS32, SMALLEST_NORMAL32, coarsest_eps, eps_of, ratio
 from dsrepro.contract.witness import Backward
 from dsrepro.values.recording import Recording
 
@@ -76,7 +76,11 @@ def set_behind_masters(run: Joined, step: JoinedStep, last: JoinedStep | None) -
         return
     if any(row.units >= DIFFERS_FROM for row in model_weights(run, step.number, step.after)):
         return  # The engine itself leaves them unlike.
-    unlike = [row.tensor for row in model_weights(run, step.number, step.before) if row.units >= DIFFERS_FROM]
+    # Older releases take a step on zero gradients as they start, which decays only the master weights.
+    script = run.recording.script
+    least = EPS["bf16"] if step.number == 1 and script and script["early_steps"] else 0
+    before = model_weights(run, step.number, step.before)
+    unlike = [row.tensor for row in before if row.units >= DIFFERS_FROM and row.relative > least]
     masters_left = last.after.totals if last else None
     masters = step.before.totals
     if last and masters is not None and masters_left is not None and np.array_equal(masters, masters_left):
