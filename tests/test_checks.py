@@ -86,13 +86,14 @@ def scope_of(finding, name):
 
 def test_check_lists_every_check_and_how_each_rank_ended():
     finding = check(BASE)
-    made = ("data", "forward", "gradient", "update", "replicas", "ending")
+    made = ("data", "forward", "gradient", "update", "replicas", "collectives", "ending")
     assert (finding.verdict, results_of(finding)) == ("agrees", dict.fromkeys(made, "passed"))
-    assert "Not checked: loading, collectives, streams, saving." in finding.summary
+    assert "Not checked: loading, streams, saving." in finding.summary
     printed = json.loads(json.dumps(terminal.as_object(finding)))
     assert [each["name"] for each in printed["checks"]] == list(NAMES)
     assert printed["ending"] == [
-        {"rank": rank, "how": "finished", "step": 4, "error": None} for rank in (0, 1)
+        {"rank": rank, "how": "finished", "step": 4, "error": None, "collective": None, "calls": []}
+        for rank in (0, 1)
     ]
     assert "passed   gradient: In steps 1 to 4. Every element counts" in terminal.as_text(finding)
 
@@ -129,7 +130,7 @@ def test_a_run_that_fails_has_made_no_check_but_its_ending():
 def test_a_watched_run_says_which_steps_were_read_and_what_was_not_checked(runs):
     finding = compare(runs["late"])
     assert finding.verdict == "agrees"
-    assert "Not checked: loading, forward, collectives, streams, saving." in finding.summary
+    assert "Not checked: loading, streams, saving." in finding.summary
     assert scope_of(finding, "gradient").startswith("In steps 1 to 24, 35, 36, 53, 54, 80 and 81.")
     assert "in each of 110 steps" in scope_of(finding, "replicas")
 

@@ -101,7 +101,7 @@ def test_an_entry_that_cannot_be_opened_says_why(tmp_path, change, message):
 def test_no_source_unpickles():
     sources = "".join(path.read_text() for path in Path(dsrepro.__file__).parent.rglob("*.py"))
     assert not re.search(r"import pickle|read_pickle|allow_pickle|joblib", sources)
-    # DeepSpeed's 16-bit export, which the same run has just written, has no other format.
-    [load] = re.findall(r"torch\.load\(.*", sources)
-    assert '"exported.bin"' in load
-    assert "weights_only=True" in load
+    # DeepSpeed's exports and older models' weights have no other format.
+    loads = re.findall(r"torch\.load\(.*", sources)
+    assert loads
+    assert all("weights_only=True" in load for load in loads)

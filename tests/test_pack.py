@@ -40,7 +40,8 @@ def test_what_a_notebook_names_is_listed(notebook):
 
 
 def test_what_the_gpu_tests_name_is_listed():
-    named = QUOTED_VERSION.findall((REPOSITORY / "tests/test_gpu.py").read_text())
+    files = [REPOSITORY / f"tests/test_{name}.py" for name in ("gpu", "gpu_watch", "watch", "collectives")]
+    named = QUOTED_VERSION.findall("".join(path.read_text() for path in files))
     assert set(named) == set(needs_of(["test-gpu"]).versions())
 
 

@@ -37,7 +37,7 @@ _HOMES = {
     "read": "intake.paste",
     "releases_between": "experiments.searching",
     "reported": "publish.catalog",
-    "script_command": "publish.catalog",
+    "script_command": "launch.command",
     "shrink": "experiments.reproducing",
     "stored": "launch.store",
     "sweep": "experiments.searching",

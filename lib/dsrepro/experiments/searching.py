@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dsrepro.analysis.memory import UNSEEN
 from dsrepro.analysis.search import Search, bisect_over, sweep_over
 from dsrepro.experiments.judges import CallsOf, Measure, criterion_for
 from dsrepro.experiments.real_size import hollow_run
-from dsrepro.experiments.subject import Subject, as_run
+from dsrepro.experiments.subject import MOST_STEPS, Subject, as_run
+from dsrepro.experiments.triage.complaint import complaint_in, run_for
+from dsrepro.experiments.triage.setup import prepare
+from dsrepro.intake.paste import read
 from dsrepro.launch.releases import checkout, index
 from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
@@ -84,12 +87,28 @@ def sweep(
     return replace(sweep_over(chosen, criterion), remarks=notes)
 
 
+def _as_in_triage(subject: Subject, fields: dict[str, Any]) -> tuple[Run, list[str]] | None:
+    """A thread may need more than its config: Trainer and LoRA, or a checkpoint."""
+    is_file = isinstance(subject, str | PathLike) and Path(subject).expanduser().is_file()
+    if not is_file or fields.get("pipeline_stages", 1) != 1:
+        return None
+    paste = read(cast(Folder, subject))
+    fields = {"steps": MOST_STEPS} | fields
+    setup = prepare(paste, trainer=True, **fields)
+    if not setup.run:
+        return None
+    run = run_for(complaint_in(paste), paste, setup.to_check(setup.run))
+    if not (run.abilities.trainer or run.resume_at):
+        return None
+    return run, ["This is the run that triage makes of the file.", *map(str, setup.changes)]
+
+
 def _run_for(judge: str | Measure, subject: Subject, fields: dict[str, Any]) -> tuple[Run, list[str]]:
     """Memory is predicted for a `model`, and measured for a workload."""
     if judge != "memory":
         if fields.keys() & {"model", "tokens", "checkpointing"}:
             raise BadInput("model, tokens and checkpointing go with the judge `memory`.")
-        return as_run(subject, **fields)
+        return (_as_in_triage(subject, fields) if judge == "verdict" else None) or as_run(subject, **fields)
     if "model" in fields or (isinstance(subject, Run) and subject.hollow):
         run, notes = hollow_run(subject, **fields)
         return run, [*notes, UNSEEN]

@@ -28,6 +28,8 @@ class Item:
     """Those of the notes that say where DeepSpeed would have read the text otherwise."""
     doubt: str | None = None
     """The note that says why other values may have run, though these were read whole."""
+    words: frozenset[str] = field(default=frozenset(), repr=False)
+    """These are of an error's message, by which it is known again. They are never shown."""
 
     @property
     def place(self) -> str:
@@ -35,7 +37,7 @@ class Item:
 
     @property
     def fingerprint(self) -> int:
-        return hash(repr((self.kind, self.values, self.problem and self.problem[0])))
+        return hash(repr((self.kind, self.values, self.problem and self.problem[0], sorted(self.words))))
 
     def refuse(self, code: str, sentence: str) -> None:
         """For an item that later text puts wholly in doubt."""

@@ -1,6 +1,6 @@
 """`read`: finds every item in pasted files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from dsrepro.intake.items import Item, abridged, flattened, printable
 from dsrepro.intake.scanner import Scanner
 from dsrepro.intake.text import STANDARD_INPUT, read_lines, text_lines
+from dsrepro.intake.topics import Topics
 from dsrepro.system.errors import BadInput
 
 FORMAT = 1
@@ -18,6 +19,8 @@ _LONGEST_NAME, _LONGEST_PATH = 255, 4096
 @dataclass(frozen=True, repr=False)
 class Paste:
     items: list[Item]
+    topics: Topics = field(default_factory=Topics)
+    """These are of the first file."""
 
     def of_kind(self, *kinds: str) -> list[Item]:
         """The items that were read whole."""
@@ -57,23 +60,27 @@ class Paste:
 def read(*paths: str | PathLike[str]) -> Paste:
     """Reads files, or standard input for `-`. What is ambiguous or cut off becomes an item with a problem."""
     items = []
+    topics = []
     for path in map(Path, paths):
         if not can_be_path(str(path)):
             raise BadInput(
                 "read takes the paths of files, and was given text. Save the text in a file, or give it to "
                 "dsrepro.triage.thread.read_thread."
             )
+        scanner = Scanner(is_python=path.suffix == ".py")
+        topics.append(scanner.topics)
         try:
-            found = Scanner(is_python=path.suffix == ".py").scan(read_lines(path))
+            found = scanner.scan(read_lines(path))
         except BadInput as error:
             raise BadInput(str(error) if str(path) in str(error) else f"In {path}, {error}") from None
         items += _named(found, "standard input" if str(path) == STANDARD_INPUT else path.name)
-    return Paste(items)
+    return Paste(items, *topics[:1])
 
 
 def read_text(text: str) -> Paste:
     """As `read`, for the pasted text itself."""
-    return Paste(_named(Scanner().scan(text_lines(text)), "pasted text"))
+    scanner = Scanner()
+    return Paste(_named(scanner.scan(text_lines(text)), "pasted text"), scanner.topics)
 
 
 def can_be_path(text: str) -> bool:

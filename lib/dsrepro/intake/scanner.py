@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from dsrepro.intake import memory_logs, out_of_memory, prose
+from dsrepro.intake import memory_logs, out_of_memory, prose, topics
 from dsrepro.intake.accelerate_settings import explain_lack_of_config, is_deepspeed_setup
 from dsrepro.intake.accelerate_yaml import FIRST_KEYS, AccelerateYaml
 from dsrepro.intake.blocks import Blocks
@@ -13,12 +13,14 @@ from dsrepro.intake.config_dump import ConfigDump
 from dsrepro.intake.configs import mentions_config
 from dsrepro.intake.edits import Edits
 from dsrepro.intake.engine_logs import Overflows, PipelineSteps, Throughput, Timers
+from dsrepro.intake.failures import Failures
 from dsrepro.intake.items import Found, Item
 from dsrepro.intake.logs import label_of, names_a_rank, with_label_of
 from dsrepro.intake.memory_logs import MemoryLines
 from dsrepro.intake.model_names import ModelNames
 from dsrepro.intake.out_of_memory import OutOfMemoryMessages
 from dsrepro.intake.shell import SCRIPT_LINE, Shell, names_launcher
+from dsrepro.intake.topics import Topics
 from dsrepro.intake.trainer_logs import TrainerLines, TrainerState
 from dsrepro.intake.training_yaml import WANTED, TrainingYaml, without_caption
 from dsrepro.intake.versions import Versions
@@ -56,6 +58,8 @@ class Scanner:
         self._shell, self._training_yaml = Shell(found), TrainingYaml(found)
         self._memory, self._messages = MemoryLines(found), OutOfMemoryMessages(found)
         self._models = ModelNames(found)
+        self._failures = Failures(found, self._messages.tracebacks)
+        self.topics = Topics()
         self._picture_at = self._commented_at = self._keys_at = 0
         self._hidden_from = 0
         """The line on which the comment that is still open began."""
@@ -75,7 +79,12 @@ class Scanner:
                 line = live = rest
             if "%|" in line:
                 self._trainer.progress_bar = line.partition("{")[0]
-            if self._messages.is_open or "rror" in line or "of memory" in line or "would exceed" in line:
+            if number <= topics.LAST_LINE_READ and not (self._blocks.is_open or self._hidden_from):
+                self.topics.feed(line)
+            if "WorkNCCL" in line:
+                self._failures.feed_watchdog(number, line)
+            is_error = "rror" in line or "xception" in line or "of memory" in line or "would exceed" in line
+            if is_error or self._messages.is_open:
                 self._read_error(number, line)
             # Scripts keep their output in comments, but a comment in a config is only that.
             logged = live if self._blocks.is_open or self._yaml.is_open else line
@@ -108,7 +117,9 @@ class Scanner:
         return line[: len(line) - len(text)] + live
 
     def _read_error(self, number: int, line: str) -> None:
-        self._messages.feed(number, line, _without_prefix(line))
+        text = _without_prefix(line)
+        self._messages.feed(number, line, text)
+        self._failures.feed_error(number, line, text)
         self._messages.tracebacks.feed(number, line)
 
     def _read_log(self, number: int, line: str) -> bool:
@@ -219,6 +230,7 @@ class Scanner:
         self._messages.end_run()
         self._explain_lack_of_config()
         self._messages.finish()
+        self._failures.finish()
         # Only a prediction of memory needs the model's name, which may be private.
         of_memory = (memory_logs.KIND, out_of_memory.KIND, out_of_memory.MENTION)
         if any(item.kind in of_memory for item in self._found.items):

@@ -26,6 +26,7 @@ _SIGNS: dict[Phase, re.Pattern[str]] = {
 }
 # Without its top, a traceback of these two may lie inside another phase, unless it reaches this far out.
 _OUTERMOST = re.compile(r"runtime/engine\.py (?:forward|step)$| (?:compute_loss|_take_model_step)$")
+_IN_A_LIBRARY = re.compile(r"-packages[/\\]|[/\\]deepspeed[/\\]")
 _FURTHEST, _MOST_RANKS = 40, 4096
 
 
@@ -34,6 +35,8 @@ class _Traceback:
     is_whole: bool
     last_line: int
     phases: set[Phase] = field(default_factory=set)
+    function: str | None = None
+    """This is the last frame's, if that is a library's."""
 
 
 class Tracebacks:
@@ -53,9 +56,14 @@ class Tracebacks:
             traceback.phases.update(phase for phase, sign in _SIGNS.items() if sign.search(place))
             traceback.is_whole |= bool(_OUTERMOST.search(place))
             traceback.last_line = number
+            traceback.function = frame[2] if _IN_A_LIBRARY.search(line) else None
             self.open[_rank(line)] = traceback
         elif self.open and _is_another_error(line):
             self.open.pop(_rank(line), None)
+
+    def last_function(self, number: int, line: str) -> str | None:
+        traceback = self._near(number, line)
+        return traceback.function if traceback else None
 
     def take_phase(self, number: int, line: str) -> Phase | None:
         """Of the traceback that ends on this line."""

@@ -21,7 +21,7 @@ _ROW = re.compile(
     rf"({'|'.join(map(re.escape, _ROWS))}) [.\ufffd]{{2,40}} "
     rf"(?:torch )?(?:{_VERSION}(?:, (\w{{1,40}}))?)?"
 )
-_NAME = r"(?<![\w/.-])(deepspeed|(?:py)?torch|transformers|accelerate)"
+_NAME = r"(?<![\w/.-])(deepspeed|(?:py)?torch|transformers|accelerate|peft)"
 _LABEL = r"(?:version|versi[óo]n|vers[ãa]o|版本[号號]?|バージョン|버전|версия)"
 _MARKUP = r"[`*\"'】]{0,2}"
 _LABELLED = rf"[ _]?[的の]? ?{_LABEL}(?: \(GPU\?\))?(?: is| ?[是为])?{_MARKUP} ?[:=]?[\s*]{{0,8}}"
@@ -36,7 +36,7 @@ _SHOWN = re.compile(
 )
 _SHOWN_VERSION = re.compile(rf"(?:Version: |^[`* ]*v?){_VERSION}[`* ]*$")
 _MAY_HAVE_ONE = re.compile(
-    r"(?:eep[sS]peed|orch|ransformers|ccelerate|nvcc)(?:[^/\]]{0,70}?\d\.\d|"
+    r"(?:eep[sS]peed|orch|ransformers|ccelerate|peft|PEFT|Peft|nvcc)(?:[^/\]]{0,70}?\d\.\d|"
     rf"[\w .]{{0,20}} [.\ufffd]{{2}}|(?i: ?{_LABEL})?[*:\s]*$)|ds_report"
 )
 # This starts with a literal, so that it is fast on the lines of a log. An address such as 10.0.0.1 is none.

@@ -23,6 +23,7 @@ from dsrepro.launch.machine.environment import PACKAGE
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, writing_to
 from dsrepro.system.files import write_json
+from dsrepro.system.folders import folders_named
 
 GRACE_SECONDS = 5
 POLL_SECONDS = 0.1
@@ -31,6 +32,18 @@ _RUNNING = "running"
 LONGEST_SILENCE_SECONDS = 120
 _RANKS_NEED = ("worker", "contract", "system")
 _STOPPED = re.compile(r"\.stopped\d+of(\d+)")
+
+
+def script_command(name: str, ranks: int, device: str = "auto") -> list[str]:
+    """The command that runs `data/scripts/NAME` under torchrun. Its last word is the script's path."""
+    paths = [folder / "scripts" / name for folder in folders_named("data")]
+    path = next((each for each in paths if each.is_file()), None)
+    if path is None:
+        raise BadInput(f"There is no data/scripts/{name}.")
+    on_cpu = device == "cpu" or (device == "auto" and len(devices.gpus()) * devices.ranks_per_gpu() < ranks)
+    without_gpus = ["env", "CUDA_VISIBLE_DEVICES=", "DS_ACCELERATOR=cpu"] if on_cpu else []
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    return [*without_gpus, *torchrun, str(path)]
 
 
 def record(

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dsrepro.launch.planning import Plan
 from dsrepro.system.cache import cache_root
 from dsrepro.system.errors import BadInput, DiskFull
 from dsrepro.system.privacy import scrub
+from dsrepro.values.journal import read_journals
 from dsrepro.values.record import Record
 
 MESSAGE_LIMIT, LOG_LIMIT = 600, 4000
@@ -34,7 +36,7 @@ def collect(plan: Plan, folder: Path, timed_out: bool) -> Record:
         awaited = [*results, folder / WITNESS_FILE] if is_recorded else results
         # Listing the folder makes NFS look again.
         if not set(awaited) <= set(folder.glob("*")):
-            return _failure(plan, folder, timed_out)
+            return replace(_failure(plan, folder, timed_out), journals=read_journals(folder))
         raw = [json.loads(path.read_text()) for path in results]
         if is_recorded:
             _add_recordings(raw, folder)

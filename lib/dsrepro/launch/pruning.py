@@ -20,7 +20,7 @@ from dsrepro.values.record import Record
 # The cache may be a folder that holds other things too, so only names of these forms are ours.
 KINDS = {
     "runs": r"[0-9a-f]{64}\.(json|[0-9a-f]{32})",
-    "releases": r"\d+\.\d+\.\d+|(local|git)\.[0-9a-f]{12}",
+    "releases": r"\d+\.\d+\.\d+|(local|git|packages)\.[0-9a-f]{12}",
     "kernels": r".+-(cpu|cuda)-[0-9a-f]{12}",
     "downloads": r"resnet\d+\.safetensors|256_ObjectCategories\.tar|dataset\.zip",
     "images": r"[0-9a-f]{24}",

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from dsrepro.experiments.searching import releases_between
-from dsrepro.publish.catalog import folders_named
 from dsrepro.system.errors import BadInput, unknown
+from dsrepro.system.folders import folders_named
 
 
 class Needs(BaseModel):

@@ -13,6 +13,7 @@ from dsrepro.publish import catalog
 from dsrepro.publish.parameters import declared, read_notebook, share_out
 from dsrepro.publish.workspace import workspace_in
 from dsrepro.system.errors import BadInput, unknown, writing_to
+from dsrepro.system.folders import home
 from dsrepro.values.run import DEVICES
 
 PROFILES = ("quick", "full")
@@ -34,7 +35,7 @@ def make_reports(
     notebooks = {path: read_notebook(path) for path in catalog.find_notebooks([str(name) for name in names])}
     values = _values(notebooks, dict(parameters or {}), {"profile": profile, "device": device})
     named = {path.stem: (notebook, values[path]) for path, notebook in notebooks.items()}
-    out = Path(os.path.relpath(catalog.home() / out)) if out == "reports" else Path(out)
+    out = Path(os.path.relpath(home() / out)) if out == "reports" else Path(out)
     with writing_to(out), workspace_in(out) as workspace:
         # These take seconds to import, so bad input is refused first.
         from papermill.iorw import local_file_io_cwd

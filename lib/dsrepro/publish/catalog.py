@@ -2,29 +2,14 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 from dsrepro.system.errors import BadInput, unknown
+from dsrepro.system.folders import folders_named, home
 
-_PACKAGE = Path(__file__).parents[1]
 TEMPLATE = "_template.ipynb"
 _TEMPLATE_NUMBER = "99999"
-OPEN_NOTEBOOK = "JPY_SESSION_NAME"
-"""Jupyter's server gives each kernel the path of its notebook."""
-
-
-def home() -> Path:
-    """Where `notebooks`, `data` and `reports` are. JupyterLab starts a kernel in its notebook's folder."""
-    here = Path.cwd()
-    return here.parent if here.name == "notebooks" and OPEN_NOTEBOOK in os.environ else here
-
-
-def folders_named(name: str) -> list[Path]:
-    """The working folder's own first, then the ones that came with dsrepro."""
-    shipped = _PACKAGE / "shipped"
-    return [home() / name, (shipped if shipped.exists() else _PACKAGE.parents[1]) / name]
 
 
 def _notebooks() -> dict[str, Path]:
@@ -72,23 +57,6 @@ def reported(issue: int) -> dict[str, Any]:
             except ValueError as error:
                 raise BadInput(f"{path} is not valid JSON: {error}.") from None
     raise BadInput(f"There is no data/{issue}.json with what the thread reported.")
-
-
-def script_command(name: str, ranks: int, device: str = "auto") -> list[str]:
-    """The command that runs `data/scripts/NAME` under torchrun. Its last word is the script's path."""
-    from dsrepro.launch.machine.devices import gpus, ranks_per_gpu
-
-    if not (
-        paths := [path for folder in folders_named("data") if (path := folder / "scripts" / name).is_file()]
-    ):
-        raise BadInput(f"There is no data/scripts/{name}.")
-    on_cpu = device == "cpu" or (device == "auto" and len(gpus()) * ranks_per_gpu() < ranks)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    return [
-        *(["env", "CUDA_VISIBLE_DEVICES=", "DS_ACCELERATOR=cpu"] if on_cpu else []),
-        *torchrun,
-        str(paths[0]),
-    ]
 
 
 def new_notebook(number: int) -> Path:

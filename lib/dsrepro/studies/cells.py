@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.launch.progress import HEADLESS
-from dsrepro.publish.catalog import OPEN_NOTEBOOK
 from dsrepro.system.errors import PlainError
+from dsrepro.system.folders import OPEN_NOTEBOOK
 
 Stamp = tuple[str, int] | None
 """A cell, and when it was run. None outside a notebook."""

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from IPython.display import display
 
-from dsrepro.publish import catalog, pages
+from dsrepro.publish import pages
 from dsrepro.publish.folder import with_origin, write_index, write_report
 from dsrepro.publish.result import RESULT_TYPE, Result, scrubbed
 from dsrepro.publish.workspace import workspace_in
 from dsrepro.studies.cells import cells, open_notebook
 from dsrepro.studies.edited_parameters import parameters_in_use
 from dsrepro.system.errors import writing_to
+from dsrepro.system.folders import home
 from dsrepro.values.finding import Finding
 
 _NO_CELLS = (
@@ -43,7 +44,7 @@ def show(result: Result, findings: list[Finding]) -> None:
 
 def _write(result: Result, findings: list[Finding], notebook: Path) -> dict[str, str]:
     """Each file's address from the notebook, which is the kind of link that JupyterLab opens."""
-    out = catalog.home() / "reports"
+    out = home() / "reports"
     body = _NO_CELLS + "".join(finding._repr_html_() for finding in findings)
     result = with_origin(scrubbed(result), notebook.stem, parameters_in_use())
     with writing_to(out), workspace_in(out) as workspace:

@@ -16,6 +16,7 @@ import pandas as pd
 from dsrepro.contract.job import Job
 from dsrepro.system.errors import unknown
 from dsrepro.system.tables import pairs_html, table_html
+from dsrepro.values.journal import Journal
 from dsrepro.values.memory import Memory
 from dsrepro.values.non_finite import NonFinite, first_in
 from dsrepro.values.notes import FROM_STORE, HOW_TO_RUN_AGAIN, PARTLY_FROM_STORE, CpuFallbackNote, CpuNote
@@ -70,6 +71,8 @@ class Record:
     stored_at: float | None = None
     """For a record from the store, this is when it was put there, in seconds since 1970."""
     failed_rank: int | None = None
+    journals: dict[int, Journal] = field(default_factory=dict)
+    """These are the ranks' latest collectives, in a replayed run that failed."""
 
     scored_split: ClassVar[str] = "evaluation"
     is_watched: ClassVar[bool] = False

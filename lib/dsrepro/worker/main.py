@@ -22,6 +22,8 @@ from dsrepro.worker.hollow import world
 from dsrepro.worker.lifetime import be_supervised, give_back_large_blocks, mark_while_idle
 from dsrepro.worker.loop import resuming, steps
 from dsrepro.worker.patches import applied
+from dsrepro.worker.probes.calls import around_modules
+from dsrepro.worker.recorder.journal import Journal
 from dsrepro.worker.witness.testimony import testify
 
 
@@ -43,7 +45,10 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
             _join(job, placement, folder / f"group{int(resumed)}", rank)
         if job.hollow:
             world.hollow_out(job)
+        journal = _journal_in(folder) if job.replay else None
         result = steps.train(job, placement, device, folder, resumed)
+        if journal:
+            result["collectives"] = journal.totals()
         result |= {
             "provenance": provenance.describe(device, job.uses_deepspeed),
             "patches": applied.patches(),
@@ -97,6 +102,13 @@ def _supervised(folder: Path, rank: int) -> Iterator[None]:
     except BaseException as error:
         write_json(folder / f"error{rank}.json", failure.describe(error, rank))
         sys.exit(1)
+
+
+def _journal_in(folder: Path) -> Journal:
+    journal = Journal(folder, lambda: failure.position.step or 1, may_begin=lambda: True)
+    journal.tap()
+    around_modules(lambda module, inputs: journal.enter(module), lambda module, outputs: None)
+    return journal
 
 
 def _set_up(job: Job, placement: Placement, rank: int) -> torch.device:

@@ -103,6 +103,12 @@ def _unequal(table: np.ndarray) -> tuple[str, str, str]:
             return "accumulation", end, f"only the {end} micro-batch counts"
         if len(counted) == 1:
             return "accumulation", "lost", f"only micro-batch {counted[0] + 1} counts"
+        if lost and list(counted) == [0, accumulation - 1]:
+            return (
+                "accumulation",
+                "first_and_last",
+                f"only the first and the last of {accumulation} micro-batches count",
+            )
         if lost:
             noun = "micro-batches" if len(lost) > 1 else "micro-batch"
             return "accumulation", "lost", f"the gradient lacks {noun} {listed(lost)} of {accumulation}"

@@ -7,7 +7,8 @@ import pandas as pd
 
 from dsrepro.analysis.judge import wording
 from dsrepro.analysis.judge.assessment import Assessment, assess, departures, may_be_a_flip
-from dsrepro.analysis.judge.checks import ending, update
+from dsrepro.analysis.judge.between_ranks import with_collectives
+from dsrepro.analysis.judge.checks import collectives, ending, update
 from dsrepro.analysis.judge.divergence import first_divergence
 from dsrepro.analysis.judge.measurement import CHECK_OF, STAGES, Measurement
 from dsrepro.analysis.noise import loss_gap
@@ -15,10 +16,11 @@ from dsrepro.config.keys import unknown_keys
 from dsrepro.contract.units import AGREES_UP_TO, coarsest_eps
 from dsrepro.system.privacy import scrub_foreign
 from dsrepro.system.wording import counted
-from dsrepro.values.checks import NAMES, Check, Name
+from dsrepro.values.checks import NAMES, Check, Name, with_check
 from dsrepro.values.finding import Finding, unfinished
 from dsrepro.values.non_finite import NonFinite, first_in_reference
 from dsrepro.values.record import Record
+from dsrepro.values.run import Run
 
 QUESTION = "Does it train as plain PyTorch would with what the config says?"
 # A check counts as made only if it measured one of these. Its other quantities can only fail it.
@@ -79,7 +81,42 @@ def with_checks(finding: Finding) -> Finding:
         )
     else:
         last = Check("ending", "failed" if record.status == "crashed" else "not_run", record.problem or "")
+    finding = _with_saving(replace(finding, checks=finding.checks or unmade(wording.NO_STEP)), record.run)
+    compared = collectives.of_our_ranks(record)
+    if record.finished or compared.parting:
+        finding = with_collectives(finding, compared, None if record.finished else record.error)
     return with_ending(replace(finding, ending=ending.of_our_ranks(record)), last)
+
+
+def _with_saving(finding: Finding, run: Run) -> Finding:
+    """Our own loop reads back what it saved. An export's fault shows in the load that follows."""
+    loading = next(check for check in finding.checks if check.name == "loading")
+    is_export = run.resume_from.endswith("export")
+    checks = finding.checks
+    if not run.resume_at:
+        checks = with_check(checks, Check("saving", "not_run", "Nothing was saved."))
+    elif loading.result == "passed":
+        scope = (
+            f"The {run.resume_from if is_export else 'checkpoint'} after step {run.resume_at} was read back."
+        )
+        checks = with_check(checks, Check("saving", "passed", scope))
+    elif (
+        loading.result == "failed"
+        and is_export
+        and finding.divergence
+        and finding.first_step == run.resume_at + 1
+    ):
+        checks = with_check(
+            checks, Check("saving", "failed", f"The {run.resume_from} was read back. {loading.scope}")
+        )
+        checks = with_check(
+            checks, Check("loading", "not_run", "A wrong export was laid over the checkpoint.")
+        )
+    elif loading.result == "failed":
+        checks = with_check(
+            checks, Check("saving", "not_run", "Saving and loading cannot be told apart here.")
+        )
+    return replace(finding, checks=checks)
 
 
 def with_ending(finding: Finding, last: Check) -> Finding:

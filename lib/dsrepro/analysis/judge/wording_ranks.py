@@ -79,9 +79,7 @@ def ranks_named(ranks: tuple[int, ...] | list[int]) -> str:
 
 def of_parting(parting: Parting) -> str:
     if not parting.sides:
-        return (
-            f"By step {parting.step} the ranks have issued different collectives, too long ago to say which."
-        )
+        return f"By step {parting.step} the ranks have issued different collectives. The first is not known."
     return f"At step {parting.step} the ranks' collectives part. {of_sides(parting)}"
 
 
@@ -98,6 +96,10 @@ def cause_of(parting: Parting) -> tuple[str, str]:
     where = f", in {_last_of_script(calls)}" if calls else ""
     modules = joined_by_and(list(parting.modules)) if parting.modules else ""
     return clause.format(odd=ranks_named(parting.odd.ranks), where=where, modules=modules), advice
+
+
+def advice_for(kind: str) -> str:
+    return _REASONS[Reason(kind)][1]
 
 
 def scope(compared: Compared) -> str:

@@ -4,8 +4,10 @@ from packaging.version import Version
 
 from dsrepro.config import traps
 from dsrepro.experiments.triage import choice
+from dsrepro.experiments.triage.complaint import Complaint
 from dsrepro.experiments.triage.logs import CURVE_KINDS
 from dsrepro.experiments.triage.setup import Setup
+from dsrepro.intake.failures import TRACEBACK
 from dsrepro.intake.items import flattened, printable
 from dsrepro.intake.paste import Paste
 from dsrepro.values.release_name import is_version
@@ -22,7 +24,7 @@ def leads(paste: Paste, setup: Setup, release: str | None) -> list[str]:
     return printable(list(traps.leads(flat, version, setup.world_size)))
 
 
-def questions(paste: Paste, setup: Setup) -> list[str]:
+def questions(paste: Paste, setup: Setup, complaint: Complaint = "loss") -> list[str]:
     asked = [item.problem[1] for item in paste.problems if item.problem]
     if setup.item and setup.item.doubt:
         asked.append(setup.item.doubt)
@@ -59,12 +61,18 @@ def questions(paste: Paste, setup: Setup) -> list[str]:
     if setup.item and not setup.world_size:
         asked.append("On how many GPUs did it run?")
     curves = [item for item in paste.items if item.kind in CURVE_KINDS and "loss" in item.values]
-    if len(curves) < 2:
+    if len(curves) < 2 and complaint in ("loss", "nan", "checkpoint"):
         asked.append(
             "Can you paste, as text, the loss of both runs that you compare, with the same seed "
             "and global batch?"
         )
-    if not paste.of_kind("timer_log"):
+    if complaint == "crash" and not paste.of_kind(TRACEBACK):
+        asked.append("Can you paste the whole traceback, of the rank that fails first?")
+    if complaint == "hang":
+        asked.append(
+            "Does any rank do something that the others do not, such as save, evaluate or skip a module?"
+        )
+    if not paste.of_kind("timer_log") and complaint in ("loss", "speed"):
         asked.append(
             'If it is about speed, can you paste the timer lines that "wall_clock_breakdown": true prints?'
         )

@@ -13,6 +13,7 @@ from dsrepro.system.errors import BadInput
 from dsrepro.values.release_name import is_version
 
 CONFIG_KINDS = ("ds_config", "engine_config_dump", "accelerate_yaml")
+_OF_TRAINER = ("transformers", "peft", "accelerate")
 _VERSION_KINDS = ("ds_report", "versions", MENTIONED)
 
 
@@ -119,6 +120,12 @@ def other_releases(paste: Paste) -> list[str]:
     # "0.18" and "0.18.x" are no other release than 0.18.2.
     series = {name.rpartition(".")[0] for name in named}
     return [version for version in versions if version not in named and version.rstrip(".xX*") not in series]
+
+
+def packages_named(paste: Paste) -> dict[str, str]:
+    """These are the versions of Trainer's packages that the paste lists, where it lists only one."""
+    listed = {name: _versions_of(paste, name, "versions") for name in _OF_TRAINER}
+    return {name: versions[0] for name, versions in listed.items() if len(versions) == 1}
 
 
 def _versions_of(paste: Paste, package: str, *kinds: str) -> list[str]:

@@ -45,6 +45,11 @@ def sentence(finding: Finding) -> str:
     return f"{finding.summary} So {where} gets no verdict."
 
 
+def beside_theirs(today: Finding, theirs: Finding) -> str:
+    is_same = (today.verdict, today.why) == (theirs.verdict, theirs.why)
+    return f"The same holds on {release_of(today)}." if is_same else sentence(today)
+
+
 def doubts(
     paste: Paste, setup: Setup, ran_theirs: bool, is_release_given: bool, checked: Sequence[Finding] = ()
 ) -> str:

@@ -118,6 +118,10 @@ class Journal:
         if name:
             self._modules.append(name)
 
+    def totals(self) -> dict[str, tuple[int, int]]:
+        """For each group, this has how many collectives were issued, and the hash of them all."""
+        return {name: (count, self._digests[name]) for name, count in self._counts.items() if self.is_on}
+
     def _name_all_in(self, model: nn.Module) -> str:
         """An outer module is always called before those inside it. One without weights gets no name."""
         if (

@@ -6,6 +6,7 @@ from enum import Enum
 
 from dsrepro.contract.journal import PASS_MARK, Group, Stall
 from dsrepro.values.journal import Collective, Journal
+from dsrepro.values.record import Record
 
 _TRAINING = ("forward", "backward", "update")
 
@@ -83,6 +84,19 @@ def compare(journals: dict[int, Journal], stall: Stall | None, was_signalled: bo
             partings.append(issued.mismatch() or issued.absence(left, stall))
     first = min(filter(None, partings), key=lambda each: each.step, default=None)
     return Compared(sum(counts), len(counts), _explained(first) if first and first.sides else first)
+
+
+def of_our_ranks(record: Record) -> Compared:
+    """A run that finished keeps only each group's totals. One that failed had its other ranks ended."""
+    if not record.finished:
+        return compare(record.journals, None, was_signalled=True)
+    totals: dict[str, set[tuple[int, int]]] = {}
+    for result in record.raw:
+        for name, (count, digest) in result.get("collectives", {}).items():
+            totals.setdefault(name, set()).add((count, digest))
+    unlike = [name for name, own in totals.items() if len(own) > 1]
+    parting = Parting(len(record.steps), Group(unlike[0], (), ""), ()) if unlike else None
+    return Compared(sum(min(own)[0] for own in totals.values()), len(totals), parting)
 
 
 def _ranks_that_left(journals: dict[int, Journal], stall: Stall | None, was_signalled: bool) -> set[int]:

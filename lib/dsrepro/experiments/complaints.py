@@ -1,0 +1,275 @@
+"""The experiment that could show each complaint, and what it says of the reporter's claim."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from dsrepro.analysis.judge import wording_ranks
+from dsrepro.experiments.pasted_memory import Beside
+from dsrepro.experiments.runs import time_steps
+from dsrepro.experiments.searching import bisect
+from dsrepro.experiments.triage import reading
+from dsrepro.experiments.triage.choice import other_releases, releases_named
+from dsrepro.experiments.triage.complaint import Complaint, their_error_in
+from dsrepro.experiments.watching import watch
+from dsrepro.intake import failures, out_of_memory
+from dsrepro.intake.paste import Paste
+from dsrepro.launch.command import script_command
+from dsrepro.values.finding import Finding
+from dsrepro.values.release_name import is_version
+from dsrepro.values.run import Run
+
+STALL_SECONDS = 30
+PAIRS = 30
+WATCH_IT = "Run your command under `dsrepro watch`, and attach the recording."
+# By topic, these are the slip that data/scripts/unlike_ranks.py makes, and words for it.
+_SLIPS = {
+    "skipped module": ("skip", "one rank skips a module"),
+    "evaluation": ("evaluate", "one rank evaluates more than the others"),
+    "last batch": ("run_out", "one rank has fewer batches"),
+    "save": ("save", "only one rank saves"),
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    """This is what a study's `claim` is given."""
+
+    question: str
+    holds: bool | None
+    said: str
+    evidence: Finding | None = None
+    measured: str = ""
+    advice: str = ""
+    is_theirs: bool = False
+    """Whether the reporter's own error was met, so that nothing which was assumed can matter."""
+    doubt: str = ""
+    """This says why an answer that holds may not be what the reporter saw."""
+    asked: list[Finding] = field(default_factory=list)
+    """These decide nothing, and are put so that Yes means that all is well."""
+
+    def held_back_by(self, doubts: str) -> str:
+        """`doubts` say where the run may not be the reporter's."""
+        if self.is_theirs:
+            return ""
+        return f"{self.doubt} {doubts}".strip() if self.holds else doubts
+
+
+def answer(
+    complaint: Complaint, paste: Paste, runs: Sequence[Run], checked: Sequence[Finding], beside: Beside
+) -> Answer:
+    """The first of `runs` and of `checked` is on their release, and the last on the installed one."""
+    if complaint == "hang":
+        return _of_hang(paste, runs[0])
+    if complaint == "memory":
+        return _of_memory(paste, beside)
+    if complaint == "speed":
+        return _of_speed(paste, runs[0])
+    of = {"crash": _of_crash, "checkpoint": _of_checkpoint, "nan": _of_nan, "loss": _of_loss}[complaint]
+    return of(paste, checked[0], checked[-1])
+
+
+def _of_loss(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+    return Answer(
+        f"On {reading.release_of(theirs)}, does it train differently from plain PyTorch?",
+        None if theirs.verdict == "crashed" else theirs.departs,
+        reading.sentence(theirs),
+        theirs,
+        f"from step {theirs.first_step}" if theirs.first_step else "",
+        reading.what_to_do(theirs, today),
+    )
+
+
+def _of_nan(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+    question = f"On {reading.release_of(theirs)}, does it stop being finite?"
+    lost = theirs.non_finite
+    if lost:
+        # If plain PyTorch does the same, the NaN is the small model's own.
+        advice = reading.what_to_do(theirs, today)
+        return Answer(
+            question, theirs.departs or None, reading.sentence(theirs), theirs, f"at step {lost.step}", advice
+        )
+    said = "The small model stays finite, but a NaN mostly depends on the model and the data."
+    if theirs.verdict != "agrees":
+        said = f"No NaN was seen. {reading.sentence(theirs)}"
+    return Answer(
+        question, None, said, theirs, advice=f"{WATCH_IT} It names the module in which the NaN is born."
+    )
+
+
+def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+    where = reading.release_of(theirs)
+    question = f"On {where}, does it raise the reporter's error?"
+    error = their_error_in(theirs.records[0], paste)
+    if error:
+        name = error.values["error"]
+        said = f"On {where}, this set-up raises the reporter's own {name}."
+        fix, searched = _fix_of(theirs, today)
+        return Answer(question, True, said, theirs, name, fix, is_theirs=True, asked=searched)
+    if theirs.verdict == "crashed" and not paste.of_kind(failures.TRACEBACK):
+        doubt = "The paste has no traceback, so it may be another crash."
+        return Answer(
+            question,
+            True,
+            reading.sentence(theirs),
+            theirs,
+            "",
+            reading.what_to_do(theirs, today),
+            doubt=doubt,
+        )
+    said = f"On {where}, the small model does not meet the reporter's error."
+    if theirs.verdict != "agrees":
+        said += f" {reading.sentence(theirs)}"
+    return Answer(question, None, said, theirs, advice="Please share a small script that raises it.")
+
+
+def _of_checkpoint(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+    where = reading.release_of(theirs)
+    way = theirs.records[0].run.resume_from
+    what = {"fp32 export": "zero_to_fp32.py", "16-bit export": "save_16bit_model"}.get(way, "a checkpoint")
+    question = f"On {where}, does {what} lose what was trained?"
+    checks = [each for each in theirs.checks if each.name in ("loading", "saving")]
+    failed = next((each for each in checks if each.result == "failed"), None)
+    if failed:
+        fix, searched = _fix_of(theirs, today)
+        said = f"On {where}, what comes back from {what} is not what was trained."
+        return Answer(question, True, said, theirs, "", fix, asked=searched)
+    if all(each.result == "passed" for each in checks) and theirs.verdict == "agrees":
+        return Answer(
+            question, False, f"On {where}, {what} gives back what was trained.", theirs, advice=WATCH_IT
+        )
+    return Answer(question, None, reading.sentence(theirs), theirs, advice=reading.what_to_do(theirs, today))
+
+
+def _fix_of(theirs: Finding, today: Finding) -> tuple[str, list[Finding]]:
+    """Where the installed release is right, this searches for the first that is."""
+    run = theirs.records[0].run
+    if today.verdict != "agrees" or not (run.release and is_version(run.release)):
+        return reading.what_to_do(theirs, today), []
+    installed = today.records[0].provenance["deepspeed"]
+    search = bisect(run, installed.partition("+")[0], run.release, where=False)
+    if search.verdict != "differs":
+        return f"Upgrade to {installed}, which is right.", [search]
+    return f"Upgrade: it is fixed in {search.good}.", [search]
+
+
+def _of_hang(paste: Paste, run: Run) -> Answer:
+    """A config alone seldom hangs, so each slip that the thread speaks of is made under it."""
+    question = "Does it hang, as the thread says?"
+    topics = paste.topics
+    slips = sorted(
+        (topic for topic in _SLIPS if topics.sentences[topic]), key=lambda topic: topic not in topics.title
+    )
+    alike = _watched(run, "none")
+    if alike.verdict == "crashed" and any(rank.how == "stalled" for rank in alike.ending):
+        return Answer(
+            question, True, f"This config hangs by itself. {alike.summary}", alike, advice="Please report it."
+        )
+    advice = "Run your command under `dsrepro watch --stall 120`, which says where each rank is."
+    if not any(check.name == "collectives" and check.result == "passed" for check in alike.checks):
+        return Answer(
+            question,
+            None,
+            f"The ranks' collectives could not be compared. {alike.summary}",
+            alike,
+            advice=advice,
+        )
+    for topic in slips:
+        slip, when = _SLIPS[topic]
+        found = _watched(run, slip)
+        if found.verdict != "crashed" or not found.causes:
+            continue
+        their_waits = {each for item in paste.of_kind(failures.WATCHDOG) for each in item.values["operation"]}
+        our_waits = {(rank.collective or "").partition(" ")[0] for rank in found.ending}
+        is_theirs = bool(their_waits & our_waits)
+        return Answer(
+            question,
+            True,
+            f"With this config, the ranks' collectives part as soon as {when}, and not when all do alike.",
+            found,
+            f"when {when}",
+            f"{wording_ranks.advice_for(found.causes[0].kind)} {advice}",
+            doubt="" if is_theirs else "No pasted watchdog line shows that it is the reporter's hang.",
+            asked=[replace(alike, question="Does it get to its end when all ranks do alike?")],
+        )
+    said = (
+        "With this config nothing hangs while all ranks do alike. A hang mostly comes from one that does not."
+    )
+    return Answer(question, None, said, alike, advice=advice)
+
+
+def _watched(run: Run, slip: str) -> Finding:
+    config = run.full_config()
+    config.pop("train_batch_size", None)
+    zero = config.get("zero_optimization", {})
+    # A real model is far larger than what ZeRO-3 keeps gathered or fetches ahead, so those sizes are cut.
+    zero |= {"reduce_bucket_size": 2000, "stage3_param_persistence_threshold": 0}
+    zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
+    with tempfile.TemporaryDirectory() as name, Path(name, "output.txt").open("w") as output:
+        Path(name, "config.json").write_text(json.dumps(config | {"zero_optimization": zero}))
+        command = [
+            *script_command("unlike_ranks.py", max(2, run.ranks), run.device),
+            f"--config={name}/config.json",
+        ]
+        command += [f"--slip={slip}", f"--folder={name}"]
+        out = Path(name, "recording")
+        return watch(
+            command, release=run.release, out=out, output=output, stall=STALL_SECONDS, end_on_stall=True
+        )
+
+
+def _of_memory(paste: Paste, beside: Beside) -> Answer:
+    question = "Does it need more memory than the reporter's GPU has?"
+    prediction = beside.prediction
+    if not prediction:
+        said = "Memory depends on the model, and none was given, so it was not predicted."
+        return Answer(question, None, said, advice="Run this again with -p model= and the model's name.")
+    is_over = prediction.verdict == "does_not_fit" and bool(paste.of_kind(out_of_memory.KIND))
+    said = prediction.summary.partition(". ")[0].rstrip(".") + "."
+    advice = (
+        "`dsrepro memory` finds the cheapest change that fits." if is_over else f"{WATCH_IT} Add --memory."
+    )
+    return Answer(
+        question,
+        is_over or None,
+        said,
+        prediction,
+        advice=advice,
+        doubt="That is predicted, and not measured.",
+    )
+
+
+def _of_speed(paste: Paste, run: Run) -> Answer:
+    """On a small model DeepSpeed is always slower than no DeepSpeed, so only two releases say anything."""
+    named = [each for each in [*releases_named(paste), *other_releases(paste)] if is_version(each)]
+    advice = "Run both of your commands under `dsrepro watch`, and attach the recordings."
+    if len(named) < 2:
+        said = "Speed depends on the model and the GPUs, and the paste names no two releases to compare."
+        return Answer("Is it slower?", None, said, advice=advice)
+    older, *_, newer = sorted(named, key=Version)
+    timing = time_steps({version: run.but(release=version) for version in (older, newer)}, pairs=PAIRS)
+    found = timing.compare(older, newer)
+    question = f"Is a step slower on {newer} than on {older}?"
+    if found.verdict != "slower":
+        return Answer(
+            question,
+            None,
+            f"On a small model, no slowdown from {older} to {newer} was seen.",
+            found,
+            advice=advice,
+        )
+    said = f"On a small model, a step is slower on {newer} than on {older}, by {found.amount}."
+    search = f"`dsrepro bisect --good {older} --bad {newer} --judge count` can find the release."
+    return Answer(
+        question,
+        True,
+        said,
+        found,
+        found.amount,
+        search,
+        doubt="It may be another slowdown than the reporter's.",
+    )

@@ -1,0 +1,110 @@
+"""What a reporter complains of, and which run could show it."""
+
+from typing import Literal, get_args
+
+from dsrepro.contract.engines import PLAIN_DEEPSPEED
+from dsrepro.intake import failures, out_of_memory
+from dsrepro.intake.items import Item
+from dsrepro.intake.paste import Paste
+from dsrepro.system.wording import counted
+from dsrepro.values.record import Record
+from dsrepro.values.run import Run
+
+Complaint = Literal["hang", "memory", "crash", "checkpoint", "nan", "speed", "loss"]
+"""Of two that a sentence speaks of, the earlier one is the complaint, as in "NaN after resuming"."""
+COMPLAINTS: tuple[Complaint, ...] = get_args(Complaint)
+NAMED: dict[Complaint, str] = {
+    "hang": "a hang",
+    "memory": "memory",
+    "crash": "a crash",
+    "checkpoint": "a checkpoint",
+    "nan": "NaN",
+    "speed": "speed",
+    "loss": "the loss",
+}
+TITLES: dict[Complaint, str] = {
+    "hang": "Does the pasted set-up hang?",
+    "memory": "Does the pasted set-up fit in memory?",
+    "crash": "Does the pasted set-up crash?",
+    "checkpoint": "Does the pasted set-up save and load what it trained?",
+    "nan": "Does the pasted set-up give NaN?",
+    "speed": "Is the pasted set-up slower?",
+    "loss": "Does the pasted config train as plain PyTorch would?",
+}
+_SHOWN_BY: dict[str, Complaint] = {
+    failures.WATCHDOG: "hang",
+    out_of_memory.KIND: "memory",
+    failures.TRACEBACK: "crash",
+}
+_WAYS_TO_SAVE = ("fp32 export", "16-bit export", "fewer ranks")
+RESUME_AT = 2
+# Two messages are of one error if so many of the shorter one's words are in the other.
+SHARED_WORDS = 0.75
+
+
+def complaint_in(paste: Paste) -> Complaint:
+    """The title decides, else a pasted error, else what most sentences speak of."""
+    kinds = {item.kind for item in paste.items}
+    shown = [complaint for kind, complaint in _SHOWN_BY.items() if kind in kinds]
+    titled = [each for each in COMPLAINTS if each in paste.topics.title]
+    # DeepSpeed ends a run that overflows with an error, and a title such as "Cannot resume" names no error.
+    if "nan" in titled and titled[0] == "crash":
+        return "nan"
+    if titled[:1] == ["checkpoint"] and shown:
+        return shown[0]
+    counts = paste.topics.sentences
+    spoken_of = sorted((each for each in COMPLAINTS if counts[each]), key=lambda each: -counts[each])
+    return [*titled, *shown, *spoken_of, "loss"][0]
+
+
+def run_for(complaint: Complaint, paste: Paste, run: Run) -> Run:
+    """This saves and resumes if the complaint needs that. Only a plain loop can, so it follows Trainer."""
+    phases = {item.values.get("phase") for item in paste.of_kind(failures.TRACEBACK)}
+    is_about_saving = phases & {"load", "save"} or "checkpoint" in paste.topics.title
+    if complaint != "checkpoint" and not (complaint == "crash" and is_about_saving):
+        return run
+    ways = [way for way in _WAYS_TO_SAVE if paste.topics.sentences[way]]
+    if run.ranks == 1 and "fewer ranks" in ways:
+        ways.remove("fewer ranks")
+    way = [*ways, "checkpoint"][0]
+    return run.but(
+        engine=PLAIN_DEEPSPEED, steps=max(run.steps, RESUME_AT + 2), resume_at=RESUME_AT, resume_from=way
+    )
+
+
+def their_error_in(record: Record, paste: Paste) -> Item | None:
+    """This is the pasted error that the run has raised too."""
+    name, _, message = (record.raised or "").partition(":")
+    ours = failures.words_of(message)
+    for item in paste.of_kind(failures.TRACEBACK):
+        if item.values["error"] != name.rstrip("."):
+            continue
+        if item.words and ours and len(item.words & ours) >= SHARED_WORDS * min(len(item.words), len(ours)):
+            return item
+        # An assertion may have no message, and then only its place tells it from another.
+        frames = [line for line in (record.traceback or "").splitlines() if line.lstrip().startswith("File ")]
+        if not (item.words or ours) and frames and frames[-1].endswith(f" in {item.values.get('function')}"):
+            return item
+    return None
+
+
+def remarks_on_watchdog(paste: Paste) -> list[str]:
+    """The watchdog speaks only for ranks that wait, but what they wait in can already tell them apart."""
+    remarks = []
+    for item in paste.of_kind(failures.WATCHDOG):
+        values = item.values
+        waits = set(zip(values["sequence"], values["operation"], values["elements_in"], strict=True))
+        ranks = counted(len(values["rank"]), "rank")
+        lead = f"Line {item.line}: NCCL's watchdog ended {ranks} that waited"
+        if len(waits) == 1:
+            cause = "The cause lies with a rank that did not issue it, which may have printed nothing."
+            remarks.append(f"{lead} in one {values['operation'][0]}. {cause}")
+        elif len({sequence for sequence, *_ in waits}) < len(waits):
+            remarks.append(
+                f"{lead} in different collectives with the same number. So they ran different code."
+            )
+        else:
+            remarks.append(
+                f"{lead} in collectives with different numbers. So some had issued more than others."
+            )
+    return remarks

@@ -1,0 +1,63 @@
+"""Notes what a reporter's own sentences speak of, from which triage takes the complaint."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+LAST_LINE_READ = 2000
+_LONGEST_SENTENCE = 2000
+_TOPICS = {
+    "hang": r"\bhang(?:s|ing|ed)?\b|\bhung\b|\bfreezes\b(?! (?:the|all|some)\b)|\bstuck\b(?! at \d)"
+    r"|deadlock|\bstalls?\b|time[sd]? ?out|卡住|卡死|死锁|挂起|超时",
+    "crash": r"\bcrash|segfault|segmentation fault|\b(?!outofmemory)\w+(?:error|exception)\b|报错|崩溃",
+    "memory": r"\boom\b|memory|\bvram\b|显存|内存",
+    "checkpoint": r"zero_to_fp32|\bresum|(?<!gradient.)(?<!activation.)checkpoints?\b"
+    r"|\bsav(?:ed|ing) (?:the )?(?:model|weight)|save_(?:pretrained|model|16bit)|断点|续训|保存的",
+    "nan": r"\bnans?\b|\binf\b|overflow|溢出",
+    "speed": r"\bslow|\bspeed|throughput|\bfaster\b|[变很更]慢|速度",
+    "loss": r"\bloss|accuracy|converg|diverg|grad(?:ient)?[ _]norm|\bgradients\b|精度|收敛|损失",
+    # These say what may bring a hang on, or which way of saving is meant.
+    "skipped module": r"\bimages?\b|vision|text-only|multi-?modal|unused (?:param|module|layer)"
+    r"|\bexperts?\b|\bmoe\b|多模态|图片",
+    "save": r"\bsav(?:e|es|ing)\b|save_|保存",
+    "evaluation": r"\beval|validat|\bgenerat|评估|验证",
+    "last batch": r"last (?:batch|step)|end of (?:the |an |each )?(?:first )?epoch|uneven|最后一个",
+    "fp32 export": r"zero_to_fp32",
+    "16-bit export": r"save_(?:pretrained|model|16bit)|gather_16bit",
+    "fewer ranks": r"universal|(?:different|fewer|another) (?:number of )?(?:gpus|world)",
+}
+_PATTERNS = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
+# Settings, code and logs are no sentences, also where they stand outside a code block.
+_NO_SENTENCE = re.compile(
+    r"""^\s*(?:[\[{}"']|File |Traceback|\w+ ?[:=] ?\S*$|\d{2,4}[-/:]\d\d)| --\w|["']: | \.{3,} |    \S"""
+)
+_SENTENCE = re.compile(r"[A-Za-z]{2,}\W+[A-Za-z]{2,}|[\u4e00-\u9fff]{2}")
+
+
+@dataclass
+class Topics:
+    title: set[str] = field(default_factory=set)
+    """These are the topics of the first sentence."""
+    sentences: Counter[str] = field(default_factory=Counter)
+    """So many sentences speak of each."""
+    _is_in_code: bool = False
+    _has_title: bool = False
+
+    def feed(self, text: str) -> None:
+        if text.count("```") % 2:
+            self._is_in_code = not self._is_in_code
+            return
+        text = re.sub(r"\[(?:BUG|REQUEST|QUESTION)\]", "", text, count=1, flags=re.IGNORECASE).strip("\n")
+        if (
+            self._is_in_code
+            or len(text) > _LONGEST_SENTENCE
+            or _NO_SENTENCE.search(text)
+            or not _SENTENCE.search(text)
+        ):
+            return
+        lowered = text.lower()
+        spoken_of = {topic for topic, pattern in _PATTERNS.items() if pattern.search(lowered)}
+        self.sentences.update(spoken_of)
+        if not self._has_title:
+            self._has_title = True
+            self.title = spoken_of
