@@ -3,12 +3,14 @@
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.version import Version
 
 from dsrepro.analysis.judge import wording_ranks
+from dsrepro.display import plots
+from dsrepro.display.chart import Chart
 from dsrepro.experiments.pasted_memory import Beside
 from dsrepro.experiments.runs import time_steps
 from dsrepro.experiments.searching import bisect
@@ -49,8 +51,11 @@ class Answer:
     """Whether the reporter's own error was met, so that nothing which was assumed can matter."""
     doubt: str = ""
     """This says why an answer that holds may not be what the reporter saw."""
-    asked: list[Finding] = field(default_factory=list)
-    """These decide nothing, and are put so that Yes means that all is well."""
+    controls: dict[str, Finding] = field(default_factory=dict)
+    """These decide nothing. Each question is put so that Yes means that all is well."""
+    searches: list[Finding] = field(default_factory=list)
+    figure: Chart | None = None
+    """This shows the answer, where the loss curves would not."""
 
     def held_back_by(self, doubts: str) -> str:
         """`doubts` say where the run may not be the reporter's."""
@@ -109,7 +114,8 @@ def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
         name = error.values["error"]
         said = f"On {where}, this set-up raises the reporter's own {name}."
         fix, searched = _fix_of(theirs, today)
-        return Answer(question, True, said, theirs, name, fix, is_theirs=True, asked=searched)
+        figure = _steps_reached({reading.release_of(each): each for each in (theirs, today)})
+        return Answer(question, True, said, theirs, name, fix, True, searches=searched, figure=figure)
     if theirs.verdict == "crashed" and not paste.of_kind(failures.TRACEBACK):
         doubt = "The paste has no traceback, so it may be another crash."
         return Answer(
@@ -129,20 +135,30 @@ def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
 
 def _of_checkpoint(paste: Paste, theirs: Finding, today: Finding) -> Answer:
     where = reading.release_of(theirs)
-    way = theirs.records[0].run.resume_from
-    what = {"fp32 export": "zero_to_fp32.py", "16-bit export": "save_16bit_model"}.get(way, "a checkpoint")
+    run = theirs.records[0].run
+    is_export = run.resume_from.endswith("export")
+    what = run.saved_by if is_export else "a checkpoint"
     question = f"On {where}, does {what} lose what was trained?"
     checks = [each for each in theirs.checks if each.name in ("loading", "saving")]
-    failed = next((each for each in checks if each.result == "failed"), None)
-    if failed:
+    if any(each.result == "failed" for each in checks):
         fix, searched = _fix_of(theirs, today)
         said = f"On {where}, what comes back from {what} is not what was trained."
-        return Answer(question, True, said, theirs, "", fix, asked=searched)
+        # An export is run only if the thread names it, so on their release that is their own failure.
+        is_theirs = is_export and bool(run.release) and theirs.has_failed("saving")
+        figure = plots.divergence(theirs) if theirs.divergence else None
+        return Answer(question, True, said, theirs, "", fix, is_theirs, searches=searched, figure=figure)
     if all(each.result == "passed" for each in checks) and theirs.verdict == "agrees":
         return Answer(
             question, False, f"On {where}, {what} gives back what was trained.", theirs, advice=WATCH_IT
         )
     return Answer(question, None, reading.sentence(theirs), theirs, advice=reading.what_to_do(theirs, today))
+
+
+def _steps_reached(findings: dict[str, Finding]) -> Chart:
+    steps = {
+        name: min((rank.step or 0 for rank in each.ending), default=0) for name, each in findings.items()
+    }
+    return plots.bars(steps, "steps", "The steps that every rank finished. Each run was to take as many.")
 
 
 def _fix_of(theirs: Finding, today: Finding) -> tuple[str, list[Finding]]:
@@ -194,7 +210,8 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
             f"when {when}",
             f"{wording_ranks.advice_for(found.causes[0].kind)} {advice}",
             doubt="" if is_theirs else "No pasted watchdog line shows that it is the reporter's hang.",
-            asked=[replace(alike, question="Does it get to its end when all ranks do alike?")],
+            controls={"Does it get to its end when all ranks do alike?": alike},
+            figure=_steps_reached({"all ranks do alike": alike, when: found}),
         )
     said = (
         "With this config nothing hangs while all ranks do alike. A hang mostly comes from one that does not."

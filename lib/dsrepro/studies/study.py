@@ -359,7 +359,7 @@ class Study:
         runs += [
             ("a run that was checked step by step", each.records[0])
             for each in self._listed()
-            if each.records
+            if each.records and not each.has_failed("saving")
         ]
         lost = [
             (not (each.run.abilities.distributed or each.is_watched), each.non_finite, arm, each)

@@ -111,6 +111,9 @@ class Finding:
         """The device, the patches, how the config was understood, and whether the store was used."""
         return [*notes_of(self.records), *self.remarks, *store_notes(self.records)]
 
+    def has_failed(self, check: str) -> bool:
+        return any(each.name == check and each.result == "failed" for each in self.checks)
+
     @property
     def departs(self) -> bool | None:
         """Does it differ, crash or take longer? None if that was not settled."""

@@ -108,6 +108,14 @@ class Run:
         read_recipe(self.full_config(), self.batch_ranks)
 
     @property
+    def saved_by(self) -> str:
+        """This is DeepSpeed's name for what writes the weights that the run resumes from."""
+        exporters = {"fp32 export": "zero_to_fp32.py", "16-bit export": "save_16bit_model"}
+        return exporters.get(
+            self.resume_from, "save_checkpoint" if self.abilities.deepspeed else "torch.save"
+        )
+
+    @property
     def abilities(self) -> Abilities:
         return ENGINES[self.engine]
 

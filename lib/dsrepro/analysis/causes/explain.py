@@ -8,6 +8,7 @@ from dsrepro.analysis.causes import gradient, muon, optimizer, schedule, state
 from dsrepro.analysis.causes.known import upstream_link
 from dsrepro.analysis.causes.suspect import Suspect, Train
 from dsrepro.analysis.judge.assessment import Assessment, assess, departing, departures, measurements
+from dsrepro.analysis.judge.checks.saving import Outcome
 from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
 from dsrepro.analysis.judge.verdict import judge
 from dsrepro.contract.units import AGREES_UP_TO
@@ -50,8 +51,9 @@ def explain(finding: Finding, train: Train) -> Finding:
         for each in accepted
         if not departing(last) & each.quantities
     ]
+    causes = causes or _wrong_export(finding)
     sentences = [cause.sentence for cause in causes]
-    if causes and (rest := departing(last) - leaves):
+    if accepted and causes and (rest := departing(last) - leaves):
         sentences.append(f"A difference in the {' and '.join(sorted(rest))} remains unexplained.")
     divergence = finding.divergence
     if divergence and divergence.quantity == "reduced gradient or clipping":
@@ -67,6 +69,18 @@ def explain(finding: Finding, train: Train) -> Finding:
         divergence=divergence,
         records=[*finding.records, *ran],
     )
+
+
+def _wrong_export(finding: Finding) -> list[Cause]:
+    """No reference can repeat an export that holds stray memory, so this cause is only seen."""
+    if not finding.has_failed("saving"):
+        return []
+    record = finding.records[0]
+    by = record.run.saved_by
+    kind = Outcome.WRONG.value
+    link = upstream_link(kind, frozenset([by]), record.provenance.get("deepspeed", ""), record.settings)
+    what = f"{by} wrote other values than were trained"
+    return [Cause.seen(kind, what, f"{what}.{resemblance(link)}", link)]
 
 
 def _shortened(record: Record, train: Train) -> Record:

@@ -56,6 +56,10 @@ def judge(record: Record, plain: Record | None = None) -> Finding:
         summary = f"Only a second model could say what this optimizer should do. {wording.why_alone(run)}"
         finding = replace(finding, verdict="cannot_test", summary=summary, origin="dsrepro")
     finding = replace(finding, summary=with_caveats(finding.summary, _caveats(record)), records=[record])
+    if _is_wrong_export(finding, record.run):
+        # Such an export can hold anything, so a NaN after it says nothing more.
+        lead = f"What {record.run.saved_by} wrote after step {record.run.resume_at} is not what was trained."
+        return with_checks(replace(finding, summary=f"{lead} {finding.summary}"))
     return with_checks(_with_non_finite_beside_plain(finding, plain))
 
 
@@ -91,32 +95,28 @@ def with_checks(finding: Finding) -> Finding:
 def _with_saving(finding: Finding, run: Run) -> Finding:
     """Our own loop reads back what it saved. An export's fault shows in the load that follows."""
     loading = next(check for check in finding.checks if check.name == "loading")
-    is_export = run.resume_from.endswith("export")
-    checks = finding.checks
+    read_back = f"What {run.saved_by} wrote after step {run.resume_at} was read back."
     if not run.resume_at:
-        checks = with_check(checks, Check("saving", "not_run", "Nothing was saved."))
+        saving = Check("saving", "not_run", "Nothing was saved.")
     elif loading.result == "passed":
-        scope = (
-            f"The {run.resume_from if is_export else 'checkpoint'} after step {run.resume_at} was read back."
-        )
-        checks = with_check(checks, Check("saving", "passed", scope))
-    elif (
-        loading.result == "failed"
-        and is_export
-        and finding.divergence
-        and finding.first_step == run.resume_at + 1
-    ):
-        checks = with_check(
-            checks, Check("saving", "failed", f"The {run.resume_from} was read back. {loading.scope}")
-        )
-        checks = with_check(
-            checks, Check("loading", "not_run", "A wrong export was laid over the checkpoint.")
-        )
+        saving = Check("saving", "passed", read_back)
+    elif _is_wrong_export(finding, run):
+        saving = Check("saving", "failed", f"{read_back} {loading.scope}")
+        loading = Check("loading", "not_run", "A wrong export was laid over the checkpoint.")
     elif loading.result == "failed":
-        checks = with_check(
-            checks, Check("saving", "not_run", "Saving and loading cannot be told apart here.")
-        )
-    return replace(finding, checks=checks)
+        saving = Check("saving", "not_run", "Saving and loading cannot be told apart here.")
+    else:
+        return finding
+    return replace(finding, checks=with_check(with_check(finding.checks, loading), saving))
+
+
+def _is_wrong_export(finding: Finding, run: Run) -> bool:
+    """The moments come from the checkpoint that an export is laid over, so only the weights speak of it."""
+    if not (run.resume_from.endswith("export") and finding.divergence and finding.table is not None):
+        return False
+    errors = finding.table.set_index("quantity")["largest error (units)"]
+    is_first = finding.divergence.quantity == STAGES["restored weights"]
+    return is_first and errors.get("restored weights", 0) > AGREES_UP_TO
 
 
 def with_ending(finding: Finding, last: Check) -> Finding:

@@ -38,7 +38,7 @@ _REASONS = {
     ),
     Reason.SKIPPED_MODULE: (
         "{odd} skipped the module {modules}, which the others ran",
-        "Run it on every rank in every pass, if need be on a dummy input whose output is multiplied by zero.",
+        "Run each module on every rank, if need be on a dummy input whose output is multiplied by zero.",
     ),
     Reason.OTHER_MODULES: (
         "the ranks ran different modules, {modules}",
