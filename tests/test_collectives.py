@@ -20,6 +20,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 PARTINGS = {
     "skip 3": (3, "skipped module", "rank 1 skipped the module vision"),
     "skip 2": (3, "skipped module", "rank 1 skipped the module vision"),
+    "twice 3": (3, "unequal calls", "rank 0 ran the module vision fewer times"),
     "order 3": (3, "other modules", "experts.0 and experts.1"),
     "save 2": (4, "save on one rank", "only rank 0 went to save the model, in after_step_3"),
     "sample 3": (4, "evaluation on one rank", "in write_a_sample (out_of_step.py"),
@@ -68,6 +69,13 @@ def test_a_parting_is_placed_and_explained(runs, case):
 def test_its_mended_twin_agrees(runs, case):
     finding = compare(runs[f"{case} right"])
     assert (finding.verdict, result_of(finding, "collectives")) == ("agrees", "passed"), finding.summary
+
+
+def test_a_hang_is_explained_behind_an_earlier_difference(tmp_path):
+    (folder,) = record_all(tmp_path, {"run": "out_of_step.py sample 3"}, "0.12.6", stall=3).values()
+    finding = compare(folder)
+    assert [cause.kind for cause in finding.causes] == ["early step"]
+    assert "At step 4, only rank 0 ran a forward pass outside training" in finding.summary
 
 
 def test_an_abort_of_gloo_is_said_to_be_a_hang_on_gpus(runs, device):

@@ -1,12 +1,14 @@
 """Loads, trains and saves, with a slip: load_and_save.py SLIP ENGINE [FLAG...]. The flag `right` mends it.
 
-ENGINE is a ZeRO stage or `ddp`. Other flags are bf16, hpz, frozen, elastic and small_groups.
+ENGINE is a ZeRO stage or `ddp`. Other flags are bf16, hpz, frozen, no_optimizer and module_only.
+The slip `resume` loads what `unbroken` has saved with the same engine.
 """
 
 import copy
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -23,7 +25,8 @@ dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # Older releases count on torch.load's old default.
 rank = dist.get_rank()
 folder = f"files{os.environ['MASTER_PORT']}"
-os.makedirs(folder, exist_ok=True)  # noqa: PTH103
+Path(folder).mkdir(exist_ok=True)
+checkpoint = f"checkpoint{stage}"
 dtype = torch.bfloat16 if "bf16" in flags else torch.float32
 if stage != "ddp":
     import deepspeed
@@ -32,7 +35,6 @@ if stage != "ddp":
     zero = {"stage": int(stage), "reduce_bucket_size": 100_000, "stage3_param_persistence_threshold": 0}
     zero["stage3_gather_16bit_weights_on_model_save"] = True
     zero |= {"zero_hpz_partition_size": 2} if "hpz" in flags else {}
-    zero |= {"elastic_checkpoint": True} if "elastic" in flags else {}
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 1.0, "zero_optimization": zero}
     config["bf16"] = {"enabled": "bf16" in flags}
 
@@ -62,7 +64,10 @@ def start(model):
 def train(wrapped, optimizer, steps):
     for step in steps:
         x = torch.randn(4, 16, generator=torch.Generator().manual_seed(100 * step + rank)).to(device, dtype)
-        loss = nn.functional.cross_entropy(wrapped(x).float(), x[:, :3].argmax(1))
+        labels = x[:, :3].argmax(1)
+        if slip == "unlabelled" and step == 2:
+            labels[1 if is_right else 0 :] = -100
+        loss = nn.functional.cross_entropy(wrapped(x.requires_grad_(slip == "idle")).float(), labels)
         if optimizer:
             loss.backward()
             optimizer.step()
@@ -95,24 +100,29 @@ if slip == "late_load" and is_right:
     model.load_state_dict(pretrained)
 untrained = copy.deepcopy(model) if slip == "early_copy" else None
 wrapped, optimizer = start(model)
+if slip == "idle" and not is_right:
+    model.requires_grad_(False)
 if slip == "late_load" and not is_right:
     gathered = deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0)
     with gathered:
         model.load_state_dict(pretrained)
 
 if slip == "resume" and stage == "ddp":
-    state = torch.load(f"{flags[0]}.pt")
+    state = torch.load(checkpoint)
     model.load_state_dict(state["model"])
     if is_right:
         optimizer.load_state_dict(state["optimizer"])
 elif slip == "resume":
-    wrapped.load_checkpoint(flags[0], load_optimizer_states="no_optimizer" not in flags)
+    wants_optimizer = {"no_optimizer", "module_only"}.isdisjoint(flags)
+    wrapped.load_checkpoint(
+        checkpoint, load_optimizer_states=wants_optimizer, load_module_only="module_only" in flags
+    )
 train(wrapped, optimizer, range(4, 7) if slip == "resume" else range(1, 4))
 best = copy.deepcopy(model.state_dict()) if slip == "best" else None
 if slip == "unbroken" and stage != "ddp":
-    wrapped.save_checkpoint(flags[0])
+    wrapped.save_checkpoint(checkpoint)
 elif slip == "unbroken" and rank == 0:
-    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"{flags[0]}.pt")
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, checkpoint)
 if slip in ("unbroken", "best"):
     train(wrapped, optimizer, range(4, 7))
 

@@ -34,10 +34,10 @@ class Model(nn.Module):
         self.experts = nn.ModuleList([nn.Linear(32, 32), nn.Linear(32, 32)])
         self.head = nn.Linear(32, 4)
 
-    def forward(self, x, has_picture=True, order=(0, 1)):
+    def forward(self, x, pictures=1, order=(0, 1)):
         hidden = self.text(x)
-        if has_picture or is_right:
-            hidden = hidden + has_picture * self.vision(x)
+        for number in range(2 if is_right else pictures):
+            hidden = hidden + (number < pictures) * self.vision(x)
         for number in order:
             hidden = self.experts[number](hidden).tanh()
         return self.head(hidden)
@@ -66,6 +66,7 @@ def generate():
 
 
 def wait_for_the_disk(seconds):
+    print("Waiting for the disk.", flush=True)
     time.sleep(seconds)
 
 
@@ -120,7 +121,8 @@ with model.join() if slip == "batches" and is_right and stage == "ddp" else null
     for step, (x, y) in enumerate(loader, 1):
         is_unlike = is_odd and step == 3
         order = (1, 0) if slip == "order" and is_unlike and not is_right else (0, 1)
-        loss = nn.functional.cross_entropy(model(x, not (slip == "skip" and is_unlike), order), y)
+        pictures = {"skip": 0, "twice": 2}.get(slip, 1) if is_unlike else 1
+        loss = nn.functional.cross_entropy(model(x, pictures, order), y)
         if stage == "ddp":
             loss.backward()
             optimizer.step()

@@ -19,14 +19,15 @@ def with_collectives(finding: Finding, compared: Compared, ending: str | None) -
 
     said = wording_ranks.of_parting(parting)
     finding = replace(finding, checks=with_check(finding.checks, Check("collectives", "failed", said)))
-    if finding.verdict == "differs" and finding.first_step and finding.first_step < parting.step:
-        return replace(finding, summary=f"{finding.summary} {said}")
     sentences = [said]
     causes = []
     if parting.reason:
         clause, advice = wording_ranks.cause_of(parting)
         sentences = [f"At step {parting.step}, {clause}.", advice, wording_ranks.of_sides(parting)]
         causes = [Cause.seen(parting.reason.value, clause, f"{clause[0].upper()}{clause[1:]}.")]
+    if finding.verdict == "differs" and finding.first_step and finding.first_step < parting.step:
+        # The verdict, its causes and its origin stay those of what came first.
+        return replace(finding, summary=" ".join([finding.summary, *sentences]))
     sentences.append(ending or "The run went on, with values from collectives that do not belong together.")
     return replace(
         finding,

@@ -40,6 +40,10 @@ _REASONS = {
         "{odd} skipped the module {modules}, which the others ran",
         "Run each module on every rank, if need be on a dummy input whose output is multiplied by zero.",
     ),
+    Reason.FEWER_CALLS: (
+        "{odd} ran the module {modules} fewer times than the others",
+        "Call it equally often on every rank, for instance once with all its inputs in one batch.",
+    ),
     Reason.OTHER_MODULES: (
         "the ranks ran different modules, {modules}",
         "Run the same modules in the same order on every rank.",

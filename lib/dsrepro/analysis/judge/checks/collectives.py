@@ -21,6 +21,7 @@ class Reason(Enum):
     LOADS_ALONE = "load on one rank"
     EVALUATES_ALONE = "evaluation on one rank"
     SKIPPED_MODULE = "skipped module"
+    FEWER_CALLS = "unequal calls"
     OTHER_MODULES = "other modules"
     UNEQUAL_SIZES = "unequal sizes"
     CALLS_ALONE = "collective on one rank"
@@ -261,7 +262,8 @@ def _with_modules(parting: Parting) -> Parting:
             if skipped not in own[place:] and any(
                 _comes_before(skipped, following, modules) for modules in known
             ):
-                return replace(parting, reason=Reason.SKIPPED_MODULE, odd=side, modules=(skipped,))
+                reason = Reason.FEWER_CALLS if skipped in own else Reason.SKIPPED_MODULE
+                return replace(parting, reason=reason, odd=side, modules=(skipped,))
         return replace(parting, reason=Reason.OTHER_MODULES, odd=one, modules=(first[place], second[place]))
     # Once both have ended their pass, what only one of them called was skipped by the other.
     for side, passes, others_passes in ((one, our_step, their_step), (other, their_step, our_step)):

@@ -1,0 +1,103 @@
+"""Triage starts from what the reporter complains of, and from the errors that they pasted."""
+
+import json
+
+import pytest
+
+from dsrepro import read
+from dsrepro.experiments.triage.complaint import complaint_in, remarks_on_watchdog, run_for
+from dsrepro.experiments.triage.setup import prepare
+from support import dsrepro, result_in
+
+CONFIG = {
+    "train_micro_batch_size_per_gpu": 2,
+    "gradient_accumulation_steps": 1,
+    "gradient_clipping": 1.0,
+    "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
+    "zero_optimization": {"stage": 3},
+}
+TRACEBACK = """Traceback (most recent call last):
+  File "train.py", line 9, in <module>
+    engine.backward(loss)
+RuntimeError: The size of tensor a (0) must match the size of tensor b (64)"""
+
+
+def watchdog(rank=0, number=77, operation="_ALLGATHER_BASE", elements=64):
+    return (
+        f"[rank{rank}]:[E ProcessGroupNCCL.cpp:616] [Rank {rank}] "
+        "Watchdog caught collective operation timeout: "
+        f"WorkNCCL(SeqNum={number}, OpType={operation}, NumelIn={elements}, NumelOut=128, Timeout(ms)=600000)"
+    )
+
+
+def thread(tmp_path, title, *blocks):
+    fenced = [f"```\n{block}\n```" for block in (json.dumps(CONFIG), *blocks)]
+    (tmp_path / "thread.md").write_text("\n\n".join([title, *fenced]))
+    return tmp_path / "thread.md"
+
+
+@pytest.mark.parametrize(
+    ("title", "blocks", "complaint"),
+    [
+        ("[BUG] Training hangs after the first epoch", [], "hang"),
+        ("多卡训练卡住", [], "hang"),
+        ("Please have a look at this", [watchdog()], "hang"),
+        ("Please have a look at this", [TRACEBACK], "crash"),
+        ("Cannot resume my run", [TRACEBACK], "crash"),
+        ("The loss jumps after resuming", [], "checkpoint"),
+        ("The loss is NaN in bf16", [], "nan"),
+        ("ZeRO-3 takes more memory than ZeRO-2", [], "memory"),
+        ("The new release is slower", [], "speed"),
+        ("The loss is stuck at 6.9", [], "loss"),
+        ("Another loss with gradient checkpointing", [], "loss"),
+        ("Another accuracy once my script freezes the encoder", [], "loss"),
+        ("Please have a look at this", ["# This line of code hangs and is slow"], "loss"),
+    ],
+)
+def test_the_complaint_is_read_from_sentences_and_errors(tmp_path, title, blocks, complaint):
+    assert complaint_in(read(thread(tmp_path, title, *blocks))) == complaint
+
+
+@pytest.mark.parametrize(
+    ("title", "way"),
+    [
+        ("The loss jumps after resuming", "checkpoint"),
+        ("zero_to_fp32.py writes zeros", "fp32 export"),
+        ("The file from save_16bit_model gives rubbish", "16-bit export"),
+    ],
+)
+def test_the_way_of_saving_that_is_named_is_run(tmp_path, title, way):
+    paste = read(thread(tmp_path, title))
+    run = run_for(complaint_in(paste), paste, prepare(paste, device="cpu").run)
+    assert (run.resume_from, run.resume_at) == (way, 2)
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (watchdog(rank=1), "in one all_gather"),
+        (watchdog(rank=1, operation="ALLREDUCE"), "they ran different code"),
+        (watchdog(rank=1, elements=1), "they ran different code"),
+        (watchdog(rank=1, number=78), "some had issued more than others"),
+    ],
+)
+def test_the_watchdogs_lines_tell_the_ranks_apart(tmp_path, other, words):
+    (remark,) = remarks_on_watchdog(read(thread(tmp_path, "It hangs", f"{watchdog()}\n{other}")))
+    assert "ended 2 ranks" in remark
+    assert words in remark
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("title", "blocks", "verdict", "words"),
+    [
+        ("It hangs when one GPU has no image", [watchdog()], "reproduced", "one rank skips a module"),
+        ("It crashes in the backward pass", [TRACEBACK], "cannot_test", "does not meet the reporter's error"),
+    ],
+)
+def test_a_complaint_is_answered_by_its_own_experiment(tmp_path, title, blocks, verdict, words):
+    path = thread(tmp_path, title, *blocks)
+    ran = dsrepro("report", "triage", "-p", f"thread={path}", "--device", "cpu", cwd=tmp_path)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    result = result_in(tmp_path / "reports/triage")
+    assert (result["verdict"], words in result["headline"]) == (verdict, True), result["headline"]
