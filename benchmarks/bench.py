@@ -30,6 +30,8 @@ BENCHMARKS = {
     "reports": reporting.quick_reports,
     "audit": reporting.quick_audit,
     "watch": watching.cost,
+    "life": watching.cost_over_a_life,
+    "stall": watching.stalls,
     "compare": watching.pairs,
     "attachment": watching.attachments,
     "predicted": predicting.against_real_runs,

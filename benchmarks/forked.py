@@ -74,7 +74,9 @@ def _rank(start: Path, words: list[str], rank: int, ranks: int, port: int) -> No
         "LOCAL_RANK": rank,
         "WORLD_SIZE": ranks,
         "LOCAL_WORLD_SIZE": ranks,
+        "LOCAL_SIZE": ranks,  # Older releases would ask numactl.
         "MASTER_PORT": port,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(start), os.environ["PYTHONPATH"]])),
     }
     os.environ.update({"MASTER_ADDR": "127.0.0.1"} | {name: str(value) for name, value in place.items()})
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -138,7 +140,7 @@ def _serve_on_gpus(folder: Path, cases: dict[str, str], stall: float) -> None:
     record = partial(_record, stall=stall, device="cuda")
     with ThreadPoolExecutor(max(1, devices.cores() // 2)) as pool:
         for resumes in (False, True):
-            own = {folder / name: case for name, case in cases.items() if ("--resume" in case) == resumes}
+            own = {folder / name: case for name, case in cases.items() if ("resume" in case) == resumes}
             list(pool.map(record, own, own.values()))
 
 

@@ -2,10 +2,13 @@
 
 import argparse
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
+import lifetimes
 import sensitivity
 import watch_scorecard
 from cases import DEFECTS, MISTAKES, Case
@@ -159,25 +162,57 @@ def watched_false_alarms(count: int, first_seed: int, device: str) -> bool:
     return not alarms and len(others) < 0.05 * count
 
 
+def lifetime_faults(device: str) -> bool:
+    table = lifetimes.faults(device)
+    show(table)
+    twins = table["twin"] == "agrees"
+    print(
+        f"Hangs, loads and saves: {table['detected'].sum()} of {len(table)} detected, {table['real'].sum()} "
+        f"of them real. {table['right cause'].sum()} have the right cause, and {twins.sum()} twins agree.\n"
+    )
+    return table["detected"].all() and table["right cause"].all() and twins.all()
+
+
+def lifetime_false_alarms(count: int, first_seed: int, device: str) -> bool:
+    table = lifetimes.correct(count, first_seed, device)
+    others = table.query("verdict != 'agrees'")
+    if len(others):
+        show(others)
+    alarms = table["verdict"].isin(["differs", "crashed"]).sum()
+    print(
+        f"Whole lives: {alarms} false alarms in {count}, and {len(others) - alarms} findings without a "
+        "verdict. These checks passed:\n"
+    )
+    show(table.groupby("run")[list(lifetimes.CHECKS)].sum().reset_index())
+    return not alarms and len(others) < 0.05 * count
+
+
+def smallest_caught(first_seed: int, device: str) -> bool:
+    print(f"\nPlanted errors in bf16 that differ, of {sensitivity.SETUPS} set-ups:\n")
+    show(sensitivity.caught(first_seed, device))
+    return True  # It has no target.
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", choices=["faults", "correct", "watched-faults", "watched-correct", "sensitivity"]
-    )
-    parser.add_argument("--count", type=int, default=300)
+    parser.add_argument("--only", metavar="PART", help="such as faults or watched-correct")
+    parser.add_argument("--count", type=int, default=300, help="correct set-ups")
+    parser.add_argument("--lives", type=int, default=100, help="correct runs that load, save and resume")
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     given = parser.parse_args()
-    met = [
-        given.only not in (None, "faults") or faults(given.device),
-        given.only not in (None, "correct") or false_alarms(given.count, given.first_seed, given.device),
-        given.only not in (None, "watched-faults") or watched_faults(given.device),
-        given.only not in (None, "watched-correct")
-        or watched_false_alarms(given.count, given.first_seed, given.device),
-    ]
-    if given.only in (None, "sensitivity"):
-        print(f"\nPlanted errors in bf16 that differ, of {sensitivity.SETUPS} set-ups:\n")
-        show(sensitivity.caught(given.first_seed, given.device))
+    parts: dict[str, Callable[[str], bool]] = {
+        "faults": faults,
+        "correct": partial(false_alarms, given.count, given.first_seed),
+        "watched-faults": watched_faults,
+        "watched-correct": partial(watched_false_alarms, given.count, given.first_seed),
+        "lifetime-faults": lifetime_faults,
+        "lifetime-correct": partial(lifetime_false_alarms, given.lives, given.first_seed),
+        "sensitivity": partial(smallest_caught, given.first_seed),
+    }
+    if given.only not in (None, *parts):
+        parser.error(f"--only takes one of {', '.join(parts)}")
+    met = [part(given.device) for name, part in parts.items() if given.only in (None, name)]
     sys.exit(not all(met))
 
 
