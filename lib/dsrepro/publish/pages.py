@@ -22,6 +22,7 @@ from dsrepro.publish.result import (
     label_of,
     links_of,
     store_note_of,
+    thread_of,
     unchecked_in,
 )
 from dsrepro.publish.topics import topic_in
@@ -45,7 +46,7 @@ def _prose(text: str, links: Mapping[str, str] | None = None) -> Markup:
 
 
 _templates = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True, undefined=StrictUndefined)
-_templates.filters |= {"prose": _prose, "answer": answer_of, "anchor": anchor_of}
+_templates.filters |= {"prose": _prose, "answer": answer_of, "anchor": anchor_of, "thread": thread_of}
 
 
 def _render(name: str, result: Result, **more: Any) -> str:

@@ -120,6 +120,11 @@ def label_of(result: Result) -> str:
     return result.get("label") or VERDICTS.get(result["verdict"], result["verdict"])
 
 
+def thread_of(result: Result) -> str:
+    kind = "pull request" if "/pull/" in (result["url"] or "") else "issue"
+    return f"DeepSpeed {kind} {result['issue']}"
+
+
 def answer_of(listed: dict[str, Any]) -> str:
     return listed.get("answer") or finding.VERDICTS[listed["verdict"]]
 

@@ -13,6 +13,7 @@ from dsrepro.publish.result import (
     label_of,
     links_of,
     sentences,
+    thread_of,
     unchecked_in,
 )
 
@@ -28,7 +29,7 @@ Paragraph = tuple[str, list[str]]
 
 def markdown(result: Result) -> str:
     links, (lead, advice) = links_of(result), advice_of(result)
-    issue = f"[DeepSpeed issue {result['issue']}]({result['url']}): " if result["issue"] else ""
+    issue = f"[{thread_of(result)}]({result['url']}): " if result["issue"] else ""
     heading, scope = f"## {issue}{text(result['title'])}", f"*{text(result['scope'])}*"
     verdict = prose(f"{label_of(result)}. {lead}", links)
     told = [(f"**{verdict}**", result["headline"]), ("**Next:**", advice)]

@@ -58,15 +58,17 @@ class Study:
         accuracy: str = "accuracy",
         no_accuracy: str | None = None,
         topic: Topic | None = None,
+        pull_request: bool = False,
     ) -> None:
         """`accuracy` is what the workload's score is called. `no_accuracy` says why it means nothing.
 
-        A report does not replace one with another `topic`.
+        A report does not replace one with another `topic`. `pull_request` says that the number is one.
         """
         self._topic = topic
         self.issue, self.title = issue, title
         self._accuracy, self._no_accuracy = accuracy, no_accuracy
-        self._url = f"{TRACKER}/issues/{issue}" if issue else None
+        section = "pull" if pull_request else "issues"
+        self._url = f"{TRACKER}/{section}/{issue}" if issue else None
         self._experiments: dict[str, Experiment] = {}
         self._findings: Stated[Finding] = Stated()
         self._claims: Stated[Claim] = Stated()
