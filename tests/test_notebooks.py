@@ -139,6 +139,44 @@ def test_a_notebook_that_watches_a_script(tmp_path, browser, issue, given, verdi
     assert result["title"] in assert_self_contained(browser, folder / "report.html")
 
 
+@pytest.mark.parametrize(
+    ("issue", "given", "verdict", "words", "answers"),
+    [
+        (
+            6667,
+            {"stages": 2, "steps": 6, "newest": "false"},
+            # gloo aborts, so a CPU cannot show the waiting itself.
+            "partly_reproduced",
+            "ZeRO-2 on 0.15.3 stops in the backward pass of step 3",
+            {"plain PyTorch get to its end": "Yes", "blank picture train as plain PyTorch": "Yes"},
+        ),
+        (
+            6791,
+            {"width": 64, "steps": 8, "newest": "false"},
+            "reproduced",
+            "does not write the trained weights",
+            {"by 0.16.0's script the": "No", "by 0.16.1's script the": "Yes", "a new checkpoint": "Yes"},
+        ),
+        (
+            7967,
+            {"width": 16, "ranks": 1, "accumulation": 3, "steps": 4, "seeds": 2, "pairs": 9}
+            | {"other_setups": "false", "lower_rate": "false"},
+            "reproduced",
+            "only the first and the last of 3 micro-batches count",
+            {"0.19.0 with offload have the right": "Yes", "without offload have the right": "Yes"},
+        ),
+    ],
+)
+def test_a_notebook_shows_a_fault_and_its_remedy(tmp_path, browser, issue, given, verdict, words, answers):
+    folder, result = report(tmp_path, issue, given)
+    assert result["verdict"] == verdict, result["headline"]
+    assert words in result["headline"]
+    assert {question: answer(result, question) for question in answers} == answers
+    kind = "pull request" if issue == 7967 else "issue"
+    assert f"[DeepSpeed {kind} {issue}]" in (folder / "summary.md").read_text()
+    assert result["title"] in assert_self_contained(browser, folder / "report.html")
+
+
 def test_3901_predicts_six_set_ups_and_then_really_runs_them(tmp_path, browser):
     (tmp_path / "config.json").write_text(json.dumps(SMALL_MODELS[0]))
     folder, result = report(tmp_path, 3901, {"model": tmp_path, "ranks": 2, "tokens": 16, "steps": 2})
