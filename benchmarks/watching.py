@@ -25,16 +25,8 @@ AUTO = dict.fromkeys(
 )
 STEPS = 24
 RANKS = 2
-MOST_TURNS = 1000
 STALL_SECONDS = 30
-LIFE_TARGETS = {
-    "step": 1.02,
-    "from_pretrained": 1.1,
-    "torch.load and load_state_dict": 1.1,
-    "load_checkpoint": 1.1,
-    "save_checkpoint": 1.1,
-    "save_16bit_model": 1.1,
-}
+LOADS = ("from_pretrained", "torch.load and load_state_dict", "load_checkpoint")
 FIRST_SEED, GROUPS, RUNS_IN_A_GROUP = 310_000, 10, 5
 
 
@@ -47,8 +39,11 @@ def cost() -> Results:
         size = sum(path.stat().st_size for path in (work / "watched").rglob("*")) / 1e6
 
     # One run takes its first step while the other starts, and its last while the other ends.
-    slow, fast = (ranks[0]["seconds"]["step"][1:-1] for ranks in (watched, unwatched))
-    yield _slowdown("step", slow, fast, 1.05)
+    slow, fast = (ranks[0]["seconds"][1:-1] for ranks in (watched, unwatched))
+    ratios = [one / other for one, other in zip(slow, fast, strict=True)]
+    lower, middle, upper = quantiles(ratios, n=4)
+    spread = f"half of the steps are from {lower:.3f} to {upper:.3f}, and one takes {median(fast):.2f} s"
+    yield middle <= 1.05, f"time a step: {middle:.3f} times (1.05); {spread}"
     memory = sum(rank["memory"] for rank in watched) / sum(rank["memory"] for rank in unwatched)
     yield memory <= 1.05, f"peak memory: {memory:.3f} times (1.05)"
     digests = {rank["digest"] for rank in watched + unwatched}
@@ -56,40 +51,16 @@ def cost() -> Results:
     yield size < 5 and finding.verdict == "agrees", f"{size:.2f} MB (5). {finding.verdict}: {finding.summary}"
 
 
-def cost_over_a_life() -> Results:
-    """After the first steps little else is read, so all that `watch` adds is put on the later checks."""
-    with tempfile.TemporaryDirectory() as name:
-        work = Path(name)
-        watched, unwatched = _in_turns(work, ["timed_life.py", MODEL, name])
-        finding = compare(work / "watched")
-    for what, target in LIFE_TARGETS.items():
-        yield _slowdown(what, watched[0]["seconds"][what], unwatched[0]["seconds"][what], target)
-    passed = [check.name for check in finding.checks if check.result == "passed"]
-    yield (
-        {"loading", "collectives", "saving"} <= set(passed),
-        f"{finding.verdict}: {', '.join(passed)} passed",
-    )
-
-
-def _slowdown(what: str, watched: list[float], unwatched: list[float], target: float) -> tuple[bool, str]:
-    ratios = [one / other for one, other in zip(watched, unwatched, strict=True)]
-    lower, middle, upper = quantiles(ratios, n=4)
-    spread = f"half are from {lower:.3f} to {upper:.3f}, and one takes {median(unwatched):.2f} s"
-    return middle <= target, f"time of {what}: {middle:.3f} times ({target}); {spread}"
-
-
 def _finetune_in_turns(work: Path) -> list[list[dict[str, Any]]]:
+    """Gives what each rank of the watched run left, and then the same for the unwatched one."""
     zero = {"stage": 2, "reduce_bucket_size": "auto"}
     (work / "zero.json").write_text(json.dumps(AUTO | {"zero_optimization": zero}))
     flags = f"--model {MODEL} --tokens 64 --max_steps {STEPS} --per_device_train_batch_size 1"
     flags += f" --gradient_accumulation_steps 2 --deepspeed {work}/zero.json --output_dir {work}"
     flags += " --save_strategy no --report_to none --disable_tqdm 1"
-    return _in_turns(work, ["timed_finetune.py", *flags.split()])
+    script = [*_torchrun(RANKS), str(Path(__file__).with_name("timed_finetune.py")), *flags.split()]
 
-
-def _in_turns(work: Path, words: list[str]) -> list[list[dict[str, Any]]]:
-    """Gives what each rank of the watched run left, and then the same for the unwatched one."""
-    script = [*_torchrun(RANKS), str(Path(__file__).with_name(words[0])), *words[1:]]
+    # A rank takes a step for each byte that it finds in its pipe.
     pipes: dict[str, list[int]] = {"watched": [], "unwatched": []}
     for name, own in pipes.items():
         for rank in range(RANKS):
@@ -104,7 +75,7 @@ def _in_turns(work: Path, words: list[str]) -> list[list[dict[str, Any]]]:
         command = ["env", f"OWN={work / name}", f"OTHER={work / other}", *script]
         with (work / f"{name}.txt").open("w") as output:
             record(command, work / name, output=output, records=name == "watched")
-        give_turns(other, MOST_TURNS)  # If this run failed, the other must not wait for it.
+        give_turns(other, STEPS)  # If this run failed, the other must not wait for it.
         return [json.loads((work / f"{name}.facts{rank}").read_text()) for rank in range(RANKS)]
 
     give_turns("watched", 1)
@@ -112,8 +83,26 @@ def _in_turns(work: Path, words: list[str]) -> list[list[dict[str, Any]]]:
         return list(pool.map(run, ["watched", "unwatched"], ["unwatched", "watched"]))
 
 
-def _torchrun(ranks: int) -> list[str]:
-    return [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+def cost_over_a_life() -> Results:
+    """A load is judged as the next step begins, and that time is put on the load."""
+    with tempfile.TemporaryDirectory() as name, Path(name, "output.txt").open("w") as output:
+        command = [*_torchrun(RANKS), str(Path(__file__).with_name("timed_life.py")), MODEL, name]
+        record(command, Path(name, "watched"), output=output)
+        finding = compare(Path(name, "watched"))
+        measured = json.loads(Path(name, "timings.json").read_text())
+    for what, pairs in measured["timings"].items():
+        added = median(in_checks for in_checks, _ in pairs)
+        if what in LOADS:
+            added += median(measured["judging"])
+        rest = median(rest for _, rest in pairs)
+        target = 0.02 if what == "a step" else 0.1
+        said = f"{1000 * added:.0f} ms on {rest:.2f} s, or {added / rest:.1%} ({target:.0%})"
+        yield added / rest < target, f"{what}: the checks add {said}"
+    passed = {check.name for check in finding.checks if check.result == "passed"}
+    yield (
+        {"loading", "collectives", "saving"} <= passed,
+        f"{finding.verdict}: {', '.join(sorted(passed))} passed",
+    )
 
 
 def stalls() -> Results:
@@ -130,6 +119,10 @@ def stalls() -> Results:
         placed = next(at for at, line in lines if f"wait for rank {ranks - 1}, which is in wait_for" in line)
         late = placed - asleep - STALL_SECONDS
         yield late <= 10, f"{ranks} ranks: placed {late:.1f} s after --stall ran out (10)"
+
+
+def _torchrun(ranks: int) -> list[str]:
+    return [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
 
 
 def attachments() -> Results:

@@ -56,7 +56,10 @@ class Picks:
         ]
 
     def equals(self, other: Picks, *dtypes: str) -> bool:
-        return bool(are_close(*self.beside(other), self.dtype, other.dtype, *dtypes).all())
+        ours, theirs = self.beside(other)
+        if ours.tobytes() == theirs.tobytes():
+            return True  # Most are, and the test below costs a third of judging a load.
+        return bool(are_close(ours, theirs, self.dtype, other.dtype, *dtypes).all())
 
     def packed(self) -> Picked:
         return {"first": self.first, "values": pack(self.values), "dtype": self.dtype}  # type: ignore[typeddict-item]
