@@ -14,7 +14,7 @@ from under_watch import record_runs
 
 # One recording cannot show these, for the reason beside each.
 OUT_OF_REACH = {
-    **dict.fromkeys(["4932, 0.19.2", "left in evaluation mode"], "only the witness judges a forward pass"),
+    "4932, 0.19.2": "only the witness judges a forward pass",
     **dict.fromkeys(
         ["966, LAMB under ZeRO, 0.20.3", "7807, 0.19.2", "8441, 0.19.2", "8439, 0.20.3"],
         "only the witness knows this optimizer",
@@ -30,7 +30,7 @@ OUT_OF_REACH = {
     ),
     **dict.fromkeys(
         ["resume without the optimizer", "resume without the scheduler"],
-        "what a script loads is taken as it is",
+        "the script itself leaves this out, and only an unbroken run shows that it matters",
     ),
 }
 AT_ONCE = 20
