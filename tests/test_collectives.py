@@ -71,9 +71,11 @@ def test_its_mended_twin_agrees(runs, case):
     assert (finding.verdict, result_of(finding, "collectives")) == ("agrees", "passed"), finding.summary
 
 
-def test_a_hang_is_explained_behind_an_earlier_difference(tmp_path):
-    (folder,) = record_all(tmp_path, {"run": "out_of_step.py sample 3"}, "0.12.6", stall=3).values()
-    finding = compare(folder)
+def test_a_hang_is_explained_behind_an_earlier_difference(tmp_path, device):
+    stall = 3 if device == "cpu" else 20
+    finding = compare(
+        record_all(tmp_path, {"run": "out_of_step.py sample 3"}, "0.12.6", stall, device)["run"]
+    )
     assert [cause.kind for cause in finding.causes] == ["early step"]
     assert "At step 4, only rank 0 ran a forward pass outside training" in finding.summary
 
