@@ -11,6 +11,7 @@ import runpy
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,8 +24,10 @@ from dsrepro.launch.command import POLL_SECONDS, new_manifest, start_folder
 from dsrepro.launch.machine import devices
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.stalls import DEFAULT_SECONDS, StallWatch
+from dsrepro.values.journal import read_pulses
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
+START_SECONDS = 120
 ORDER: Order = {
     "steps": None,
     "release": None,
@@ -111,11 +114,15 @@ def _record(folder: Path, case: str, stall: float, device: str) -> None:
             process.start()
         manifest = new_manifest(start)
         stall_watch = StallWatch(folder / PRIVATE, manifest, stall, on_stall=lambda: None)
+        latest_start = time.monotonic() + START_SECONDS
         while not stall_watch.has_run_out and (
             alive := [each.sentinel for each in processes if each.is_alive()]
         ):
             wait(alive, POLL_SECONDS)
-            stall_watch.look(was_signalled=False)
+            # On a busy machine, starting DeepSpeed alone can outlast a short `stall`.
+            has_trained = any(pulse["step"] > 1 for pulse in read_pulses(folder / PRIVATE).values())
+            if has_trained or time.monotonic() > latest_start:
+                stall_watch.look(was_signalled=False)
         code = max(abs(process.exitcode or 0) for process in processes)
         for process in processes:
             process.kill()

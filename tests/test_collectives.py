@@ -39,7 +39,7 @@ def runs(tmp_path_factory, device):
     named = {case: f"out_of_step.py {case}" for case in cases}
     # A GPU is idle for longer as NCCL starts.
     return record_all(
-        tmp_path_factory.mktemp("runs"), named, stall=3 if device == "cpu" else 20, device=device
+        tmp_path_factory.mktemp("runs"), named, stall=6 if device == "cpu" else 20, device=device
     )
 
 
@@ -72,7 +72,7 @@ def test_its_mended_twin_agrees(runs, case):
 
 
 def test_a_hang_is_explained_behind_an_earlier_difference(tmp_path, device):
-    stall = 3 if device == "cpu" else 20
+    stall = 6 if device == "cpu" else 20
     finding = compare(
         record_all(tmp_path, {"run": "out_of_step.py sample 3"}, "0.12.6", stall, device)["run"]
     )

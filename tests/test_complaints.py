@@ -91,7 +91,8 @@ def test_the_watchdogs_lines_tell_the_ranks_apart(tmp_path, other, words):
 @pytest.mark.parametrize(
     ("title", "blocks", "verdict", "words"),
     [
-        ("It hangs when one GPU has no image", [watchdog()], "reproduced", "one rank skips a module"),
+        # The thread names no release, so ours may not be theirs.
+        ("It hangs when one GPU has no image", [watchdog()], "partly_reproduced", "one rank skips a module"),
         ("It crashes in the backward pass", [TRACEBACK], "cannot_test", "does not meet the reporter's error"),
     ],
 )

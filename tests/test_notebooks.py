@@ -29,6 +29,7 @@ SMALL = {
     | {"bad": "0.12.6", "sweep_over": "the ends"},
     7885: {"width": 16, "ranks": 1, "batch": 2, "tokens": 8, "steps": 3, "pairs": 9, "bad": "0.18.5"},
 }
+MARKS = {1436: [pytest.mark.kernels]}  # It compiles DeepSpeedCPUAdam.
 # The verdict at this size, and words of the key finding. What rests on timing is settled by `SPEED`.
 EXPECTED = {
     966: ("reproduced", "LAMB under ZeRO scales its update by shard"),
@@ -79,7 +80,8 @@ def answer(result, words):
 
 
 @pytest.mark.parametrize(
-    "issue", [pytest.param(each, marks=pytest.mark.xdist_group(str(each))) for each in SMALL]
+    "issue",
+    [pytest.param(each, marks=[pytest.mark.xdist_group(str(each)), *MARKS.get(each, [])]) for each in SMALL],
 )
 def test_a_notebook_gives_its_verdict_and_a_whole_report(tmp_path, browser, issue):
     given = SMALL[issue] | ({"images": write_archive(tmp_path)} if issue == 2724 else {})
@@ -111,11 +113,12 @@ def test_4550_on_a_fixed_release_is_not_reproduced(tmp_path):
 @pytest.mark.parametrize(
     ("issue", "given", "verdict", "words"),
     [
-        (
+        pytest.param(
             7718,
             {"model": "small", "tokens": 16, "steps": 2, "later": "[]"},
             "reproduced",
             "only the last of the 4",
+            marks=pytest.mark.front_ends,
         ),
         pytest.param(
             4932,

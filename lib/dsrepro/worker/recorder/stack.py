@@ -65,7 +65,8 @@ def site_of(frames: list[FrameType]) -> Site:
             innermost = None
             continue
         is_engines |= module.startswith(_ENGINES)
-        activity = _ACTIVITY_OF.get(code.co_name)
+        # Other packages have such names too, as jinja2 has `generate`.
+        activity = _ACTIVITY_OF.get(code.co_name) if package in _LIBRARIES else None
         activities += [activity] if activity else []
         # Of a library's functions, the first and the last are shown, and those that say what it is doing.
         name = _public_name(module, code)
