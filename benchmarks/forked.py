@@ -66,6 +66,10 @@ def record_all(
     return {name: folder / name for name in cases}
 
 
+def save_tiny_llama(folder: Path) -> None:
+    subprocess.run([sys.executable, SCRIPTS / "tiny_llama.py", folder], check=True, capture_output=True)
+
+
 def write_manifest(start: Path, exit_code: int) -> None:
     manifest = new_manifest(start) | {"ending": "exited", "exit_code": exit_code, "was_loaded": True}
     (start.parent / MANIFEST).write_text(json.dumps(manifest))

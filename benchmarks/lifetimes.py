@@ -1,8 +1,6 @@
 """The scorecard's faults in the rest of a run's life, and correct runs that go through all of it."""
 
 import random
-import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dsrepro import Finding, compare
-from forked import SCRIPTS, record_all
+from forked import record_all, save_tiny_llama
 
 STALL_SECONDS = 10
 CHECKS = ("loading", "saving", "collectives")
@@ -124,7 +122,7 @@ def record_faults(work: Path, faults: dict[str, Fault], device: str) -> dict[str
     for fault in faults.values():
         scripts[fault.release] |= dict.fromkeys(filter(None, [fault.first, fault.script]))
         scripts[fault.fixed_in] |= dict.fromkeys(filter(None, [fault.first, fault.twin or fault.script]))
-    _make_llama(work)
+    save_tiny_llama(work / "llama")
     folders = {}
     for release, own in scripts.items():
         cases = {str(number): script for number, script in enumerate(own)}
@@ -166,7 +164,7 @@ def draw_life(seed: int) -> str:
 
 def record_lives(work: Path, lives: dict[str, str], device: str) -> dict[str, dict[str, Finding]]:
     """Each life is an unbroken run, and one that resumes from its checkpoint."""
-    _make_llama(work)
+    save_tiny_llama(work / "llama")
     cases = dict(lives) | {f"{name} resumed": f"{script} --resume" for name, script in lives.items()}
     folders = record_all(work / "lives", cases, device=device)
     return {
@@ -190,8 +188,3 @@ def correct(count: int, first_seed: int, device: str) -> pd.DataFrame:
             row = {"script": lives[name], "run": run, "verdict": finding.verdict, "summary": finding.summary}
             rows.append(row | {check: check in passed for check in CHECKS})
     return pd.DataFrame(rows)
-
-
-def _make_llama(work: Path) -> None:
-    command = [sys.executable, str(SCRIPTS / "tiny_llama.py"), str(work / "llama")]
-    subprocess.run(command, check=True, capture_output=True)

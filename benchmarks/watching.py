@@ -16,7 +16,7 @@ from typing import Any
 
 from dsrepro import compare
 from dsrepro.launch.command import record
-from forked import SCRIPTS, record_all
+from forked import SCRIPTS, record_all, save_tiny_llama
 from measuring import Results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -144,9 +144,7 @@ def pairs() -> Results:
     """Each group is one training on five engines, which makes ten pairs."""
     with tempfile.TemporaryDirectory() as name:
         work, verdicts, alone = Path(name), Counter[tuple[str, str]](), Counter[str]()
-        subprocess.run(
-            [sys.executable, SCRIPTS / "tiny_llama.py", work / "llama"], check=True, capture_output=True
-        )
+        save_tiny_llama(work / "llama")
         groups = {number: _group(number, work) for number in range(GROUPS)}
         record_all(
             work, {f"{number}-{run}": case for number, own in groups.items() for run, case in enumerate(own)}

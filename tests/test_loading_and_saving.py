@@ -1,12 +1,9 @@
 """What a watched script loads, saves and resumes, and the slips that keep it from training."""
 
-import subprocess
-import sys
-
 import pytest
 
 from dsrepro import Run, check, compare
-from forked import SCRIPTS, record_all
+from forked import record_all, save_tiny_llama
 from support import CONFIG
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("loading and saving")]
@@ -46,7 +43,7 @@ def runs(tmp_path_factory, device):
 @pytest.fixture(scope="module")
 def lives(tmp_path_factory, device):
     work = tmp_path_factory.mktemp("lives")
-    subprocess.run([sys.executable, SCRIPTS / "tiny_llama.py", work / "llama"], check=True)
+    save_tiny_llama(work / "llama")
     named = {name: f"whole_life.py trainer ../llama {flags}" for name, flags in UNDER_TRAINER.items()}
     return record_all(work / "runs", named, device=device)
 
