@@ -16,6 +16,7 @@ _HOMES = {
     "Record": "values.record",
     "Run": "values.run",
     "Study": "studies.study",
+    "Words": "studies.words",
     "Workload": "workloads",
     "attribute_time": "experiments.attributing",
     "bisect": "experiments.searching",

@@ -194,7 +194,7 @@ def intervals(
 
 def bars(values: Mapping[str, float | None], label: str, caption: str) -> Chart:
     """One quantity for each name, such as a count for each release. None keeps its row."""
-    labels = ["no answer" if value is None else rounded(value, 4) for value in values.values()]
+    labels = ["no answer" if value is None else rounded(value, 3) for value in values.values()]
     with canvas(height=1.1 + 0.26 * len(values)) as (figure, axes):
         lengths = [value if value and math.isfinite(value) else 0 for value in values.values()]
         drawn = axes.barh(list(values), lengths, color="#5b6b7a")

@@ -28,6 +28,7 @@ from dsrepro.studies.claims import ANSWERS, Claim, Stated, verdict_of
 from dsrepro.studies.comparisons import Experiment, comparisons
 from dsrepro.studies.conditions import as_text, fairness_of, hooks_of, provenance_for, scope_of, unchecked
 from dsrepro.studies.showing import show
+from dsrepro.studies.words import Question, as_question
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.commit import TRACKER
 from dsrepro.values.excerpt import Excerpt
@@ -102,7 +103,7 @@ class Study:
 
     def claim(
         self,
-        question: str,
+        question: str | Question,
         holds: bool | None,
         evidence: Finding | str | None = None,
         *,
@@ -117,7 +118,7 @@ class Study:
         """Something that the thread says, put so that Yes means that it is so. Claims give the verdict.
 
         The headline gets the sentence `yes`, `no` or, if `holds` is None or the claim is out of reach here,
-        `unsettled`.
+        `unsettled`. A question from `Words` brings these sentences with it.
         """
         if holds not in ANSWERS:
             raise BadInput(
@@ -125,9 +126,17 @@ class Study:
             )
         holds = None if holds is None or out_of_reach else bool(holds)
         answer = "Not tested" if out_of_reach else ANSWERS[holds]
+        asked = as_question(question)
+        question = asked["question"]
+        cause = cause or asked["cause"]
         self._claims.add(Claim(question, holds, out_of_reach))
-        self.say({True: yes, False: no, None: unsettled or f"{answer}: {question}"}[holds])
-        self._add_row(question, reported, answer, measured)
+        if holds is None:
+            self.say(unsettled or asked["unsettled"] or f"{answer}: {question}")
+        elif holds:
+            self.say(yes or asked["yes"])
+        else:
+            self.say(no or asked["no"])
+        self._add_row(question, reported or asked["reported"], answer, measured or asked["measured"])
         if isinstance(evidence, str):
             verdict = "inconclusive" if holds is None else "differs" if holds else "agrees"
             evidence = Finding(question, verdict, evidence)
@@ -137,7 +146,7 @@ class Study:
 
     def ask(
         self,
-        question: str,
+        question: str | Question,
         evidence: Finding | str,
         answer: bool | str | None = None,
         *,
@@ -148,16 +157,22 @@ class Study:
         """A question that does not decide the verdict, put so that Yes means that all is well.
 
         A finding gives its own Yes or No, and a sentence needs `answer`. With `reported`, it gets a row.
+        A question from `Words` adds its `yes` or `no`, if it has one, to the headline.
         """
+        asked = as_question(question)
+        question = asked["question"]
+        cause = cause or asked["cause"]
+        reported = reported or asked["reported"]
         if isinstance(evidence, str):
             verdict = "inconclusive" if answer is None else "agrees" if answer else "differs"
             evidence = Finding(question, verdict, evidence)
         if answer is None and evidence.departs is not None:
             answer = not evidence.departs
         if not isinstance(answer, str):
+            self.say(asked["unsettled" if answer is None else "yes" if answer else "no"])
             answer = "Not tested" if evidence.verdict == "cannot_test" else ANSWERS[answer]
         if reported:
-            self._add_row(question, reported, answer, measured)
+            self._add_row(question, reported, answer, measured or asked["measured"])
         return self._list(replace(evidence, question=question, answer=answer, cause=cause or evidence.cause))
 
     def finding(self, finding: Finding, question: str | None = None) -> Finding:
