@@ -5,8 +5,9 @@ import json
 import pytest
 
 from caltech_sample import write_archive
+from notebook_runs import answer, report
 from predicting import SMALL_MODELS
-from support import assert_report_is_whole, assert_self_contained, dsrepro, result_in
+from support import assert_self_contained
 
 pytestmark = pytest.mark.notebooks
 SMALL = {
@@ -64,20 +65,6 @@ CERTAIN = {
         "loss unchanged": "Yes",
     },
 }
-
-
-def report(home, name, given):
-    options = [word for key, value in given.items() for word in ("-p", f"{key}={value}")]
-    ran = dsrepro("report", name, *options, "--profile", "full", "--device", "cpu", cwd=home)
-    assert ran.returncode == 0, ran.stdout + ran.stderr
-    (folder,) = (home / "reports").glob(f"{name}*")
-    assert_report_is_whole(folder, has_memory=name == 3901)
-    return folder, result_in(folder)
-
-
-def answer(result, words):
-    (given,) = [each["answer"] for each in result["findings"] if words in each["question"]]
-    return given
 
 
 @pytest.mark.parametrize(

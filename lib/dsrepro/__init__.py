@@ -35,6 +35,7 @@ _HOMES = {
     "mirror_early_step": "worker.mirrors",
     "model_loss": "workloads",
     "new_notebook": "publish.catalog",
+    "own_release": "values.release_name",
     "read": "intake.paste",
     "releases_between": "experiments.searching",
     "reported": "publish.catalog",

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,19 @@ def split_commit(release: str) -> tuple[Path, str | None]:
     return Path(folder).expanduser().resolve(), commit or None
 
 
-def short_name(release: str | None) -> str:
-    """For labels and sentences, which must not hold this machine's paths."""
-    if release is None or is_version(release):
-        return release or "installed"
+def own_release() -> str:
+    """The version of the DeepSpeed in this Python, which a run uses unless it names another release."""
+    try:
+        return metadata.version("deepspeed").partition("+")[0]
+    except metadata.PackageNotFoundError:
+        raise BadInput("DeepSpeed is not installed in this Python. Run `pip install deepspeed`.") from None
+
+
+def short_name(release: str | None, python: str | None = None) -> str:
+    """For labels and sentences, which must not hold this machine's paths. `python` is a run's interpreter."""
+    if release is None:
+        return "that Python's own release" if python else own_release()
+    if is_version(release):
+        return release
     folder, commit = split_commit(release)
     return commit[:10] if commit else folder.name
