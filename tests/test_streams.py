@@ -132,6 +132,13 @@ def test_a_run_that_fails_only_with_streams_raises_no_alarm_and_says_so():
     assert "streams" in found.summary.partition("Not checked:")[2]
 
 
+def test_a_second_model_that_would_decide_and_does_not_finish_leaves_streams_not_run(monkeypatch):
+    monkeypatch.setattr("dsrepro.experiments.streams._OVERSIZED_MODEL", {"no_such_option": 1})
+    found = check(zero(overlap_comm=True, reduce_bucket_size=100))
+    assert (found.verdict, streams(found).result) == ("agrees", "not_run")
+    assert "larger than a bucket did not finish" in streams(found).scope
+
+
 def test_streams_go_with_no_other_way_of_looking():
     with pytest.raises(BadInput, match="cannot also have replay"):
         OVERLAPPING.but(streams=True, replay=2)
@@ -186,6 +193,15 @@ def test_a_race_with_a_larger_tensor_fails_the_gate_if_it_is_new():
     (found,) = check_each({"": OVERLAPPING.but(release="0.18.9")}, causes=False, base="0.19.0").values()
     assert (found.verdict, found.races[0].was_freed) == ("differs", True)
     assert found.summary.startswith("New since 0.19.0, for a tensor larger than a bucket.")
+
+
+@pytest.mark.slow
+def test_a_race_that_the_base_has_only_with_a_larger_tensor_is_not_new():
+    config = OVERLAPPING.full_config()
+    config["zero_optimization"]["reduce_bucket_size"] = "auto"
+    # 0.17.4's own check stops at its other race, and never runs the second model.
+    found = check(OVERLAPPING.but(config=config), release="0.18.9", base="0.17.4", causes=False)
+    assert (found.verdict, "share a fault" in found.summary) == ("agrees", True), found.summary
 
 
 @pytest.mark.slow

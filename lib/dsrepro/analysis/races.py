@@ -27,7 +27,7 @@ def passed(finding: Finding, record: Record, oversized: Record | None) -> Findin
     seen = seen_in(record)
     scope = _scope(record)
     if oversized and not oversized.finished:
-        scope += " No tensor was larger than a bucket, which takes another path."
+        scope += " A tensor larger than a bucket takes another path, which could not be tried."
     elif oversized and not seen_in(oversized).races:
         scope += " A second model, with tensors larger than a bucket, has no race either."
     elif oversized:

@@ -31,7 +31,8 @@ class Reading:
 
     @property
     def name(self) -> str:
-        return short_name(self.release)
+        python = self.records[0].run.python if self.records else None
+        return short_name(self.release, python)
 
 
 @dataclass(frozen=True, eq=False)

@@ -179,8 +179,11 @@ def _beside(head: Finding, other: Finding, base: str) -> Located:
 def _beside_a_race(head: Finding, other: Finding, base: str) -> Located | None:
     """The head has a stream race. This gives None if its numbers are what decides."""
     name = short_name(base)
-    was_followed = any(check.name == "streams" and check.result != "not_run" for check in other.checks)
-    if was_followed and new_races(other.races, head.races):
+    # The race may show only in a second model, which the base's own check need not have run.
+    ours = next(record for record in head.records if races_in(record))
+    theirs = attempt(ours.run.but(release=base))
+    was_followed = theirs.finished
+    if was_followed and new_races([*other.races, *races_in(theirs)], head.races):
         lead = f"{name} differs too, but a stream race is new." if other.departs else f"New since {name}."
         return _located(head, summary=f"{lead} {head.summary}")
     if not only_races(head):

@@ -112,7 +112,7 @@ def _with_origins(records: list[Record]) -> list[Record]:
 
 
 def _label(run: Run) -> str:
-    return f"{run.engine}, {short_name(run.release)}, {run.ranks} rank(s)"
+    return f"{run.engine}, {short_name(run.release, run.python)}, {run.ranks} rank(s)"
 
 
 def _check_arms(arms: Mapping[str, Run]) -> None:

@@ -115,8 +115,12 @@ def _judged(finding: Finding, record: Record, oversized: Record | None, causes: 
         return races.not_run(finding, f"The run did not finish with simulated streams. {record.error}")
     # Trainer makes "auto" the square of the hidden size, and every transformer has larger tensors.
     is_auto = lookup(dict(record.run.config), _BUCKET) == "auto"
-    if oversized and races_in(oversized) and (is_auto or _has_oversized(record)):
-        record = oversized
+    if oversized and (is_auto or _has_oversized(record)):
+        if not oversized.finished:
+            reason = f"The run with tensors larger than a bucket did not finish. {oversized.error}"
+            return races.not_run(replace(finding, records=[*finding.records, record, oversized]), reason)
+        if races_in(oversized):
+            record = oversized
     if races_in(record):
         return races.failed(finding, record, _remedy(record.run) if causes else None)
     return races.passed(finding, record, oversized)

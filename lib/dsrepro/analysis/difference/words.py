@@ -54,7 +54,9 @@ def why_stopped(comparison: Comparison) -> str:
 
 
 def releases_of(comparison: Comparison) -> tuple[str, str]:
-    return f"on {short_name(comparison.own.run.release)}", f"on {short_name(comparison.other.run.release)}"
+    own = comparison.own.run
+    other = comparison.other.run
+    return f"on {short_name(own.release, own.python)}", f"on {short_name(other.release, other.python)}"
 
 
 def between_releases(comparison: Comparison) -> str:
