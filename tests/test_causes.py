@@ -42,8 +42,8 @@ def test_a_planted_mistake_gets_its_first_quantity_and_its_cause(name):
 def test_lost_micro_batches_are_named_without_the_table_of_known_defects(tmp_path, monkeypatch):
     run = DEFECTS["7718, 0.18.2"].run
     assert check(run).causes[0].upstream.endswith("/7718")
-    (tmp_path / "none.json").write_text("[]")
-    monkeypatch.setattr(known, "TABLE", tmp_path / "none.json")
+    (tmp_path / "none.toml").write_text("defects = []")
+    monkeypatch.setattr(known, "TABLE", tmp_path / "none.toml")
     (cause,) = check(run).causes
     assert (
         cause.what == "only the last micro-batch counts (weights by rank and micro-batch: 0 0 0 1 | 0 0 0 1)"

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from dsrepro import BadInput, Finding, Study, changed_lines, plots, train
-from dsrepro.publish import pages, summary
+from dsrepro.publish import summary
+from dsrepro.publish.index import index_page
 from dsrepro.publish.parameters import FIRST_TYPES, declared, read_notebook
 from dsrepro.publish.pasted import STAND_IN, leave_out_pasted
 from dsrepro.system.wording import estimate, rounded
@@ -127,7 +128,7 @@ def test_the_index_lists_issues_in_number_order(conclude, tmp_path):
         study.claim("Is it so?", True)
         (tmp_path / name).mkdir()
         (tmp_path / name / "result.json").write_text(json.dumps(conclude(study, label=f"Label {name}")))
-    page = pages.index(tmp_path)
+    page = index_page(tmp_path)
     assert page.index("Label 966_a") < page.index("Label 1436_b") < page.index("Label triage")
 
 

@@ -11,16 +11,16 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from dsrepro.publish import pages, summary
 from dsrepro.publish.edits import unedited_in
 from dsrepro.publish.folder import write_report
+from dsrepro.publish.index import index_page
 from dsrepro.publish.topics import recordings_topic, release_topic, thread_topic
 from dsrepro.publish.workspace import workspace_in
 from support import FILES, dsrepro, result_in
 
 TESTS = Path(__file__).parent
 SAMPLE = json.loads((TESTS / "formats/result_1.json").read_text())
-NOT_COMMITTED = ("result.json", "report.html", "executed.ipynb")
+NOT_COMMITTED = ("result.json", "executed.ipynb")
 
 
 def write(folder, headline, thread=None, attached=("repro.py",)):
@@ -64,7 +64,7 @@ def test_a_report_on_another_topic_is_moved_aside_whole(folder):
     assert contents(folder).keys() == FILES
     assert result_in(folder)["headline"] == "The second."
     assert written.notices == [f"The earlier report, on pasted text, is now in {earlier}"]
-    assert f"{earlier.name}/report.html" in pages.index(folder.parent)
+    assert f"{earlier.name}/report.html" in index_page(folder.parent)
 
 
 def test_each_topic_keeps_one_report_however_often_it_is_run(folder):
@@ -107,7 +107,9 @@ def test_git_ignores_a_report_that_was_moved_aside(tmp_path):
     write(tmp_path / "reports/release_audit", "The second.", "another topic")
     command = ["git", "ls-files", "--others", "--exclude-standard", "reports"]
     listed = subprocess.check_output(command, cwd=tmp_path, text=True).split()
-    assert listed == [f"reports/release_audit/{name}" for name in ("repro.py", "summary.md", "summary.png")]
+    assert listed == [
+        f"reports/release_audit/{name}" for name in ("report.html", "repro.py", "summary.md", "summary.png")
+    ]
 
 
 @pytest.mark.parametrize("name", sorted(FILES | {"repro.py"}))
@@ -145,21 +147,19 @@ def test_a_fresh_clone_keeps_only_what_was_edited_there(folder, edited):
 def test_files_that_came_with_a_pull_are_not_taken_for_edits(folder, tmp_path):
     write(folder, "Ours.")
     write(tmp_path / "upstream", "Theirs, committed.")
-    for name in ("summary.md", "summary.png", "repro.py"):
+    for name in ("report.html", "summary.md", "summary.png", "repro.py"):
         shutil.copy(tmp_path / "upstream" / name, folder)
     write(folder, "The next.")
     assert kept_in(folder) == {}
 
 
-@pytest.mark.parametrize(("edit", "kept"), [("", set()), ("mine", {"summary.edited.md"})])
-def test_a_summary_from_before_checksums_is_kept_if_edited(folder, edit, kept):
+def test_a_summary_from_before_checksums_is_kept(folder):
     folder.mkdir(parents=True)
     for name in FILES:
         (folder / name).write_text("old")
     (folder / "result.json").write_text(json.dumps(SAMPLE))
-    (folder / "summary.md").write_text(summary.markdown(SAMPLE) + edit)
     write(folder, "The next.")
-    assert kept_in(folder).keys() == kept
+    assert kept_in(folder) == {"summary.edited.md": b"old"}
 
 
 def test_the_picture_with_its_checksums_is_a_valid_png(folder):
@@ -190,5 +190,5 @@ def test_the_committed_reports_are_as_they_were_written(tmp_path):
     if archived.returncode:
         pytest.skip("This copy is no git repository.")
     subprocess.run(["tar", "-x"], input=archived.stdout, cwd=tmp_path, check=True)
-    for committed in (tmp_path / "reports").iterdir():
+    for committed in (tmp_path / "reports").glob("*/"):
         assert unedited_in(committed) == contents(committed).keys(), f"Regenerate {committed.name}."

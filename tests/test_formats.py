@@ -10,7 +10,8 @@ import pytest
 import dsrepro
 from dsrepro import BadInput, stored, train
 from dsrepro.analysis.judge.verdict import judge
-from dsrepro.publish import pages, summary
+from dsrepro.publish import summary
+from dsrepro.publish.index import index_page
 from dsrepro.system.cache import cache_folder
 from support import BASE, PLAIN
 
@@ -38,7 +39,7 @@ def test_a_result_of_format_1_opens_whole(tmp_path):
     (tmp_path / "1_sample").mkdir()
     shutil.copy(SAMPLES / "result_1.json", tmp_path / "1_sample/result.json")
     result = json.loads((SAMPLES / "result_1.json").read_text())
-    assert result["headline"] in pages.index(tmp_path)
+    assert result["headline"] in index_page(tmp_path)
     assert summary.text(result["findings"][0]["summary"]) in summary.markdown(result)
 
 

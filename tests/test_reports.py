@@ -23,6 +23,7 @@ def test_a_new_notebook_gives_a_report_that_loads_nothing(tmp_path, browser):
     assert "import pandas" not in text, "code is folded"
     assert "Was it fair?" in text
     assert result["title"] in assert_self_contained(browser, tmp_path / "reports/index.html")
+    assert "`12_investigation.ipynb` does not come with it" in (folder / "summary.md").read_text()
 
 
 def test_a_full_profile_checks_the_hardware_before_it_starts(tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ class Timing:
             return Finding(
                 question, "inconclusive", "Too many steps were skipped for overflow.", records=records
             )
-        pairs = "alternating pairs" if self.together else "pairs of steps, with each arm alone,"
+        pairs = "alternating pairs" if self.together else "pairs of steps, with each set-up alone,"
         verdict, (low, ratio, high) = judge_ratios(times[arm] / times[baseline])
         summary = (
             f"On {'GPUs' if records[0].run.device == 'cuda' else 'this CPU'} a step takes {ratio:.2f} times "

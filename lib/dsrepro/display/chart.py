@@ -12,6 +12,7 @@ from typing import Any
 import matplotlib as mpl
 import seaborn as sns
 from matplotlib.figure import Figure
+from PIL import Image
 
 _PALETTE = [
     *("#0173b2", "#de8f05", "#029e73", "#8e5bb5", "#c4302b", "#56b4e9", "#8c613c", "#e377c2"),
@@ -27,6 +28,7 @@ _STYLE = {
     # Arm names are users' text, and a dollar sign must not start a formula.
     "text.parse_math": False,
 }
+_MOST_COLOURS = 128
 _colours: dict[str, str] = {}
 
 
@@ -50,10 +52,14 @@ class Chart:
 
     @cached_property
     def png(self) -> bytes:
-        buffer = io.BytesIO()
+        drawn = io.BytesIO()
         with mpl.rc_context(_STYLE):
-            self.figure.savefig(buffer, format="png", dpi=150)
-        return buffer.getvalue()
+            self.figure.savefig(drawn, format="png", dpi=150, pil_kwargs={"compress_level": 0})
+        # Reports are committed and attached, and with a palette they take a third of the room.
+        picture = Image.open(drawn).convert("RGB").quantize(_MOST_COLOURS, Image.Quantize.MAXCOVERAGE)
+        stored = io.BytesIO()
+        picture.save(stored, "PNG")
+        return stored.getvalue()
 
     def _repr_html_(self) -> str:
         if self.is_empty:

@@ -1,7 +1,7 @@
 """The figures of a report."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -51,10 +51,12 @@ _VERDICT_FILLS = {"agrees": "#d3ebdc", "differs": "#f5b9ae", "crashed": "#d9b8e6
 _VERDICT_FILLS |= {"fits": "#d3ebdc", "may_fit": "#fbe7b0", "does_not_fit": "#f5b9ae", "predicted": "#d5e4f5"}
 _DEPARTURE_COLOURS = {True: "#c4302b", False: "#1a7f55", None: "#7d8791"}
 MOST_ROWS = 30
-HOLLOW = "The runs were hollow: they have real sizes, but no real losses, scores or times."
+HOLLOW = "These runs only predict memory, so they have no losses, scores or times."
 _UNIT_EDGES = (0, AGREES_UP_TO, DIFFERS_FROM, 1e2, 1e4, 1e6, 1e31)
 _UNIT_FILLS = ("#d3ebdc", "#fbe7b0", "#f5b9ae", "#e8836f", "#c4432b", "#7a1a0c")
 _PHASE_FILLS = ("#c3ccd5", "#8a99a8", "#e2a23b", "#33424f")
+_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (3, 1.2, 1, 1.2)), (0, (7, 2)))
+_MARKERS = "os^Dv"
 _NUMBERS = FuncFormatter(lambda value, position: f"{value:g}")
 
 
@@ -77,7 +79,7 @@ def loss(arms: Arms, noise: Noise | None = None) -> Chart:
             top.fill_between(band.index, centre - band, centre + band, **_NOISE)
             distances = {arm: loss_gap(first[arm], first[baseline]) for arm in others}
             _gaps(axes[1], distances, band, "gap in loss")
-            caption += f" Below, each arm's distance from {baseline}. {_about(noise)}"
+            caption += f" Below, each set-up's distance from {baseline}. {_about(noise)}"
         caption += _mark_non_finite(top, first, x)
         _legend(figure)
     return Chart(figure, caption, sketch.curves(first.steps, x, "loss"))
@@ -135,7 +137,7 @@ def parting(found: Finding) -> Chart:
 
 def timing(measured: Timing | Arms) -> Chart:
     if isinstance(measured, Timing):
-        steps, how = measured.steps, "The arms took turns, with nothing else running."
+        steps, how = measured.steps, "The set-ups took turns, with nothing else running."
     elif not measured.computed.records:
         return nothing_to_draw(HOLLOW)
     else:
@@ -144,13 +146,15 @@ def timing(measured: Timing | Arms) -> Chart:
     long = steps.melt("arm", PHASES, "phase", "ms").assign(phase=lambda rows: rows["phase"].str[:-3])
     if long.empty:
         return nothing_to_draw(f"No run went past its first {WARM_UP} steps, which are too uneven to time.")
-    with canvas() as (figure, axes):
+    with canvas(height=1.4 + 0.5 * long["arm"].nunique()) as (figure, axes):
         style = {"estimator": "median", "errorbar": ("pi", 50), "saturation": 1, "err_kws": {"linewidth": 1}}
-        palette = colours(long["arm"].unique())
-        sns.barplot(long, x="phase", y="ms", hue="arm", palette=palette, ax=axes, **style)
-        axes.set(xlabel="phase (backward includes reducing gradients)", ylabel="time per step (ms)")
+        palette = list(_PHASE_FILLS[-len(PHASES) :])
+        sns.barplot(long, x="ms", y="arm", hue="phase", palette=palette, ax=axes, **style)
+        axes.set(xlabel="time per step (ms)", ylabel="")
         _legend(figure)
-    return Chart(figure, f"Median time in each phase, with its quartiles. {how}")
+    return Chart(
+        figure, f"Median time in each phase, with its quartiles. Backward includes reducing gradients. {how}"
+    )
 
 
 def phases(times: pd.DataFrame, caption: str, label: str = "time per step (ms)") -> Chart:
@@ -315,27 +319,55 @@ def outcomes(arms: Arms) -> Chart:
 
 
 def _lines(axes: Axes, frame: pd.DataFrame, x: str, y: str, xlabel: str, ylabel: str) -> None:
+    """A line breaks where a value is not finite, since one drawn across would say that all was well."""
     frame = frame.assign(**{y: _drawable(frame[y])})
-    if frame[y].notna().any():
-        arms, few = frame["arm"].unique(), frame[x].nunique() <= 12
-        spread: Callable[[Any], Any] | None = None
-        if frame.duplicated(["arm", x]).any():
-            spread = lambda values: (values.min(), values.max())  # noqa: E731
-        # Arms often coincide, so each has its own dashes as well as its own colour.
-        style = {"style": "arm", "markers": few, "linewidth": 1.8 if few else 1.1, "err_kws": {"alpha": 0.12}}
-        sns.lineplot(frame, x=x, y=y, hue="arm", palette=colours(arms), errorbar=spread, ax=axes, **style)
-        if few:
-            axes.set_xticks(sorted(frame[x].unique()))
+    has_few = frame[x].nunique() <= 12
+    # Arms often coincide, and paper may have no colour, so each also has its own dashes and marker.
+    styles = zip(colours(frame["arm"].unique()).items(), cycle(_DASHES), cycle(_MARKERS))
+    broken = 0
+    for (arm, colour), dashes, marker in styles:
+        values = frame[frame["arm"] == arm].groupby(x)[y]
+        mean = values.mean().where(values.count() == values.size())
+        is_alone = mean.shift(1).isna() & mean.shift(-1).isna()
+        axes.plot(
+            mean.index,
+            mean.to_numpy(),
+            color=colour,
+            linestyle=dashes,
+            linewidth=1.8 if has_few else 1.3,
+            marker=marker if has_few or (is_alone & mean.notna()).any() else "",
+            markevery=None if has_few else is_alone.tolist(),
+            markersize=5,
+            label=str(arm),
+        )
+        if values.size().max() > 1:
+            axes.fill_between(mean.index, values.min(), values.max(), color=colour, alpha=0.12, linewidth=0)
+        lost = mean.index[mean.isna()]
+        if len(lost):
+            _crosses(axes, lost, row=broken, colour=colour)
+            broken += 1
+    if broken:
+        axes.plot([], [], "x", color="#222222", label="no finite value")
+    if has_few:
+        axes.set_xticks(sorted(frame[x].unique()))
     axes.set(xlabel=xlabel, ylabel=ylabel)
+
+
+def _crosses(axes: Axes, places: pd.Index, row: int, colour: str) -> None:
+    """They stand in a row along the top, where they cannot be read as a value."""
+    heights = [0.97 - 0.05 * row] * len(places)
+    axes.plot(places, heights, "x", color=colour, markeredgewidth=1.8, transform=axes.get_xaxis_transform())
+    axes.set_ymargin(0.12 + 0.07 * row)
 
 
 def _gaps(axes: Axes, distances: Mapping[str, pd.Series], band: pd.Series, label: str) -> None:
     axes.fill_between(band.index, 0, _drawable(band), **_NOISE)
-    for arm, colour in colours(distances).items():
+    for (arm, colour), dashes in zip(colours(distances).items(), cycle(_DASHES)):
         sns.lineplot(
             x=distances[arm].index,
             y=_drawable(distances[arm]),
             color=colour,
+            linestyle=dashes,
             label=arm,
             linewidth=1.3,
             ax=axes,

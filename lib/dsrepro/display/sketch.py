@@ -9,6 +9,7 @@ import pandas as pd
 from dsrepro.system.wording import decimals_for, rounded, signed
 
 BAR_WIDTH, CURVE_WIDTH, LONGEST_NAME = 16, 20, 36
+_NOT_FINITE = "x"
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
@@ -34,16 +35,23 @@ def differences(values: Mapping[str, float | None], unsettled: Collection[str]) 
 
 def curves(frame: pd.DataFrame, x: str, y: str) -> str:
     """Each arm's course on one scale, with its first and last value."""
-    finite = frame[frame[y].astype(float).abs() < 1e15]
-    courses = {str(arm): rows.groupby(x)[y].mean() for arm, rows in finite.groupby("arm", sort=False)}
-    least, spread = finite[y].min(), (finite[y].max() - finite[y].min()) or 1
+    values = frame[y].astype(float).where(lambda each: each.abs() < 1e15)
+    least = values.min()
+    spread = (values.max() - least) or 1
     rows = []
-    for arm, course in courses.items():
-        stretches = np.array_split(course.to_numpy(), min(CURVE_WIDTH, len(course)))
-        levels = (round((each.mean() - least) / spread * (len(_LEVELS) - 1)) for each in stretches)
+    for arm, own in values.groupby(frame["arm"].to_numpy(), sort=False):
+        places = frame.loc[frame["arm"] == arm, x].to_numpy()
+        course = own.groupby(places).agg(lambda each: each.mean(skipna=False))
+        parts = np.array_split(course.to_numpy(), min(CURVE_WIDTH, len(course)))
+        drawn = "".join(_level((part.mean() - least) / spread) for part in parts)
         ends = f"{rounded(course.iloc[0], 3)} to {rounded(course.iloc[-1], 3)}"
-        rows.append((arm, "".join(_LEVELS[level] for level in levels), ends))
+        lost = f", {_NOT_FINITE} is not finite" if _NOT_FINITE in drawn else ""
+        rows.append((str(arm), drawn, ends + lost))
     return _aligned(rows)
+
+
+def _level(share: float) -> str:
+    return _NOT_FINITE if math.isnan(share) else _LEVELS[round(share * (len(_LEVELS) - 1))]
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

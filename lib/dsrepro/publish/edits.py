@@ -12,7 +12,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from dsrepro.publish import summary
 from dsrepro.publish.result import Result
 
 RESULT, PICTURE = "result.json", "summary.png"
@@ -86,9 +85,11 @@ def _split_picture(png: bytes) -> tuple[bytes, bytes]:
 
 
 def _checksums_of_older(result: Result, folder: Path) -> dict[str, str]:
-    """A report from before checksums can write its texts again. Its other files are taken on trust."""
+    """A report from before checksums holds its scripts' texts, and the files that nobody edits are trusted.
+
+    Nothing tells whether its summary was edited, so that is kept.
+    """
     files = {each["name"]: each["text"].encode() for each in result.get("files", [])}
-    files["summary.md"] = summary.markdown(result).encode()
     for name in ("report.html", "executed.ipynb", PICTURE, RESULT):
         if (folder / name).is_file():
             files[name] = (folder / name).read_bytes()

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,13 @@ from typing import Any
 
 from dsrepro.publish import pages, summary
 from dsrepro.publish.edits import set_aside, unedited_in, with_checksums
+from dsrepro.publish.entry import entry_in
+from dsrepro.publish.index import index_page
+from dsrepro.publish.repeating import command_for, local_inputs
 from dsrepro.publish.result import VERDICTS, Result, scrubbed, without_figures
 from dsrepro.publish.topics import make_room, topic_in
 from dsrepro.publish.workspace import publish, put_in_place, stage
 from dsrepro.system.files import locked
-from dsrepro.system.privacy import scrub
 
 ERROR_PAGE = "error.html"
 
@@ -28,16 +29,13 @@ class Written:
 
 def with_origin(result: Result, name: str, values: Mapping[str, Any], **facts: Any) -> Result:
     """With the notebook and the parameters that gave it."""
-    repeat = {"parameters": scrubbed(dict(values)), "command": command_for(name, values), **facts}
+    repeat = {
+        "parameters": scrubbed(dict(values)),
+        "command": command_for(name, values),
+        "local inputs": local_inputs(values),
+        **facts,
+    }
     return {**result, "notebook": name, "provenance": {**result["provenance"], **repeat}}
-
-
-def command_for(name: str, values: Mapping[str, Any]) -> str:
-    words = ["dsrepro", "report", name]
-    for key, value in values.items():
-        text = scrub(value) if isinstance(value, str) else json.dumps(value)
-        words += [f"--{key}", text] if key in ("profile", "device") else ["-p", f"{key}={text}"]
-    return shlex.join(words)
 
 
 def write_report(
@@ -77,10 +75,10 @@ def write_report(
 
 def write_index(workspace: Path, out: Path) -> None:
     with locked(out):
-        publish({"index.html": pages.index(out).encode()}, workspace, out)
+        publish({"index.html": index_page(out).encode()}, workspace, out)
 
 
 def own_label(page: Path) -> str | None:
     """The words that a report, such as the audit's, has in place of its verdict."""
-    entry = pages.entry_in(page.parent) if page.name != ERROR_PAGE else None
-    return entry["label"] if entry and entry["label"] not in VERDICTS.values() else None
+    entry = entry_in(page.parent) if page.name != ERROR_PAGE else None
+    return entry.label if entry and entry.label not in VERDICTS.values() else None

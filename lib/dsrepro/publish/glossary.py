@@ -2,7 +2,6 @@
 
 TERMS = {
     "rank": "One process of a run. On a GPU machine each has a GPU; on a CPU a process stands in for one.",
-    "arm": "One of the set-ups that are compared.",
     "reference": "Plain PyTorch, doing what the config says in one process.",
     "compared updates": "The reference gets the run's own weights before each step, and takes that one step.",
     "rounding error": "One unit of the precision in use. Up to 8 of them is a match, and 16 or more is not.",

@@ -10,11 +10,12 @@ import nbformat
 
 from dsrepro.publish import pages
 from dsrepro.publish.execution import NotebookFailure, execute, planning_part, result_of
-from dsrepro.publish.folder import ERROR_PAGE, command_for, with_origin, write_index, write_report
+from dsrepro.publish.folder import ERROR_PAGE, with_origin, write_index, write_report
 from dsrepro.publish.kernels import Kernel
 from dsrepro.publish.notebook_body import notebook_html
 from dsrepro.publish.parameters import declared
 from dsrepro.publish.pasted import leave_out_pasted, without_pasted
+from dsrepro.publish.repeating import command_for
 from dsrepro.publish.result import store_note_of
 from dsrepro.publish.workspace import publish
 from dsrepro.system.errors import BadInput

@@ -1,9 +1,8 @@
 """The HTML pages. Each is one file, and its policy forbids loading anything."""
 
-import base64
 import json
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from dsrepro.display.markdown import prose_parts
+from dsrepro.publish.entry import entry_of
 from dsrepro.publish.fitting import fit_tables
 from dsrepro.publish.glossary import terms_in
+from dsrepro.publish.repeating import made_by, recipe_for, versions_of
 from dsrepro.publish.result import (
     Result,
     advice_of,
@@ -25,7 +26,6 @@ from dsrepro.publish.result import (
     thread_of,
     unchecked_in,
 )
-from dsrepro.publish.topics import topic_in
 from dsrepro.system.privacy import scrub
 from dsrepro.values.finding import anchor_of
 
@@ -49,9 +49,13 @@ _templates = Environment(loader=FileSystemLoader(TEMPLATES), autoescape=True, un
 _templates.filters |= {"prose": _prose, "answer": answer_of, "anchor": anchor_of, "thread": thread_of}
 
 
+def render(name: str, /, **values: Any) -> str:
+    return _templates.get_template(name).render(**values)
+
+
 def _render(name: str, result: Result, **more: Any) -> str:
     shared = {"label": label_of(result), "advice": advice_of(result), "links": links_of(result)}
-    return _templates.get_template(name).render(result=result, **shared, **more)
+    return render(name, result=result, made_by=made_by(result), **shared, **more)
 
 
 def conclusion(result: Result, files: Mapping[str, str]) -> str:
@@ -76,6 +80,9 @@ def report(result: Result, body: str) -> str:
         "report.html",
         result,
         body=Markup(notebook),
+        entry=json.dumps(asdict(entry_of(result))),
+        recipe=recipe_for(result),
+        versions=versions_of(result),
         chapters=chapters,
         unshown=[each for each in result["findings"] if anchor_of(each["question"]) not in anchors],
         causes=causes,
@@ -102,38 +109,11 @@ def _place_under_one_heading(notebook: BeautifulSoup) -> dict[str, str]:
 
 
 def error(name: str, command: str, message: str, traceback: str, has_report: bool) -> str:
-    return _templates.get_template("error.html").render(
-        name=name, command=command, message=scrub(message), traceback=scrub(traceback), has_report=has_report
+    return render(
+        "error.html",
+        name=name,
+        command=command,
+        message=scrub(message),
+        traceback=scrub(traceback),
+        has_report=has_report,
     )
-
-
-def index(out: Path) -> str:
-    entries = []
-    for folder in sorted((path for path in out.iterdir() if not path.name.startswith(".")), key=_by_number):
-        entry = {
-            "name": folder.name,
-            "result": entry_in(folder),
-            "topic": topic_in(folder),
-            "failed": (folder / "error.html").exists(),
-        }
-        with suppress(OSError):
-            entry["figure"] = base64.b64encode((folder / "summary.png").read_bytes()).decode()
-        if entry["result"] or entry["failed"]:
-            entries.append(entry)
-    return _templates.get_template("index.html").render(entries=entries)
-
-
-def _by_number(folder: Path) -> tuple[bool, int, str]:
-    number = folder.name.partition("_")[0]
-    return (False, int(number), folder.name) if number.isdecimal() else (True, 0, folder.name)
-
-
-def entry_in(folder: Path) -> dict[str, str] | None:
-    """What the index shows of a report."""
-    try:
-        result = json.loads((folder / "result.json").read_text(encoding="utf-8"))
-        keys = ("issue", "title", "verdict", "headline", "scope", "caption")
-        shown = {key: str(result[key] or "") for key in keys}
-        return shown | {"label": str(label_of(result)), "advice": advice_of(result)[0]}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None

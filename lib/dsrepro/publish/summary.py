@@ -5,6 +5,7 @@ from html import escape
 
 from dsrepro.display.markdown import fenced, markdown_table, prose, text, unlinked
 from dsrepro.publish.glossary import terms_in
+from dsrepro.publish.repeating import made_by, recipe_for, versions_of
 from dsrepro.publish.result import (
     Result,
     advice_of,
@@ -18,7 +19,8 @@ from dsrepro.publish.result import (
 )
 
 COMMENT_LIMIT = 65_536
-WORDS_BEFORE_FIGURE, WORDS_UNFOLDED = 150, 300
+WORDS_BEFORE_FIGURE = 150
+WORDS_UNFOLDED = 300
 MOST_WORDS_IN_FIGURE = 110
 # A link to a picture would be a broken image in the comment, as GitHub has to be given the file.
 FIGURE_PLACE = "<!-- Figure: drop summary.png here. -->"
@@ -30,7 +32,8 @@ Paragraph = tuple[str, list[str]]
 def markdown(result: Result) -> str:
     links, (lead, advice) = links_of(result), advice_of(result)
     issue = f"[{thread_of(result)}]({result['url']}): " if result["issue"] else ""
-    heading, scope = f"## {issue}{text(result['title'])}", f"*{text(result['scope'])}*"
+    heading = f"## {issue}{text(result['title'])}"
+    scope = f"*{prose(made_by(result))} {text(result['scope'])}*"
     verdict = prose(f"{label_of(result)}. {lead}", links)
     told = [(f"**{verdict}**", result["headline"]), ("**Next:**", advice)]
     told += [("**Also found:**", warning) for warning in result.get("warnings", [])]
@@ -79,7 +82,7 @@ def _figure(result: Result) -> list[str]:
 
 
 def _evidence(result: Result) -> Iterator[tuple[str, list[str]]]:
-    links, provenance = links_of(result), dict(result["provenance"])
+    links = links_of(result)
     findings = [
         f"- {text(each['question'])} **{text(answer_of(each))}.** {text(each['summary'])}"
         + (f" Cause: {prose(each['cause'], links)}" if each["cause"] else "")
@@ -93,12 +96,12 @@ def _evidence(result: Result) -> Iterator[tuple[str, list[str]]]:
     for listed in result["lists"]:
         yield listed["title"], [_points(listed["points"])]
     yield "Limits", [_points([*result["limits"], *result["notes"]])]
-    command = provenance.pop("command")
-    facts = [f"{name} {value}" for name, value in provenance.items() if name not in ("parameters", "seconds")]
-    yield "To repeat", [fenced(command), f"{text('; '.join(facts))}."]
+    recipe = recipe_for(result)
+    versions = "; ".join(f"{name} {value}" for name, value in versions_of(result).items())
+    yield "To repeat", [prose(recipe.sentences), fenced(recipe.commands, "sh"), f"{text(versions)}."]
     for file in result.get("files", []):
         if file["name"].endswith(".py"):
-            yield file["name"], [text(file["about"]), fenced(file["text"], "python")]
+            yield file["name"], [prose(file["about"]), fenced(file["text"], "python")]
     others = [each for each in result.get("files", []) if not each["name"].endswith(".py")]
     yield "Other files beside the report", [_points([f"{each['name']}: {each['about']}" for each in others])]
 

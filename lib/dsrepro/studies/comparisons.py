@@ -65,8 +65,8 @@ def _loss(experiments: list[Experiment]) -> Comparison:
         measures.pop()
     return {
         "title": "Loss",
-        "remark": "Each arm's loss at the end, as the mean over its seeds.",
-        "columns": ["arm", "last step", "evaluation"][: 1 + len(measures)],
+        "remark": "Each set-up's loss at the end, as the mean over its seeds.",
+        "columns": ["set-up", "last step", "evaluation"][: 1 + len(measures)],
         "parts": [
             _part(each.title, _rows(each.arms, measures, 4), plots.loss(each.arms, each.noise))
             for each in experiments
@@ -81,8 +81,8 @@ def _accuracy(experiments: list[Experiment], name: str) -> Comparison:
     split = experiments[0].arms.all[0].scored_split
     return {
         "title": "Accuracy",
-        "remark": f"Each arm's {name} on the {split} data at the end, as the mean over its seeds.",
-        "columns": ["arm", f"{name} (%)"],
+        "remark": f"Each set-up's {name} on the {split} data at the end, as the mean over its seeds.",
+        "columns": ["set-up", f"{name} (%)"],
         "parts": [
             _part(
                 each.title, _rows(each.arms, [lambda record: 100 * record.final("accuracy", split)], 3), chart
@@ -111,8 +111,8 @@ def _timing(experiments: list[Experiment]) -> Comparison:
         )
     remark = "Speed was not judged. These runs shared the machine, so their times are only a guide."
     if timed:
-        remark = "Speed is judged on arms that took turns, with nothing else running."
-    return {"title": "Timing", "remark": remark, "columns": ["arm", "median step (ms)"], "parts": parts}
+        remark = "Speed is judged on set-ups that took turns, with nothing else running."
+    return {"title": "Timing", "remark": remark, "columns": ["set-up", "median step (ms)"], "parts": parts}
 
 
 def _rows(arms: Arms, measures: list[Callable[[Record], float]], digits: int) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """The conditions under which a study's runs were made: settings, hooks, versions and devices."""
 
+import re
 from datetime import datetime, timezone
 from typing import Any
 
@@ -18,13 +19,28 @@ from dsrepro.values.record import Arms, Record, notes_of, provenance_of
 from dsrepro.values.watched import Watched
 
 MOST_NAMED_RELEASES = 3
+# A reader of the first screen does not know the checks' names.
+_LOOKS_AT = {
+    "loading": "loading",
+    "data": "data sharding",
+    "forward": "the forward pass",
+    "gradient": "gradients",
+    "update": "updates",
+    "replicas": "weights across ranks",
+    "collectives": "collectives",
+    "streams": "CUDA streams",
+    "saving": "saving",
+    "ending": "shutdown",
+}
 
 
 def as_text(table: pd.DataFrame) -> TextTable:
     if not isinstance(table.index, pd.RangeIndex):
         table = table.rename_axis(table.index.name or "").reset_index()
     rows = [[cell(value) for value in row] for row in table.astype(object).to_numpy()]
-    return {"columns": [str(name) for name in table.columns], "rows": rows}
+    # The API calls a set-up an arm, which a report's reader has never heard.
+    columns = ["set-up" if name == "arm" else str(name) for name in table.columns]
+    return {"columns": columns, "rows": rows}
 
 
 def hooks_of(records: list[Record]) -> dict[str, str]:
@@ -66,19 +82,30 @@ def unchecked(findings: list[Finding], records: list[Record]) -> list[str]:
     return [name for name in NAMES if name not in made]
 
 
+def unchecked_sentence(names: list[str]) -> str:
+    if len(names) == len(NAMES):
+        return "Not checked: whether the training is correct."
+    return f"Not checked: {', '.join(_LOOKS_AT[name] for name in names)}." if names else ""
+
+
 def scope_of(records: list[Record], devices: list[str]) -> str:
     facts = provenance_for(records, devices)
     if len(releases := facts.get("deepspeed", "").split(", ")) > MOST_NAMED_RELEASES:
         facts["deepspeed"] = f"{releases[0]} to {releases[-1]}"
+    if "torch" in facts:
+        # A suffix such as +cu130 would suggest a GPU. The list of versions keeps it.
+        facts["torch"] = re.sub(r"\+[\w.]+", "", facts["torch"])
     versions = " and ".join(
         f"{name} {facts[name.lower()]}" for name in ("DeepSpeed", "torch") if name.lower() in facts
     )
     if not versions:
         return "No run finished."
-    if all(record.run.hollow for record in records):
+    predicted = [record.run.hollow for record in records]
+    if all(predicted):
         return f"Predicted on a CPU with {versions}; not confirmed on CUDA."
+    how = "Memory is predicted, and the rest measured" if any(predicted) else "Measured"
     if devices == ["cpu"]:
-        return f"Measured on a CPU with {versions}; not confirmed on CUDA."
+        return f"{how} on a CPU with {versions}; not confirmed on CUDA."
     partly = " Experiments that needed more GPUs ran on the CPU, and say so." if "cpu" in devices else ""
     shared = f" {SHARED_GPUS}" if SHARED_GPUS in notes_of(records) else ""
-    return f"Measured on {facts.get('gpu', 'a GPU')} with {versions}.{shared}{partly}"
+    return f"{how} on {facts.get('gpu', 'a GPU')} with {versions}.{shared}{partly}"

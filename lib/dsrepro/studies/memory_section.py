@@ -12,9 +12,7 @@ from dsrepro.values.memory import Memory, place_of
 from dsrepro.values.record import Arms, Record
 
 _MEASURED = "Bytes in live tensors, on the rank whose device peak is highest."
-_PREDICTED = (
-    "What is marked as predicted ran as one rank, on hollow tensors: they have real sizes and no values."
-)
+_PREDICTED = "What is marked as predicted ran as one rank, on tensors that have real sizes and no values."
 
 
 def memory_section(experiments: Mapping[str, Arms]) -> list[Comparison]:
@@ -32,7 +30,7 @@ def memory_section(experiments: Mapping[str, Arms]) -> list[Comparison]:
         {
             "title": "Memory",
             "remark": " ".join([*said, "The table has the device's peak in each phase, and the host's."]),
-            "columns": ["arm", *("start-up" if phase == "start" else phase for phase in phases), "host"],
+            "columns": ["set-up", *("start-up" if phase == "start" else phase for phase in phases), "host"],
             "parts": [_part(title, arms, phases) for title, arms in measured.items()],
         }
     ]

@@ -26,7 +26,15 @@ from dsrepro.publish.result import FORMAT, VERDICTS, Attachment, Result, Topic
 from dsrepro.studies.cells import Concluded, cells
 from dsrepro.studies.claims import ANSWERS, Claim, Stated, verdict_of
 from dsrepro.studies.comparisons import Experiment, comparisons
-from dsrepro.studies.conditions import as_text, fairness_of, hooks_of, provenance_for, scope_of, unchecked
+from dsrepro.studies.conditions import (
+    as_text,
+    fairness_of,
+    hooks_of,
+    provenance_for,
+    scope_of,
+    unchecked,
+    unchecked_sentence,
+)
 from dsrepro.studies.showing import show
 from dsrepro.studies.words import Question, as_question
 from dsrepro.system.errors import BadInput, unknown
@@ -310,7 +318,7 @@ class Study:
             "headline": headline,
             "next_action": next_action,
             "warnings": self._warnings.current(),
-            "scope": f"{scope_of(records, devices)}{intervals} Not checked: {', '.join(not_checked)}.",
+            "scope": f"{scope_of(records, devices)}{intervals} {unchecked_sentence(not_checked)}".strip(),
             "not_checked": not_checked,
             "figure": base64.b64encode(figure.png).decode(),
             "caption": figure.caption,

@@ -16,5 +16,9 @@ def home() -> Path:
 
 def folders_named(name: str) -> list[Path]:
     """The working folder's own first, then the ones that came with dsrepro."""
+    return [home() / name, shipped_folder(name)]
+
+
+def shipped_folder(name: str) -> Path:
     shipped = _PACKAGE / "shipped"
-    return [home() / name, (shipped if shipped.exists() else _PACKAGE.parents[1]) / name]
+    return (shipped if shipped.exists() else _PACKAGE.parents[1]) / name

@@ -60,7 +60,7 @@ class Attribution(Finding):
         shown = "".join(
             f"<p>{escape(name)}</p>{table_html(each)}" for name, each in tables.items() if len(each)
         )
-        folded = f"<details><summary>One step of each arm, on one rank</summary>{shown}</details>"
+        folded = f"<details><summary>One step of each set-up, on one rank</summary>{shown}</details>"
         return f"{super()._repr_html_().removesuffix('</div>')}{folded}</div>"
 
 

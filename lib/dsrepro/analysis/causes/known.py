@@ -1,13 +1,53 @@
-"""Upstream threads that describe a cause. They add a link once the cause is found, and decide nothing."""
+"""Known defects by release. They add a link once a cause is found, fill the index, and decide nothing."""
 
-import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import tomllib
 from packaging.version import InvalidVersion, Version
 
-TABLE = Path(__file__).with_name("known_defects.json")
+TABLE = Path(__file__).with_name("known_defects.toml")
+
+
+@dataclass(frozen=True)
+class Defect:
+    what: str
+    symptom: str
+    last: str
+    """The last release that is known to have it."""
+    first: str | None = None
+    """The release that brought it. Where that is not known, `first_seen` is the oldest that we saw it on."""
+    first_seen: str | None = None
+    hidden_in: list[str] = field(default_factory=list)
+    report: int | None = None
+    page: str | None = None
+    """A file of this repository that shows it."""
+    link: str | None = None
+    cause: str | None = None
+    """A cause of this kind, with all of `tags`, resembles it in a run that has the settings in `when`."""
+    tags: list[str] = field(default_factory=list)
+    when: dict[str, Any] = field(default_factory=dict)
+
+    def may_be_in(self, release: Version) -> bool:
+        is_in_range = Version(self.first or "0") <= release <= Version(self.last)
+        return is_in_range and str(release) not in self.hidden_in
+
+    def is_in(self, release: Version) -> bool:
+        return self.may_be_in(release) and Version(self.first or self.first_seen or self.last) <= release
+
+
+def known_defects() -> list[Defect]:
+    return [Defect(**fields) for fields in tomllib.loads(TABLE.read_text())["defects"]]
+
+
+def known_releases() -> list[Version]:
+    """These are the releases that the table can speak of, oldest first."""
+    releases = []
+    for last in map(Version, tomllib.loads(TABLE.read_text())["series"]):
+        releases += [Version(f"{last.major}.{last.minor}.{patch}") for patch in range(last.micro + 1)]
+    return releases
 
 
 def upstream_link(kind: str, tags: frozenset[str], version: str, settings: Mapping[str, Any]) -> str | None:
@@ -17,9 +57,8 @@ def upstream_link(kind: str, tags: frozenset[str], version: str, settings: Mappi
         return None
     settings = {"pipeline stages": 1} | dict(settings)
     settings["pipeline"] = settings["pipeline stages"] > 1
-    for defect in json.loads(TABLE.read_text()):
-        in_range = Version(defect["from"]) <= release <= Version(defect["to"])
-        alike = defect["cause"] == kind and tags.issuperset(defect["tags"])
-        if alike and in_range and defect["when"].items() <= settings.items():
-            return defect["link"]
+    for defect in known_defects():
+        is_alike = defect.cause == kind and tags.issuperset(defect.tags)
+        if is_alike and defect.may_be_in(release) and defect.when.items() <= settings.items():
+            return defect.link
     return None

@@ -107,11 +107,9 @@ def _curves(items: list[Item], column: str, label: str) -> Chart:
     for item in items:
         y = item.values[column]
         x = axis(item, shared) if shared else item.values.get("position", range(1, len(y) + 1))
-        frames.append(pd.DataFrame({"x": x, "y": y}, dtype=float).assign(arm=_name(item)))
+        logged = pd.DataFrame({"x": x, "y": y}, dtype=float).assign(arm=_name(item))
+        # A NaN that was logged is drawn as one, but a line that has no such value is not.
+        frames.append(logged[[value is not None for value in y]])
     frame = pd.concat(frames, ignore_index=True)
-    finite = frame[(frame[["x", "y"]].abs() < 1e100).all(axis=1)]
-    missing = len(frame) - len(finite)
-    left_out = f" {missing} values that are missing or not finite are left out." if missing else ""
-    return plots.lines(
-        finite, "x", "y", shared or "logged line", label, f"The reporter's {label}, as pasted.{left_out}"
-    )
+    frame = frame[frame["x"].abs() < 1e100]
+    return plots.lines(frame, "x", "y", shared or "logged line", label, f"The reporter's {label}, as pasted.")
