@@ -196,11 +196,12 @@ def test_a_race_with_a_larger_tensor_fails_the_gate_if_it_is_new():
 
 
 @pytest.mark.slow
-def test_a_race_that_the_base_has_only_with_a_larger_tensor_is_not_new():
+def test_a_race_that_the_base_has_only_with_a_larger_tensor_is_not_new(tmp_path):
     config = OVERLAPPING.full_config()
     config["zero_optimization"]["reduce_bucket_size"] = "auto"
+    (tmp_path / "ds.json").write_text(json.dumps(config))
     # 0.17.4's own check stops at its other race, and never runs the second model.
-    found = check(OVERLAPPING.but(config=config), release="0.18.9", base="0.17.4", causes=False)
+    found = check(tmp_path / "ds.json", release="0.18.9", base="0.17.4", steps=3, device="cpu", causes=False)
     assert (found.verdict, "share a fault" in found.summary) == ("agrees", True), found.summary
 
 

@@ -28,7 +28,6 @@ _STYLE = {
     # Arm names are users' text, and a dollar sign must not start a formula.
     "text.parse_math": False,
 }
-_MOST_COLOURS = 128
 _colours: dict[str, str] = {}
 
 
@@ -55,8 +54,8 @@ class Chart:
         drawn = io.BytesIO()
         with mpl.rc_context(_STYLE):
             self.figure.savefig(drawn, format="png", dpi=150, pil_kwargs={"compress_level": 0})
-        # Reports are committed and attached, and with a palette they take a third of the room.
-        picture = Image.open(drawn).convert("RGB").quantize(_MOST_COLOURS, Image.Quantize.MAXCOVERAGE)
+        # Reports are committed and attached, and with a palette they take under half the room.
+        picture = Image.open(drawn).convert("RGB").quantize()
         stored = io.BytesIO()
         picture.save(stored, "PNG")
         return stored.getvalue()
