@@ -1,8 +1,10 @@
 """Where one arm's extra time goes."""
 
+import math
+
 import pytest
 
-from dsrepro import BadInput, attribute_time, bisect
+from dsrepro import BadInput, attribute_time, bisect, count_work
 from support import BASE, awkward, stage
 
 MANY_TENSORS = stage(2, workload="traits").with_config({"gradient_accumulation_steps": 1})
@@ -18,6 +20,10 @@ def second_rank_dawdles(training):
     training.before_backward = slowly
 
 
+def give_up(training):
+    raise RuntimeError("This run is meant to fail.")
+
+
 def test_small_buckets_show_as_collectives_in_deepspeeds_function():
     found = attribute_time(
         {
@@ -29,6 +35,24 @@ def test_small_buckets_show_as_collectives_in_deepspeeds_function():
     calls = found.collectives.set_index(["collective", "arm"])["calls"]["allreduce_"]
     assert f"{calls['small']:.0f} calls of allreduce_ against {calls['large']:.0f}" in found.summary
     assert (found.phase, found.where[0].file) == ("backward", "runtime/zero/stage_1_and_2.py")
+
+
+def test_counts_alone_find_small_buckets_and_leave_a_failed_run_blank():
+    small = MANY_TENSORS.with_config({"zero_optimization.reduce_bucket_size": 1})
+    work = count_work({"large": MANY_TENSORS, "small": small, "failed": MANY_TENSORS.but(hooks=[give_up])})
+    calls = work.table()["collective calls"]
+    assert calls["small"] > 10 * calls["large"]
+    assert work.table().loc["failed"].isna().all()
+    assert work.table("forward").loc["small", "collective calls"] == 0
+    found = work.compare("large", "small")
+    assert (found.verdict, found.phase) == ("differs", "backward")
+    assert "clock" not in found.summary
+    assert work.compare("small", "small").verdict == "agrees"
+    assert work.compare("large", "failed").verdict == "cannot_test"
+    with pytest.raises(BadInput, match="backward"):
+        work.table("backwards")
+    assert math.isnan(work.arms.largest_loss_gap())
+    assert work.arms.only("large", "small").largest_loss_gap() < 1e-5
 
 
 @pytest.mark.slow

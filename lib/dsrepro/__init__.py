@@ -27,6 +27,7 @@ _HOMES = {
     "compare": "experiments.watching",
     "compare_seeds": "analysis.seeds",
     "control": "experiments.replaying",
+    "count_work": "experiments.counting",
     "doctor": "launch.machine.machine_check",
     "make_reports": "publish.build",
     "measure_noise": "experiments.runs",

@@ -15,6 +15,7 @@ WARM_UP = 3
 COOL_DOWN = 1
 CONFIDENCE = 0.99
 SMALLEST_EFFECT = 0.02
+TIMED_PHASES = ("forward", "backward", "allreduce", "optimizer")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,17 @@ class Timing:
             return self.arms.table()
         medians = self.steps.groupby("arm", sort=False)[[*PHASES, "step_ms"]].median().round(2)
         return medians.rename(columns=lambda name: name.replace("_ms", " (median ms)")).reset_index()
+
+    def phases(self) -> pd.DataFrame:
+        """Each arm's median milliseconds in each phase. Here backward does not include allreduce."""
+        steps = self.steps.rename(columns=lambda name: name.removesuffix("_ms"))
+        steps["backward"] -= steps["allreduce"]
+        return steps.groupby("arm", sort=False)[list(TIMED_PHASES)].median().rename_axis(None)
+
+    def multiples(self, baseline: str) -> dict[str, str]:
+        """Each arm's step as a multiple of the baseline's, in the very words of `compare`."""
+        others = [arm for arm in self.arms.records if arm != baseline]
+        return {baseline: "the baseline"} | {arm: self.compare(baseline, arm).amount for arm in others}
 
     def compare(self, baseline: str, arm: str) -> Finding:
         question = f"Does a step of {arm} take as long as one of {baseline}?"

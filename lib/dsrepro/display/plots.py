@@ -21,6 +21,7 @@ from dsrepro.contract.streams import Race
 from dsrepro.contract.units import AGREES_UP_TO, DIFFERS_FROM
 from dsrepro.display import sketch
 from dsrepro.display.attribution import attribution
+from dsrepro.display.card_plot import on_card
 from dsrepro.display.chart import Chart, canvas, colours, nothing_to_draw
 from dsrepro.display.memory_plots import memory
 from dsrepro.system.errors import BadInput
@@ -40,6 +41,7 @@ __all__ = [
     "lines",
     "loss",
     "memory",
+    "on_card",
     "parting",
     "phases",
     "setups",
@@ -157,19 +159,26 @@ def timing(measured: Timing | Arms) -> Chart:
     )
 
 
-def phases(times: pd.DataFrame, caption: str, label: str = "time per step (ms)") -> Chart:
-    """A stacked bar for each row, whose columns are the phases of a step."""
+def phases(
+    times: pd.DataFrame,
+    caption: str,
+    label: str = "time per step (ms)",
+    ends: Mapping[str, str] | None = None,
+) -> Chart:
+    """A stacked bar for each row, whose columns are the phases of a step. `ends` stand in for the totals."""
+    totals = times.sum(axis=1)
+    written = [ends[name] if ends else rounded(total, 3) for name, total in totals.items()]
     with canvas(height=1.5 + 0.4 * len(times)) as (figure, axes):
         starts = times.fillna(0).cumsum(axis=1) - times.fillna(0)
         for phase, colour in zip(times, cycle(_PHASE_FILLS), strict=False):
             axes.barh(
                 list(times.index), times[phase].fillna(0), left=starts[phase], color=colour, label=phase
             )
-        axes.set(xlabel=label, ylim=(len(times) - 0.4, -0.6))
+        axes.bar_label(axes.containers[-1], written, padding=3, fontsize=9)
+        axes.set(xlabel=label, xlim=(0, (1.6 if ends else 1.1) * totals.max()), ylim=(len(times) - 0.4, -0.6))
         axes.grid(axis="y", visible=False)
         _legend(figure)
-    totals = times.sum(axis=1)
-    return Chart(figure, caption, sketch.bars(totals.to_dict(), [rounded(each, 3) for each in totals]))
+    return Chart(figure, caption, sketch.bars(totals.to_dict(), written))
 
 
 def intervals(
@@ -209,14 +218,19 @@ def bars(values: Mapping[str, float | None], label: str, caption: str) -> Chart:
     return Chart(figure, caption, sketch.bars(values, labels))
 
 
-def grid(verdicts: pd.DataFrame, caption: str, labels: pd.DataFrame | None = None) -> Chart:
-    """A table of verdicts as coloured cells. Each shows its verdict, over its text from `labels`."""
+def grid(
+    verdicts: pd.DataFrame, caption: str, labels: pd.DataFrame | None = None, show_verdicts: bool = True
+) -> Chart:
+    """A table of verdicts as coloured cells. Each shows its verdict, its text from `labels`, or both."""
+    first_lines = verdicts if show_verdicts or labels is None else labels
+    labels = labels if show_verdicts else None
     with canvas(height=0.9 + (0.3 if labels is None else 0.42) * len(verdicts)) as (figure, axes):
         for (row, column), verdict in np.ndenumerate(verdicts.to_numpy()):
             if isinstance(verdict, str):
                 fill = _VERDICT_FILLS.get(verdict, "#e4e4e4")
                 axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, facecolor=fill, linewidth=2))
-                text = verdict.replace("_", " ") + ("" if labels is None else f"\n{labels.iat[row, column]}")
+                text = first_lines.iat[row, column].replace("_", " ")
+                text += "" if labels is None else f"\n{labels.iat[row, column]}"
                 axes.text(column, row, text.strip(), ha="center", va="center", fontsize=8.5)
         axes.set_xticks(range(verdicts.shape[1]), map(_joined, verdicts.columns), fontsize=9)
         axes.set_yticks(range(len(verdicts)), map(_joined, verdicts.index), fontsize=9)
@@ -224,7 +238,7 @@ def grid(verdicts: pd.DataFrame, caption: str, labels: pd.DataFrame | None = Non
         _as_table(axes)
     rows = [
         [_joined(name), *(each.replace("_", " ") if isinstance(each, str) else "" for each in row)]
-        for name, row in verdicts.iterrows()
+        for name, row in first_lines.iterrows()
     ]
     return Chart(figure, caption, sketch.table(["", *map(_joined, verdicts.columns)], rows))
 

@@ -35,7 +35,7 @@ def train(runs: Run | Mapping[str, Run], seeds: Iterable[int] | None = None) -> 
         if seeds is not None:
             raise BadInput("To train over several seeds, name the arm: train({'name': run}, seeds).")
         return origin.of_crash(attempt(runs), attempt)
-    _check_arms(runs)
+    check_arms(runs)
     if isinstance(seeds, int):
         raise BadInput(f"seeds takes the seeds themselves, such as range({seeds}).")
     chosen = None if seeds is None else list(dict.fromkeys(seeds))
@@ -85,7 +85,7 @@ def time_steps(
     Arms that do not fit in memory `together` take turns by launch, which needs more launches. So do all
     arms on a cluster.
     """
-    _check_arms(arms)
+    check_arms(arms)
     if together and cluster.chosen():
         together, launches = False, max(launches or 0, FEWEST_LAUNCHES_APART)
     if launches is None:
@@ -115,6 +115,6 @@ def _label(run: Run) -> str:
     return f"{run.engine}, {short_name(run.release, run.python)}, {run.ranks} rank(s)"
 
 
-def _check_arms(arms: Mapping[str, Run]) -> None:
+def check_arms(arms: Mapping[str, Run]) -> None:
     if not isinstance(arms, Mapping) or not arms or not all(isinstance(run, Run) for run in arms.values()):
         raise BadInput("Arms are a dict from names to Runs, such as {'ZeRO-2': run}.")

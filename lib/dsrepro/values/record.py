@@ -233,6 +233,13 @@ class Arms:
             }
         )
 
+    def largest_loss_gap(self) -> float:
+        """Between any two arms in any step, for the first seed. It is NaN unless all have every loss."""
+        if not all(self[arm].finished for arm in self.records):
+            return math.nan
+        losses = pd.DataFrame({arm: self[arm].steps["loss"] for arm in self.records})
+        return float(np.ptp(losses.to_numpy(), axis=1).max())
+
     @property
     def steps(self) -> pd.DataFrame:
         return self._stacked(lambda record: record.steps)

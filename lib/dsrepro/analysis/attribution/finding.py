@@ -1,6 +1,6 @@
 """Says where one arm's extra time goes: by counts first, and by the clock second."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
 
@@ -19,15 +19,13 @@ from dsrepro.analysis.attribution.rises import (
 )
 from dsrepro.analysis.attribution.split import PARTS, split_of
 from dsrepro.analysis.collectives import collectives_of
-from dsrepro.analysis.timing import COOL_DOWN, SMALLEST_EFFECT
+from dsrepro.analysis.timing import COOL_DOWN, SMALLEST_EFFECT, TIMED_PHASES
 from dsrepro.contract.trace import Pass, Quantity
 from dsrepro.system.tables import table_html
 from dsrepro.system.wording import in_bytes, rounded
 from dsrepro.values.finding import Finding, unfinished
 from dsrepro.values.place import Place
 from dsrepro.values.record import Record
-
-_PHASES = ["forward", "backward", "allreduce", "optimizer"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,9 +51,9 @@ class Attribution(Finding):
         collectives = self.collectives.assign(bytes=self.collectives["bytes"].map(in_bytes))
         tables = {
             "Counts": totals.reset_index(names="count"),
-            "Collectives": collectives,
-            "Milliseconds by phase": self.phases.round(1).reset_index(names="arm"),
-            "Milliseconds by kind": self.split.round(1).reset_index(names="arm"),
+            "Collectives": collectives.rename(columns={"arm": "set-up"}),
+            "Milliseconds by phase": self.phases.round(1).reset_index(names="set-up"),
+            "Milliseconds by kind": self.split.round(1).reset_index(names="set-up"),
         }
         shown = "".join(
             f"<p>{escape(name)}</p>{table_html(each)}" for name, each in tables.items() if len(each)
@@ -70,9 +68,12 @@ def has_counts(record: Record) -> bool:
     return record.finished and not record.steps["skipped"].iloc[first - 2 : first + 1].any()
 
 
-def attribution(arms: dict[str, Record]) -> Attribution:
-    (first, baseline), (second, arm) = arms.items()
-    question, records = f"Where does a step of {second} do more than one of {first}?", [baseline, arm]
+def attribution_by_counts(earlier: tuple[str, Record], later: tuple[str, Record]) -> Attribution:
+    """Takes two traced runs with their names, the baseline first, and leaves the clock out."""
+    first, baseline = earlier
+    second, arm = later
+    question = f"Where does a step of {second} do more than one of {first}?"
+    records = [baseline, arm]
     if failed := unfinished(question, records):
         facts = {"records": records, "origin": failed.origin, "traceback": failed.traceback}
         return Attribution(question, failed.verdict, failed.summary, **facts)  # type: ignore[arg-type]
@@ -80,43 +81,59 @@ def attribution(arms: dict[str, Record]) -> Attribution:
         summary = "The steps that were to be counted overflowed. Start from a lower loss scale."
         return Attribution(question, "inconclusive", summary, records=records)
 
-    counted, cpu_time = counted_rises(baseline, arm), cpu_time_rise(baseline, arm)
-    rises = [*counted, *filter(None, [cpu_time])]
+    rises = counted_rises(baseline, arm)
+    arms = {first: baseline, second: arm}
+    collectives = pd.concat([collectives_of(each).assign(arm=name) for name, each in arms.items()])
+    sentences = [_by_counts(second, first, rises), _by_collective(collectives, first, second)]
+    totals = {name: {q.value: total(charges_of(each, q)) for q in COUNTS} for name, each in arms.items()}
+    return Attribution(
+        question,
+        summary=" ".join(filter(None, sentences)),
+        records=records,
+        totals=pd.DataFrame(totals),
+        collectives=collectives[["arm", "collective", "calls", "bytes"]].reset_index(drop=True),
+        **_led_by(rises, slowest=None),
+    )
+
+
+def attribution(arms: dict[str, Record]) -> Attribution:
+    """Adds what the clock says to the counts, for two runs that took turns."""
+    counted = attribution_by_counts(*arms.items())
+    if counted.totals.empty:
+        return counted
+    cpu_time = cpu_time_rise(*arms.values())
     clock = {name: _clocked(record) for name, record in arms.items()}
-    phases = pd.DataFrame({name: steps[_PHASES].median() for name, steps in clock.items()}).T
+    phases = pd.DataFrame({name: steps[list(TIMED_PHASES)].median() for name, steps in clock.items()}).T
     splits = {name: parts for name, each in arms.items() if (parts := split_of(each)) is not None}
     split = pd.DataFrame(splits, index=PARTS).T
     is_slower = is_clearly_more(*(list(steps["step_ms"]) for steps in clock.values()))
     slowest = str(phases.diff().iloc[1].idxmax()) if is_slower else None
-    collectives = pd.concat([collectives_of(each).assign(arm=name) for name, each in arms.items()])
     sentences = [
-        _by_counts(second, first, counted),
-        _by_collective(collectives, first, second),
+        counted.summary,
         _by_clock(phases, split, slowest),
-        _by_cpu_time(cpu_time, counted),
+        _by_cpu_time(cpu_time, counted.rises),
         *(
             f"Some collectives of {name} cannot be timed, so it has no split."
             for name in arms
             if name not in splits
         ),
     ]
-    totals = {name: {q.value: total(charges_of(each, q)) for q in COUNTS} for name, each in arms.items()}
-    return Attribution(
-        question,
-        "differs" if rises or slowest else "agrees",
-        " ".join(filter(None, sentences)),
-        table=_table(rises) if rises else None,
-        records=records,
-        answer=_answer(rises, slowest),
-        amount=rises[0].amounts if rises else "no more work",
-        where=places_of(rises),
-        phase=rises[0].phase if rises else slowest,
-        rises=rises,
-        totals=pd.DataFrame(totals),
-        collectives=collectives[["arm", "collective", "calls", "bytes"]].reset_index(drop=True),
-        phases=phases,
-        split=split,
-    )
+    rises = [*counted.rises, *filter(None, [cpu_time])]
+    summary = " ".join(filter(None, sentences))
+    return replace(counted, summary=summary, phases=phases, split=split, **_led_by(rises, slowest))
+
+
+def _led_by(rises: list[Rise], slowest: str | None) -> dict[str, Any]:
+    """The fields that follow from the rises, and from the phase that the clock found to grow most."""
+    return {
+        "verdict": "differs" if rises or slowest else "agrees",
+        "table": _table(rises) if rises else None,
+        "answer": _answer(rises, slowest),
+        "amount": rises[0].amounts if rises else "no more work",
+        "where": places_of(rises),
+        "phase": rises[0].phase if rises else slowest,
+        "rises": rises,
+    }
 
 
 def _answer(rises: list[Rise], slowest: str | None) -> str:
@@ -128,7 +145,7 @@ def _answer(rises: list[Rise], slowest: str | None) -> str:
 
 def _clocked(record: Record) -> pd.DataFrame:
     timed = [index for index in steps_of(record, Pass.CLOCK) if index < len(record.steps) - COOL_DOWN]
-    steps = record.steps.iloc[timed].rename(columns={f"{phase}_ms": phase for phase in _PHASES})
+    steps = record.steps.iloc[timed].rename(columns={f"{phase}_ms": phase for phase in TIMED_PHASES})
     return steps.assign(backward=steps["backward"] - steps["allreduce"])
 
 
