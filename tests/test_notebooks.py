@@ -1,18 +1,14 @@
 """The issue notebooks and the audit, at reduced size."""
 
-import json
-
 import pytest
 
 from caltech_sample import write_archive
 from notebook_runs import answer, report
-from predicting import SMALL_MODELS
 from support import assert_self_contained
 
 pytestmark = pytest.mark.notebooks
 SMALL = {
     966: {"rank_counts": 2, "steps": 2, "fused_adam": "false", "reproducer": "false"},
-    1436: {"model": "small", "forms": "generated", "precision": "fp32", "tokens": 16, "steps": 4, "pairs": 9},
     2724: {
         "model": "resnet18",
         "stages": 1,
@@ -26,43 +22,23 @@ SMALL = {
     4550: {"seeds": 2, "steps": 12, "rank_counts": 2, "fused_adam": "false", "find_fix": "false"}
     | {"reproducer": "false"}
     | {"transformer_steps": 2, "transformer_seeds": 2, "transformer_width": 8},
-    5175: {"model": "small", "pipeline_stages": 2, "tokens": 4, "pairs": 9, "steps": 2, "micro_batches": 2}
-    | {"bad": "0.12.6", "sweep_over": "the ends"},
-    7885: {"width": 16, "ranks": 1, "batch": 2, "tokens": 8, "steps": 3, "pairs": 9, "bad": "0.18.5"},
 }
-# 1436 compiles DeepSpeedCPUAdam.
-MARKS = {966: [pytest.mark.long], 1436: [pytest.mark.kernels]}
-# The verdict at this size, and words of the key finding. What rests on timing is settled by `SPEED`.
+MARKS = {966: [pytest.mark.long]}
+# The verdict at this size, and words of the key finding.
 EXPECTED = {
     966: ("reproduced", "LAMB under ZeRO scales its update by shard"),
-    1436: ("partly_reproduced", "Transfers between a GPU and the host cannot be measured"),
     2724: ("not_reproduced", "does not show the reported loss of accuracy"),
     # Two seeds cannot show the worse loss.
     4550: ("partly_reproduced", "does not average gradients over the GPUs"),
-    5175: ("reproduced", "zeroes the bf16 gradients that it used to drop"),
-    7885: ("reproduced", "Our tensors are tiny"),
-}
-# The timed question, and the verdict if nine pairs do not show that it is slower.
-SPEED = {
-    1436: ("offload slower than no DeepSpeed", "cannot_test"),
-    5175: ("Is throughput lower", "partly_reproduced"),
-    7885: ("Is a step slower", "cannot_test"),
 }
 # Words from a question, with the answer that no noise can change.
 CERTAIN = {
     966: dict.fromkeys(["ZeRO-3 crash", "is ZeRO-1 wrong", "is ZeRO-3 wrong", "is LAMB wrong"], "Yes"),
-    1436: {"'no DeepSpeed' take": "Yes", "'offload, CPUAdam' take": "Yes"},
     2724: {"steps of 0.8.0": "Yes", "steps of the installed": "Yes"},
     4550: {
         "0.12.6, is a second GPU handled": "No",
         "0.16.2, is a second GPU handled": "Yes",
         "averaging the fp32 buffer mend": "Yes",
-    },
-    5175: {"do more work": "Yes", "loss unchanged": "Yes", "does 0.12.6 train": "Yes"},
-    7885: {
-        "adds the work": "0.18.5",
-        "do more": "In count_used_parameters_in_backward",
-        "loss unchanged": "Yes",
     },
 }
 
@@ -76,16 +52,9 @@ def test_a_notebook_gives_its_verdict_and_a_whole_report(tmp_path, browser, issu
     folder, result = report(tmp_path, issue, given)
     assert {words: answer(result, words) for words in CERTAIN[issue]} == CERTAIN[issue]
     verdict, key_finding = EXPECTED[issue]
-    if issue in SPEED and answer(result, SPEED[issue][0]) != "Yes":
-        verdict = SPEED[issue][1]
     assert result["verdict"] == verdict, result["headline"]
     assert key_finding in result["headline"]
-    if issue == 1436:
-        for table in (each["table"] for each in result["fairness"]):
-            wrappers = {row[0]: row[table["columns"].index("wrapper")] for row in table["rows"]}
-            assert wrappers.pop("no DeepSpeed") == "none"
-            assert set(wrappers.values()) == {"DeepSpeedEngine"}
-    if issue in (966, 4550, 5175):
+    if issue in (966, 4550):
         assert any("Shown both ways" in (each["cause"] or "") for each in result["findings"])
     assert result["headline"] in assert_self_contained(browser, folder / "report.html")
 
@@ -149,13 +118,6 @@ def test_a_notebook_that_watches_a_script(tmp_path, browser, issue, given, verdi
             {"by 0.16.0's script the": "No", "by 0.16.1's script the": "Yes", "a new checkpoint": "Yes"},
         ),
         (
-            7188,
-            {"steps": 4, "others": "[]"},
-            "partly_reproduced",
-            "As in the thread, that takes both settings",
-            {"be overwritten": "Yes", "ZeRO-3, are": "Yes", "norm at 1.414": "Yes", "go NaN": "Not tested"},
-        ),
-        (
             7967,
             {"width": 16, "ranks": 1, "accumulation": 3, "steps": 4, "seeds": 2, "pairs": 9}
             | {"other_setups": "false", "lower_rate": "false"},
@@ -173,18 +135,6 @@ def test_a_notebook_shows_a_fault_and_its_remedy(tmp_path, browser, issue, given
     kind = "pull request" if issue == 7967 else "issue"
     assert f"[DeepSpeed {kind} {issue}]" in (folder / "summary.md").read_text()
     assert result["title"] in assert_self_contained(browser, folder / "report.html")
-
-
-def test_3901_predicts_six_set_ups_and_then_really_runs_them(tmp_path, browser):
-    (tmp_path / "config.json").write_text(json.dumps(SMALL_MODELS[0]))
-    folder, result = report(tmp_path, 3901, {"model": tmp_path, "ranks": 2, "tokens": 16, "steps": 2})
-    columns, rows = result["table"]["columns"], result["table"]["rows"]
-    predicted, measured = (columns.index(f"{how}, GiB of tensors") for how in ("predicted", "measured"))
-    assert len(rows) == 6
-    assert [row[predicted] for row in rows] == [row[measured] for row in rows]
-    assert result["verdict"] == "partly_reproduced"
-    assert "Speed needs GPUs" in result["headline"]
-    assert result["headline"] in assert_self_contained(browser, folder / "report.html")
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from dsrepro import BadInput, check, releases_between
+from dsrepro import BadInput, check, releases_between, reported
 from dsrepro.datasets.downloads import pretrained, resnet_weights
 from dsrepro.packing import wheels
 from dsrepro.packing.gather import gather
@@ -48,10 +48,8 @@ def test_what_the_gpu_tests_name_is_listed():
     assert set(named) == set(needs_of(["test-gpu"]).versions())
 
 
-def test_the_sweep_over_each_series_finds_the_first_of_each():
-    onward = releases_between("0.12.6", metadata.version("deepspeed").partition("+")[0])
-    firsts = {name.rpartition(".")[0]: name for name in reversed(onward)}
-    assert set(firsts.values()) <= set(needs_of(["5175"]).versions())
+def test_the_releases_that_5175_takes_from_its_thread_are_listed():
+    assert set(reported(5175)["versions"]["around later changes"]) <= set(needs_of(["5175"]).versions())
 
 
 @pytest.mark.parametrize(
