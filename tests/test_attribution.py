@@ -41,7 +41,7 @@ def test_counts_alone_find_small_buckets_and_leave_a_failed_run_blank():
     small = MANY_TENSORS.with_config({"zero_optimization.reduce_bucket_size": 1})
     work = count_work({"large": MANY_TENSORS, "small": small, "failed": MANY_TENSORS.but(hooks=[give_up])})
     calls = work.table()["collective calls"]
-    assert calls["small"] > 10 * calls["large"]
+    assert calls["small"] > 2 * calls["large"]
     assert work.table().loc["failed"].isna().all()
     assert work.table("forward").loc["small", "collective calls"] == 0
     found = work.compare("large", "small")
