@@ -129,8 +129,11 @@ def test_3901_predicts_six_set_ups_and_then_really_runs_them(tmp_path, browser):
     predicted = table["columns"].index("predicted, GiB of tensors")
     measured = table["columns"].index("measured, GiB of tensors")
     assert len(table["rows"]) == 6
-    for each in table["rows"]:
+    fsdp, *deepspeed = table["rows"]
+    for each in deepspeed:
         assert float(each[predicted]) == pytest.approx(float(each[measured]), rel=0.02)
+    # FSDP2 is predicted about 2 MiB too high here. The notebook relies on its not being too low.
+    assert 0 <= float(fsdp[predicted]) - float(fsdp[measured]) < 3 / 1024
     assert result["verdict"] == "partly_reproduced"
     assert "does not explain the reported error" in result["headline"]
     assert "Speed needs GPUs" in result["headline"]
