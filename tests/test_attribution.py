@@ -47,7 +47,8 @@ def test_counts_alone_find_small_buckets_and_leave_a_failed_run_blank():
     found = work.compare("large", "small")
     assert (found.verdict, found.phase) == ("differs", "backward")
     assert "clock" not in found.summary
-    assert work.compare("small", "small").verdict == "agrees"
+    with pytest.raises(BadInput, match="two different names"):
+        work.compare("small", "small")
     assert work.compare("large", "failed").verdict == "cannot_test"
     with pytest.raises(BadInput, match="backward"):
         work.table("backwards")

@@ -13,7 +13,7 @@ from dsrepro.contract.trace import Quantity
 from dsrepro.experiments.attributing import traced
 from dsrepro.experiments.runs import check_arms, train_separately
 from dsrepro.launch.reuse import as_one_call
-from dsrepro.system.errors import unknown
+from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.tables import table_html
 from dsrepro.values.record import Arms, Record
 from dsrepro.values.run import Run
@@ -39,6 +39,8 @@ class Work:
 
     def compare(self, baseline: str, arm: str) -> Attribution:
         """In which phase and functions does `arm` do more than `baseline`?"""
+        if baseline == arm:
+            raise BadInput(f"compare takes two different names, and both are {arm!r}.")
         return attribution_by_counts((baseline, self.arms[baseline]), (arm, self.arms[arm]))
 
     def _repr_html_(self) -> str:
