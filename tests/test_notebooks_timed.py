@@ -158,7 +158,7 @@ def test_7188_finds_the_race_and_names_every_release_that_it_ran(tmp_path, brows
     assert answer(result, "ZeRO-3, are") == "Yes"
     assert answer(result, "have a race") == "0.17.4"
     assert answer(result, "go NaN") == "Not tested"
-    assert row(result, "norm at 1.414")[-1] == "Yes: 1.414, 1.414, 1.414"
+    assert row(result, "norm at 1.414")[-1] == "Yes: 1.414 in the 3 steps from a NaN that we put in"
     assert result["provenance"]["deepspeed"] == f"0.17.4, 0.17.5, {own_release()}"
     assert result["next_action"] == f"Upgrade to 0.17.5 or {own_release()}, or turn `overlap_comm` off."
     assert result["title"] in assert_self_contained(browser, folder / "report.html")

@@ -55,7 +55,8 @@ def render(name: str, /, **values: Any) -> str:
 
 def _render(name: str, result: Result, **more: Any) -> str:
     shared = {"label": label_of(result), "advice": advice_of(result), "links": links_of(result)}
-    return render(name, result=result, made_by=made_by(result), **shared, **more)
+    verdicts = {each["question"]: each["verdict"] for each in result["findings"]}
+    return render(name, result=result, made_by=made_by(result), verdicts=verdicts, **shared, **more)
 
 
 def conclusion(result: Result, files: Mapping[str, str]) -> str:

@@ -103,7 +103,7 @@ def scope_of(records: list[Record], devices: list[str]) -> str:
     predicted = [record.run.hollow for record in records]
     if all(predicted):
         return f"Predicted on a CPU with {versions}; not confirmed on CUDA."
-    how = "Memory is predicted, and the rest measured" if any(predicted) else "Measured"
+    how = "Memory is predicted; smaller runs were measured" if any(predicted) else "Measured"
     if devices == ["cpu"]:
         return f"{how} on a CPU with {versions}; not confirmed on CUDA."
     partly = " Experiments that needed more GPUs ran on the CPU, and say so." if "cpu" in devices else ""

@@ -61,7 +61,7 @@ def smaller_bucket(job: Job, model: nn.Module) -> str | None:
     zero["reduce_bucket_size"] = enough
     return (
         "This release reduces its whole gradient bucket however little is in it, so the bucket is cut to "
-        f"{enough:,} elements for replay. The model still fits in it many times."
+        f"{enough:,} elements for the check. The model still fits in it many times."
     )
 
 

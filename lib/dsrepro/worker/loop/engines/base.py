@@ -159,7 +159,7 @@ class Engine(ABC):
 
     def _weights_digest(self) -> str:
         if self.training.job.hollow:
-            return "hollow"
+            return "no values"
         pieces: dict[int, list[str]] = {}
         for name, end in zip(
             self.shapes, accumulate(shape.numel() for shape in self.shapes.values()), strict=True
