@@ -59,7 +59,7 @@ def _of_training(experiments: list[Experiment], accuracy: str, no_accuracy: str 
 def _loss(experiments: list[Experiment]) -> Comparison:
     measures: list[Callable[[Record], float]] = [
         lambda record: record.steps["loss"].iloc[-1],
-        lambda record: record.final("loss"),
+        lambda record: record.final_or_nan("loss"),
     ]
     if experiments[0].arms.all[0].is_watched:
         measures.pop()
@@ -85,7 +85,9 @@ def _accuracy(experiments: list[Experiment], name: str) -> Comparison:
         "columns": ["set-up", f"{name} (%)"],
         "parts": [
             _part(
-                each.title, _rows(each.arms, [lambda record: 100 * record.final("accuracy", split)], 3), chart
+                each.title,
+                _rows(each.arms, [lambda record: 100 * record.final_or_nan("accuracy", split)], 3),
+                chart,
             )
             for each, chart in zip(experiments, charts, strict=True)
         ],

@@ -59,6 +59,8 @@ Outcome = TypeVar("Outcome", Arms, Timing)
 
 
 class Study:
+    """Gathers what a notebook tests and claims. `conclude` then gives the verdict and the report."""
+
     def __init__(
         self,
         issue: int | None,

@@ -9,9 +9,13 @@ OPEN_NOTEBOOK = "JPY_SESSION_NAME"
 
 
 def home() -> Path:
-    """Where `notebooks`, `data` and `reports` are. JupyterLab starts a kernel in its notebook's folder."""
+    """Where `notebooks`, `data` and `reports` are, also for someone who stands in `notebooks`."""
     here = Path.cwd()
-    return here.parent if here.name == "notebooks" and OPEN_NOTEBOOK in os.environ else here
+    if here.name != "notebooks":
+        return here
+    # A project may itself be called that. JupyterLab, though, starts a kernel in its notebook's folder.
+    is_project = (here / "notebooks").is_dir() and OPEN_NOTEBOOK not in os.environ
+    return here if is_project else here.parent
 
 
 def folders_named(name: str) -> list[Path]:

@@ -12,6 +12,7 @@ import pandas as pd
 from dsrepro.contract.streams import Race, Use
 from dsrepro.system import digests
 from dsrepro.system.errors import unknown
+from dsrepro.system.explained import Explained
 from dsrepro.system.tables import table_html
 from dsrepro.values.checks import RESULTS, Check, RankEnding
 from dsrepro.values.divergence import Divergence
@@ -85,7 +86,33 @@ class Cause:
 
 
 @dataclass(frozen=True, eq=False)
-class Finding:
+class Finding(Explained):
+    """A question, its verdict, and the evidence.
+
+    Attributes:
+        question: What was asked.
+        verdict: Such as "agrees", "differs", "crashed", "inconclusive" or "cannot_test".
+        summary: The answer in sentences.
+        departs: Whether it differs, crashes or takes longer. None if that was not settled.
+        why: What a check found, as a clause for a headline.
+        origin: Whose fault it is: "deepspeed", "your_code", "machine", "dsrepro", or None.
+        first_step: The first step that differs, or None.
+        divergence: The step, quantity and tensor in which it first differs, or None.
+        non_finite: The step, module, pass and rank of the first NaN or infinity, or None.
+        cause, causes: Why it differs, in sentences and as a list. Each has `what`, `remedy` and `upstream`.
+        checks: Each check's name, its result, and the scope of what it looked at.
+        has_failed: Whether the check of that name failed, as in has_failed("saving").
+        ending: How each rank ended.
+        races: Uses of a buffer on two streams that no wait puts in order.
+        traceback: That of a crash, or None.
+        interval, amount: The low end, estimate and high end of what was judged, as numbers and in words.
+        memory: Where memory goes, if that was followed.
+        table: The measurements, or None.
+        records: The runs that it rests on.
+        notes: Sentences on the device, the patches, and how the config was understood.
+        to_dict: The finding as plain JSON values.
+    """
+
     question: str
     verdict: str
     summary: str

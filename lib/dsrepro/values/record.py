@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from dsrepro.contract.job import Job
-from dsrepro.system.errors import unknown
+from dsrepro.system.errors import BadInput, unknown
+from dsrepro.system.explained import Explained
 from dsrepro.system.tables import pairs_html, table_html
 from dsrepro.values.journal import Journal
 from dsrepro.values.memory import Memory
@@ -38,6 +39,7 @@ STEP_COLUMNS = [
 ]
 COUNT_COLUMNS = ["rank", "step", "phase", "operator", "collective", "dtype", "calls", "bytes"]
 EVALUATION_COLUMNS = ["step", "epoch", "split", "loss", "accuracy"]
+METRICS = ("loss", "accuracy")
 _NOT_DEEPSPEEDS = {
     "your_code": "The fault is in the workload, its hooks or its config, not in DeepSpeed.",
     "machine": "This machine stopped the run.",
@@ -46,8 +48,28 @@ _NOT_DEEPSPEEDS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Record:
-    """One run's measurements. `status` is `finished`, `crashed` or `cannot_test`."""
+class Record(Explained):
+    """One run's measurements.
+
+    Attributes:
+        run: The Run that was asked for.
+        status: "finished", "crashed" or "cannot_test".
+        finished: Whether it got to its end.
+        error, traceback, failed_step: What stopped the run and in which step, or None.
+        origin: Whose fault a failure is: "deepspeed", "your_code", "machine", "dsrepro", or None.
+        non_finite: The step, module, pass and rank of the first NaN or infinity, or None.
+        steps: A row for each optimizer step, with its training loss, norm, learning rate and times.
+        evaluations: A row for each evaluation, with its split, loss and accuracy (0 to 1).
+        final: The last "loss" or "accuracy" on a split, as in final("accuracy", "test").
+        watched: What a hook's `training.watch` returned, by rank and step.
+        counts: For a run with count=True, calls and bytes by rank, step, phase and operator.
+        peak_memory: Bytes on the rank that used most: tensors on a GPU, the whole process on a CPU.
+        memory, memories: For a run with memory=True, where it went on the fullest rank, and on each.
+        settings: What the running engine was set to.
+        provenance: The versions and the hardware that it ran on.
+        notes: Sentences on the device, the patches, and how the config was understood.
+        from_store: Whether an earlier run was used again.
+    """
 
     run: Run
     status: str
@@ -172,7 +194,24 @@ class Record:
         return max(self.memories, key=lambda each: each.device_peak, default=None)
 
     def final(self, metric: str, split: str = "evaluation") -> float:
-        """The last `loss` or `accuracy` on a split, or NaN if there is none."""
+        """The last `loss` or `accuracy` on a split. The loss on `training` is that of the last step.
+
+        It is NaN for a run that did not get that far, and for the accuracy of a workload that has none.
+        """
+        if metric not in METRICS:
+            raise unknown("metric", metric, METRICS)
+        if (metric, split) == ("loss", "training"):
+            return float(self.steps["loss"].iloc[-1]) if len(self.steps) else math.nan
+        splits = list(dict.fromkeys(self.evaluations["split"])) if self.finished else ["evaluation", "test"]
+        if metric == "loss":
+            splits = list(dict.fromkeys([*splits, "training"]))
+        if split not in splits:
+            named = ", ".join(map(repr, splits)) or "no split"
+            raise BadInput(f"This run has no {metric} on a split {split!r}. It has one on: {named}.")
+        return self.final_or_nan(metric, split)
+
+    def final_or_nan(self, metric: str, split: str = "evaluation") -> float:
+        """For a table of runs, not all of which need have that split."""
         values = self.evaluations.loc[self.evaluations["split"] == split, metric]
         return float(values.iloc[-1]) if len(values) else math.nan
 
@@ -185,8 +224,8 @@ class Record:
             "steps": len(steps),
             "skipped": int(steps["skipped"].sum()),
             "last loss": steps["loss"].iloc[-1] if len(steps) else math.nan,
-            "evaluation loss": self.final("loss"),
-            "accuracy (%)": 100 * self.final("accuracy", self.scored_split),
+            "evaluation loss": self.final_or_nan("loss"),
+            "accuracy (%)": 100 * self.final_or_nan("accuracy", self.scored_split),
             **{name.replace("_ms", " (ms)"): round(float(steps[name].median()), 2) for name in PHASES},
             "peak memory (MB)": float(np.round(self.peak_memory / 1e6)),
         }
@@ -201,8 +240,17 @@ class Record:
 
 
 @dataclass(frozen=True, eq=False)
-class Arms:
-    """The records of one comparison: for each arm's name, one record per seed."""
+class Arms(Explained):
+    """The records of one comparison. `arms[name]` is that set-up's record for the first seed.
+
+    Attributes:
+        records: For each set-up's name, one record for each seed.
+        all: Every record, in one list.
+        steps, evaluations: The records' tables one below the other, with the columns `arm` and `seed`.
+        per_seed: A measure of each record, as seeds by set-ups, as in per_seed(lambda r: r.final("loss")).
+        only: The same comparison with just the named set-ups.
+        table: A row for each set-up, with means over the seeds that finished.
+    """
 
     records: dict[str, list[Record]]
 

@@ -20,6 +20,7 @@ from dsrepro.contract.engines import ENGINES, PLAIN_DEEPSPEED, Abilities
 from dsrepro.contract.memory import KERNELS
 from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.system.errors import BadInput, unknown
+from dsrepro.system.explained import Explained
 from dsrepro.values.mirrors import Mirror
 from dsrepro.values.release_name import normal_release, short_name
 
@@ -54,8 +55,44 @@ class Frozen(Mapping[str, Any]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
-    """One training run. docs/api.md describes the fields; `but` and `with_config` make variants."""
+class Run(Explained):
+    """One training run, as a frozen value. `train` runs it, and `check` holds it against plain PyTorch.
+
+    Attributes:
+        config: A DeepSpeed config. Every engine follows it.
+        workload: The model and data: a built-in name such as "mlp", "FILE.py:FUNCTION", or a function.
+        options: The workload's keyword arguments.
+        engine: What trains it, such as "deepspeed", "pytorch", "ddp", "fsdp" or "trainer".
+        arguments: Keywords of Trainer's TrainingArguments. Every engine follows them.
+        release: Another DeepSpeed, as a version, a checkout's folder or FOLDER@COMMIT.
+        python: Another interpreter, with its own torch and packages.
+        ranks: The number of processes, each of which has a GPU or stands in for one.
+        pipeline_stages: Splits an nn.Sequential over so many of the ranks.
+        device: "auto", "cpu" or "cuda".
+        precision: "fp32", "bf16" or "fp16". None takes the config's.
+        steps, epochs: The length, in optimizer steps unless epochs is given.
+        eval_every: Steps between evaluations. None evaluates after each epoch, or at the end.
+        seed: Decides the weights, the order of samples and every random draw.
+        hooks: Functions that change the run. Each is called in every rank.
+        resume_at: Saves after this step, and goes on from there in new processes.
+        resume_from: "checkpoint", "fp32 export", "16-bit export" or "fewer ranks".
+        backward: How the script drives DeepSpeed's backward pass.
+        time_limit: Seconds, after which the run is ended.
+        count: Counts operator calls, bytes and collectives.
+        memory: Follows every tensor, to say where memory goes.
+        replay: How many steps are compared with plain PyTorch. `check` sets it.
+        reference_hooks: Hooks for the plain PyTorch that those steps are compared with.
+        noise: Seeds a change in plain PyTorch's rounding. `measure_noise` sets it.
+        streams: Simulates a GPU's streams, to find races. `check` sets it.
+        fingerprints: Sums the weights around each step, to compare two runs. `check` sets it.
+        hollow, hollow_rank: Runs as that one rank, on tensors with no values. `memory` sets them.
+        gpu_gb, kernels: The size of the GPU, and its choice of attention kernels. `memory` sets them.
+        trace: The first step whose work is charged to functions. `attribute_time` sets it.
+        coverage: Notes which of DeepSpeed's lines run. `bisect` sets it.
+        but: This run with some fields replaced, as in but(ranks=4).
+        with_config: This run with config keys set by dotted name (None removes one), and fields replaced.
+        full_config: The config with `precision` and what the `arguments` decide written into it.
+    """
 
     config: Mapping[str, Any]
     workload: Function = "mlp"
