@@ -69,7 +69,7 @@ lint: $(READY)
 
 # LAB takes more of Jupyter's flags, such as --ip=0.0.0.0 in a container.
 lab: $(READY)
-	PATH="$(abspath $(BIN)):$$PATH" jupyter lab --allow-root \
+	PATH="$(abspath $(BIN)):$$PATH" jupyter lab --allow-root --LabApp.expose_app_in_browser=True \
 		--ContentsManager.files_handler_class=dsrepro.publish.lab_files.ReportFiles $(LAB)
 
 doctor: $(READY)

@@ -1,16 +1,14 @@
 """Follows the cells of a notebook in JupyterLab, so that no verdict outlives what it rests on."""
 
-import os
+import ast
 import warnings
 from collections.abc import Callable
 from functools import cache
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
-from dsrepro.launch.progress import HEADLESS
-from dsrepro.system.errors import PlainError
-from dsrepro.system.folders import OPEN_NOTEBOOK
+from dsrepro.studies.outline import Outline
+from dsrepro.system.errors import BadInput, PlainError
 
 Stamp = tuple[str, int] | None
 """A cell, and when it was run. None outside a notebook."""
@@ -20,12 +18,21 @@ class Concluded(PlainError):
     """Ends a notebook early, after its result has been given."""
 
 
-def open_notebook() -> Path | None:
-    """None for a script, and for a kernel that makes a report."""
-    path = Path(os.environ.get(OPEN_NOTEBOOK, ""))
-    if path.suffix != ".ipynb" or HEADLESS in os.environ or not cells().shell:
-        return None
-    return path if path.is_absolute() else Path(path.name).absolute()
+class _Gate(ast.NodeTransformer):
+    """IPython shows each cell's code to its transformers first, and one of them may refuse it."""
+
+    def __init__(self, refusal: Callable[[], str | None]) -> None:
+        self._refusal = refusal
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        from IPython.core.error import InputRejected
+
+        class NotRun(PlainError, InputRejected):
+            pass
+
+        if refusal := self._refusal():
+            raise NotRun(refusal)
+        return node
 
 
 class Cells:
@@ -35,6 +42,7 @@ class Cells:
         """How many times a cell has been run."""
         self._failed: dict[str, str] = {}
         self._runs: dict[str, int] = {}
+        self._is_refused = False
         self._withdraw: Callable[[str], None] | None = None
         self._relied_on: set[str] = set()
         if self.shell:
@@ -43,6 +51,7 @@ class Cells:
             self._start()
             self.shell.events.register("pre_run_cell", self._start)
             self.shell.events.register("post_run_cell", self._end)
+            self.shell.ast_transformers.append(_Gate(self._refusal))
 
     def stamp(self) -> Stamp:
         cell = self._running()
@@ -60,6 +69,17 @@ class Cells:
             None,
         )
 
+    def require_one_set_of_parameters(self) -> None:
+        """Refuses a verdict if some cell above has not been run since the parameters were last set."""
+        outline = Outline.as_saved()
+        for cell in outline.above(self._running()):
+            set_up_at = max((self._runs.get(each, 0) for each in outline.set_up_by(cell)), default=0)
+            if self._runs.get(cell, set_up_at) < set_up_at:
+                raise BadInput(
+                    "No verdict, as the parameters were set again after some cells above had run. The report "
+                    "would name values that never ran. Save the notebook, and run all cells."
+                )
+
     def on_error(self, withdraw: Callable[[str], None]) -> None:
         """Calls `withdraw` with the error, if a cell that has run so far is run again and fails."""
         self._withdraw, self._relied_on = withdraw, set(self._runs)
@@ -70,7 +90,20 @@ class Cells:
     def _running(self) -> str:
         return self._request().get("cellId", "")
 
+    def _refusal(self) -> str | None:
+        """A kernel drops only the cells that are waiting when one fails, and Run All may still be sending."""
+        if not self._failed:
+            return None
+        outline = Outline.as_saved()
+        cell = self._running()
+        # A new cell may be there to look into the error, so it runs.
+        if cell not in outline.cells or not self._failed.keys() & set(outline.set_up_by(cell)):
+            return None
+        self._is_refused = True
+        return "The parameters were refused above. Mend them, and run all cells."
+
     def _start(self, info: object = None) -> None:
+        self._is_refused = False
         for deleted in self._request().get("deletedCells", []):
             self._runs.pop(deleted, None)
             self._failed.pop(deleted, None)
@@ -80,7 +113,8 @@ class Cells:
 
     def _end(self, outcome: Any) -> None:
         error = outcome and (outcome.error_before_exec or outcome.error_in_exec)
-        if error is None or (cell := self._running()) not in self._runs:
+        cell = self._running()
+        if error is None or cell not in self._runs or self._is_refused:
             return
         self._failed[cell] = f"{type(error).__name__}: {error}"
         if self._withdraw and cell in self._relied_on and not isinstance(error, Concluded):

@@ -1,7 +1,6 @@
 """`check_parameters`: holds values that were edited in the cell to the types that `-p` is held to."""
 
 import inspect
-import json
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -9,14 +8,15 @@ from typing import Any
 
 from dsrepro.publish.parameters import Declared, declared, require_type
 from dsrepro.publish.pasted import without_pasted
-from dsrepro.studies.cells import cells, open_notebook
+from dsrepro.studies.cells import cells
+from dsrepro.studies.outline import saved_notebook
 from dsrepro.system.errors import BadInput
 
 _checked: dict[str, Any] = {}
 
 
 def check_parameters() -> None:
-    """Call it first in the cell after the `parameters` cell."""
+    """Refuses a parameter that does not fit its type. Call it first in the cell after `parameters`."""
     cells()  # From here on, a cell that fails holds back the verdict.
     variables = sys._getframe(1).f_globals
     annotations = variables.get("__annotations__", {})
@@ -32,6 +32,11 @@ def check_parameters() -> None:
     _checked.update(without_pasted(plain, declarations))
 
 
+def report_as(name: str, value: Any) -> None:
+    """For a parameter that got its value in another way, which the command that repeats the report needs."""
+    _checked[name] = value
+
+
 def parameters_in_use() -> dict[str, Any]:
     """As they were last checked. None takes the profile's value, so it is left out."""
     return {name: value for name, value in _checked.items() if value is not None}
@@ -39,7 +44,6 @@ def parameters_in_use() -> dict[str, Any]:
 
 def _as_saved() -> Declared:
     """The saved notebook says which names are parameters, and has their types if an edit overwrote them."""
-    with suppress(OSError, ValueError, KeyError, BadInput):
-        if notebook := open_notebook():
-            return declared(json.loads(notebook.read_bytes()))
+    with suppress(ValueError, KeyError, BadInput):
+        return declared(saved_notebook())
     return {}

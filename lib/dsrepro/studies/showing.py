@@ -1,5 +1,6 @@
 """Gives a result to the notebook that reached it. In JupyterLab, that also writes the files to attach."""
 
+import json
 import os
 from html import escape
 from pathlib import Path
@@ -10,8 +11,9 @@ from dsrepro.publish import pages
 from dsrepro.publish.folder import with_origin, write_index, write_report
 from dsrepro.publish.result import RESULT_TYPE, Result, scrubbed
 from dsrepro.publish.workspace import workspace_in
-from dsrepro.studies.cells import cells, open_notebook
+from dsrepro.studies.cells import cells
 from dsrepro.studies.edited_parameters import parameters_in_use
+from dsrepro.studies.outline import open_notebook
 from dsrepro.system.errors import writing_to
 from dsrepro.system.folders import home
 from dsrepro.values.finding import Finding
@@ -24,6 +26,7 @@ _NO_CELLS = (
 
 def show(result: Result, findings: list[Finding]) -> None:
     notebook = open_notebook()
+    cells().require_one_set_of_parameters()
     files = _write(result, findings, notebook) if notebook else {}
     shown = {
         RESULT_TYPE: result,
@@ -52,4 +55,11 @@ def _write(result: Result, findings: list[Finding], notebook: Path) -> dict[str,
         write_index(workspace, out)
     for notice in written.notices:
         print(notice)
+    _reload_tabs(["/reports/index.html", *(f"/{notebook.stem}/{name}" for name in written.names)])
     return {name: os.path.relpath(out / notebook.stem / name, notebook.parent) for name in written.names}
+
+
+def _reload_tabs(paths: list[str]) -> None:
+    script = Path(__file__).with_name("reload_tabs.js").read_text()
+    call = f"{script}\nreloadTabs({json.dumps(paths)});"
+    display({"application/javascript": call, "text/plain": ""}, raw=True)
