@@ -12,8 +12,9 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parents[1]
 PATIENCE_MS = 300_000
 NOTEBOOK = "jupyterapp.shell.currentWidget"
+KERNEL = f"{NOTEBOOK}.sessionContext?.session?.kernel"
 UNTIL_THE_KERNEL_RUNS_CODE = f"""async () => {{
-    const kernel = {NOTEBOOK}.sessionContext.session.kernel;
+    const kernel = {KERNEL};
     const ask = () => kernel.requestExecute({{code: "", silent: true}}).done;
     while ((await ask()).content.status === "aborted");
 }}"""
@@ -25,7 +26,6 @@ def server(root, private):
     flags = [
         "--no-browser",
         f"--ServerApp.root_dir={root}",
-        "--LabApp.expose_app_in_browser=True",
         "--LabApp.news_url=",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -58,27 +58,55 @@ def _address(process, runtime):
 
 
 @contextmanager
-def opened(address, chromium, path):
+def in_browser(address, chromium):
     from playwright.sync_api import sync_playwright  # A machine set up from a pack has none.
 
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(**chromium).new_context().new_page()
         page.set_default_timeout(PATIENCE_MS)
         lab = Lab(page, *address)
-        lab.open(path)
+        lab.load()
         yield lab
-        page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
 
 
 class Lab:
     def __init__(self, page, url, token):
         self.page, self._url, self._token = page, url, token
 
+    def load(self):
+        self.page.goto(f"{self._url}lab?token={self._token}&reset")
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate("jupyterapp.restored.then(() => {})")
+
+    @contextmanager
+    def opened(self, path):
+        """Loading JupyterLab takes longer than most tests, so they share the page and close their tabs."""
+        self.open(path)
+        try:
+            yield self
+        finally:
+            self.page.evaluate("[...jupyterapp.shell.widgets('main')].forEach(tab => tab.dispose())")
+            self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+
     def open(self, path):
-        self.page.goto(f"{self._url}lab/tree/{path}?token={self._token}&reset")
+        self.do("docmanager:open", path=path)
         self.page.wait_for_function(
-            f"window.jupyterapp && {NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'"
+            f"path => {NOTEBOOK}?.context?.path === path && {KERNEL}?.status === 'idle'", arg=path
         )
+
+    def restart_kernel(self):
+        self.page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel()")
+        self.page.wait_for_function(f"{KERNEL}?.status === 'idle'")
+
+    def offered(self, code):
+        """What Tab lists after this code."""
+        ask = f"code => {KERNEL}.requestComplete({{code, cursor_pos: code.length}})"
+        return {each.rpartition(".")[2] for each in self.page.evaluate(ask, code)["content"]["matches"]}
+
+    def explanation(self, code):
+        """What Shift-Tab shows after this code."""
+        ask = f"code => {KERNEL}.requestInspect({{code, cursor_pos: code.length, detail_level: 0}})"
+        return self.page.evaluate(ask, code)["content"]["data"]["text/plain"]
 
     def do(self, command, **arguments):
         self.page.evaluate(

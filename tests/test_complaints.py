@@ -102,3 +102,4 @@ def test_a_complaint_is_answered_by_its_own_experiment(tmp_path, title, blocks, 
     assert ran.returncode == 0, ran.stdout + ran.stderr
     result = result_in(tmp_path / "reports/triage")
     assert (result["verdict"], words in result["headline"]) == (verdict, True), result["headline"]
+    assert "stands in for the reporter's" in result["headline"]

@@ -76,13 +76,16 @@ def test_the_audit_with_a_base_exits_1_and_writes_the_hunk_into_junit(unaveraged
     assert ran.returncode == 1, ran.stderr
     result = result_in(tmp_path / "release_audit")
     assert result["label"] == "Worse than the base"
-    assert "the head fails even stage 0" in result["headline"]
+    assert "fails even stage 0" in result["headline"]
     seen_in, where = result["table"]["rows"][0][1:]
-    assert (seen_in, where) == ("the control: stage 0; fp32", f"{ENGINE}:{unaveraged[1]} (allreduce_bucket)")
+    assert (seen_in, where) == (
+        "the simplest training: stage 0; fp32",
+        f"{ENGINE}:{unaveraged[1]} (allreduce_bucket)",
+    )
     summary = (tmp_path / "release_audit/summary.md").read_text()
     assert AVERAGE in summary
     assert "Was every pair judged? **Not settled.**" in summary
-    assert "Does the control train as plain PyTorch would? **No.**" in summary
+    assert "Does the simplest set-up train as plain PyTorch would? **No.**" in summary
     suite = ElementTree.parse(tmp_path / "release_audit/junit.xml").getroot()
     assert any(AVERAGE in (each.text or "") for each in suite.iter("failure"))
 

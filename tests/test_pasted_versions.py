@@ -66,7 +66,19 @@ def test_one_stated_release_leaves_no_doubt(text):
 )
 def test_a_release_in_a_sentence_is_only_assumed(text):
     assert choice.releases_named(read_text(text)) == ["0.14.4"]
-    assert "does not state the release" in doubts_about(text)
+    assert doubts_about(text).startswith("0.14.4 is named only in a sentence")
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("It is slow.", "none was found in the paste"),
+        ("deepspeed==0.15.0rc1", "the paste names 0.15.0rc1, which is not a published release"),
+        ("DeepSpeed version: 0.14", "the paste names 0.14, which is not a published release"),
+    ],
+)
+def test_a_release_that_is_not_run_gets_the_true_reason(text, reason):
+    assert doubts_about(text) == f"The reporter's own release was not run: {reason}."
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """From a paste to a run, and to a report."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from dsrepro import BadInput, check, make_reports, read
 from dsrepro.experiments.triage import advice, logs, reading
 from dsrepro.experiments.triage.setup import config_to_check, prepare
+from dsrepro.packing import wheels
 from support import CONFIG, assert_self_contained, dsrepro, result_in
 
 PASTES = Path(__file__).parent / "pastes"
@@ -110,7 +113,7 @@ def test_triage_reproduces_a_defect_of_autocast(tmp_path):
     assert [finding["verdict"] for finding in result["findings"]] == ["differs", "agrees"]
     assert result["verdict"] == "reproduced"
     assert "torch_autocast changes the gradient norm" in result["headline"]
-    assert "their release, autocast off" in (tmp_path / "triage/summary.md").read_text()
+    assert "0.17.4 (the reporter's), autocast off" in json.dumps(result["comparisons"])
 
 
 def test_a_strangers_paths_monitors_and_plug_ins_never_reach_deepspeed(tmp_path):
@@ -194,6 +197,18 @@ def test_a_paste_with_no_config_gives_questions(tmp_path):
     result = result_in(tmp_path / "reports/triage")
     assert result["verdict"] == "cannot_test"
     assert "line 4 is an ellipsis" in result["lists"][-1]["points"][0]
+    for file in ("report.html", "executed.ipynb"):
+        assert "jupyter.widget" not in (tmp_path / "reports/triage" / file).read_text()
+
+
+def test_a_machine_set_up_from_a_pack_needs_no_widgets():
+    assert [line for line in wheels.requirements() if line.startswith(("ipywidgets", "jupyterlab"))] == []
+    code = (
+        "import sys; sys.modules['ipywidgets'] = None\n"
+        "from dsrepro.studies.paste_box import given_or_pasted, show_paste_box\n"
+        "show_paste_box(None); print(given_or_pasted('thread.md'))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "thread.md\n"
 
 
 def test_what_can_decide_a_verdict_and_was_assumed_is_known(tmp_path):

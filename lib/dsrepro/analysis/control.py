@@ -10,10 +10,10 @@ from dsrepro.analysis.judge.assessment import departing
 from dsrepro.analysis.judge.verdict import judge
 from dsrepro.values.finding import Finding
 from dsrepro.values.record import Record
-from dsrepro.values.release_name import is_version, short_name
+from dsrepro.values.release_name import is_version, own_release, short_name
 from dsrepro.values.run import Run
 
-QUESTION = "Does the control, stage 0 with SGD in fp32, train as plain PyTorch would?"
+QUESTION = "Does the simplest training, stage 0 with SGD in fp32, match plain PyTorch?"
 _CONFIG = {
     "train_micro_batch_size_per_gpu": 4,
     "gradient_clipping": 0.0,
@@ -39,9 +39,10 @@ def judge_control(record: Record) -> Finding:
     if finding.verdict in ("agrees", "cannot_test"):
         return Finding(QUESTION, finding.verdict, finding.summary, records=[record], origin=finding.origin)
     outcome = "crashes" if finding.verdict == "crashed" else "does not agree with plain PyTorch"
+    release = short_name(record.run.release, record.run.python)
     summary = (
-        f"The control (stage 0, SGD, fp32) {outcome} on {short_name(record.run.release)} here, so no result "
-        f"on it can be trusted. {finding.summary}"
+        f"Even the simplest training (stage 0, SGD, fp32) {outcome} on {release} here, so no result on it "
+        f"can be trusted. {finding.summary}"
     )
     return Finding(QUESTION, "cannot_test", summary, records=[record])
 
@@ -62,7 +63,7 @@ def cross_checked(finding: Finding, train: Callable[[Run], Record]) -> Finding:
         return finding
     unmapped = train(record.run.but(release=None, python=None))
     if unmapped.status == record.status and _symptoms(record) <= _symptoms(unmapped):
-        summary = f"{finding.summary} The installed release, with no mapping, does the same."
+        summary = f"{finding.summary} {own_release()}, which needs no mapping to the CPU, does the same."
         return replace(finding, summary=summary, records=[*finding.records, unmapped])
     neighbour = train(record.run.but(release=_neighbour(record.run.release)))
     records, name = [*finding.records, neighbour], neighbour.run.release

@@ -58,7 +58,7 @@ def of_difference(finding: Finding, attempt: Attempt) -> Finding:
     run, plain = record.run, _as_plain(record.run).but(reference_hooks=[])
     if found := _departures_without_deepspeed(record, attempt):
         summary = (
-            "This workload cannot be replayed, as plain PyTorch departs from a copy of itself: at step "
+            "This workload cannot be judged, as plain PyTorch departs from a copy of itself: at step "
             f"{found[0].step}, {describe(found[0])}. It may keep state outside its buffers, draw from a "
             "random generator of its own, or ask for its rank."
         )

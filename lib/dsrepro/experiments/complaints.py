@@ -29,6 +29,8 @@ from dsrepro.values.run import Run
 
 STALL_SECONDS = 30
 PAIRS = 30
+# The reporter's script is never run, and a reader of the headline must know that.
+IN_OUR_SCRIPT = "In a small script that stands in for the reporter's"
 WATCH_IT = "Run your command under `dsrepro watch`, and attach the recording."
 # By topic, these are the slip that data/scripts/unlike_ranks.py makes, and words for it.
 _SLIPS = {
@@ -58,6 +60,11 @@ class Answer:
     searches: list[Finding] = field(default_factory=list)
     figure: Chart | None = None
     """This shows the answer, where the loss curves would not."""
+
+    @property
+    def sentences(self) -> dict[str, str]:
+        """`said` already fits `holds`, so a claim gets it for each outcome."""
+        return dict.fromkeys(["yes", "no", "unsettled"], self.said)
 
     def held_back_by(self, doubts: str) -> str:
         """`doubts` say where the run may not be the reporter's."""
@@ -112,6 +119,8 @@ def _of_loss(paste: Paste, theirs: Finding, today: Finding) -> Answer:
         theirs,
         f"from step {theirs.first_step}" if theirs.first_step else "",
         reading.what_to_do(theirs, today),
+        # The loss curves can look the same with a wrong gradient as with a right one.
+        figure=plots.divergence(theirs) if theirs.divergence else None,
     )
 
 
@@ -124,7 +133,7 @@ def _of_nan(paste: Paste, theirs: Finding, today: Finding) -> Answer:
         return Answer(
             question, theirs.departs or None, reading.sentence(theirs), theirs, f"at step {lost.step}", advice
         )
-    said = "The small model stays finite, but a NaN mostly depends on the model and the data."
+    said = "It stays finite here, but a NaN mostly depends on the model and the data."
     if theirs.verdict != "agrees":
         said = f"No NaN was seen. {reading.sentence(theirs)}"
     return Answer(
@@ -153,7 +162,7 @@ def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
             reading.what_to_do(theirs, today),
             doubt=doubt,
         )
-    said = f"On {where}, the small model does not meet the reporter's error."
+    said = f"On {where}, this set-up does not meet the reporter's error."
     if theirs.verdict != "agrees":
         said += f" {reading.sentence(theirs)}"
     return Answer(question, None, said, theirs, advice="Please share a small script that raises it.")
@@ -208,15 +217,14 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
     )
     alike = _watched(run, "none")
     if alike.verdict == "crashed" and any(rank.how == "stalled" for rank in alike.ending):
-        return Answer(
-            question, True, f"This config hangs by itself. {alike.summary}", alike, advice="Please report it."
-        )
+        said = f"{IN_OUR_SCRIPT}, this config hangs by itself. {alike.summary}"
+        return Answer(question, True, said, alike, advice="Please report it.")
     advice = "Run your command under `dsrepro watch --stall 120`, which says where each rank is."
     if not any(check.name == "collectives" and check.result == "passed" for check in alike.checks):
         return Answer(
             question,
             None,
-            f"The ranks' collectives could not be compared. {alike.summary}",
+            f"{IN_OUR_SCRIPT}, the ranks' collectives could not be compared. {alike.summary}",
             alike,
             advice=advice,
         )
@@ -231,7 +239,7 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
         return Answer(
             question,
             True,
-            f"With this config, the ranks' collectives part as soon as {when}, and not when all do alike.",
+            f"{IN_OUR_SCRIPT}, the ranks' collectives part as soon as {when}, and not when all do alike.",
             found,
             f"when {when}",
             f"{wording_ranks.advice_for(found.causes[0].kind)} {advice}",
@@ -240,7 +248,8 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
             figure=_steps_reached({"all ranks do alike": alike, when: found}),
         )
     said = (
-        "With this config nothing hangs while all ranks do alike. A hang mostly comes from one that does not."
+        f"{IN_OUR_SCRIPT}, this config does not hang while all ranks do alike. A hang mostly comes from one "
+        "that does not."
     )
     return Answer(question, None, said, alike, advice=advice)
 

@@ -123,7 +123,8 @@ def _without_a_verdict(head: Finding, base: str, causes: bool) -> Located:
     raises = frames_of(record) and record.origin != "dsrepro" and not record.ran_out
     if not (failure.departs or raises) or control(run.but(release=base)).verdict != "agrees":
         return _located(head)
-    lead = f"The control (stage 0, SGD, fp32) passes on {short_name(base)}, and fails on {_head(record)}."
+    simplest = "The simplest training (stage 0, SGD, fp32)"
+    lead = f"{simplest} passes on {short_name(base)}, and fails on {_head(record)}."
     summary = f"{lead} {failure.summary if failure.departs else record.raised or record.error}"
     return _located(failure, verdict="differs", summary=summary, origin="deepspeed", is_of_control=True)
 
@@ -265,4 +266,4 @@ def _located(finding: Finding, **changes: Any) -> Located:
 
 
 def _head(record: Record) -> str:
-    return short_name(record.run.release) if record.run.release else "the installed release"
+    return short_name(record.run.release, record.run.python)

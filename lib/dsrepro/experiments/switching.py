@@ -98,7 +98,7 @@ def _with_switches_on(run: Run, off: Finding) -> Compared:
     sentences = [
         f"With {names} on and off, {words.agreement(comparison)}.",
         words.why_stopped(comparison),
-        "Only the run with it off was replayed.",
+        "Only the run with it off was compared with plain PyTorch.",
         off.summary.replace(f" {not_checked(off.checks)}", ""),
     ]
     return found(

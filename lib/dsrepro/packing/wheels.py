@@ -16,7 +16,7 @@ STOCK = (
     *("torch", "torchvision", "transformers", "huggingface-hub", "safetensors"),
     *("numpy", "scipy", "pandas", "matplotlib", "pillow", "scikit-learn"),
 )
-_ONLY_FOR_EDITING = "jupyterlab"
+_ONLY_FOR_EDITING = ("jupyterlab", "ipywidgets")
 _FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis")
 _FOR_INSTALLING = ("pip", "hatchling", "editables")
 # torch's own wheels need glibc 2.28, so the machine has at least that.
@@ -25,7 +25,8 @@ _PLATFORMS = ("manylinux2014", "manylinux2010", "manylinux1", *(f"manylinux_2_{n
 
 def requirements() -> list[str]:
     """What the reports and the tests need installed."""
-    own = [line for line in metadata.requires("dsrepro") or [] if Requirement(line).name != _ONLY_FOR_EDITING]
+    declared = metadata.requires("dsrepro") or []
+    own = [line for line in declared if Requirement(line).name not in _ONLY_FOR_EDITING]
     return [*own, *_FOR_TESTS]
 
 

@@ -161,8 +161,8 @@ def _confirmed(suspect: Suspect, accepted: list[Suspect], start: Record, whole: 
             None,
         )
     engine = "rank 0" if suspect.leaves else "the engine"
-    others_too = {1: "", 2: ", with the other cause mirrored"}.get(
-        len(accepted), ", with the other causes mirrored"
+    others_too = {1: "", 2: ", with the other cause allowed for"}.get(
+        len(accepted), ", with the other causes allowed for"
     )
     if remedy:
         sentence = (

@@ -192,7 +192,7 @@ def beside_uninterrupted(finding: Finding, uninterrupted: Record) -> Finding:
         same = f"are within {gap:.1e} of" if gap else "equal, bit for bit,"
         summary += f", and its losses {same} those of an uninterrupted run"
         if gap > AGREES_UP_TO * coarsest_eps(resumed.job.recipe) * resumed.steps["loss"].abs().max():
-            summary += ". That is more than rounding, so some state that replay does not see may be lost"
+            summary += ". That is more than rounding, so some state that the checks do not see may be lost"
             finding = replace(finding, verdict="inconclusive")
     return replace(finding, summary=f"{summary}.", records=[*finding.records, uninterrupted])
 

@@ -14,6 +14,7 @@ from dsrepro.values.finding import STREAM_RACE, Cause, Finding
 from dsrepro.values.located import Located
 from dsrepro.values.notes import FROM_STORE
 from dsrepro.values.record import provenance_of
+from dsrepro.values.release_name import short_name
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Group:
     def seen_in(self) -> str:
         setups = [each.setup for each in self.failures if not is_of_control(each.finding)]
         if not setups:
-            return "the control: stage 0; fp32"
+            return "the simplest training: stage 0; fp32"
         stages, precisions = (
             ", ".join(sorted({str(setup[factor]) for setup in setups})) for factor in ("stage", "precision")
         )
@@ -95,7 +96,7 @@ def draft(found: Group, reproducer: Reproducer | str) -> str:
         reproducer = Reproducer(record.run, reproducer)
     setups = [each.setup for each in found.failures]
     factors = list(dict.fromkeys(factor for setup in setups for factor in setup))
-    facts = provenance_of([record]) or {"deepspeed": record.run.release or "as installed"}
+    facts = provenance_of([record]) or {"deepspeed": short_name(record.run.release, record.run.python)}
     parts = [
         f"# [BUG] {text(found.title[0].upper() + found.title[1:])}",
         "## What happens",

@@ -221,7 +221,7 @@ class Adapter:
                 self.change(key, None, "not tested", f"it is left out. {_CHECK_JUDGES_IT}")
             else:
                 self.change(
-                    key, None, "not tested", f"the reference cannot mirror {name}, so it is left out."
+                    key, None, "not tested", f"plain PyTorch has nothing like {name}, so it is left out."
                 )
         untested = str(keys.lookup(self.config, "optimizer.type")).lower() in ("sgd", "lamb")
         stage = keys.lookup(self.config, "zero_optimization.stage")
@@ -237,7 +237,7 @@ class Adapter:
             keys.assign(self.config, "optimizer.params.torch_adam", False)
         else:
             self.config = substituted
-            why = "torch's Adam stands in for DeepSpeed's kernel, which the full profile compiles."
+            why = "torch's Adam stands in for DeepSpeed's kernel, which `--profile full` compiles."
             self.changes.append(Change("The optimizer's kernel", "not tested", why))
 
     def note_cpu_limits(self) -> None:

@@ -112,6 +112,11 @@ def releases_named(paste: Paste, stated_only: bool = False) -> list[str]:
     return []
 
 
+def unpublished_releases(paste: Paste) -> list[str]:
+    """These are DeepSpeed's, but name nothing that can be installed, as 0.15.0rc1 and 0.14 do."""
+    return [each for each in _versions_of(paste, "deepspeed", *_VERSION_KINDS) if not is_version(each)]
+
+
 def other_releases(paste: Paste) -> list[str]:
     """Those that were outranked, or may be another package's. A ds_report can be of the good one."""
     deepspeeds = filter(is_version, _versions_of(paste, "deepspeed", *_VERSION_KINDS))

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from dsrepro.analysis.difference.finding import only_races
-from dsrepro.experiments.triage.choice import other_releases, releases_named
+from dsrepro.experiments.triage.choice import other_releases, releases_named, unpublished_releases
 from dsrepro.experiments.triage.setup import Setup
 from dsrepro.intake.paste import Paste
 from dsrepro.launch.releases import index
 from dsrepro.system.errors import BadInput, PlainError
 from dsrepro.values.finding import Finding
-from dsrepro.values.release_name import normal_release, short_name
+from dsrepro.values.release_name import normal_release, own_release, short_name
 
 
 def their_release(paste: Paste) -> tuple[str | None, str]:
@@ -27,12 +27,18 @@ def their_release(paste: Paste) -> tuple[str | None, str]:
 
 
 def release_of(finding: Finding) -> str:
-    """As in "DeepSpeed 0.18.2" and "the installed 0.20.3"."""
+    """As in "DeepSpeed 0.18.2"."""
     record = finding.records[0]
+    run = record.run
     version = record.provenance.get("deepspeed")
-    if record.run.release or record.run.python:
-        return f"DeepSpeed {version or (short_name(record.run.release) if record.run.release else 'there')}"
-    return f"the installed {version or 'release'}"
+    if not version:
+        return f"DeepSpeed {short_name(run.release)}" if run.release or not run.python else "their DeepSpeed"
+    # Two runs can be on one release, and a report must tell them apart.
+    if version == own_release() and run.python:
+        return f"DeepSpeed {version} with the reporter's packages"
+    if version == own_release() and run.release and short_name(run.release) != version:
+        return f"DeepSpeed {version} from {short_name(run.release)}"
+    return f"DeepSpeed {version}"
 
 
 def sentence(finding: Finding) -> str:
@@ -60,23 +66,40 @@ def doubts(
 
     The first of `checked` is the finding on their release.
     """
-    assumed = list(setup.assumed)
-    if ran_theirs and not is_release_given and not releases_named(paste, stated_only=True):
-        assumed.append("the release")
-    said = [] if ran_theirs else ["The reporter's own release was not run."]
+    said = []
     named = releases_named(paste)
     others = other_releases(paste)
     # A difference shows that a bad release was run. Agreement may only show that it was the good one.
     departs = bool(checked and checked[0].departs)
-    if not ran_theirs and len(named) > 1:
-        said.append(f"The paste names {' and '.join(named)}, so choose one with -p release=.")
-    elif ran_theirs and others and not (is_release_given or departs):
-        said.append(f"The paste also names {' and '.join(others)}, which may be the release that fails.")
-    if assumed:
-        said.append(f"The paste does not state {' or '.join(assumed)}, so that was assumed.")
+    if not ran_theirs:
+        said.append(f"The reporter's own release was not run: {_why_not_run(paste)}.")
+    elif not is_release_given:
+        if not releases_named(paste, stated_only=True):
+            said.append(
+                f"{named[0]} is named only in a sentence, and was assumed to be the release that fails."
+            )
+        if others and not departs:
+            said.append(f"The paste also names {' and '.join(others)}, which may be the release that fails.")
+    if setup.assumed:
+        said.append(f"The paste does not state {' or '.join(setup.assumed)}, so that was assumed.")
     if setup.left_out:
         said.append(f"Not tested: {'; '.join(setup.left_out)}.")
     return " ".join(said)
+
+
+def _why_not_run(paste: Paste) -> str:
+    named = releases_named(paste)
+    if len(named) > 1:
+        return f"the paste names {' and '.join(named)}, so choose one with -p release="
+    unpublished = named or unpublished_releases(paste)
+    if unpublished:
+        return f"the paste names {' and '.join(unpublished)}, which is not a published release"
+    unclear = other_releases(paste)
+    if unclear:
+        return (
+            f"the paste has {' and '.join(unclear)}, but not as a whole version that is plainly DeepSpeed's"
+        )
+    return "none was found in the paste"
 
 
 def what_to_do(theirs: Finding, today: Finding) -> str:
@@ -90,7 +113,7 @@ def what_to_do(theirs: Finding, today: Finding) -> str:
     if today.verdict == "differs":
         remedies = [cause.remedy for cause in today.causes if cause.remedy]
         way_round = f" In our runs, {' and '.join(remedies)} removed the difference." if remedies else ""
-        return f"It is on the installed release, so please report it.{way_round}{_upstream(today)}"
+        return f"It is still in {release_of(today)}, so please report it.{way_round}{_upstream(today)}"
     return "Please answer the questions below."
 
 

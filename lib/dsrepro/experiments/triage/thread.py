@@ -17,10 +17,14 @@ def read_thread(thread: str) -> Paste:
     name = thread.strip()
     if name in ("", STANDARD_INPUT):
         raise BadInput("Give the thread's text, or the path of a file that holds it.")
-    if re.fullmatch(r"https?://\S+", name):
-        raise BadInput("A link is not fetched. Give the thread's text, or the path of a file that holds it.")
+    refuse_link(name)
     if can_be_path(name):
         exists = os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111  (Path's can raise.)
         if exists or (_LIKE_A_PATH.fullmatch(name) and not _ONLY_IN_TEXT.search(name)):
             return read(Path(name))
     return read_text(thread)
+
+
+def refuse_link(text: str) -> None:
+    if re.fullmatch(r"https?://\S+", text.strip()):
+        raise BadInput("A link is not fetched. Give the thread's text, or a file that holds it.")

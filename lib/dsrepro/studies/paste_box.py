@@ -1,0 +1,134 @@
+"""Takes a thread from a box or an upload in JupyterLab, where no text has to pass through Python's quotes."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from dsrepro.experiments.triage.thread import refuse_link
+from dsrepro.publish.pasted import STAND_IN
+from dsrepro.studies.edited_parameters import report_as
+from dsrepro.studies.outline import open_notebook
+from dsrepro.system import digests
+from dsrepro.system.cache import cache_folder
+from dsrepro.system.errors import BadInput, working_in
+from dsrepro.system.files import written_whole
+from dsrepro.system.wording import in_bytes, spelled_out
+
+_VIEW = "application/vnd.jupyter.widget-view+json"
+# JupyterLab's server drops a larger message, and tells neither the browser nor the kernel why.
+_UPLOAD = "Or upload a file of up to 10 MB"
+
+
+class Draft:
+    """What was pasted and uploaded. It is kept in files, so that restarting the kernel loses nothing."""
+
+    def __init__(self, notebook: Path) -> None:
+        self._folder = cache_folder("pasted") / digests.of_value(str(notebook))[:16]
+        # A report says that it read the file of this name.
+        self.text_file = self._folder / "pasted text"
+        self._uploads = self._folder / "upload"
+        with working_in(self._folder):
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+
+    @property
+    def text(self) -> str:
+        return self.text_file.read_bytes().decode(errors="replace") if self.text_file.exists() else ""
+
+    @property
+    def upload(self) -> Path | None:
+        return next(self._uploads.glob("*"), None)
+
+    def keep_text(self, text: str) -> None:
+        self._write(self.text_file, text.encode(errors="replace"))
+
+    def keep_upload(self, name: str, content: bytes) -> None:
+        self.drop_upload()
+        self._write(self._uploads / Path(name).name, content)
+
+    def drop_upload(self) -> None:
+        shutil.rmtree(self._uploads, ignore_errors=True)
+
+    def _write(self, path: Path, content: bytes) -> None:
+        with working_in(self._folder):
+            path.parent.mkdir(exist_ok=True)
+            with written_whole(self._folder / "next") as partial:
+                partial.write_bytes(content)
+            (self._folder / "next").replace(path)
+
+
+class Box:
+    """The widgets, which write each change to the draft."""
+
+    def __init__(self, draft: Draft) -> None:
+        import ipywidgets  # A machine that was set up from a pack has neither this nor JupyterLab.
+
+        self._draft = draft
+        wide = ipywidgets.Layout(width="98%")
+        self._text = ipywidgets.Textarea(
+            draft.text, placeholder="Paste the thread here.", rows=12, layout=wide
+        )
+        self._upload = ipywidgets.FileUpload(description=_UPLOAD, layout={"width": "auto"})
+        self._remove = ipywidgets.Button(description="Remove the file")
+        self._status = ipywidgets.Label()
+        self._text.observe(self._on_text, "value")
+        self._upload.observe(self._on_upload, "value")
+        self._remove.on_click(self._on_remove)
+        buttons = ipywidgets.HBox([self._upload, self._remove, self._status])
+        self.widget = ipywidgets.VBox([self._text, buttons])
+        self._update()
+
+    def _on_text(self, change: Any) -> None:
+        self._draft.keep_text(change.new)
+        self._update()
+
+    def _on_upload(self, change: Any) -> None:
+        for file in change.new:
+            self._draft.keep_upload(file.name, bytes(file.content))
+            # Otherwise the same file, chosen again, would be no change.
+            self._upload.value = ()
+        self._update()
+
+    def _on_remove(self, button: Any) -> None:
+        self._draft.drop_upload()
+        self._update()
+
+    def _update(self) -> None:
+        upload = self._draft.upload
+        self._text.disabled = upload is not None
+        self._remove.disabled = upload is None
+        if upload:
+            size = in_bytes(upload.stat().st_size)
+            self._status.value = f"{spelled_out(upload.name)} ({size}) will be read, and not the box."
+        elif self._draft.text.strip():
+            self._status.value = f"{len(self._draft.text):,} characters will be read."
+        else:
+            self._status.value = "For a larger file, set thread to its path."
+
+
+def show_paste_box(thread: str | None) -> None:
+    """In JupyterLab, shows the box unless the parameter `thread` is set. Elsewhere it does nothing."""
+    from IPython.display import display
+
+    notebook = open_notebook()
+    if thread is not None or notebook is None:
+        return
+    view = {"version_major": 2, "version_minor": 0, "model_id": Box(Draft(notebook)).widget.model_id}
+    # A widget's own text form holds its value, and would be saved in the notebook.
+    display({_VIEW: view, "text/plain": "Run all cells to get a box for the thread."}, raw=True)
+
+
+def given_or_pasted(thread: str | None) -> str:
+    """Gives the parameter `thread` if it is set, and otherwise a file with what the box holds."""
+    if thread is not None:
+        return thread
+    notebook = open_notebook()
+    if notebook is None:
+        raise BadInput("Give the file that holds the thread: dsrepro report triage -p thread=FILE.")
+    draft = Draft(notebook)
+    report_as("thread", STAND_IN)
+    if draft.upload:
+        return str(draft.upload)
+    if not draft.text.strip():
+        raise BadInput("Paste the thread into the box above, or upload its file. Then run all cells again.")
+    refuse_link(draft.text)
+    return str(draft.text_file)
