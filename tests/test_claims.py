@@ -153,6 +153,19 @@ def test_changed_lines_are_read_from_the_releases():
         changed_lines("absent.py", "step", "0.18.2", "0.18.3")
 
 
+def test_changed_lines_run_from_older_to_newer_in_whichever_order_they_are_asked_for():
+    place = "runtime/zero/stage_1_and_2.py", "async_accumulate_grad_in_cpu_via_gpu"
+    excerpt = changed_lines(*place, "0.19.0", "0.18.9", around=1)
+    assert excerpt == changed_lines(*place, "0.18.9", "0.19.0", around=1)
+    assert "from 0.18.9 to 0.19.0" in excerpt.title
+    assert [" ".join(row.split()) for row in excerpt.diff.splitlines()] == [
+        "accumulate_gradients()",
+        "- else:",
+        "- copy_gradients_to_cpu()",
+        "+ copy_gradients_to_cpu()",
+    ]
+
+
 def test_pasted_text_is_left_out_of_the_executed_notebook():
     notebook = read_notebook(REPOSITORY / "notebooks/triage.ipynb")
     declarations = declared(notebook)

@@ -9,6 +9,7 @@ import pytest
 from dsrepro import BadInput, bisect, check, releases_between, sweep
 from dsrepro.analysis.search import Criterion, Reading, bisect_over, sweep_over
 from dsrepro.launch.releases.install import install
+from dsrepro.launch.releases.order import Built
 from support import BASE, CONFIG, dsrepro, stage
 
 
@@ -71,6 +72,11 @@ def test_the_command_finds_a_real_fix_with_good_as_the_newer_end(tmp_path):
         "0.18.2",
         [],
     )
+    (excerpt,) = answer["excerpts"]
+    assert excerpt["title"].index("the bad 0.18.2 (-)") < excerpt["title"].index("the good 0.18.3 (+)")
+    removed = [row[1:].strip() for row in excerpt["diff"].splitlines() if row.startswith("-")]
+    older = (install("0.18.2") / "deepspeed/runtime/zero/stage_1_and_2.py").read_text()
+    assert removed and all(row in older for row in removed)
 
 
 @pytest.mark.slow
@@ -124,6 +130,18 @@ def clone(tmp_path_factory):
         git(folder, "commit", "--quiet", "-m", str(number))
     engine.write_text(original + "# not committed\n")
     return folder, [commit[:10] for commit in git(folder, "rev-list", "--reverse", "HEAD").split()]
+
+
+def test_commits_are_ordered_by_ancestry_and_other_sources_by_version(clone):
+    folder, commits = clone
+    first = Built(f"{folder}@{commits[0]}", folder / "deepspeed")
+    last = Built(f"{folder}@{commits[-1]}", folder / "deepspeed")
+    assert first.is_older_than(last)
+    assert not last.is_older_than(first)
+    assert last.is_older_than(Built("0.18.2", install("0.18.2") / "deepspeed"))
+    same_version = Built("0.4.0", install("0.4.0") / "deepspeed")
+    assert not last.is_older_than(same_version)
+    assert not same_version.is_older_than(last)
 
 
 @pytest.mark.slow

@@ -89,6 +89,11 @@ def test_a_hunk_is_shown_between_the_lines_around_it():
     ]
 
 
+def test_a_fix_is_shown_from_the_bad_source_to_the_good():
+    (hunk,) = hunks(("div_", "mul_"))
+    assert hunk.reversed().diff().splitlines()[2:4] == ["-     total.mul_(ranks)", "+     total.div_(ranks)"]
+
+
 def test_one_hunk_is_undone_and_the_others_stay():
     _, second, _ = hunks(("LIMIT = 1.0", "LIMIT = 2.0\nMORE = 3"), ("div_", "mul_"), ("return 1", "return 2"))
     expected = GOOD.replace("LIMIT = 1.0", "LIMIT = 2.0\nMORE = 3").replace("return 1", "return 2")

@@ -17,6 +17,7 @@ from dsrepro.analysis.where.ranking import Candidate, Evidence, Steps, ranked, s
 from dsrepro.experiments.runs import attempt
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases.edited import edited_copy
+from dsrepro.launch.releases.order import Built
 from dsrepro.values.excerpt import Excerpt
 from dsrepro.values.located import Explanation
 from dsrepro.values.record import Record
@@ -76,13 +77,21 @@ def locate(good: Record, bad: Record, parted: Comparison | None = None) -> Expla
     else:
         places = [place for each in cure for place in each.places[:MOST_IN_A_CHANGE]]
     places += [each.places[0] for each in candidates]
-    names = f"in the good {short_name(good.run.release)} (-) and the bad {short_name(bad.run.release)} (+)"
-    excerpts = [
-        Excerpt(f"{place.function} {names}, at deepspeed/{place.file}:{place.line}:", each.hunk.diff())
-        for each in (cure if len(cure) <= MOST_SHOWN else [])
-        for place in each.places[:1]
-    ]
+    is_fix = Built(bad.run.release, packages[1]).is_older_than(Built(good.run.release, packages[0]))
+    excerpts = [_excerpt(each, good, bad, is_fix) for each in cure] if len(cure) <= MOST_SHOWN else []
     return Explanation(_sentence(candidates, cure), list(dict.fromkeys(places))[:MOST_PLACES], excerpts)
+
+
+def _excerpt(change: Candidate, good: Record, bad: Record, is_fix: bool) -> Excerpt:
+    """A diff runs from the older source to the newer, so a fix begins with the bad one."""
+    good_name = f"the good {short_name(good.run.release, good.run.python)}"
+    bad_name = f"the bad {short_name(bad.run.release, bad.run.python)}"
+    place = change.places[0]
+    where = f"at deepspeed/{place.file}:{place.line}"
+    if is_fix:
+        title = f"{place.function} in {bad_name} (-), {where}, and in {good_name} (+):"
+        return Excerpt(title, change.hunk.reversed().diff())
+    return Excerpt(f"{place.function} in {good_name} (-) and {bad_name} (+), {where}:", change.hunk.diff())
 
 
 def _evidence(

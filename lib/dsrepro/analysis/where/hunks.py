@@ -75,6 +75,10 @@ class Hunk:
         line = next((n for n, text in numbered if text.strip() not in before), statement.lines.start)
         return Place(self.file, line, statement.function or "<module>")
 
+    def reversed(self) -> "Hunk":
+        """This is the change that leads from the bad one to the good one, as a fix does."""
+        return Hunk(self.file, self.bad, self.good, self.in_bad, self.in_good)
+
     def diff(self) -> str:
         start, stop = self.span.start, self.span.stop
         parts = [
