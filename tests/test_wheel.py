@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import assert_report_is_whole, result_in
-from test_notebooks import SMALL
+from test_notebooks_curves import SMALL_4550
 
 # With the notebook's own test, whose stored runs it can use.
 pytestmark = [pytest.mark.wheel, pytest.mark.xdist_group("4550")]
@@ -39,7 +39,7 @@ def new_environment(folder):
 def test_an_installed_dsrepro_makes_a_report(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", REPOSITORY, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
-    options = [word for name, value in SMALL[4550].items() for word in ("-p", f"{name}={value}")]
+    options = [word for name, value in SMALL_4550.items() for word in ("-p", f"{name}={value}")]
     for name, requirement in {"wheel": wheel, "git": f"git+{REPOSITORY.as_uri()}"}.items():
         (home := tmp_path / name).mkdir()
         programs = new_environment(home / "environment")
@@ -50,4 +50,5 @@ def test_an_installed_dsrepro_makes_a_report(tmp_path):
         run(programs / "dsrepro", "report", 4550, *options, "--device", "cpu", cwd=home)
         (folder,) = home.glob("reports/4550_*")
         assert_report_is_whole(folder)
-        assert result_in(folder)["verdict"] in ("reproduced", "partly_reproduced")
+        # Two seeds of twelve steps show the wrong gradient, and cannot show the worse loss.
+        assert result_in(folder)["verdict"] == "partly_reproduced"

@@ -23,9 +23,10 @@ from dsrepro.display import sketch
 from dsrepro.display.attribution import attribution
 from dsrepro.display.card_plot import on_card
 from dsrepro.display.chart import Chart, canvas, colours, nothing_to_draw
+from dsrepro.display.loss_gaps import loss_gaps
 from dsrepro.display.memory_plots import memory
 from dsrepro.system.errors import BadInput
-from dsrepro.system.wording import rounded
+from dsrepro.system.wording import estimate, rounded
 from dsrepro.values.finding import Finding
 from dsrepro.values.record import PHASES, Arms
 
@@ -40,6 +41,7 @@ __all__ = [
     "intervals",
     "lines",
     "loss",
+    "loss_gaps",
     "memory",
     "on_card",
     "parting",
@@ -185,24 +187,37 @@ def intervals(
     findings: Mapping[str, Finding], label: str, caption: str, reported: float | None = None
 ) -> Chart:
     """Each difference with its interval, in the colour of its verdict, beside what the thread reported."""
-    with canvas(height=1.5 + 0.33 * len(findings)) as (figure, axes):
+    told = {} if reported is None else {"reported": rounded(reported, 3)}
+    with canvas(height=1.3 + 0.42 * len(findings)) as (figure, axes):
         axes.axvline(0, color="#444444", linewidth=1)
         if reported is not None:
-            axes.axvline(reported, color="#222222", linestyle="--", label="reported in the thread")
+            axes.axvline(reported, color="#222222", linestyle="--", label=f"reported: {told['reported']}")
         for row, finding in enumerate(findings.values()):
             colour = _DEPARTURE_COLOURS[finding.departs]
             if interval := finding.interval:
                 axes.plot(interval[::2], [row, row], color=colour, linewidth=2.5)
                 axes.plot(interval[1], row, "o", color=colour, markersize=8)
+                backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+                axes.text(interval[1], row - 0.22, _middle(finding), ha="center", fontsize=9, bbox=backing)
             else:
                 axes.text(0, row, f" {finding.verdict.replace('_', ' ')}", va="center")
         axes.set_yticks(range(len(findings)), list(findings))
-        axes.set(xlabel=label, ylim=(len(findings) - 0.5, -0.5))
+        axes.set(xlabel=label, ylim=(len(findings) - 0.5, -0.7))
+        axes.margins(x=0.12)
         _legend(figure)
     values = {arm: each.interval[1] if each.interval else None for arm, each in findings.items()}
-    unsettled = {arm for arm, each in findings.items() if each.departs is None}
     values = values if reported is None else {"reported": reported} | values
-    return Chart(figure, caption, sketch.differences(values, unsettled))
+    labels = told | {arm: _middle(each) for arm, each in findings.items()}
+    return Chart(figure, caption, sketch.bars(values, list(labels.values())))
+
+
+def _middle(finding: Finding) -> str:
+    """This is the estimate as the finding itself words it, so that a figure and a sentence round alike."""
+    if not finding.interval:
+        return "(unsettled)" if finding.departs is None else ""
+    amount = finding.amount if " (" in finding.amount else estimate(finding.interval)
+    middle = amount.partition(" (")[0]
+    return f"{middle} (unsettled)" if finding.departs is None else middle
 
 
 def bars(values: Mapping[str, float | None], label: str, caption: str) -> Chart:

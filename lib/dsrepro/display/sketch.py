@@ -1,12 +1,12 @@
 """Figures drawn in text. A comment shows them as it is pasted, while a picture has to be uploaded."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
-from dsrepro.system.wording import decimals_for, rounded, signed
+from dsrepro.system.wording import rounded
 
 BAR_WIDTH, CURVE_WIDTH, LONGEST_NAME = 16, 20, 36
 _NOT_FINITE = "x"
@@ -21,16 +21,6 @@ def bars(values: Mapping[str, float | None], labels: Sequence[str]) -> str:
     left = round(-least * scale)
     shapes = [f"{'█' * round(-value * scale):>{left}}│{'█' * round(value * scale)}" for value in drawn]
     return _aligned(list(zip(values, shapes, labels, strict=True)))
-
-
-def differences(values: Mapping[str, float | None], unsettled: Collection[str]) -> str:
-    """All to the same decimal place, which gives the largest two digits."""
-    decimals = decimals_for((0, max((abs(value or 0) for value in values.values()), default=0), 0))
-    labels = [
-        ("" if value is None else signed(value, decimals)) + (" (unsettled)" if name in unsettled else "")
-        for name, value in values.items()
-    ]
-    return bars(values, labels)
 
 
 def curves(frame: pd.DataFrame, x: str, y: str) -> str:

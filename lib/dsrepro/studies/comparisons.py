@@ -24,6 +24,7 @@ class Experiment:
     title: str
     outcome: Arms | Timing
     noise: Noise | None = None
+    loss: Chart | None = None
 
     @property
     def arms(self) -> Arms:
@@ -68,7 +69,7 @@ def _loss(experiments: list[Experiment]) -> Comparison:
         "remark": "Each set-up's loss at the end, as the mean over its seeds.",
         "columns": ["set-up", "last step", "evaluation"][: 1 + len(measures)],
         "parts": [
-            _part(each.title, _rows(each.arms, measures, 4), plots.loss(each.arms, each.noise))
+            _part(each.title, _rows(each.arms, measures, 4), each.loss or plots.loss(each.arms, each.noise))
             for each in experiments
         ],
     }

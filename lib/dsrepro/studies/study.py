@@ -95,9 +95,16 @@ class Study:
         # A table of evidence must not lose the ends of its sentences.
         pd.set_option("display.max_colwidth", None)
 
-    def experiment(self, title: str, outcome: Outcome, noise: Noise | None = None) -> Outcome:
-        """Lists these arms under Loss, Accuracy, Timing, Memory and fairness, and gives them back."""
-        self._experiments[title] = Experiment(title, outcome, noise)
+    def experiment(
+        self, title: str, outcome: Outcome, noise: Noise | None = None, *, loss: Chart | None = None
+    ) -> Outcome:
+        """Lists these arms under Loss, Accuracy, Timing, Memory and fairness, and gives them back.
+
+        `loss` is shown under Loss in place of the plain curves.
+        """
+        if loss is not None and not isinstance(loss, Chart):
+            raise BadInput("loss takes a chart from dsrepro.plots, such as plots.loss_gaps(trained).")
+        self._experiments[title] = Experiment(title, outcome, noise, loss)
         return outcome
 
     def watched(self, title: str, findings: Mapping[str, Finding]) -> Arms:
@@ -370,7 +377,7 @@ class Study:
     def _first_loss(self) -> Chart:
         for each in self._experiments.values():
             if each.arms.computed.records:
-                return plots.loss(each.arms, each.noise)
+                return each.loss or plots.loss(each.arms, each.noise)
         for each in [*self._experiments.values(), *self._predictions()]:
             return plots.memory(each.arms)
         return nothing_to_draw("No training run was made.")
