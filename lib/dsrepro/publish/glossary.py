@@ -6,7 +6,6 @@ TERMS = {
     "compared updates": "The reference gets the run's own weights before each step, and takes that one step.",
     "rounding error": "One unit of the precision in use. Up to 8 of them is a match, and 16 or more is not.",
     "shown both ways": "Removing the cause removes the difference. Adding it to the reference produces it.",
-    "mirrored": "Added to the reference, so that the comparison sees past it.",
     "paired seeds": "Both set-ups start from the same weights and data for each seed.",
 }
 
