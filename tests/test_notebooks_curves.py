@@ -63,7 +63,7 @@ def test_2724_finds_a_faithful_port_as_accurate_as_plain_pytorch(tmp_path, brows
     folder, result = report(tmp_path, 2724, given)
     assert result["verdict"] == "not_reproduced", result["headline"]
     assert abs(assert_one_number(result, r"loss of accuracy: (\S+) points")) < 1
-    assert "against -14.9 in the thread" in result["headline"]
+    assert "against -14.9 reported" in result["headline"]
     assert "-14.9" in result["sketch"].split()
     assert answers(result, "steps of 0.8.0", f"steps of {own_release()}") == ["Yes", "Yes"]
     assert answer(result, "on two GPUs slower") == "Not tested"
