@@ -24,6 +24,11 @@ def test_a_figure_rounds_each_interval_as_its_finding_does():
     assert {"+7.7%", "+0.03%"} <= {text.get_text() for text in chart.figure.axes[0].texts}
 
 
+def test_a_gap_that_was_ruled_out_gets_no_bar():
+    finding = Finding("?", "agrees", "", interval=(-0.002, 0.001, 0.004), amount="0.00% (0.00 to 0.00)")
+    assert plots.intervals({"fixed": finding}, "gap", "Gaps.").sketch.split() == ["fixed", "│", "0.00%"]
+
+
 def test_the_gap_in_loss_is_paired_by_seed_and_averaged_over_stretches():
     run = PLAIN.but(steps=40)
     pair = train({"fast": run, "slow": run.with_config({"optimizer.params.lr": 1e-5})}, seeds=range(2))

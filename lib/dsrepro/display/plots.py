@@ -206,6 +206,8 @@ def intervals(
         axes.margins(x=0.12)
         _legend(figure)
     values = {arm: each.interval[1] if each.interval else None for arm, each in findings.items()}
+    # Bars are scaled to the longest, so one for a gap that was ruled out could look like a finding.
+    values |= {arm: 0.0 for arm, each in findings.items() if each.verdict == "agrees"}
     values = values if reported is None else {"reported": reported} | values
     labels = told | {arm: _middle(each) for arm, each in findings.items()}
     return Chart(figure, caption, sketch.bars(values, list(labels.values())))
