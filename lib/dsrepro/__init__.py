@@ -40,7 +40,7 @@ _HOMES = {
     "read": "intake.paste",
     "releases_between": "experiments.searching",
     "reported": "publish.catalog",
-    "script_command": "launch.command",
+    "script_command": "launch.warm.scripts",
     "shrink": "experiments.reproducing",
     "stored": "launch.store",
     "sweep": "experiments.searching",

@@ -21,6 +21,8 @@ START_PREFIX = ".start-"
 """Each `watch` that writes to a folder keeps a hidden one in it while it runs, under a random name."""
 TRAINING_PREFIX = "training-"
 """In there, a rank leaves an empty file that is named after its process."""
+FORKED_PREFIX = "forked-"
+"""So does each process that was forked from a server, for as long as it lives."""
 
 
 class Order(TypedDict):

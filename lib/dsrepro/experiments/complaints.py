@@ -22,7 +22,7 @@ from dsrepro.experiments.triage.complaint import Complaint, their_error_in
 from dsrepro.experiments.watching import watch
 from dsrepro.intake import failures, out_of_memory
 from dsrepro.intake.paste import Paste
-from dsrepro.launch.command import script_command
+from dsrepro.launch.warm.scripts import script_command
 from dsrepro.values.finding import Finding
 from dsrepro.values.release_name import is_version
 from dsrepro.values.run import Run

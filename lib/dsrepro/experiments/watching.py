@@ -26,6 +26,8 @@ from dsrepro.display import sketch
 from dsrepro.experiments.replaying import divergence_html
 from dsrepro.intake.recordings import open_recording, open_results, rank_files
 from dsrepro.launch import command as commands
+from dsrepro.launch import setbacks
+from dsrepro.launch.machine import machine_lock
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.releases.pip import NotInstalled
 from dsrepro.launch.stalls import DEFAULT_SECONDS
@@ -55,15 +57,21 @@ def watch(
     memory: bool = False,
     stall: float | None = None,
     end_on_stall: bool = False,
+    warm: bool = True,
 ) -> Finding:
     """Runs a training command as it is, records it into the folder `out`, and judges that.
 
     `output` is an open file for what the command prints. `memory` also follows every tensor, which is slow.
     After `stall` seconds without progress it says where each rank is, and with `end_on_stall` ends them.
+    On a CPU, a command from `script_command` is forked from a server that has made its imports, unless
+    `warm` is off. No other command ever is.
     """
     folder = new_folder(out)
-    manifest = record(command, folder, steps, release, output, memory, stall, end_on_stall)
+    machine_lock.give_way()
+    manifest = record(command, folder, steps, release, output, memory, stall, end_on_stall, warm)
     finding = judged(folder)
+    if finding.origin == "machine":
+        setbacks.note()
     # The command has had its signals and its time. Ctrl-C or SIGTERM was meant for the caller as well.
     for number in manifest["signals"]:
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
@@ -95,6 +103,7 @@ def record(
     memory: bool = False,
     stall: float | None = None,
     end_on_stall: bool = False,
+    warm: bool = False,
 ) -> Manifest:
     try:
         words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
@@ -132,6 +141,7 @@ def record(
         stall=stall,
         ends_on_stall=bool(end_on_stall),
         on_stall=say_where_ranks_are,
+        warm=warm,
     )
 
 

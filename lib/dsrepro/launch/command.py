@@ -16,14 +16,23 @@ from typing import IO, Any
 
 import psutil
 
-from dsrepro.contract.folder import FORMAT, MANIFEST, PRIVATE, START_PREFIX, TRAINING_PREFIX, Manifest, Order
+from dsrepro.contract.folder import (
+    FORKED_PREFIX,
+    FORMAT,
+    MANIFEST,
+    PRIVATE,
+    START_PREFIX,
+    TRAINING_PREFIX,
+    Manifest,
+    Order,
+)
 from dsrepro.launch import signals, stalls
 from dsrepro.launch.machine import devices
 from dsrepro.launch.machine.environment import PACKAGE
+from dsrepro.launch.warm import scripts
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, writing_to
 from dsrepro.system.files import write_json
-from dsrepro.system.folders import folders_named
 
 GRACE_SECONDS = 5
 POLL_SECONDS = 0.1
@@ -32,18 +41,6 @@ _RUNNING = "running"
 LONGEST_SILENCE_SECONDS = 120
 _RANKS_NEED = ("worker", "contract", "system")
 _STOPPED = re.compile(r"\.stopped\d+of(\d+)")
-
-
-def script_command(name: str, ranks: int, device: str = "auto") -> list[str]:
-    """The command that runs `data/scripts/NAME` under torchrun. Its last word is the script's path."""
-    paths = [folder / "scripts" / name for folder in folders_named("data")]
-    path = next((each for each in paths if each.is_file()), None)
-    if path is None:
-        raise BadInput(f"There is no data/scripts/{name}.")
-    on_cpu = device == "cpu" or (device == "auto" and len(devices.gpus()) * devices.ranks_per_gpu() < ranks)
-    without_gpus = ["env", "CUDA_VISIBLE_DEVICES=", "DS_ACCELERATOR=cpu"] if on_cpu else []
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    return [*without_gpus, *torchrun, str(path)]
 
 
 def record(
@@ -57,8 +54,12 @@ def record(
     stall: float = stalls.DEFAULT_SECONDS,
     ends_on_stall: bool = False,
     on_stall: Callable[[Manifest], None] = lambda manifest: None,
+    warm: bool = False,
 ) -> Manifest:
-    """`output` takes what the command prints, which otherwise goes where ours does."""
+    """`output` takes what the command prints, which otherwise goes where ours does.
+
+    With `warm`, a command from `script_command` is forked from a server where that is possible.
+    """
     # Nobody could stop the ranks of a notebook whose kernel has gone, so they end with it.
     caller = os.getpid() if "ipykernel" in sys.modules else None
     order: Order = {
@@ -72,7 +73,13 @@ def record(
     }
     with start_folder(folder, order) as start:
         manifest = new_manifest(start)
-        with signals.started(command, _variables(start, release), output) as relay:
+        variables = _variables(start, release)
+        # Memory is followed from the first import on.
+        script = scripts.script_in(command) if warm and records and not memory else None
+        if script:
+            with writing_to(folder):
+                command = scripts.warm_command(script, start, release, variables) or command
+        with signals.started(command, variables, output) as relay:
             _write(manifest, folder)
 
             def tell_of_stall() -> None:
@@ -293,4 +300,8 @@ def _started_with(start: Path) -> list[psutil.Process]:
         with suppress(psutil.Error):
             if str(start) in process.environ().get("PYTHONPATH", "").split(os.pathsep):
                 found.append(process)
+    # The system shows a fork with its server's variables.
+    for mark in start.glob(f"{FORKED_PREFIX}*"):
+        with suppress(psutil.Error):
+            found.append(psutil.Process(int(mark.name.removeprefix(FORKED_PREFIX))))
     return found

@@ -15,6 +15,7 @@ from dsrepro.config.defaults import read_defaults
 from dsrepro.config.recipe import read_recipe, with_torch_adam
 from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS, ranks_for
 from dsrepro.contract.job import Code, Job, Placement, Recipe
+from dsrepro.launch import setbacks
 from dsrepro.launch.machine import cluster, devices, environment
 from dsrepro.launch.machine.environment import Environment
 from dsrepro.launch.releases.install import install_all
@@ -75,7 +76,12 @@ class Plan:
         patches = [PatchNote(f"Patch {name}: {effect}") for name, effect in more.get("patches", {}).items()]
         notes = [*self.notes, *patches]
         caveats = self.caveats + [_CAVEATS[name] for name in more.get("patches", {}) if name in _CAVEATS]
-        return Record(self.run, status, job=self.job, notes=notes, caveats=caveats, **more)
+        record = Record(self.run, status, job=self.job, notes=notes, caveats=caveats, **more)
+        # A deadlock also runs out of time, and will again.
+        ran_out = record.ran_out and record.raised_in != "deepspeed"
+        if ran_out or record.origin == "machine" or (status == "cannot_test" and record.origin is None):
+            setbacks.note()
+        return record
 
     def refused(self, other: "Plan") -> Record:
         """Because of `other`, which is this plan or another arm's."""

@@ -88,7 +88,7 @@ def find(key: str, plans: list[Plan]) -> Earlier | None:
     call = _present_call.get() or _Call()
     if key in call.made:
         return call.made[key]
-    if _wants_fresh_runs() or not all(map(_key_covers, plans)):
+    if wants_fresh_runs() or not all(map(_key_covers, plans)):
         return None
     entry = store.load(key)
     if entry is None:
@@ -108,7 +108,7 @@ def keep(key: str, plans: list[Plan], results: list[RankResults], **more: Any) -
         call.made[key] = Earlier(results)
 
 
-def _wants_fresh_runs() -> bool:
+def wants_fresh_runs() -> bool:
     return os.environ.get(FRESH, "").strip().lower() not in ("", "0", "false", "no")
 
 
@@ -134,7 +134,7 @@ def _key_covers_files(plan: Plan) -> bool:
     # A file that is named by text is in the key by its name alone.
     if any(job.options.get(name) for name in _file_options(plan)):
         return False
-    return not any(_links_to_a_folder(Path(path)) for path in job.files.values())
+    return not any(links_to_a_folder(Path(path)) for path in job.files.values())
 
 
 def _file_options(plan: Plan) -> Iterator[str]:
@@ -147,6 +147,6 @@ def _file_options(plan: Plan) -> Iterator[str]:
                     yield argument.arg
 
 
-def _links_to_a_folder(path: Path) -> bool:
+def links_to_a_folder(path: Path) -> bool:
     """A folder's hash does not follow such a link, which could lead in a circle."""
     return any(Path(parent, name).is_symlink() for parent, folders, _ in os.walk(path) for name in folders)

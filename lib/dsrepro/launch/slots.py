@@ -108,7 +108,7 @@ class Slots:
     def _is_small(self, plan: Plan) -> bool:
         seconds, peak_memory = self._largest.get(_size_of(plan), _UNKNOWN)
         ranks = min(plan.job.processes * self._count, MOST_CPU_RANKS_AT_ONCE)
-        return seconds < SHORT * plan.run.time_limit and ranks * peak_memory < _usable_memory() / 2
+        return seconds < SHORT * plan.run.time_limit and ranks * peak_memory < usable_memory() / 2
 
 
 def _size_of(plan: Plan) -> str:
@@ -116,6 +116,6 @@ def _size_of(plan: Plan) -> str:
     return digests.of_value([plan.job.recipe.micro_batch, *(job[name] for name in _DECIDE_SIZE)])
 
 
-def _usable_memory() -> int:
+def usable_memory() -> int:
     """A container's or a Slurm job's limit does not show in what the machine has."""
     return min([psutil.virtual_memory().available, *devices.memory_limits()])

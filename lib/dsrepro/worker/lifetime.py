@@ -54,6 +54,12 @@ def _session(leader: int) -> set[int]:
     return members
 
 
+def let_threads_finish() -> None:
+    """gloo's threads wake each other, and spin on a lock whose holder they have just displaced."""
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def be_supervised(stack_file: Path) -> None:
     """Writes this rank's stack when asked, and offers it as the first to be killed if memory runs out."""
     faulthandler.register(STACK_SIGNAL, os.open(stack_file, os.O_WRONLY | os.O_CREAT), all_threads=False)

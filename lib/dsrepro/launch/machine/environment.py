@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,10 +95,15 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
         "deepspeed": package and digests.of_path(Path(package), digests.SOURCES),
         "packages": facts["packages"],
         "worker": [digests.of_path(PACKAGE / part, digests.SOURCES) for part in _RANKS_CODE],
-        "variables": {name: value for name, value in variables.items() if not _NO_INPUT.fullmatch(name)},
+        "variables": inputs_among(variables),
         "nodes": nodes and nodes.nodes,
     }
     return Environment(device, facts, release, identity, variables, set_here)
+
+
+def inputs_among(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that may change a result."""
+    return {name: value for name, value in variables.items() if not _NO_INPUT.fullmatch(name)}
 
 
 def _package_alone() -> Path:

@@ -43,6 +43,13 @@ def share(quietly: bool) -> Iterator[int]:
         yield descriptor
 
 
+def give_way() -> None:
+    """In a notebook that runs beside others, this waits while one of them times."""
+    if is_shared():
+        with machine(alone=False):
+            pass
+
+
 def handed_on(descriptor: int) -> dict[str, str]:
     return {SHARE: f"{descriptor} {_path()}"}
 

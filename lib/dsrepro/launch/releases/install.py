@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from dsrepro.launch import setbacks
 from dsrepro.launch.machine import devices
 from dsrepro.launch.releases import checkout, index
 from dsrepro.launch.releases.edited import is_edited_copy
@@ -26,6 +27,7 @@ def install_all(releases: Iterable[str]) -> dict[str, Path | NotInstalled]:
         try:
             return install(release)
         except NotInstalled as error:
+            setbacks.note()
             return NotInstalled(f"DeepSpeed {short_name(release)} could not be installed. {error}")
 
     return side_by_side(attempt, releases)

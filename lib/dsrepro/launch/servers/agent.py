@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing import get_context
@@ -24,7 +23,7 @@ from dsrepro.contract.witness import WITNESS_FILE, Told, empty_testimony
 from dsrepro.launch.machine.driver import has_started
 from dsrepro.system import shared_gpu
 from dsrepro.system.files import write_json
-from dsrepro.worker.lifetime import end_with_parent
+from dsrepro.worker.lifetime import end_with_parent, let_threads_finish
 from dsrepro.worker.main import run_rank, run_relay, run_witness
 
 LOOPBACK = "127.0.0.1"
@@ -101,7 +100,7 @@ def run_agent(folder: Path) -> None:
 def run_ranks(folder: Path, job: Job, placement: Placement, meet: Callable[[bool], Meeting]) -> None:
     """A run that is interrupted is resumed in new processes, as a real one is."""
     if job.device == "cpu" and not placement.turns:
-        _let_threads_finish()
+        let_threads_finish()
     meetings = []  # Kept open, as another node may still be leaving the first.
     for resumed in (False, True) if job.resume_at and not job.script else (False,):
         if resumed and job.resume_from == "fewer ranks":
@@ -170,12 +169,6 @@ def _launch(folder: Path, job: Job, gpus: list[str], meeting: Meeting, run: Call
             write_json(folder / "killed", [rank, signal.Signals(-process.exitcode).name])
             break
     return not result.is_failed()
-
-
-def _let_threads_finish() -> None:
-    """gloo's threads wake each other, and spin on a lock whose holder they have just displaced."""
-    with suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _in_child(run: Callable[..., None], gpus: list[str], *arguments: Any) -> None:

@@ -9,15 +9,12 @@ import multiprocessing
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
-from importlib.machinery import ModuleSpec
 from multiprocessing.connection import wait
-from types import ModuleType
-from typing import Any
 
 from dsrepro.launch.servers import release_server
+from dsrepro.launch.servers.imports import preload, without_deepspeed
 from dsrepro.launch.servers.messages import Answer, Request
 
 MOST_IDLE_SERVERS = 8
@@ -27,8 +24,8 @@ class Branch:
     """This process's end of one release server."""
 
     def __init__(self, first_request: Request) -> None:
-        with _without_deepspeed():
-            release_server.preload(first_request.shared_preload)
+        with without_deepspeed():
+            preload(first_request.shared_preload)
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
         self._process = context.Process(target=release_server.serve, args=(theirs, first_request.release))
@@ -93,27 +90,6 @@ def _branch_for(branches: dict[str, Branch], request: Request) -> Branch:
         branches.pop(key).stop()
     branches[request.branch] = branch
     return branch
-
-
-class _Refusal:
-    """Lets a library see that DeepSpeed exists, and stops it from importing one release for all of them."""
-
-    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name == "deepspeed" else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        raise RuntimeError("DeepSpeed is imported by the release servers.")
-
-    exec_module = create_module
-
-
-@contextmanager
-def _without_deepspeed() -> Iterator[None]:
-    sys.meta_path.insert(0, refusal := _Refusal())
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(refusal)
 
 
 if __name__ == "__main__":

@@ -43,12 +43,16 @@ def of_release(job: Job) -> list[str]:
     return statements + _libraries(job, None) if job.device == "cuda" else statements
 
 
+def by_deepspeed(deepspeed: Path | None) -> list[str]:
+    """The slow imports of other libraries that importing this release leads to."""
+    statements = ["import torch.utils.cpp_extension"]
+    if deepspeed and holds(deepspeed / "runtime/hybrid_engine.py", f"= {_OPT}"):
+        statements.append(f"import {_OPT}")
+    return statements
+
+
 def _libraries(job: Job, deepspeed: Path | None) -> list[str]:
-    statements = []
-    if job.uses_deepspeed:
-        statements.append("import torch.utils.cpp_extension")
-        if deepspeed and holds(deepspeed / "runtime/hybrid_engine.py", f"= {_OPT}"):
-            statements.append(f"import {_OPT}")
+    statements = by_deepspeed(deepspeed) if job.uses_deepspeed else []
     statements += job.abilities.imports
     for code in [job.workload, *job.hooks]:
         for node in ast.parse(code.source).body:

@@ -1,12 +1,10 @@
 """A process that imports one DeepSpeed release, and forks an agent for each job."""
 
-import gc
 import json
 import multiprocessing
 import signal
 import sys
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -16,6 +14,7 @@ from pathlib import Path
 from dsrepro.contract.job import read_order
 from dsrepro.launch.machine import driver
 from dsrepro.launch.servers import node, supervision
+from dsrepro.launch.servers.imports import preload
 from dsrepro.launch.servers.messages import Answer, Request
 from dsrepro.worker.lifetime import end_with_parent
 
@@ -51,16 +50,6 @@ def serve(connection: Connection, release: str | None) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one would cut this short.
         for job in running:
             supervision.kill(job.agent)
-
-
-def preload(statements: Iterable[str]) -> None:
-    gc.disable()  # Imports make next to no garbage, and looking for it is a fifth of their time.
-    for statement in statements:
-        # The rank repeats the import, and reports the error as the job's.
-        with suppress(Exception):
-            exec(statement, {})
-    gc.freeze()
-    gc.enable()
 
 
 def _late_imports(job: Running) -> list[str]:

@@ -72,7 +72,7 @@ class Journal:
         """`may_begin` is asked once, before the first line."""
         self.progress = 0
         self.is_on = True
-        self._folder = folder
+        self.folder = folder
         self._step = step
         self._may_begin = may_begin
         self._lock = threading.RLock()
@@ -198,7 +198,7 @@ class Journal:
         except Exception:
             self.is_on = False
             with suppress(Exception):
-                _Segments.remove(self._folder, dist.get_rank())
+                _Segments.remove(self.folder, dist.get_rank())
 
     def _write(
         self, group: Group, kind: str, tensors: list[torch.Tensor], root: int | None, in_backward: bool
@@ -220,7 +220,7 @@ class Journal:
                 repr(operation[:]).encode(), self._digests.get(group.name, 0)
             )
 
-        file = self._file = self._file or _Segments(self._folder, dist.get_rank(), dist.get_world_size())
+        file = self._file = self._file or _Segments(self.folder, dist.get_rank(), dist.get_world_size())
         file.make_room()
         entry = Entry(
             serial=self.progress,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 import threading
@@ -18,17 +19,48 @@ from typing import TYPE_CHECKING, Any
 from dsrepro.system import shared_gpu
 
 if TYPE_CHECKING:
+    from dsrepro.contract.folder import Order
     from dsrepro.worker.watching.on_files import FileTaps
     from dsrepro.worker.watching.watcher import Watcher
 
 Action = Callable[[], None]
 _LIGHTNING = ("lightning.pytorch.strategies.deepspeed", "pytorch_lightning.strategies.deepspeed")
 _OTHER_ACCELERATORS = ("torch_npu", "torch_mlu", "torch_musa", "torch_sdaa", "habana_frameworks")
+_ahead: list[Armed] = []
 
 
 def arm(start_folder: str) -> None:
     """The recording goes into the folder above."""
-    armed = Armed(Path(start_folder))
+    armed = Armed(Path(start_folder), _order_in(start_folder))
+    armed.begin()
+    _wait_for_imports(armed)
+
+
+def arm_ahead() -> None:
+    """For a server, whose imports are tapped before any command is known. Each fork calls `move_to`."""
+    order: Order = {
+        "steps": None,
+        "release": None,
+        "ends_with": None,
+        "records": True,
+        "memory": False,
+        "stall": math.inf,
+        "shared_gpus": [],
+    }
+    _ahead.append(Armed(Path(os.devnull, "nowhere"), order))
+    _wait_for_imports(_ahead[0])
+
+
+def move_to(start_folder: str) -> None:
+    Path(start_folder, "loaded").touch()
+    _ahead[0].move_to(Path(start_folder), _order_in(start_folder))
+
+
+def _order_in(start_folder: str) -> Order:
+    return json.loads(Path(start_folder, "order.json").read_bytes())
+
+
+def _wait_for_imports(armed: Armed) -> None:
     before = {"deepspeed": armed.before_deepspeed}
     after: dict[str, Action] = {
         "torch": armed.after_torch,
@@ -89,13 +121,25 @@ class AroundImports:
 
 
 class Armed:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._order = folder, json.loads((folder / "order.json").read_bytes())
+    def __init__(self, folder: Path, order: Order) -> None:
+        self._folder = folder
+        self._order = order
+        self._watcher: Watcher | None = None
+        self._files: FileTaps | None = None
+
+    def begin(self) -> None:
         shared_gpu.take_a_place(self._order["shared_gpus"])
         if self._order["ends_with"] and Path(f"/proc/{self._order['ends_with']}").exists():
             threading.Thread(target=_end_with, args=[self._order["ends_with"]], daemon=True).start()
-        self._watcher: Watcher | None = None
-        self._files: FileTaps | None = None
+
+    def move_to(self, folder: Path, order: Order) -> None:
+        self._folder = folder
+        self._order = order
+        self.begin()
+        if self._watcher:
+            self._watcher.move_to(folder, order)
+        if "deepspeed" in sys.modules:
+            self._name_local_size()
 
     def after_torch(self) -> None:
         if self._order["records"]:
@@ -131,8 +175,7 @@ class Armed:
         import_module("torch")  # Its taps import the patches, so it cannot be left to those.
         if self._patched_device == "cpu":
             os.environ["DS_ACCELERATOR"] = "cpu"
-            if self._order["release"]:  # Older ones would ask numactl how many devices there are.
-                os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            self._name_local_size()
         if self._patched_device:
             import_module("dsrepro.worker.patches").apply("before", self._patched_device)
 
@@ -159,6 +202,10 @@ class Armed:
     def after_lightning(self, name: str) -> None:
         if self._is_on_cpu:
             import_module("dsrepro.worker.patches.front_ends").allow_cpu_in_lightning(name)
+
+    def _name_local_size(self) -> None:
+        if self._order["release"]:  # Older ones would ask numactl how many devices there are.
+            os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
     @property
     def _patched_device(self) -> str | None:

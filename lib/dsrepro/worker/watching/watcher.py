@@ -80,6 +80,14 @@ class Watcher:
         self.saves = Saves(self._folder, self.write)
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
+    def move_to(self, start_folder: Path, order: Order) -> None:
+        """For a fork of a server, in which the taps were made before the folder was."""
+        self.order = order
+        self._writer = Writer(start_folder)
+        self._folder = start_folder.parent / PRIVATE
+        self.journal.folder = self._folder
+        self.saves = Saves(self._folder, self.write)
+
     @contextmanager
     def guard(self) -> Iterator[None]:
         try:

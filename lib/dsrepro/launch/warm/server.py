@@ -1,0 +1,161 @@
+"""A tree of processes, each of which has imported more than its parent. A request passes down one branch.
+
+The root listens, and imports nothing. It ends when its input closes, as it does however its owner dies, and
+the other servers end with it.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+
+from dsrepro.launch.servers.imports import preload, without_deepspeed
+from dsrepro.launch.warm import fork
+from dsrepro.launch.warm.messages import Request, Stage, Start
+from dsrepro.worker.lifetime import end_with_parent
+
+MODULE = "dsrepro.launch.warm.server"
+MOST_CHILDREN = 8
+# They are the stand-in's connection, its request and its three streams.
+_DESCRIPTORS = 5
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Children:
+    """The servers below this one, in the order of their last use. One ends when its socket is closed."""
+
+    def __init__(self) -> None:
+        self._sockets: dict[str, socket.socket] = {}
+
+    def add(self, key: str, to_child: socket.socket) -> None:
+        self._sockets[key] = to_child
+        for unused in list(self._sockets)[:-MOST_CHILDREN]:
+            self._sockets.pop(unused).close()
+
+    def hand_on(self, key: str, descriptors: list[int]) -> bool:
+        """False if there is no such child, or if it has died."""
+        to_child = self._sockets.pop(key, None)
+        if to_child is None:
+            return False
+        try:
+            socket.send_fds(to_child, [b"?"], descriptors)
+        except OSError:
+            to_child.close()
+            return False
+        self._sockets[key] = to_child
+        return True
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.popitem()[1].close()
+
+
+def listen(listener: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    children = Children()
+    while listener in select.select([listener, 0], [], [])[0]:
+        # A stand-in whose request is lost runs as an ordinary Python.
+        with suppress(OSError, ValueError, IndexError), ExitStack() as cleanup:
+            connection = cleanup.enter_context(listener.accept()[0])
+            if not _is_from_this_user(connection):
+                continue
+            received = socket.recv_fds(connection, 1, _DESCRIPTORS - 1)[1]
+            cleanup.callback(_close, received)
+            descriptors = [connection.fileno(), *received]
+            start = _request_in(descriptors)["start"]
+            if not children.hand_on(start["key"], descriptors):
+                children.add(start["key"], _new_python(start))
+                children.hand_on(start["key"], descriptors)
+
+
+def serve(from_parent: socket.socket) -> Request:
+    """This returns only in a fork that is to run a script."""
+    children = Children()
+    depth = 0
+    while True:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        descriptors = socket.recv_fds(from_parent, 1, _DESCRIPTORS)[1]
+        if not descriptors:
+            os._exit(0)
+        request = _request_in(descriptors)
+        stage = request["stages"][depth] if depth < len(request["stages"]) else None
+        if stage is None:
+            if os.fork() == 0:
+                children.close()
+                from_parent.close()
+                fork.begin(request, descriptors)
+                return request
+        elif not children.hand_on(stage["key"], descriptors):
+            ours, theirs = _socket_pair()
+            children.add(stage["key"], ours)
+            children.hand_on(stage["key"], descriptors)
+            if os.fork() == 0:
+                children.close()
+                from_parent.close()
+                from_parent = theirs
+                depth += 1
+                _enter(stage)
+            else:
+                theirs.close()
+        _close(descriptors)
+
+
+def _enter(stage: Stage) -> None:
+    end_with_parent()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An import may ask how a program of its own ended.
+    with ExitStack() as hidden:
+        if stage["hides_deepspeed"]:
+            hidden.enter_context(without_deepspeed())
+        preload(stage["statements"])
+    # What is left in a buffer would be printed by every fork.
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _new_python(start: Start) -> socket.socket:
+    ours, theirs = _socket_pair()
+    with theirs:
+        subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", MODULE, "serve", str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            env=start["variables"],
+            cwd=start["folder"],
+            pass_fds=[theirs.fileno()],
+            preexec_fn=end_with_parent,
+        )
+    return ours
+
+
+def _is_from_this_user(connection: socket.socket) -> bool:
+    """The socket has no file whose permissions would keep others out."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
+
+
+def _request_in(descriptors: list[int]) -> Request:
+    file = descriptors[1]
+    return json.loads(os.pread(file, os.fstat(file).st_size, 0))
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def _close(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+if __name__ == "__main__":
+    # This frame stays below a script's own, and the recorder tells ours by the module's name.
+    __name__ = MODULE
+    given = socket.socket(fileno=int(sys.argv[2]))
+    if sys.argv[1] == "listen":
+        listen(given)
+    else:
+        fork.run(serve(given))
