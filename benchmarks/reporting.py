@@ -8,42 +8,65 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+from dsrepro.launch.machine import devices
+from dsrepro.publish.catalog import find_notebooks
 from dsrepro.system.cache import cache_folder
-from measuring import SHARED, Results, dsrepro
+from measuring import SHARED, Measured, Results, dsrepro
 
 ROOT = Path(__file__).parents[1]
-FIRST_RELEASE, FIRST_FIVE = "9f61575", (966, 1436, 2724, 4550, 5175)
+EARLIER = "8b865e2"
+KEEP = "DSREPRO_BENCH_REPORTS"
+"""A folder to build into, such as `reports`, for whoever wants to keep that very build."""
 
 
-def first_five() -> float:
-    """The seconds that the first release takes over its five, with a store of its own."""
-    with tempfile.TemporaryDirectory() as folder:
-        tree = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True, check=True)
+def make_reports(out: Path, cwd: Path) -> Measured:
+    """These are the words of `make reports`, so that it finds a kept build up to date."""
+    on_cpu = ["--device", "cpu"] if devices.gpus() else []
+    return dsrepro("report", "--profile", "quick", *on_cpu, "--out", out, cwd=cwd)
+
+
+def earlier_ten() -> Measured:
+    """That commit's own code and notebooks, with an empty store of their own."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        tree = subprocess.run(["git", "archive", EARLIER], cwd=ROOT, capture_output=True, check=True)
         subprocess.run(["tar", "-x"], cwd=folder, input=tree.stdout, check=True)
-        compileall.compile_dir(Path(folder, "lib"), quiet=1)
-        cache = Path(folder, "cache")
+        compileall.compile_dir(folder / "lib", quiet=1)
+        cache = folder / "cache"
         cache.mkdir()
         for kind in SHARED:
             (cache / kind).symlink_to(cache_folder(kind).resolve())
         with patch.dict(os.environ, PYTHONPATH=f"{folder}/lib", DSREPRO_CACHE=str(cache)):
-            return dsrepro("report", "--device", "cpu", "--out", "out", cwd=folder).seconds
+            return make_reports(folder / "out", cwd=folder)
 
 
 def quick_reports() -> Results:
-    before = first_five()
-    with tempfile.TemporaryDirectory() as out:
-        first = dsrepro("report", "--device", "cpu", "--out", out).seconds
-        results = [json.loads(path.read_text()) for path in sorted(Path(out).glob("*/result.json"))]
+    before = earlier_ten()
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(os.environ.get(KEEP) or scratch).absolute()
+        folders = [out / notebook.stem for notebook in find_notebooks([])]
+        for folder in folders:
+            (folder / "executed.ipynb").unlink(missing_ok=True)  # Without it, no report is up to date.
+        first = make_reports(out, cwd=ROOT)
+        results = [json.loads((folder / "result.json").read_text()) for folder in folders]
         each = ", ".join(f"{result['issue']} {result['provenance']['seconds']}" for result in results)
         yield (
-            first <= 1.5 * before,
-            f"{len(results)} from an empty store: {first:.0f} s, against {before:.0f} s for the five of "
-            f"{FIRST_RELEASE}: {first / before:.2f} times (1.5): {each}",
+            first.seconds <= 0.8 * before.seconds,
+            f"{len(results)} from an empty store: {first.seconds:.0f} s, against {before.seconds:.0f} s for "
+            f"the ten of {EARLIER}: {first.seconds / before.seconds:.2f} times (0.8): {each}",
         )
-        again = dsrepro("report", *FIRST_FIVE, "--device", "cpu", "--out", out).seconds
-        yield again <= 90, f"those five from the store: {again:.0f} s (90)"
-        largest = max(path.stat().st_size for path in Path(out).glob("*/report.html")) / 1e6
-        yield largest < 5, f"the largest report: {largest:.1f} MB (5)"
+        # Either of these would make one of the two times mean something else.
+        installs = [build.output.count("Installing DeepSpeed") for build in (first, before)]
+        yield not any(installs), f"releases that those two builds had to install: {installs} (none)"
+        untested = [result["issue"] for result in results if result["verdict"] == "cannot_test"]
+        yield not untested, f"reports that could not test their claim: {untested} (none)"
+
+        again = make_reports(out, cwd=ROOT)
+        skipped = again.output.count(": up to date")
+        yield again.seconds < 10, f"again, with {skipped} up to date: {again.seconds:.1f} s (10)"
+        sizes = {folder.name: (folder / "report.html").stat().st_size / 1e6 for folder in folders}
+        largest = max(sizes, key=lambda name: sizes[name])
+        yield sizes[largest] < 5, f"the largest report, {largest}: {sizes[largest]:.2f} MB (5)"
 
 
 def quick_audit() -> Results:

@@ -2,6 +2,7 @@
 
 import shutil
 import urllib.request
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 
@@ -21,6 +22,7 @@ RESNET_WEIGHTS = {
 }
 # Beside its weights, a model on the hub has these for its config and its vocabulary.
 MODEL_FILES = ("*.json", "*.txt", "*.model")
+HUB_SECONDS = 5
 
 
 def fetch(url: str, md5: str | None) -> Path:
@@ -72,6 +74,20 @@ def pretrained(repository: str) -> Path:
         raise DownloadFailed(
             f"Cannot fetch {repository} from huggingface.co ({type(error).__name__})."
         ) from None
+
+
+def revision_of(repository: str) -> str | None:
+    """What `pretrained` would give now, without fetching it. None if it would give nothing."""
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    pack = pack_in_use()
+    if pack and pack.model(repository).is_dir():
+        return digests.of_path(pack.model(repository))
+    if not pack:
+        with suppress(Exception):  # Without the hub, its client takes the copy that it has.
+            return model_info(repository, timeout=HUB_SECONDS).sha
+    config = try_to_load_from_cache(repository, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else None
 
 
 def resnet_weights(model: str) -> Path:

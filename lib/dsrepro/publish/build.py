@@ -1,6 +1,7 @@
 """`report`: which notebooks run, with what values, and how many at once."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,16 @@ import pandas as pd
 
 from dsrepro.launch.machine import cluster, machine_lock
 from dsrepro.publish import catalog
+from dsrepro.publish.folder import write_index
 from dsrepro.publish.parameters import declared, read_notebook, share_out
+from dsrepro.publish.schedule import longest_first, room_for_notebooks
+from dsrepro.publish.up_to_date import Inputs, Row, row_of, standing_result
 from dsrepro.publish.workspace import workspace_in
 from dsrepro.system.errors import BadInput, unknown, writing_to
 from dsrepro.system.folders import home
 from dsrepro.values.run import DEVICES
 
 PROFILES = ("quick", "full")
-# One notebook imports, draws or waits for a last run while the other trains.
-MOST_AT_ONCE = 2
 
 
 def make_reports(
@@ -30,29 +32,54 @@ def make_reports(
 ) -> pd.DataFrame:
     """Runs the named notebooks, or every issue's, and gives a row for each.
 
-    A notebook that fails has the verdict `failed`, or `bad_input`, and its error page as its page.
+    A notebook that fails has the verdict `failed`, or `bad_input`, and its error page as its page. A report
+    that is up to date is left as it is, unless DSREPRO_FRESH is set.
     """
     notebooks = {path: read_notebook(path) for path in catalog.find_notebooks([str(name) for name in names])}
     values = _values(notebooks, dict(parameters or {}), {"profile": profile, "device": device})
     named = {path.stem: (notebook, values[path]) for path, notebook in notebooks.items()}
     out = Path(os.path.relpath(home() / out)) if out == "reports" else Path(out)
     with writing_to(out), workspace_in(out) as workspace:
-        # These take seconds to import, so bad input is refused first.
-        from papermill.iorw import local_file_io_cwd
+        inputs = Inputs()
+        digests = {name: inputs.digest(name, *named[name]) for name in named}
+        rows = {}
+        for name, digest in digests.items():
+            result = standing_result(out / name, digest)
+            if result:
+                print(f"{name}: up to date", file=sys.stderr, flush=True)
+                rows[name] = row_of(result, out / name)
+        to_make = {name: named[name] for name in longest_first(named, out) if name not in rows}
+        if to_make:
+            is_small = not parameters and profile != "full" and not cluster.chosen()
+            at_once = room_for_notebooks(device) if is_small and not machine_lock.is_shared() else 1
+            rows |= _make(to_make, digests, bool(parameters), at_once, workspace, out)
+        else:
+            write_index(workspace, out)
+    return pd.DataFrame([rows[name] for name in named], columns=["notebook", "verdict", "summary", "page"])
 
-        from dsrepro.publish.kernels import in_kernels
-        from dsrepro.publish.one_report import make_report, try_plan
 
-        if parameters:
-            in_kernels(named, lambda kernel: try_plan(*named[kernel.name], workspace, kernel), 1)
-        small = not parameters and profile != "full" and not cluster.chosen()
-        at_once = min(len(named), MOST_AT_ONCE) if small and not machine_lock.is_shared() else 1
-        # papermill keeps the working folder in a global, which its threads would restore out of order.
-        with local_file_io_cwd():
-            rows = in_kernels(
-                named, lambda kernel: make_report(*named[kernel.name], workspace, out, kernel), at_once
-            )
-    return pd.DataFrame(rows, columns=["notebook", "verdict", "summary", "page"])
+def _make(
+    named: dict[str, tuple[nbformat.NotebookNode, dict[str, Any]]],
+    digests: dict[str, str | None],
+    tries_plans: bool,
+    at_once: int,
+    workspace: Path,
+    out: Path,
+) -> dict[str, Row]:
+    # These take seconds to import, which bad input and a build with nothing to do need not wait for.
+    from papermill.iorw import local_file_io_cwd
+
+    from dsrepro.publish.kernels import Kernel, in_kernels
+    from dsrepro.publish.one_report import make_report, try_plan
+
+    def make(kernel: Kernel) -> Row:
+        return make_report(*named[kernel.name], digests[kernel.name], workspace, out, kernel)
+
+    if tries_plans:
+        in_kernels(named, lambda kernel: try_plan(*named[kernel.name], workspace, kernel), 1)
+    # papermill keeps the working folder in a global, which its threads would restore out of order.
+    with local_file_io_cwd():
+        return dict(zip(named, in_kernels(named, make, min(len(named), at_once)), strict=True))
 
 
 def _values(

@@ -1,12 +1,13 @@
 """Kernels of this very Python, and running work in several at once."""
 
 import os
+import signal
 import sys
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from jupyter_client.kernelspec import KernelSpecManager
@@ -14,6 +15,7 @@ from jupyter_client.manager import AsyncKernelManager
 
 from dsrepro.launch.machine import machine_lock
 from dsrepro.launch.progress import HEADLESS
+from dsrepro.launch.warm import link
 from dsrepro.worker.lifetime import end_with_parent, signal_group
 
 Outcome = TypeVar("Outcome")
@@ -26,6 +28,7 @@ class Kernel:
     name: str = "notebook"
     share: int | None = None
     """Its part in the machine lock, if it runs beside another."""
+    variables: dict[str, str] = field(default_factory=dict)
     stopped: bool = False
     _pid: int | None = None
 
@@ -36,7 +39,11 @@ class Kernel:
 
     def manager(self) -> type[AsyncKernelManager]:
         kernel, shares = self, [] if self.share is None else [self.share]
-        variables = {HEADLESS: self.name} | (machine_lock.handed_on(*shares) if shares else {})
+        variables = self.variables | {HEADLESS: self.name}
+        if shares:
+            variables |= machine_lock.handed_on(*shares)
+        if shares and link.IS_POSSIBLE:
+            variables[link.SHARED] = link.address()
         first = "__import__('gc').set_threshold(50_000)"  # Its imports then take a fifth less.
         # A TCP port that is picked for the kernel could be taken by another notebook's ranks meanwhile.
         sockets = (
@@ -60,6 +67,16 @@ class Kernel:
                 kernel._pid = getattr(self.provisioner, "pid", None)
                 if kernel.stopped:
                     kernel.stop()
+
+            async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:  # type: ignore[override]
+                """Jupyter would interrupt it first, of which one that is still finishing a cell complains."""
+                self.shutting_down = True
+                if now:
+                    await self.signal_kernel(signal.SIGKILL)
+                else:
+                    await self.request_shutdown()
+                await self.finish_shutdown(pollinterval=0.02)
+                await self.cleanup_resources()
 
             async def cleanup_resources(self, restart: bool = False) -> None:  # type: ignore[override]
                 kernel._pid = None

@@ -8,6 +8,7 @@ from typing import Any
 
 import nbformat
 
+from dsrepro.launch import setbacks
 from dsrepro.publish import pages
 from dsrepro.publish.execution import NotebookFailure, execute, planning_part, result_of
 from dsrepro.publish.folder import ERROR_PAGE, with_origin, write_index, write_report
@@ -17,6 +18,7 @@ from dsrepro.publish.parameters import declared
 from dsrepro.publish.pasted import leave_out_pasted, without_pasted
 from dsrepro.publish.repeating import command_for
 from dsrepro.publish.result import store_note_of
+from dsrepro.publish.up_to_date import Inputs, Row, can_stand, row_of
 from dsrepro.publish.workspace import publish
 from dsrepro.system.errors import BadInput
 
@@ -35,11 +37,18 @@ def try_plan(
 
 
 def make_report(
-    notebook: nbformat.NotebookNode, values: dict[str, Any], workspace: Path, out: Path, kernel: Kernel
-) -> tuple[str, str, str, Path]:
-    """The notebook's name, verdict, summary and page."""
+    notebook: nbformat.NotebookNode,
+    values: dict[str, Any],
+    digest: str | None,
+    workspace: Path,
+    out: Path,
+    kernel: Kernel,
+) -> Row:
+    """`digest` is that of its inputs as the build began."""
     name, started = kernel.name, time.monotonic()
     print(f"{name}: running", file=sys.stderr, flush=True)
+    setback = workspace.absolute() / f"{name}.setback"
+    kernel.variables[setbacks.MARK] = str(setback)
     executed, failure = execute(notebook, values, workspace / f"{name}.running.ipynb", kernel)
     declarations = declared(notebook)
     leave_out_pasted(executed, declarations)
@@ -55,11 +64,15 @@ def make_report(
             row = name, "bad_input" if failure.bad_input else "failed", failure.message, folder / ERROR_PAGE
         else:
             result = with_origin(result, name, shown, seconds=round(time.monotonic() - started))
+            # If an input has changed meanwhile, which version the notebook saw is unknown.
+            is_lasting = can_stand(result) and not setback.exists()
+            if digest and is_lasting and Inputs().digest(name, notebook, values) == digest:
+                result["inputs"] = digest
             saved = {"executed.ipynb": nbformat.writes(executed).encode()}
             written = write_report(result, notebook_html(executed), workspace, folder, saved)
             for notice in written.notices:
                 print(f"{name}: {notice}", file=sys.stderr, flush=True)
-            row = name, result["verdict"], result["headline"], folder / "report.html"
+            row = row_of(result, folder)
             store_note = store_note_of(result)
             if store_note:
                 print(f"{name}: {store_note}", file=sys.stderr, flush=True)

@@ -112,6 +112,8 @@ class Result(TypedDict):
     notebook: NotRequired[str]
     """Its name, which is known once a report is written."""
     topic: NotRequired[Topic | None]
+    inputs: NotRequired[str]
+    """A digest of all that went into it. While that is the same, the report is not made again."""
     checksums: NotRequired[dict[str, str]]
     """Of each file as it was written. Only `result.json` holds them."""
 
