@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from dsrepro import BadInput, check, time_steps, train
+from dsrepro.launch import preloads
 from dsrepro.launch.machine import devices, driver, interpreter
 from dsrepro.launch.machine.machine_check import compare_cuda, mixable_versions
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases.install import install
-from dsrepro.launch.servers import preloads
 from dsrepro.values.record import Record, notes_of
 from support import BASE, PLAIN
 

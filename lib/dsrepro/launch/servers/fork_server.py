@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing.connection import wait
 
+from dsrepro.launch.imports import preload, without_deepspeed
 from dsrepro.launch.servers import release_server
-from dsrepro.launch.servers.imports import preload, without_deepspeed
 from dsrepro.launch.servers.messages import Answer, Request
 
 MOST_IDLE_SERVERS = 8

@@ -12,9 +12,9 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from dsrepro.contract.job import read_order
+from dsrepro.launch.imports import preload
 from dsrepro.launch.machine import driver
 from dsrepro.launch.servers import node, supervision
-from dsrepro.launch.servers.imports import preload
 from dsrepro.launch.servers.messages import Answer, Request
 from dsrepro.worker.lifetime import end_with_parent
 

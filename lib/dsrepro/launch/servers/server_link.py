@@ -13,12 +13,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from dsrepro.contract.job import Job, Placement, write_order
+from dsrepro.launch import preloads
 from dsrepro.launch.machine.environment import Environment
-from dsrepro.launch.servers import preloads
 from dsrepro.launch.servers.messages import Answer, Request
+from dsrepro.launch.warm import link as warm
+from dsrepro.launch.warm.messages import Plan
 from dsrepro.system import digests
 from dsrepro.system.cache import cache_folder, cache_root
 from dsrepro.system.errors import MachineFault
+from dsrepro.system.files import write_json
 from dsrepro.system.privacy import scrub
 
 _DIED = "The process that starts ranks has died."
@@ -31,12 +34,7 @@ class ServerLink:
         self._variables_sent = set(environment.variables)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [
-                environment.interpreter["executable"],
-                "-m",
-                "dsrepro.launch.servers.fork_server",
-                str(self.scratch),
-            ],
+            [*self._python(environment), "-m", "dsrepro.launch.servers.fork_server", str(self.scratch)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -44,6 +42,20 @@ class ServerLink:
             cwd=self.scratch,
             start_new_session=True,
         )
+
+    def _python(self, environment: Environment) -> list[str]:
+        """Notebooks that are built together fork their servers from one, and so import torch once."""
+        if not (warm.SHARED in os.environ and environment.is_own_python and environment.device == "cpu"):
+            return [environment.interpreter["executable"]]
+        plan: Plan = {
+            "address": warm.address(),
+            "start": warm.start_with(environment.variables, environment.identity | {"deepspeed": None}),
+            "stages": [warm.stage(preloads.FOR_A_BUILD)],
+            "after_fork": [],
+            "marks": None,
+        }
+        write_json(self.scratch / "plan.json", plan)
+        return warm.python_for(self.scratch / "plan.json")
 
     @property
     def alive(self) -> bool:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsrepro.contract.folder import FORKED_PREFIX
+from dsrepro.launch import preloads
 from dsrepro.launch.machine import devices, environment
-from dsrepro.launch.servers import preloads
 from dsrepro.launch.warm import link
 from dsrepro.launch.warm.messages import Plan, Stage
 from dsrepro.system.errors import BadInput

@@ -14,7 +14,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 
-from dsrepro.launch.servers.imports import preload, without_deepspeed
+from dsrepro.launch.imports import preload, without_deepspeed
 from dsrepro.launch.warm import fork
 from dsrepro.launch.warm.messages import Request, Stage, Start
 from dsrepro.worker.lifetime import end_with_parent
@@ -119,9 +119,11 @@ def _enter(stage: Stage) -> None:
 
 def _new_python(start: Start) -> socket.socket:
     ours, theirs = _socket_pair()
+    # torchrun often asks `inspect` for its stack, which searches all modules for each frame without a file.
+    options = ["-P", "-u", "-X", "frozen_modules=off"]
     with theirs:
         subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", MODULE, "serve", str(theirs.fileno())],
+            [sys.executable, *options, "-m", MODULE, "serve", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             env=start["variables"],
             cwd=start["folder"],

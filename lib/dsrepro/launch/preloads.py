@@ -11,22 +11,22 @@ from dsrepro.system.files import holds
 
 _LIBRARIES = ("safetensors", "sklearn", "torchvision", "transformers")
 _OPT = "transformers.models.opt.modeling_opt"
+_COMPILER = "import torch._inductor.compile_fx"
+# Optimizers import torch's tracer.
+_ALWAYS = ["import torch._dynamo", "import dsrepro.launch.servers.agent"]
+# Nearly every notebook comes to need all of these.
+FOR_A_BUILD = [*_ALWAYS, _COMPILER, "import torch.utils.cpp_extension", f"import {_OPT}"]
 _BACKENDS = {"group": "torch.distributed.backends"}
 
 
 def shared(job: Job, deepspeed: Path | None) -> list[str]:
     """Statements that serve every release."""
-    # Optimizers import torch's tracer.
-    statements = ["import torch._dynamo", "import dsrepro.launch.servers.agent"]
+    statements = list(_ALWAYS)
     if job.script:
         return statements
-    statements.append("from dsrepro.launch.servers.preloads import list_backends_once; list_backends_once()")
-    if (
-        job.uses_deepspeed
-        and deepspeed
-        and holds(deepspeed / "runtime/zero/muon/original_muon.py", "compile")
-    ):
-        statements.append("import torch._inductor.compile_fx")
+    statements.append("from dsrepro.launch.preloads import list_backends_once; list_backends_once()")
+    if job.uses_deepspeed:
+        statements += _compiler_for(deepspeed)
     return statements if job.device == "cuda" else statements + _libraries(job, deepspeed)
 
 
@@ -45,6 +45,15 @@ def of_release(job: Job) -> list[str]:
 
 def by_deepspeed(deepspeed: Path | None) -> list[str]:
     """The slow imports of other libraries that importing this release leads to."""
+    return _compiler_for(deepspeed) + _libraries_for(deepspeed)
+
+
+def _compiler_for(deepspeed: Path | None) -> list[str]:
+    compiles = deepspeed and holds(deepspeed / "runtime/zero/muon/original_muon.py", "compile")
+    return [_COMPILER] if compiles else []
+
+
+def _libraries_for(deepspeed: Path | None) -> list[str]:
     statements = ["import torch.utils.cpp_extension"]
     if deepspeed and holds(deepspeed / "runtime/hybrid_engine.py", f"= {_OPT}"):
         statements.append(f"import {_OPT}")
@@ -52,7 +61,7 @@ def by_deepspeed(deepspeed: Path | None) -> list[str]:
 
 
 def _libraries(job: Job, deepspeed: Path | None) -> list[str]:
-    statements = by_deepspeed(deepspeed) if job.uses_deepspeed else []
+    statements = _libraries_for(deepspeed) if job.uses_deepspeed else []
     statements += job.abilities.imports
     for code in [job.workload, *job.hooks]:
         for node in ast.parse(code.source).body:
