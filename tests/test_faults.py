@@ -196,7 +196,8 @@ def test_the_rank_that_fails_is_named_and_its_run_is_not_stored(fault, message):
     assert message in arms["bad"].error
     assert set(cache_folder("runs").iterdir()) == stored
     # Below us stand a fork server and its release servers. Anything deeper is an agent or a rank.
-    servers = [server for fork_server in psutil.Process().children() for server in fork_server.children()]
+    fork_servers = [each for each in psutil.Process().children() if "fork_server" in " ".join(each.cmdline())]
+    servers = [server for fork_server in fork_servers for server in fork_server.children()]
     assert not [child for server in servers for child in server.children()]
 
 

@@ -57,7 +57,9 @@ Stages = Annotated[int, typer.Option(help="Split the model over this many of the
 Python = Annotated[str | None, typer.Option(help="Another interpreter, with its own torch and packages.")]
 DeviceOption = Annotated[Device, typer.Option(help=DEVICE_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Fresh = Annotated[bool, typer.Option("--fresh", callback=_skip_the_store, help="Take no run from the store.")]
+Fresh = Annotated[
+    bool, typer.Option("--fresh", callback=_skip_the_store, help="Reuse no stored run or report.")
+]
 ModelName = Annotated[
     str | None, typer.Option("--model", help="A name on huggingface.co, or a folder with its config.json.")
 ]

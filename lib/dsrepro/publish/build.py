@@ -10,6 +10,7 @@ import nbformat
 import pandas as pd
 
 from dsrepro.launch.machine import cluster, machine_lock
+from dsrepro.launch.warm import link
 from dsrepro.publish import catalog
 from dsrepro.publish.folder import write_index
 from dsrepro.publish.parameters import declared, read_notebook, share_out
@@ -79,7 +80,11 @@ def _make(
         in_kernels(named, lambda kernel: try_plan(*named[kernel.name], workspace, kernel), 1)
     # papermill keeps the working folder in a global, which its threads would restore out of order.
     with local_file_io_cwd():
-        return dict(zip(named, in_kernels(named, make, min(len(named), at_once)), strict=True))
+        try:
+            rows = in_kernels(named, make, min(len(named), at_once))
+        finally:
+            link.close()  # The servers that the notebooks shared hold a gigabyte or more.
+    return dict(zip(named, rows, strict=True))
 
 
 def _values(

@@ -19,6 +19,8 @@ from dsrepro.launch.warm import link
 from dsrepro.worker.lifetime import end_with_parent, signal_group
 
 Outcome = TypeVar("Outcome")
+# Looking for garbage is a fifth of a kernel's imports, and nearly all of its exit.
+_FIRST = "__import__('gc').set_threshold(50_000); __import__('atexit').register(__import__('gc').freeze)"
 
 
 @dataclass
@@ -44,7 +46,6 @@ class Kernel:
             variables |= machine_lock.handed_on(*shares)
         if shares and link.IS_POSSIBLE:
             variables[link.SHARED] = link.address()
-        first = "__import__('gc').set_threshold(50_000)"  # Its imports then take a fifth less.
         # A TCP port that is picked for the kernel could be taken by another notebook's ranks meanwhile.
         sockets = (
             {"transport": "ipc", "ip": f"@dsrepro-{uuid.uuid4().hex}"} if sys.platform == "linux" else {}
@@ -56,7 +57,7 @@ class Kernel:
                 super().__init__(**settings, **sockets, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
             async def start_kernel(self, **settings: Any) -> None:  # type: ignore[override]
-                arguments = [*settings.pop("extra_arguments", []), "--log-level=ERROR", "-c", first]
+                arguments = [*settings.pop("extra_arguments", []), "--log-level=ERROR", "-c", _FIRST]
                 await super().start_kernel(
                     **settings,
                     extra_arguments=arguments,

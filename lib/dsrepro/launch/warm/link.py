@@ -53,9 +53,10 @@ def python_for(plan_file: Path) -> list[str]:
 def start_with(variables: dict[str, str], state: object) -> Start:
     """`state` is all that a server must not outlive: the code that it imports, and what that reads."""
     folder = str(Path.cwd())
-    relative = [each for each in variables.get("PYTHONPATH", "").split(os.pathsep) if each[:1] not in "/"]
-    key = digests.of_value([state, folder if relative else None])
-    return {"key": key, "variables": variables, "folder": folder}
+    imports = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
+    reads_folder = not all(Path(each).is_absolute() for each in imports)
+    key = digests.of_value([state, sys.executable, folder if reads_folder else None])
+    return {"key": key, "python": sys.executable, "variables": variables, "folder": folder}
 
 
 def stage(statements: list[str], hides_deepspeed: bool = True, state: object = None) -> Stage:

@@ -8,6 +8,7 @@ class Start(TypedDict):
 
     key: str
     """Requests that share this go to one server."""
+    python: str
     variables: dict[str, str]
     folder: str
 

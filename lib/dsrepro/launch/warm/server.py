@@ -58,7 +58,7 @@ class Children:
 def listen(listener: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     children = Children()
-    while listener in select.select([listener, 0], [], [])[0]:
+    while 0 not in select.select([listener.fileno(), 0], [], [])[0]:
         # A stand-in whose request is lost runs as an ordinary Python.
         with suppress(OSError, ValueError, IndexError), ExitStack() as cleanup:
             connection = cleanup.enter_context(listener.accept()[0])
@@ -123,7 +123,7 @@ def _new_python(start: Start) -> socket.socket:
     options = ["-P", "-u", "-X", "frozen_modules=off"]
     with theirs:
         subprocess.Popen(
-            [sys.executable, *options, "-m", MODULE, "serve", str(theirs.fileno())],
+            [start["python"], *options, "-m", MODULE, "serve", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             env=start["variables"],
             cwd=start["folder"],
