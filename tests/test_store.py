@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 from dsrepro import BadInput, Finding, stored, train
 from dsrepro.cli.commands import app
-from dsrepro.launch import reuse, store
+from dsrepro.launch import per_call, reuse, store
+from dsrepro.launch.machine import environment
 from dsrepro.launch.planning import plan
 from dsrepro.publish.execution import execute
 from dsrepro.publish.kernels import Kernel
@@ -298,3 +299,18 @@ def test_what_cannot_reach_the_ranks_is_named():
         train(PLAIN.but(hooks=[hook]))
     with pytest.raises(BadInput, match="made with def"):
         train(PLAIN.but(hooks=[lambda training: None]))
+
+
+def test_the_packages_are_looked_at_once_in_a_call_and_anew_after_it_or_a_users_judge(tmp_path, monkeypatch):
+    def packages_after_installing(name):
+        (tmp_path / f"{name}-1.dist-info").mkdir()
+        return environment.find("cpu").identity["packages"]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    with reuse.one_call():
+        first = packages_after_installing("a")
+        assert packages_after_installing("b") == first
+        with per_call.forgetting():
+            in_judge = packages_after_installing("c")
+        after_judge = packages_after_installing("d")
+    assert len({first, in_judge, after_judge, packages_after_installing("e")}) == 4

@@ -10,6 +10,7 @@ import pytest
 from dsrepro import make_reports
 from dsrepro.launch.machine import machine_lock
 from dsrepro.launch.machine.machine_lock import machine
+from dsrepro.publish import build
 from support import write_notebook
 
 START = """
@@ -46,6 +47,7 @@ with machine(alone=False):
 
 def run_together(folder, monkeypatch, *sources, **options):
     monkeypatch.chdir(folder)
+    monkeypatch.setattr(build, "room_for_notebooks", lambda device: 2)
     for number, source in enumerate(sources, 1):
         write_notebook(folder / f"notebooks/{number}_{{odd}}.ipynb", START, source)
     outcomes = make_reports(*range(1, len(sources) + 1), out="{out}", **options)
@@ -99,6 +101,34 @@ def test_waiting_for_another_command_is_said(tmp_path, monkeypatch):
         said = []
         assert run_together(tmp_path, monkeypatch, "note('ran')", "")[0] == ["ran"]
     assert said == [True]
+
+
+def test_a_kernel_that_has_finished_is_not_interrupted(tmp_path, monkeypatch):
+    # ipykernel puts this handler in place whenever a cell has ended.
+    source = "get_ipython().kernel.saved_sigint_handler = lambda *_: note('interrupted'); note('ran')"
+    assert run_together(tmp_path, monkeypatch, source)[0] == ["ran"]
+
+
+@pytest.mark.slow
+def test_notebooks_fork_their_ranks_from_one_server_and_train_as_they_would_alone(tmp_path, monkeypatch):
+    trains = """
+from dsrepro import Run, train
+
+def note_server(training):
+    import psutil
+
+    servers = [each for each in psutil.Process().parents() if "dsrepro.launch.warm.server" in each.cmdline()]
+    with open("log", "a") as log:
+        print(servers[-1].pid if servers else "own", file=log)
+
+run = Run(config={"train_micro_batch_size_per_gpu": 4}, ranks=1, steps=3, device="cpu", hooks=[note_server])
+pathlib.Path(f"loss{os.getpid()}").write_text(repr(train(run).steps["loss"].tolist()))
+"""
+    run_together(tmp_path, monkeypatch, trains, trains)
+    (first, second, alone), _ = run_together(tmp_path, monkeypatch, trains)
+    assert first == second != alone == "own"
+    losses = [path.read_text() for path in tmp_path.glob("loss*")]
+    assert losses == [losses[0]] * 3
 
 
 @pytest.mark.slow

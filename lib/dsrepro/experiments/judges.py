@@ -24,6 +24,7 @@ from dsrepro.experiments.memory_judge import by_memory
 from dsrepro.experiments.replaying import control, train_with_controls
 from dsrepro.experiments.runs import attempt, time_steps, train_separately
 from dsrepro.experiments.switching import checked
+from dsrepro.launch import per_call
 from dsrepro.system.errors import unknown
 from dsrepro.values.finding import STREAM_RACE, Finding
 from dsrepro.values.located import Explanation
@@ -165,11 +166,15 @@ def _by_measure(run: Run, measure: Measure) -> Criterion:
     counted = run.but(count=True, trace=0, replay=0, **length)
     operators = measure.operators if isinstance(measure, CallsOf) else ()
 
+    def measured(record: Record) -> float:
+        with per_call.forgetting():
+            return float(measure(record))
+
     def read(releases: Releases) -> Iterator[Reading]:
         records = train_with_controls({release: counted.but(release=release) for release in releases})
         for release, record in records.items():
             yield _failed_control(record.run) or Reading(
-                release, float(measure(record)) if record.finished else None, record.error or "", [record]
+                release, measured(record) if record.finished else None, record.error or "", [record]
             )
 
     def explain(one: Reading, other: Reading) -> Explanation:

@@ -14,7 +14,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from dsrepro.launch import store
+from dsrepro.launch import per_call, store
 from dsrepro.launch.planning import Plan
 from dsrepro.launch.source import built_in_workloads
 from dsrepro.launch.store import RankResults
@@ -61,7 +61,8 @@ def one_call() -> Iterator[_Call]:
     call = _present_call.get() or _Call()
     token = _present_call.set(call)
     try:
-        yield call
+        with per_call.remembering():
+            yield call
     finally:
         _present_call.reset(token)
 

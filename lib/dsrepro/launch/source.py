@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.contract.job import Code
+from dsrepro.launch.per_call import once_per_call
 from dsrepro.launch.sending.bundle import bundle
 from dsrepro.system.errors import BadInput, unknown
 
 WORKLOADS = Path(__file__).parents[1] / "workloads"
+_bundle_of_users = once_per_call(bundle)
 
 
 def built_in_workloads() -> list[str]:
@@ -24,7 +26,9 @@ def find_code(function: str | Callable[..., Any]) -> Code:
         return _from_name(function)
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise BadInput(f"A workload or hook must be a function made with def, not {function!r:.80}.")
-    return bundle(_latest(function))
+    # Our own hooks are fitted to each run, so what they close over may change within a call.
+    is_ours = function.__globals__.get("__name__", "").startswith("dsrepro.")
+    return (bundle if is_ours else _bundle_of_users)(_latest(function))
 
 
 def _from_name(name: str) -> Code:

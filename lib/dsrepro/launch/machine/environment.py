@@ -11,6 +11,7 @@ from typing import Any
 
 from dsrepro.launch.machine import cluster, devices, interpreter
 from dsrepro.launch.machine.interpreter import Interpreter
+from dsrepro.launch.per_call import once_per_call
 from dsrepro.system import digests
 from dsrepro.system.cache import cache_folder, mark_used
 from dsrepro.system.errors import BadInput
@@ -41,6 +42,7 @@ _NO_INPUT = re.compile(
 )
 _RANKS_CODE = ("worker", "contract", "config/schedules.py", "workloads")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_describe = once_per_call(interpreter.describe)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Environment:
 
 
 def find(device: str, python: str | None = None, release: Path | None = None) -> Environment:
-    facts = interpreter.describe(python)
+    facts = _describe(python)
     if not (release or facts["deepspeed"] or python):
         raise BadInput("DeepSpeed is not installed in this Python. Run `pip install deepspeed`.")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(_FOREIGN)}

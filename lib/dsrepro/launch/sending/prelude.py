@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsrepro.contract.job import Code
+from dsrepro.launch.per_call import once_per_call
 from dsrepro.launch.sending.bundle import bundle_patches
 from dsrepro.launch.sending.imported import imported_by
 from dsrepro.launch.sending.patches import package_of, patches_on
@@ -27,6 +28,7 @@ class Prelude:
     """These name what the source changes, for the reader of a verdict."""
 
 
+@once_per_call
 def prelude_for(files: tuple[Code, ...], uses_deepspeed: bool) -> Prelude:
     """`files` are those of the run's workload and hooks that were given as `FILE.py:FUNCTION`."""
     libraries = [name for name in LIBRARIES if uses_deepspeed or name != "deepspeed"]
