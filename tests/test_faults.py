@@ -17,6 +17,7 @@ import pytest
 from dsrepro import time_steps, train
 from dsrepro.datasets import downloads
 from dsrepro.launch.servers import server_link
+from dsrepro.publish.schedule import room_for_notebooks
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import DiskFull, DownloadFailed
 from support import BASE, FILES, PLAIN, dsrepro, result_in, write_notebook
@@ -137,19 +138,21 @@ def test_a_stopped_report_leaves_no_process_and_loses_nothing(home, tmp_path, se
 @pytest.mark.slow
 @pytest.mark.xdist_group("faults")
 @pytest.mark.parametrize("stop", ["Ctrl-C", "SIGKILL"])
-def test_stopping_two_notebooks_at_once_leaves_no_process_and_starts_no_third(tmp_path, stop):
+def test_stopping_notebooks_that_run_at_once_leaves_no_process_and_starts_no_more(tmp_path, stop):
     waits = "import os, pathlib, time; pathlib.Path(f'kernel{os.getpid()}').touch(); time.sleep(600)"
-    for number in (1, 2, 3):
+    room = room_for_notebooks(device=None)
+    numbers = range(1, room + 2)
+    for number in numbers:
         write_notebook(tmp_path / f"notebooks/{number}_waits.ipynb", waits)
     mark = uuid.uuid4().hex
-    arguments = ["-m", "dsrepro", "report", "1", "2", "3"]
+    arguments = ["-m", "dsrepro", "report", *map(str, numbers)]
     with in_a_terminal(*arguments, cwd=tmp_path, env=os.environ | {"MARK": mark}) as command:
-        while len(list(tmp_path.glob("kernel*"))) < 2:
+        while len(list(tmp_path.glob("kernel*"))) < room:
             assert command.poll() is None
             time.sleep(0.1)
         STOPS[stop](command.pid, None)
         assert_none_is_left(mark)
-    assert len(list(tmp_path.glob("kernel*"))) == 2
+    assert len(list(tmp_path.glob("kernel*"))) == room
     assert not list(tmp_path.glob("reports/*/*.html"))
 
 

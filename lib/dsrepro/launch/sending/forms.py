@@ -57,7 +57,8 @@ class Form:
         if name.startswith("__"):
             return None
         for namespace in (self._functions[0].__globals__ if self._functions else self.module, vars(builtins)):
-            if name in namespace:
+            # IPython gives each notebook a wrapper of `open`, which only guards the kernel's own streams.
+            if name in namespace and not (name == "open" and _is_from_ipython(namespace[name])):
                 return (id(namespace), name), namespace[name]
         return None
 
@@ -146,3 +147,7 @@ def _statement_for(cls: type) -> tuple[str, Namespace]:
         names = {"NamedTuple": NamedTuple}
         lines = [f"{name}: object" for name in cls._fields] or lines
     return f"class {cls.__name__}({', '.join(names)}):\n    " + "\n    ".join(lines), names
+
+
+def _is_from_ipython(value: Any) -> bool:
+    return isinstance(value, FunctionType) and value.__globals__.get("__name__", "").startswith("IPython.")
