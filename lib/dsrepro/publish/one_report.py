@@ -24,6 +24,7 @@ from dsrepro.system.errors import BadInput
 
 # Reports that are made at once share a workspace.
 _writing = threading.Lock()
+_NOT_LASTING = "Something could not run on this machine, so the next build will try again."
 
 
 def try_plan(
@@ -68,6 +69,8 @@ def make_report(
             is_lasting = can_stand(result) and not setback.exists()
             if digest and is_lasting and Inputs().digest(name, notebook, values) == digest:
                 result["inputs"] = digest
+            elif digest and not is_lasting:
+                print(f"{name}: {_NOT_LASTING}", file=sys.stderr, flush=True)
             saved = {"executed.ipynb": nbformat.writes(executed).encode()}
             written = write_report(result, notebook_html(executed), workspace, folder, saved)
             for notice in written.notices:
