@@ -67,9 +67,14 @@ def probe(tmp_path, monkeypatch):
 
 def is_gone(process):
     deadline = time.monotonic() + 20
-    while psutil.pid_exists(process) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return not psutil.pid_exists(process)
+    try:
+        while time.monotonic() < deadline:
+            if psutil.Process(process).status() == psutil.STATUS_ZOMBIE:
+                return True
+            time.sleep(0.05)
+    except psutil.NoSuchProcess:
+        return True
+    return False
 
 
 def both_ways(folder, command, **options):
@@ -162,6 +167,14 @@ def test_a_signal_reaches_the_ranks_through_torchrun(probe):
         signal.signal(signal.SIGTERM, earlier)
     assert "told to end" in output
     assert manifest["signals"] == received == [signal.SIGTERM]
+
+
+def test_the_servers_end_with_their_owner(probe):
+    probe(TRAINS)
+    (root,) = [each for each in psutil.Process().children() if "listen" in each.cmdline()]
+    servers = root.children(recursive=True)
+    link.close()
+    assert servers and all(is_gone(server.pid) for server in servers)
 
 
 def test_only_script_commands_are_known_as_such(probe, tmp_path):

@@ -40,6 +40,9 @@ _NO_INPUT = re.compile(
         ]
     )
 )
+# Freed memory stays with the process. Otherwise page faults differ between identical processes, and take a
+# fifth of a pretrained model's time.
+KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 _RANKS_CODE = ("worker", "contract", "config/schedules.py", "workloads")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _describe = once_per_call(interpreter.describe)
@@ -132,9 +135,7 @@ def _variables(
         "PYTHONHASHSEED": "0",
         "PYTHONUNBUFFERED": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-        # Freed memory stays with the process. Otherwise page faults differ between identical processes.
-        "MALLOC_MMAP_MAX_": "0",
-        "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
+        **KEEPING_MEMORY,
     }
     # CUDA is left for DeepSpeed to detect: naming it sends 0.12.4 and 0.12.5 into endless recursion.
     on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}

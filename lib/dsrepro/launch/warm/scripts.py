@@ -20,7 +20,9 @@ from dsrepro.system.errors import BadInput
 from dsrepro.system.files import write_json
 from dsrepro.system.folders import folders_named
 
+# As in our own loop, each rank has one core, so that its rounding does not depend on the machine's size.
 _ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+_ON_CPU |= environment.KEEPING_MEMORY
 _WITHOUT_GPUS = ["env", *(f"{name}={value}" for name, value in _ON_CPU.items())]
 _TORCHRUN = ["-m", "torch.distributed.run", "--standalone"]
 _RANKS = "--nproc-per-node="
