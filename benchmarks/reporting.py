@@ -41,13 +41,13 @@ def earlier_ten() -> Measured:
 
 
 def quick_reports() -> Results:
-    before = earlier_ten()
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(os.environ.get(KEEP) or scratch).absolute()
         folders = [out / notebook.stem for notebook in find_notebooks([])]
         for folder in folders:
             (folder / "executed.ipynb").unlink(missing_ok=True)  # Without it, no report is up to date.
         first = make_reports(out, cwd=ROOT)
+        before = earlier_ten()
         results = [json.loads((folder / "result.json").read_text()) for folder in folders]
         each = ", ".join(f"{result['issue']} {result['provenance']['seconds']}" for result in results)
         yield (

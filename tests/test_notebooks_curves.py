@@ -84,9 +84,9 @@ def test_966_tells_four_faults_apart_and_names_the_ranks_of_each(tmp_path, brows
     folder, result = report(tmp_path, 966, given)
     assert result["verdict"] == "reproduced", result["headline"]
     assert [row[-1] for row in result["table"]["rows"]] == [
-        "Yes: gone in 0.3.15",
-        "Yes: gone in 0.4.0",
-        "Yes: gone in 0.3.16",
+        "Yes: fixed later, in 0.3.15",
+        "Yes: fixed later, in 0.4.0",
+        "Yes: fixed later, in 0.3.16",
         f"Yes: still there in {own_release()}",
     ]
     assert re.findall(r"(\d) ranks", result["sketch"]) == ["2", "2", "4", "2"]
