@@ -25,6 +25,7 @@ from dsrepro.worker.patches.applied import note
 # The patch, the devices that it is for, and a file of the release with the text that calls for it.
 PatchRule = tuple[Callable[[], str | None], tuple[str, ...], str, str]
 ANY, CPU, CUDA = ("cpu", "cuda"), ("cpu",), ("cuda",)
+_WAITS_FOR_STREAM = "def wait(self) -> None:\n        get_accelerator().current_stream().synchronize()"
 BEFORE_IMPORT: list[PatchRule] = [
     (missing_names.torch_six, ANY, "runtime/utils.py", "\nfrom torch._six"),
     (missing_names.global_rank, ANY, "runtime/engine.py", "distributed_c10d import _get_global_rank"),
@@ -50,6 +51,7 @@ AFTER_IMPORT: list[PatchRule] = [
     (intel_cpu.gradients_by_type, CPU, "runtime/zero/stage_1_and_2.py", "torch.{}.HalfTensor"),
     (gloo_order.wait_for_each_gather, CPU, "runtime/zero/partition_parameters.py", "launch_handles[-1].wait"),
     (cuda_on_cpu.streams_for_cpu, CPU, "accelerator/cpu_accelerator.py", "return noop_decorator"),
+    (intel_cpu.one_rank_without_stream, CPU, "runtime/zero/partition_parameters.py", _WAITS_FOR_STREAM),
     (intel_cpu.skip_shared_memory_op, CPU, "comm/torch.py", "def build_shm_op"),
 ]
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -80,6 +83,23 @@ def detached_all_gather() -> None:
         return gather(self, output_tensor, input_tensor, *rest, **named)
 
     backend.all_gather_into_tensor = all_gather_into_tensor
+
+
+def one_rank_without_stream() -> None:
+    """Noted only if it comes to be needed, which is under ZeRO-3 on one rank."""
+    partition = import_module("deepspeed.runtime.zero.partition_parameters")
+    stream = SimpleNamespace(synchronize=lambda: None)
+
+    def with_stream(wait: Callable[[Any], None]) -> Callable[[Any], None]:
+        def patched_wait(handle: Any) -> None:
+            note(one_rank_without_stream, "On one rank ZeRO-3 waits for a stream, which a CPU need not do.")
+            with patch.object(partition.get_accelerator(), "current_stream", lambda: stream):
+                wait(handle)
+
+        return patched_wait
+
+    for handle in (partition.NoGatherHandle, partition.NoGatherCoalescedHandle):
+        handle.wait = with_stream(handle.wait)
 
 
 def skip_shared_memory_op() -> str:
