@@ -25,6 +25,7 @@ from dsrepro.display.card_plot import on_card
 from dsrepro.display.chart import Chart, canvas, colours, nothing_to_draw
 from dsrepro.display.loss_gaps import loss_gaps
 from dsrepro.display.memory_plots import memory
+from dsrepro.display.overflow_plot import overflows
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import estimate, rounded
 from dsrepro.values.finding import Finding
@@ -44,6 +45,7 @@ __all__ = [
     "loss_gaps",
     "memory",
     "on_card",
+    "overflows",
     "parting",
     "phases",
     "setups",
