@@ -70,12 +70,19 @@ def link_elsewhere(folder):
     (folder / RANK).symlink_to("/dev/zero")
 
 
+def checks_with(result, finding):
+    return [check.name for check in finding.checks if check.result == result]
+
+
 def test_a_recording_of_format_1_opens_whole():
     finding = compare(SAMPLE)
     assert (finding.verdict, finding.origin, finding.first_step) == ("differs", "deepspeed", 1)
     assert "0 0 1 | 0 0 1" in finding.cause
     assert finding.records[0].steps["loss"].round(3).tolist() == [2.339, 2.364, 2.3]
-    assert "Both depart alike" in compare(SAMPLE, SAMPLE).summary
+    assert finding.records[0].steps["grad_norm"].round(4).tolist() == [0.1387, 0.1486, 0.1165]
+    assert "the gradient is 0.528 times as large" in finding.summary
+    assert checks_with("failed", finding) == ["gradient"]
+    assert checks_with("passed", finding) == ["data", "forward", "update", "replicas", "ending"]
 
 
 def test_the_scope_of_a_recording_of_format_1_is_what_it_read(copy):
@@ -87,17 +94,30 @@ def test_the_scope_of_a_recording_of_format_1_is_what_it_read(copy):
         header["detail"]["read"] = 1
         write_rows(copy / rank, [header, *steps])
     scopes = {check.name: check.scope for check in compare(copy).checks}
-    assert "holds as little as" in scopes["gradient"]
-    assert "Every element" not in scopes["gradient"] + scopes["update"] + scopes["replicas"]
+    assert "holds as little as 33.3% of a tensor" in scopes["gradient"]
+    assert "Every element" not in scopes["gradient"]
+    whole = {check.name: check.scope for check in compare(TWO_RATES).checks}
+    assert "Every element counts" in whole["gradient"]
 
 
 def test_a_recording_of_format_2_opens_whole():
     finding = compare(FINISHED)
     assert (finding.verdict, finding.origin, finding.first_step) == ("differs", "deepspeed", 1)
     assert "one step on zero gradients" in finding.cause
-    assert len(finding.records[0].steps) == 3
-    assert finding.divergence.units.shape[1] == 3
-    assert "Both depart alike" in compare(FINISHED, FINISHED).summary
+    assert finding.records[0].steps["loss"].round(3).tolist() == [2.296, 2.346, 2.285]
+    assert (finding.divergence.quantity, finding.divergence.tensor) == ("update", "0.weight")
+    assert finding.divergence.units.shape == (6, 3)
+    assert finding.divergence.units.loc["0.weight", 1] == pytest.approx(1956, abs=1)
+    assert checks_with("failed", finding) == ["update"]
+
+
+@pytest.mark.parametrize(
+    ("recording", "fault"), [(SAMPLE, "only the last micro-batch"), (FINISHED, "one step on zero gradients")]
+)
+def test_two_runs_with_one_fault_agree_and_the_fault_is_named(recording, fault):
+    finding = compare(recording, recording)
+    assert finding.verdict == "agrees"
+    assert fault in finding.summary.partition("Both depart alike")[2]
 
 
 @pytest.mark.parametrize(
@@ -122,12 +142,40 @@ def test_damaged_results_are_refused_by_name(tmp_path, damage, message):
 def test_a_killed_ranks_file_is_judged_as_far_as_it_goes(copy):
     os.truncate(copy / RANK, (copy / RANK).stat().st_size - 100)
     finding = compare(copy)
-    assert (finding.verdict, "breaks off after 2 steps" in finding.summary) == ("differs", True)
+    assert finding.verdict == "differs"
+    assert "breaks off after 2 steps" in finding.summary
+    assert finding.records[0].steps["loss"].round(3).tolist() == [2.339, 2.364]
+    assert "ending" in checks_with("not_run", finding)
+
+
+def test_a_sound_run_that_breaks_off_does_not_agree(tmp_path):
+    copy = shutil.copytree(TWO_RATES, tmp_path / "copy")
+    os.truncate(copy / RANK, (copy / RANK).stat().st_size - 100)
+    finding = compare(copy)
+    assert finding.verdict == "cannot_test"
+    assert checks_with("passed", finding) == ["data", "forward", "gradient", "update", "replicas"]
 
 
 def test_groups_that_format_1_numbered_alike_under_zero_are_told_apart():
     finding = compare(TWO_RATES)
     assert finding.verdict == "agrees", finding.summary
+    assert "update" in checks_with("passed", finding)
+    measured = finding.records[0].measured
+    rates = [measured.steps[0].groups[group]["lr"] for group in measured.group_of]
+    assert rates == [0.001, 0.01] * 3
+
+
+def test_a_recording_of_format_1_is_judged_at_the_second_groups_own_rate(tmp_path):
+    copy = shutil.copytree(TWO_RATES, tmp_path / "copy")
+    for rank in ("rank0.jsonl.gz", RANK):
+        rows = rows_of(TWO_RATES / rank)
+        (second_step,) = [row for row in rows if row["row"] == "step" and row["step"] == 2]
+        second_step["judged"]["groups"][1]["lr"] *= 2
+        write_rows(copy / rank, rows)
+    finding = compare(copy)
+    assert (finding.verdict, finding.first_step) == ("differs", 2)
+    assert checks_with("failed", finding) == ["update"]
+    assert finding.divergence.tensor.endswith("bias")
 
 
 def test_a_rank_that_never_wrote_is_counted(copy):
@@ -147,8 +195,9 @@ def test_files_that_were_unzipped_open_once_they_are_compressed_again(copy):
 
 def test_our_own_error_is_not_blamed_on_the_recording(monkeypatch, capsys):
     monkeypatch.setattr(watching, "results_of", lambda recording: {}["lost"])
-    with pytest.raises(SystemExit, match="3"):
+    with pytest.raises(SystemExit) as ended:
         cli.compare(SAMPLE)
+    assert ended.value.code == 3
     assert capsys.readouterr().err.startswith("Error: dsrepro itself failed")
 
 
@@ -166,9 +215,16 @@ def test_a_recordings_text_stays_text(copy):
         assert shown.replace("\n", "").isprintable()
 
 
-def test_no_control_character_reaches_a_summary():
-    for written in (markdown.text, markdown.prose, markdown.fenced):
-        assert written("a\x1b[2J `b\x07` \u202e").replace("\n", "").isprintable()
+@pytest.mark.parametrize(
+    ("write", "written"),
+    [
+        (markdown.text, r"a\\x1b\[2J \`b\\x07\` \\u202e"),
+        (markdown.prose, r"a\\x1b\[2J `b\x07` \\u202e"),
+        (markdown.fenced, "```\n" + r"a\x1b[2J `b\x07` \u202e" + "\n```"),
+    ],
+)
+def test_a_control_character_is_spelled_out_in_a_summary(write, written):
+    assert write("a\x1b[2J `b\x07` \u202e") == written
 
 
 @pytest.mark.parametrize(
@@ -236,28 +292,34 @@ def with_one_value(content, data, value):
     return content
 
 
-def assert_verdict_or_refusal(sound, copy):
+def assert_refused_or_still_at_fault(whole, copy):
+    """Both samples are of runs with a fault, and no damage may turn that into a clean bill."""
     try:
-        findings = [compare(copy), compare(sound, copy)]
+        alone = compare(copy)
+        beside_the_whole = compare(whole, copy)
     except BadInput as refusal:
-        assert "copy" in str(refusal)
+        assert f"The recording {copy} " in str(refusal)
         return
-    for finding in findings:
-        assert finding.verdict in terminal.as_text(finding)
-        json.dumps(terminal.as_object(finding), allow_nan=False)
+    assert alone.verdict != "agrees"
+    if beside_the_whole.verdict == "agrees":
+        assert "Both depart alike" in beside_the_whole.summary
+    for finding in (alone, beside_the_whole):
+        assert f"{finding.verdict}: {finding.summary}" in terminal.as_text(finding)
+        as_json = json.dumps(terminal.as_object(finding), allow_nan=False)
+        assert json.loads(as_json)["verdict"] == finding.verdict
 
 
 @SOME
 @ANY_WRONG_VALUE
-def test_any_one_wrong_value_gives_a_verdict_or_a_refusal(copy, data, value):
+def test_any_one_wrong_value_is_refused_or_leaves_the_fault(copy, data, value):
     write_rows(copy / "rank0.jsonl.gz", with_one_value(rows_of(SAMPLE / "rank0.jsonl.gz"), data, value))
-    assert_verdict_or_refusal(SAMPLE, copy)
+    assert_refused_or_still_at_fault(SAMPLE, copy)
 
 
 @SOME
 @ANY_WRONG_VALUE
-def test_any_one_wrong_value_in_the_results_gives_a_verdict_or_a_refusal(tmp_path, data, value):
+def test_any_one_wrong_value_in_the_results_is_refused_or_leaves_the_fault(tmp_path, data, value):
     copy = shutil.copytree(FINISHED, tmp_path / "copy", dirs_exist_ok=True)
     (results,) = rows_of(FINISHED / RESULTS)
     (copy / RESULTS).write_bytes(gzip.compress(json.dumps(with_one_value(results, data, value)).encode()))
-    assert_verdict_or_refusal(FINISHED, copy)
+    assert_refused_or_still_at_fault(FINISHED, copy)
