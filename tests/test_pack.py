@@ -26,7 +26,7 @@ from dsrepro.system.pack import Pack
 from support import BASE, assert_report_is_whole, dsrepro, result_in, write_notebook
 
 REPOSITORY = Path(__file__).parents[1]
-QUICK_MODEL = re.compile(r'^model = model or \(".*" if full else "(small|.+/.+)"\)', re.MULTILINE)
+QUICK_MODEL = re.compile(r'^model = model or (?:\(".*" if full else )?"(small|[^"]+/[^"]+)"', re.MULTILINE)
 QUOTED_VERSION = re.compile(r'"(0\.\d+\.\d+)"')
 
 
