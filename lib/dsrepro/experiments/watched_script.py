@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from dsrepro import script_command
 from dsrepro.experiments.watching import compare, watch
+from dsrepro.launch.warm.scripts import script_command
 from dsrepro.system.errors import MachineFault, unknown
 from dsrepro.values.finding import Finding
 
