@@ -249,6 +249,7 @@ class Arms(Explained):
         steps, evaluations: The records' tables one below the other, with the columns `arm` and `seed`.
         per_seed: A measure of each record, as seeds by set-ups, as in per_seed(lambda r: r.final("loss")).
         only: The same comparison with just the named set-ups.
+        largest_loss_gap: The largest difference in loss between any two of them, in any step.
         table: A row for each set-up, with means over the seeds that finished.
     """
 
