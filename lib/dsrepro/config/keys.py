@@ -74,6 +74,8 @@ _SWITCHES = (
     "progressive_layer_drop.enabled",
     "quantization.hifloat8.enabled",
     "quantization.subchannel.enabled",
+    "quantization.subchannel.fp8.enabled",
+    "quantization.subchannel.int8.enabled",
     "quantization.torchao.fp8.enabled",
     "quantization.torchao.hifloat8.enabled",
     "quantize_training.enabled",
