@@ -62,6 +62,7 @@ def test_each_report_is_under_a_symptom():
         assert f'href="{number}_' in under[symptom]
 
 
+@pytest.mark.slow
 def test_a_release_number_leads_to_its_defects(chromium, browser):
     assert_self_contained(browser, REPORTS / "index.html")
     with opened(chromium, REPORTS / "index.html") as page:

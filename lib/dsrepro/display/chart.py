@@ -53,7 +53,9 @@ class Chart:
     def png(self) -> bytes:
         drawn = io.BytesIO()
         with mpl.rc_context(_STYLE):
-            self.figure.savefig(drawn, format="png", dpi=150, pil_kwargs={"compress_level": 0})
+            # Laying out can change the ticks, and wider ones would push an axis's label off the picture.
+            self.figure.draw_without_rendering()
+            self.figure.savefig(drawn, format="png", dpi=125, pil_kwargs={"compress_level": 0})
         # Reports are committed and attached, and with a palette they take under half the room.
         picture = Image.open(drawn).convert("RGB").quantize()
         stored = io.BytesIO()
