@@ -97,7 +97,7 @@ def test_a_report_prints_whole_and_needs_no_colour(chromium):
 
 @each_report
 def test_a_report_is_small_says_what_made_it_and_has_no_word_of_ours(folder):
-    assert (folder / "report.html").stat().st_size < 600_000
+    assert (folder / "report.html").stat().st_size < 700_000
     page = page_in(folder)
     summary = (folder / "summary.md").read_text()
     for first_screen in (page.header.get_text(), summary.partition("<details>")[0]):

@@ -95,6 +95,7 @@ def test_a_run_that_the_machine_stopped_is_a_setback_and_a_crash_is_none(monkeyp
     (planned,) = plan([("one", BASE)])
     planned.record("crashed", raised_in="deepspeed")
     planned.record("crashed", raised_in="deepspeed", ran_out=True)
+    planned.record("cannot_test", error="This release lacks it.", failed_rank=0)
     assert not Path("mark").exists()
     planned.record("crashed", ran_out=True)
     assert Path("mark").exists()

@@ -79,7 +79,9 @@ class Plan:
         record = Record(self.run, status, job=self.job, notes=notes, caveats=caveats, **more)
         # A deadlock also runs out of time, and will again.
         ran_out = record.ran_out and record.raised_in != "deepspeed"
-        if ran_out or record.origin == "machine" or (status == "cannot_test" and record.origin is None):
+        # If a rank gave the reason, such as something that an old release lacks, that will not change either.
+        is_unexplained = status == "cannot_test" and record.origin is None and record.failed_rank is None
+        if ran_out or record.origin == "machine" or is_unexplained:
             setbacks.note()
         return record
 
