@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from cases import doubled_gradients
-from dsrepro import BadInput, Finding, Record, Workload, check, shrink
+from dsrepro import BadInput, Finding, Record, Workload, check, own_release, shrink
 from dsrepro.experiments.audit.groups import group
 from dsrepro.experiments.audit.pairs import Combinations, pairs_in
 from dsrepro.experiments.script import NoScript, write_script
@@ -30,7 +30,7 @@ def test_check_writes_a_script_that_torchrun_fails_on_the_bad_release(tmp_path):
     assert ran.returncode == 1, ran.stderr
     assert "1 rank, accumulation 2, 1 step" in ran.stdout
     assert "fails on 0.18.2" in ran.stdout
-    assert "passes on 0.20.3" in ran.stdout
+    assert f"passes on {own_release()}" in ran.stdout
     script = (tmp_path / "repro.py").read_text()
     assert script.count("\n") < 80
     assert "dsrepro" not in script

@@ -108,7 +108,7 @@ def test_a_fault_beside_one_that_both_ends_have_is_still_bisected():
     found = bisect(run, good="0.18.3", bad="0.18.1")
     assert (found.verdict, found.good, found.bad) == ("differs", "0.18.3", "0.18.2"), found.summary
     assert found.where[0].function == "independent_gradient_partition_epilogue"
-    assert "+ if not i in self.averaged_gradients" in " ".join(found.excerpts[0].diff.split())
+    assert "- if not i in self.averaged_gradients" in " ".join(found.excerpts[0].diff.split())
 
 
 def test_a_search_replays_all_the_steps_that_it_is_given():
