@@ -19,8 +19,11 @@ STEPS, RANKS, ACCUMULATION, MICRO = 1, 1, 1, 4
 DTYPE, DEVICE, LIMIT = torch.bfloat16, "cpu", 0.05
 FEATURES, CLASSES, HELD_OUT = (32, 10, 512)
 
-def mlp(width: int=64, samples: int=16384) -> Workload:
-    model = nn.Sequential(nn.Linear(FEATURES, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, CLASSES))
+def mlp(width: int=64, samples: int=16384, layers: int=3, bias: bool=True) -> Workload:
+    model = nn.Sequential(nn.Linear(FEATURES, width, bias), nn.GELU())
+    for _ in range(layers - 2):
+        model.extend([nn.Linear(width, width, bias), nn.GELU()])
+    model.append(nn.Linear(width, CLASSES, bias))
     inputs = torch.randn(samples + HELD_OUT, FEATURES)
     labels = (inputs @ torch.randn(FEATURES, CLASSES)).argmax(1)
     return Workload(model=model, train=TensorDataset(inputs[:samples], labels[:samples]), evaluation=TensorDataset(inputs[samples:], labels[samples:]))
