@@ -26,6 +26,8 @@ REPORTS = REPOSITORY / "reports"
 OF_ISSUES = [REPORTS / path.stem for path in sorted((REPOSITORY / "notebooks").glob("[0-9]*.ipynb"))]
 OUR_WORDS = r"\b(installed|(full|quick)`? profile|replay\w*|arms?|controls?|hollow|witness)\b"
 RELEASE = r"\b\d+\.\d+\.\d+\b"
+# These are a number of tokens, and fp16's largest value.
+NOT_MEASURED = {"1,024", "65,504"}
 each_report = pytest.mark.parametrize("folder", OF_ISSUES, ids=lambda folder: folder.name)
 
 
@@ -114,7 +116,7 @@ def test_a_headlines_measurements_are_in_the_table_or_the_figure(folder):
     measured = re.findall(r"\d[\d,]*[.,]\d+", re.sub(RELEASE, "", f"{entry.advice} {entry.headline}"))
     summary = (folder / "summary.md").read_text()
     evidence = summary[summary.index("<!-- Figure") :].partition("<details>")[0]
-    assert set(measured) <= set(re.findall(r"\d[\d,]*[.,]\d+", evidence))
+    assert set(measured) - NOT_MEASURED <= set(re.findall(r"\d[\d,]*[.,]\d+", evidence))
 
 
 def test_a_curve_breaks_at_a_nan_and_marks_it():
