@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from packaging.version import Version
+
 from dsrepro.analysis.causes.known import Defect, known_defects, known_releases
 from dsrepro.publish import pages
 from dsrepro.publish.catalog import reported
@@ -83,12 +85,13 @@ class Row:
 def index_page(out: Path) -> str:
     folders = sorted((path for path in out.iterdir() if not path.name.startswith(".")), key=_by_number)
     reports = [each for each in map(_listed, folders) if each.entry or each.has_failed]
+    releases = known_releases()
     return pages.render(
         "index.html",
         symptoms=SYMPTOMS,
         reports=reports,
-        rows=[_row(defect, reports, out) for defect in known_defects()],
-        releases=[str(release) for release in reversed(known_releases())],
+        rows=[_row(defect, releases, reports, out) for defect in known_defects()],
+        releases=[str(release) for release in reversed(releases)],
     )
 
 
@@ -107,7 +110,7 @@ def _listed(folder: Path) -> Listed:
     return Listed(folder.name, entry, (folder / "error.html").exists(), symptoms)
 
 
-def _row(defect: Defect, reports: list[Listed], out: Path) -> Row:
+def _row(defect: Defect, releases: list[Version], reports: list[Listed], out: Path) -> Row:
     links: dict[str, str] = {}
     for each in reports:
         if defect.report and each.entry and each.entry.issue == defect.report:
@@ -117,7 +120,7 @@ def _row(defect: Defect, reports: list[Listed], out: Path) -> Row:
         links["our evidence"] = f"../{defect.page}"
     if defect.link:
         links[f"upstream {defect.link.rpartition('/')[2]}"] = defect.link
-    possible = [release for release in known_releases() if defect.may_be_in(release)]
+    possible = [release for release in releases if defect.may_be_in(release)]
     has = [str(release) for release in possible if defect.is_in(release)]
     may_have = [str(release) for release in possible if not defect.is_in(release)]
     return Row(defect, links, has, may_have)

@@ -25,7 +25,7 @@ from dsrepro.publish.parameters import declared
 from dsrepro.publish.result import Result
 from dsrepro.system import digests
 from dsrepro.system.errors import PlainError
-from dsrepro.system.folders import folders_named
+from dsrepro.system.folders import folders_named, shipped_folder
 from dsrepro.system.pack import VARIABLE as PACK
 from dsrepro.values.release_name import is_version, split_commit
 
@@ -104,9 +104,8 @@ def row_of(result: Result, folder: Path) -> Row:
 
 def _needs_of(name: str) -> dict[str, list[str]]:
     number = name.partition("_")[0]
-    shipped = folders_named("data")[-1]
-    needs = json.loads((shipped / "offline.json").read_bytes())
-    if number not in needs or not (folders_named("notebooks")[-1] / f"{name}.ipynb").exists():
+    needs = json.loads((shipped_folder("data") / "offline.json").read_bytes())
+    if number not in needs or not (shipped_folder("notebooks") / f"{name}.ipynb").exists():
         raise _CannotTell
     return needs[number]
 
