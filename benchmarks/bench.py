@@ -39,6 +39,7 @@ BENCHMARKS = {
     "compare": watching.pairs,
     "attachment": watching.attachments,
     "predicted": predicting.against_real_runs,
+    "predicted-gpu": predicting.against_a_gpu,
     "real-size": predicting.real_size,
     "offload": predicting.offload_regression,
     "attribute": attributing.named_every_time,

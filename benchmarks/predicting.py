@@ -11,7 +11,9 @@ import pandas as pd
 
 from dsrepro import Run, bisect, train
 from dsrepro.experiments.real_size import hollow_run
-from dsrepro.experiments.weighing import weigh_each
+from dsrepro.experiments.weighing import measured, weigh, weigh_each
+from dsrepro.launch.machine import devices
+from dsrepro.system.wording import counted
 from measuring import Results, dsrepro
 
 SMALL = {"vocab_size": 1024, "hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -21,6 +23,13 @@ SMALL_MODELS = [
     SMALL | {"model_type": "bert", "intermediate_size": 1024, "architectures": ["BertForMaskedLM"]},
 ]
 LLAMA = {"model_type": "llama", "vocab_size": 32000}
+LLAMA_1B = LLAMA | {
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+}
 LLAMA_7B = LLAMA | {
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -44,6 +53,17 @@ ZEROS: dict[str, dict[str, Any]] = {
     "ZeRO-3, optimizer offloaded": {"stage": 3, "offload_optimizer": CPU},
     "ZeRO-3, both offloaded": {"stage": 3, "offload_optimizer": CPU, "offload_param": CPU},
 }
+# Each is a key of ZEROS, the ranks, and whether activations are checkpointed.
+ON_A_GPU = [
+    ("stage 0", 1, False),
+    ("ZeRO-2", 1, True),
+    ("ZeRO-1", 2, True),
+    ("ZeRO-2", 2, False),
+    ("ZeRO-3", 2, True),
+    ("ZeRO-2, offload", 2, True),
+    ("ZeRO-3, both offloaded", 2, False),
+]
+GIB = 2**30
 # At their defaults the buckets would dwarf a small model, and any prediction would be within 2%.
 SMALL_BUCKETS = {
     "reduce_bucket_size": 200_000,
@@ -110,6 +130,28 @@ def against_real_runs() -> Results:
         within = (column.abs() <= 0.02).sum()
         span = f"from {column.min():+.2%} to {column.max():+.2%}"
         yield within == len(runs), f"{within} of {len(runs)} are within 2% of {what}: {span}"
+
+
+def against_a_gpu() -> Results:
+    """Predictions are held against torch's own counter, in real runs of a 1.1B model."""
+    if not devices.gpus():
+        yield True, "Not measured, as there is no GPU."
+        return
+    for zero, ranks, checkpointing in ON_A_GPU:
+        name = f"{zero}, {counted(ranks, 'rank')}{', checkpointing' * checkpointing}"
+        config = config_of(ZEROS[zero])
+        size = {"model": LLAMA_1B, "tokens": 2048, "micro_batch": 2}
+        run = hollow_run(config, ranks=ranks, checkpointing=checkpointing, **size)[0]
+        predicted = weigh(run, None)
+        real = measured(run.but(hollow=False, device="cuda"))
+        if not predicted.memory or not real.finished:
+            yield False, f"{name}: {predicted.record.problem or real.problem}"
+            continue
+        allocated = max(each.counters["allocated"] for each in real.memories if each.counters)
+        reserved = max(each.counters["reserved"] for each in real.memories if each.counters)
+        gap = predicted.memory.device_peak / allocated - 1
+        said = f"predicted {predicted.memory.device_peak / GIB:.2f} GiB, counted {allocated / GIB:.2f}"
+        yield abs(gap) <= 0.05, f"{name}: {said}, {gap:+.1%} (5%); {reserved / GIB:.2f} were reserved"
 
 
 def real_size() -> Results:

@@ -1,7 +1,8 @@
 """Trains a narrow Llama of 300 tensors: timed_fast_step.py ENGINE STEPS RESULTS
 
 Its step is nearly all the host's work, as a small model's is on a GPU. With OWN and OTHER set, it takes its
-steps in turn with another run, and leaves their times. Otherwise it leaves its waits for the second device.
+steps in turn with another run, on a GPU if there is one, and leaves their times. Otherwise it leaves its
+waits for the second device.
 """
 
 import hashlib
@@ -19,6 +20,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 LAYERS = 33
 VOCABULARY = 256
 TOKENS = 16
+ON_A_GPU = "OWN" in os.environ and torch.cuda.is_available()
 
 
 def build(engine_name: str, device: torch.device) -> tuple[torch.nn.Module, Callable[[], None]]:
@@ -59,7 +61,7 @@ def time_in_turns(engine_name: str, steps: int) -> dict[str, object]:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     own_pipe = os.open(os.environ["OWN"], os.O_RDWR)
     other_pipe = os.open(os.environ["OTHER"], os.O_RDWR)
-    model, take_step = build(engine_name, torch.device("cpu"))
+    model, take_step = build(engine_name, torch.device("cuda" if ON_A_GPU else "cpu"))
     seconds = []
     cpu_seconds = []
     # The first turn and the last are empty, so that no step is taken while the other run starts or ends.
@@ -69,11 +71,13 @@ def time_in_turns(engine_name: str, steps: int) -> dict[str, object]:
             began = time.perf_counter()
             cpu_began = time.process_time()
             take_step()
+            if ON_A_GPU:
+                torch.cuda.synchronize()
             cpu_seconds.append(time.process_time() - cpu_began)
             seconds.append(time.perf_counter() - began)
         os.write(other_pipe, b".")
     weights = torch.cat([each.detach().flatten() for each in model.parameters()])
-    digest = hashlib.sha256(weights.numpy().tobytes()).hexdigest()
+    digest = hashlib.sha256(weights.cpu().numpy().tobytes()).hexdigest()
     return {
         "seconds": seconds,
         "cpu seconds": cpu_seconds,
@@ -90,6 +94,6 @@ def count_waits(engine_name: str, steps: int) -> list[list[str]]:
 
 
 torch.set_num_threads(1)
-dist.init_process_group("gloo")
+dist.init_process_group("nccl" if ON_A_GPU else "gloo")
 measure = time_in_turns if "OWN" in os.environ else count_waits
 Path(sys.argv[3]).write_text(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))

@@ -62,6 +62,17 @@ def test_other_set_ups_agree(run, ranks, on_gpus):
     assert finding.verdict == "agrees", finding.summary
 
 
+def test_simulated_streams_do_not_make_a_finding_from_a_gpu_speak_of_the_cpu(on_gpus):
+    need_gpus(1)
+    overlapping = on_gpus(stage(2, precision="bf16").with_config({"zero_optimization.overlap_comm": True}), 2)
+    right = check(overlapping)
+    assert right.verdict == "agrees", right.summary
+    assert not [note for note in right.notes if "CPU" in note]
+    racing = check(overlapping, release="0.17.4")
+    assert racing.has_failed("streams"), racing.summary
+    assert "No GPU was used" not in racing.summary
+
+
 @pytest.fixture(scope="module")
 def compilers(gpu):
     rows = doctor().set_index("what").loc[["nvcc", "C++ compiler"] if gpu == "cuda" else ["C++ compiler"]]

@@ -13,9 +13,11 @@ from dsrepro.values.record import Record
 
 ONE_STREAM = "This config uses no second stream."
 _REDUCTION = "reduction_stream"
-_MEANING = (
-    "A GPU may run these in either order, which can give wrong numbers or NaN. No GPU was used to see that."
-)
+_MEANING = "A GPU may run these in either order, which can give wrong numbers or NaN."
+
+
+def is_from_gpus(finding: Finding) -> bool:
+    return finding.records[0].run.device == "cuda"
 
 
 def not_run(finding: Finding, reason: str) -> Finding:
@@ -70,16 +72,22 @@ def failed(finding: Finding, record: Record, remedy: str | None) -> Finding:
     if finding.verdict == "differs":
         # The verdict and its origin stay those of the wrong numbers that were seen.
         return replace(finding, summary=f"{finding.summary} {said}")
-    on_a_cpu = finding.summary
-    if finding.verdict == "agrees":
-        on_a_cpu = "On a CPU, where everything runs in order, each step matches plain PyTorch."
     return replace(
         finding,
         verdict="differs",
-        summary=f"{said} {_MEANING} {on_a_cpu}",
+        summary=f"{said} {_MEANING} {_what_the_run_showed(finding)}",
         first_step=race.step,
         origin=_origin(record, races),
     )
+
+
+def _what_the_run_showed(finding: Finding) -> str:
+    agrees = finding.verdict == "agrees"
+    if is_from_gpus(finding):
+        matched = "In this run on CUDA it did no harm: each step matches plain PyTorch."
+        return matched if agrees else finding.summary
+    matched = "On a CPU, where everything runs in order, each step matches plain PyTorch."
+    return f"No GPU was used to see that. {matched if agrees else finding.summary}"
 
 
 def _with_check(finding: Finding, check: Check) -> Finding:

@@ -48,11 +48,17 @@ def with_races(
     oversized = _attempts(second_runs)
     judged = {}
     for name, finding in findings.items():
-        if name in records:
-            judged[name] = _judged(finding, records[name], oversized.get(name), causes)
-        else:
+        if name not in records:
             judged[name] = races.not_run(finding, reasons[name])
+            continue
+        second = _beside(finding, oversized[name]) if name in oversized else None
+        judged[name] = _judged(finding, _beside(finding, records[name]), second, causes)
     return judged
+
+
+def _beside(finding: Finding, simulated: Record) -> Record:
+    """A simulation's notes speak of the CPU and of gloo, which is not true of a finding from GPUs."""
+    return replace(simulated, notes=[]) if races.is_from_gpus(finding) else simulated
 
 
 def _attempts(runs: Mapping[Name, Run]) -> dict[Name, Record]:
@@ -77,7 +83,7 @@ def _why_not(run: Run, finding: Finding) -> str:
 
 
 def _within_time(run: Run, finding: Finding) -> Run:
-    if finding.records[0].run.device == "cuda":
+    if races.is_from_gpus(finding):
         run = run.but(time_limit=min(run.time_limit, SECONDS_BESIDE_GPUS))
     return on_streams(run)
 
