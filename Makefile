@@ -4,7 +4,7 @@ PROFILE ?= quick
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: reports test test-kernels test-notebooks test-gpu visit test-clusters test-wheel test-front-ends test-slow scorecard mutants stream-mutants bench gpu-readings lint lab doctor install
+.PHONY: reports test test-kernels test-notebooks test-gpu visit test-clusters test-wheel test-front-ends test-slow scorecard threads mutants stream-mutants bench gpu-readings lint lab doctor install
 
 reports: $(READY)
 	$(BIN)/dsrepro report $(ONLY) --profile $(PROFILE) $(if $(DEVICE),--device $(DEVICE))
@@ -39,6 +39,10 @@ test-slow: $(READY)
 
 scorecard: $(READY)
 	$(BIN)/python benchmarks/scorecard.py
+
+# ONLY takes cases of benchmarks/threads, or a set of them: first or fresh.
+threads: $(READY)
+	$(BIN)/python benchmarks/thread_scorecard.py $(ONLY)
 
 mutants: $(READY)
 	$(BIN)/python benchmarks/mutants.py
