@@ -28,6 +28,9 @@ PARTINGS = {
     "log ddp": (4, "collective on one rank", "only rank 0 issued a collective, in log"),
     "gather ddp": (4, "unequal sizes", "in gather_predictions"),
     "groups ddp": (4, "order of groups", "different groups"),
+    "classes 2": (1, "unequal models", "tensors of other sizes"),
+    "bad_batch 3": (3, "unequal passes", "rank 1 began another forward pass"),
+    "term 2": (3, "unequal gradients", "a term of the loss that only some ranks have"),
     "batches 2": (4, "unequal batches", "rank 1 ran out of batches"),
     "batches ddp barrier": (4, "unequal batches", "rank 1 ran out of batches"),
 }
@@ -92,6 +95,13 @@ def test_a_rank_that_never_comes_is_named_and_not_blamed(runs):
     assert (waiting["how"], waiting["step"]) == ("stalled", 3)
     assert waiting["collective"].startswith("all_reduce of 3,996")
     assert slow["calls"][-1].startswith("wait_for_the_disk")
+
+
+@pytest.mark.long
+def test_a_time_out_names_the_rank_that_was_waited_for():
+    finding = watch([*TORCHRUN, "time_out", "ddp"], out="out")
+    assert finding.verdict == "crashed"
+    assert "rank 1, which stood still in wait_for_the_disk" in finding.summary
 
 
 def test_a_slow_rank_is_named_and_the_run_agrees(monkeypatch, capfd):

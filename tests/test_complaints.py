@@ -7,6 +7,7 @@ import pytest
 from dsrepro import read
 from dsrepro.experiments.triage.complaint import complaint_in, remarks_on_watchdog, run_for
 from dsrepro.experiments.triage.setup import prepare
+from dsrepro.intake.failures import words_of
 from support import dsrepro, result_in
 
 CONFIG = {
@@ -44,6 +45,15 @@ def thread(tmp_path, title, *blocks):
         ("Please have a look at this", [watchdog()], "hang"),
         ("Please have a look at this", [TRACEBACK], "crash"),
         ("Cannot resume my run", [TRACEBACK], "crash"),
+        ("Error when computing the loss", [TRACEBACK], "crash"),
+        ("loss.backward() under ZeRO-3", [TRACEBACK], "crash"),
+        ("An illegal memory access in step 2", [TRACEBACK], "crash"),
+        ("ZeRO-3 does not work with my model", [], "crash"),
+        ("KeyError with offload", [], "crash"),
+        ("It raises CheckpointError under ZeRO-3", [], "crash"),
+        ("The loss is higher with MeanSquaredError", [], "loss"),
+        ("Training fails to converge", [], "loss"),
+        ("A large rounding error with ZeRO-2", [], "loss"),
         ("The loss jumps after resuming", [], "checkpoint"),
         ("The loss is NaN in bf16", [], "nan"),
         ("ZeRO-3 takes more memory than ZeRO-2", [], "memory"),
@@ -85,6 +95,12 @@ def test_the_watchdogs_lines_tell_the_ranks_apart(tmp_path, other, words):
     (remark,) = remarks_on_watchdog(read(thread(tmp_path, "It hangs", f"{watchdog()}\n{other}")))
     assert "ended 2 ranks" in remark
     assert words in remark
+
+
+def test_a_missing_attribute_is_told_from_another_by_its_name():
+    theirs = words_of("'DeepSpeedZeroOptimizer' object has no attribute 'train'")
+    assert theirs == words_of("'AdamW' object has no attribute 'train'")
+    assert theirs.isdisjoint(words_of("'DeepSpeedZeroOptimizer' object has no attribute 'ipg_index'"))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from contextlib import nullcontext
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -32,12 +33,14 @@ class Model(nn.Module):
         self.text = nn.Linear(16, 32)
         self.vision = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 32))
         self.experts = nn.ModuleList([nn.Linear(32, 32), nn.Linear(32, 32)])
-        self.head = nn.Linear(32, 4)
+        self.head = nn.Linear(32, 5 if slip == "classes" and is_odd and not is_right else 4)
 
     def forward(self, x, pictures=1, order=(0, 1)):
         hidden = self.text(x)
         for number in range(2 if is_right else pictures):
             hidden = hidden + (number < pictures) * self.vision(x)
+        if slip == "term" and is_unlike:
+            hidden = hidden.detach() + 0 * hidden if is_right else hidden.detach()
         for number in order:
             hidden = self.experts[number](hidden).tanh()
         return self.head(hidden)
@@ -88,6 +91,12 @@ def after_step_3(loss):
         for group in groups[::-1] if is_odd and not is_right else groups:
             dist.all_reduce(loss.detach().clone(), group=group)
             loss.item()
+    if slip == "time_out":
+        impatient = dist.new_group(timeout=timedelta(seconds=10))
+        dist.barrier(impatient)
+        if is_odd:
+            wait_for_the_disk(1000)
+        dist.barrier(impatient)
     if slip == "slow" and is_odd:
         wait_for_the_disk(float(os.environ.get("PAUSE", 1)) if is_right else 1000)
 
@@ -123,6 +132,10 @@ with model.join() if slip == "batches" and is_right and stage == "ddp" else null
         order = (1, 0) if slip == "order" and is_unlike and not is_right else (0, 1)
         pictures = {"skip": 0, "twice": 2}.get(slip, 1) if is_unlike else 1
         loss = nn.functional.cross_entropy(model(x, pictures, order), y)
+        if slip == "bad_batch" and is_unlike:
+            if not is_right:
+                continue
+            loss = 0 * loss
         if stage == "ddp":
             loss.backward()
             optimizer.step()

@@ -28,6 +28,7 @@ class Encoder(nn.Module):
         return self.head(hidden)
 
 
+deepspeed.init_distributed("gloo")
 random.seed(42)
 torch.manual_seed(42)
 model = Encoder()

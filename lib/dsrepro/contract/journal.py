@@ -18,6 +18,7 @@ POINT_TO_POINT = ("send", "recv")
 
 Activity = Literal[
     "joining",
+    "building",
     "loading",
     "forward",
     "backward",

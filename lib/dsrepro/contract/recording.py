@@ -15,6 +15,7 @@ import numpy as np
 from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract import memory
+from dsrepro.contract.scene import Scene
 from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Saved
 
 NO_GRADIENT = -1.0
@@ -348,6 +349,7 @@ class Raised(TypedDict):
     error: str
     place: str
     raised_in: Literal["script", "model", "initialize", "engine", "loss_scaler", "collective", "memory"]
+    scene: NotRequired[Scene]
 
 
 class Exited(TypedDict):

@@ -13,12 +13,14 @@ from dsrepro.analysis.judge import wording_ranks
 from dsrepro.analysis.judge.checks.streams import races_in
 from dsrepro.display import plots
 from dsrepro.display.chart import Chart
+from dsrepro.experiments import pasted_error
+from dsrepro.experiments.checking import check
 from dsrepro.experiments.pasted_memory import Beside
 from dsrepro.experiments.runs import time_steps
 from dsrepro.experiments.searching import bisect
 from dsrepro.experiments.triage import reading
 from dsrepro.experiments.triage.choice import other_releases, releases_named
-from dsrepro.experiments.triage.complaint import Complaint, their_error_in
+from dsrepro.experiments.triage.complaint import Complaint
 from dsrepro.experiments.watching import watch
 from dsrepro.intake import failures, out_of_memory
 from dsrepro.intake.paste import Paste
@@ -32,6 +34,7 @@ PAIRS = 30
 # The reporter's script is never run, and a reader of the headline must know that.
 IN_OUR_SCRIPT = "In a small script that stands in for the reporter's"
 WATCH_IT = "Run your command under `dsrepro watch`, and attach the recording."
+WHAT_IT_SHOWS = "It names the module and the tensors that the error is about, and their state."
 # By topic, these are the slip that data/scripts/unlike_ranks.py makes, and words for it.
 _SLIPS = {
     "skipped module": ("skip", "one rank skips a module"),
@@ -144,13 +147,9 @@ def _of_nan(paste: Paste, theirs: Finding, today: Finding) -> Answer:
 def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
     where = reading.release_of(theirs)
     question = f"On {where}, does it raise the reporter's error?"
-    error = their_error_in(theirs.records[0], paste)
-    if error:
-        name = error.values["error"]
-        said = f"On {where}, this set-up raises the reporter's own {name}."
-        fix, searched = _fix_of(theirs, today)
-        figure = _steps_reached({reading.release_of(each): each for each in (theirs, today)})
-        return Answer(question, True, said, theirs, name, fix, True, searches=searched, figure=figure)
+    met = pasted_error.meet(theirs.records[0], paste)
+    if met:
+        return _of_their_error(question, met, paste, theirs, today)
     if theirs.verdict == "crashed" and not paste.of_kind(failures.TRACEBACK):
         doubt = "The paste has no traceback, so it may be another crash."
         return Answer(
@@ -165,7 +164,39 @@ def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
     said = f"On {where}, this set-up does not meet the reporter's error."
     if theirs.verdict != "agrees":
         said += f" {reading.sentence(theirs)}"
-    return Answer(question, None, said, theirs, advice="Please share a small script that raises it.")
+    return Answer(question, None, said, theirs, advice=f"{WATCH_IT} {WHAT_IT_SHOWS}")
+
+
+def _of_their_error(
+    question: str, met: pasted_error.Met, paste: Paste, theirs: Finding, today: Finding
+) -> Answer:
+    said = f"On {reading.release_of(theirs)}, this set-up raises the reporter's own {met.error}"
+    doubt = ""
+    if met.habit:
+        said += f", given {met.habit}"
+        doubt = "The paste does not show that the reporter's script has that."
+        theirs = check(met.record.run)
+        today = check(met.record.run.but(release=None, python=None))
+    cures = pasted_error.cures(met, paste)
+    advice = f"It goes away with {', or with '.join(cures)}." if cures else ""
+    searched: list[Finding] = []
+    if pasted_error.goes_with_our_release(met):
+        fix, searched = _fix_of(theirs, today)
+        advice = f"{fix} {advice}".strip()
+    elif today.verdict == "crashed" and today.origin == "deepspeed":
+        advice = f"{advice} It also crashes on {reading.release_of(today)}.".strip()
+    return Answer(
+        question,
+        True,
+        f"{said}.",
+        theirs,
+        met.error,
+        advice or reading.what_to_do(theirs, theirs),
+        is_theirs=not met.habit,
+        doubt=doubt,
+        searches=searched,
+        figure=_steps_reached({reading.release_of(each): each for each in (theirs, today)}),
+    )
 
 
 def _of_checkpoint(paste: Paste, theirs: Finding, today: Finding) -> Answer:
@@ -220,7 +251,7 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
         said = f"{IN_OUR_SCRIPT}, this config hangs by itself. {alike.summary}"
         return Answer(question, True, said, alike, advice="Please report it.")
     advice = "Run your command under `dsrepro watch --stall 120`, which says where each rank is."
-    if not any(check.name == "collectives" and check.result == "passed" for check in alike.checks):
+    if not any(each.name == "collectives" and each.result == "passed" for each in alike.checks):
         return Answer(
             question,
             None,
@@ -228,6 +259,7 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
             alike,
             advice=advice,
         )
+    leads = []
     for topic in slips:
         slip, when = _SLIPS[topic]
         found = _watched(run, slip)
@@ -236,6 +268,10 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
         their_waits = {each for item in paste.of_kind(failures.WATCHDOG) for each in item.values["operation"]}
         our_waits = {(rank.collective or "").partition(" ")[0] for rank in found.ending}
         is_theirs = bool(their_waits & our_waits)
+        # Most slips hang under any config, so a word in passing must not make one the reporter's cause.
+        if topic not in topics.title and not (is_theirs and topics.sentences[topic] > 1):
+            leads.append(when)
+            continue
         return Answer(
             question,
             True,
@@ -251,6 +287,8 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
         f"{IN_OUR_SCRIPT}, this config does not hang while all ranks do alike. A hang mostly comes from one "
         "that does not."
     )
+    if leads:
+        said += f" It would hang if {', or if '.join(leads)}, but the thread does not show that one does."
     return Answer(question, None, said, alike, advice=advice)
 
 

@@ -51,6 +51,11 @@ def runs_of(
         theirs, packages = with_their_packages(setup.run_on(release, python), paste)
         named[f"{short_name(theirs.release, python)} (the reporter's){without}"] = theirs
         is_same_as_ours = theirs.release == own_release() and not theirs.python
+    elif complaint == "crash":
+        # An error is often that of another package, so their versions count even with no release named.
+        theirs, packages = with_their_packages(setup.run_on(None), paste)
+        if theirs.python:
+            named[f"{own_release()} (the reporter's packages){without}"] = theirs
     if not is_same_as_ours:
         named[f"{own_release()}{without}"] = setup.run_on(None)
 

@@ -42,6 +42,9 @@ _KINDS = {
 
 def words_of(message: str) -> frozenset[str]:
     """Sizes, names in quotes and devices differ from run to run, so an error goes by its other words."""
+    # Only the name tells one missing attribute from another.
+    if attribute := re.search(r"has no attribute '(\w{1,100})'", message[:300]):
+        return frozenset([f"attribute {attribute[1]}"])
     return frozenset(re.findall(r"[a-z]{3,}", re.sub(r"'[^']*'|\"[^\"]*\"", " ", message[:300].lower())))
 
 

@@ -1,23 +1,33 @@
 """Notes what a reporter's own sentences speak of, from which triage takes the complaint."""
 
+import builtins
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 
 LAST_LINE_READ = 2000
 _LONGEST_SENTENCE = 2000
+_BUILT_IN = [name.lower() for name in dir(builtins) if name.endswith("Error") and name != "MemoryError"]
 _TOPICS = {
     "hang": r"\bhang(?:s|ing|ed)?\b|\bhung\b|\bfreezes\b(?! (?:the|all|some)\b)|\bstuck\b(?! at \d)"
     r"|deadlock|\bstalls?\b|time[sd]? ?out|卡住|卡死|死锁|挂起|超时",
-    "crash": r"\bcrash|segfault|segmentation fault|\b(?!outofmemory)\w+(?:error|exception)\b|报错|崩溃",
-    "memory": r"\boom\b|memory|\bvram\b|显存|内存",
+    "crash": rf"\bcrash|segfault|segmentation fault|\b(?:{'|'.join(_BUILT_IN)})\b|报错|崩溃"
+    # MeanSquaredError is no exception, so another name counts only as a traceback or a sentence puts it.
+    r"|\b(?!outofmemory)[a-z]+(?:error|exception): [^\d\s]"
+    r"|(?:rais|throw)\w* (?:an? )?`?\w*(?:error|exception)",
+    # These say that something broke, and leave open what.
+    "failure": r"(?<!squared )(?<!rounding )(?<!relative )(?<!absolute )(?<!word )\berrors?\b(?! rate)"
+    r"|[a-z](?:error|exception)\b|\bexception|\bfail|incompatib|\bassertion|\bcan(?:not|'t| not)\b"
+    r"|(?:not|n't) work|错误|失败|无法",
+    "memory": r"\boom\b|(?<!illegal )memory|\bvram\b|显存|内存",
     "checkpoint": r"zero_to_fp32|\bresum|(?<!gradient.)(?<!activation.)checkpoints?\b"
     r"|\bsav(?:ed|ing) (?:the )?(?:model|weight)|save_(?:pretrained|model|16bit)|断点|续训|保存的",
-    "nan": r"\bnans?\b|\binf\b|overflow|溢出",
+    "nan": r"\bnans?\b|\binf\b|overflow|loss scale already|溢出",
     # These are the roots of 2 and 3, which DeepSpeed logs for two or three groups that are not finite.
     "stand-in norm": r"norm\D{0,30}1\.(?:414|732)|1\.(?:414|732)\d*\D{0,30}norm",
     "speed": r"\bslow|\bspeed|throughput|\bfaster\b|[变很更]慢|速度",
-    "loss": r"\bloss|accuracy|converg|diverg|grad(?:ient)?[ _]norm|\bgradients\b|精度|收敛|损失",
+    "loss": r"\bloss(?!\.backward| backward)|accuracy|converg|diverg|grad(?:ient)?[ _]norm"
+    r"|\bgradients\b|精度|收敛|损失",
     # These say what may bring a hang on, or which way of saving is meant.
     "skipped module": r"\bimages?\b|vision|text-only|multi-?modal|unused (?:param|module|layer)"
     r"|\bexperts?\b|\bmoe\b|多模态|图片",

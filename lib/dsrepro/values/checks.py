@@ -53,7 +53,7 @@ class RankEnding:
     collective: str | None = None
     """This is the last that it issued, if it did not get to its end."""
     calls: list[str] = field(default_factory=list)
-    """These are the functions that it was in as it stalled or issued that collective, outermost first."""
+    """These are the functions that it was in as it stalled, raised or issued that, outermost first."""
 
 
 def with_check(checks: list[Check], check: Check) -> list[Check]:

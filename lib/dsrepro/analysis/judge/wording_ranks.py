@@ -13,11 +13,19 @@ NO_COLLECTIVES = "There is one rank, or the ranks' collectives were not recorded
 ON_NCCL = (
     "Here gloo ends with an error. NCCL would wait or go on with wrong values, so on GPUs expect a hang."
 )
+_TOO_SLOW = (
+    "If that is only slow, do it before training, or raise the time-out of the process group, which is "
+    "ddp_timeout in Trainer."
+)
+_STALE_LOCK = (
+    "A kernel's build can take minutes. If no compiler is running, it waits for the lock of a build that was "
+    "killed: delete that kernel's folder in TORCH_EXTENSIONS_DIR, by default ~/.cache/torch_extensions."
+)
 # Each has a clause on what happened, and what to change.
 _REASONS = {
     Reason.FEWER_BATCHES: (
         "{odd} ran out of batches before the others",
-        "Give every rank the same number of batches, as a DistributedSampler does.",
+        "Give every rank the same number of batches, as a DistributedSampler does, and let none skip one.",
     ),
     Reason.FEWER_TOKENS: (
         "{odd} generated fewer tokens than the others",
@@ -61,9 +69,24 @@ _REASONS = {
         "Use the groups in the same order on every rank.",
     ),
     Reason.LEFT_EARLY: ("{odd} left before the others were done", "Let every rank get to the same end."),
+    Reason.OTHER_MODELS: (
+        "the ranks' models have tensors of other sizes or types",
+        "Build the same model on every rank, whatever its data is, and change it on all of them or on none.",
+    ),
+    Reason.OTHER_PASS: (
+        "{odd} began another forward pass where the others went backward",
+        "If it skips a batch, as for a loss that is NaN, go backward on a loss of zero instead. Otherwise "
+        "call the model equally often on every rank.",
+    ),
+    Reason.OTHER_GRADIENTS: (
+        "the ranks ran the same modules, but reduce other gradients or in another order",
+        "Look for a term of the loss that only some ranks have, and keep it on all with a factor of zero. "
+        "Freeze the same weights on every rank.",
+    ),
 }
-_DOING = {
+DOING = {
     "joining": "waiting to join the others",
+    "building": "building a kernel",
     "loading": "loading",
     "forward": "in a forward pass",
     "backward": "in the backward pass",
@@ -122,12 +145,26 @@ def of_collective(collective: Collective) -> str:
 
 def of_stall(stall: Stall) -> str:
     """This is for a stall in which the collectives do not part."""
+    said = _who_is_where(stall)
+    if any(pulse["activity"] == "building" for pulse in stall["pulses"].values()):
+        return f"{said} {_STALE_LOCK}"
+    return said
+
+
+def _who_is_where(stall: Stall) -> str:
     if not stall["waited_for"]:
         return " ".join(_places(stall))
     pulse = stall["pulses"].get(str(stall["waited_for"][0]))
     verb = "is" if len(stall["waited_for"]) == 1 else "are"
     where = f"{verb} {_of_pulse(pulse)}" if pulse else "never joined them"
     return f"The others wait for {ranks_named(stall['waited_for'])}, which {where}."
+
+
+def of_absent(pulses: dict[int, Pulse]) -> str:
+    if not pulses:
+        return ""
+    where = _of_pulse(pulses[min(pulses)])
+    return f"It had waited for {ranks_named(list(pulses))}, which stood still {where}. {_TOO_SLOW}"
 
 
 def of_pause(stall: Stall) -> str:
@@ -160,7 +197,7 @@ def _of_side(side: Side) -> str:
     is_one = len(side.ranks) == 1
     if not side.collective:
         return f"{ranks} {'has' if is_one else 'have'} left"
-    doing = _DOING.get(side.activity) or f"in {_last_of_script(side.collective.site.calls)}"
+    doing = DOING.get(side.activity) or f"in {_last_of_script(side.collective.site.calls)}"
     if side.activity in ("forward", "evaluating") and not side.module.startswith(PASS_MARK):
         doing += f" at {side.module}"
     return f"{ranks} {'is' if is_one else 'are'} {doing}, with one {of_collective(side.collective)}"
@@ -175,12 +212,12 @@ def _last_of_script(calls: tuple[str, ...]) -> str:
 def _of_pulse(pulse: Pulse) -> str:
     if pulse["has_exited"]:
         return "at its exit"
-    where = _innermost_of(pulse["calls"])
-    doing = _DOING.get(pulse["activity"])
+    where = innermost_of(pulse["calls"])
+    doing = DOING.get(pulse["activity"])
     return f"{doing}, {where}" if doing else where
 
 
-def _innermost_of(calls: tuple[str, ...] | list[str]) -> str:
+def innermost_of(calls: tuple[str, ...] | list[str]) -> str:
     """This is the script's last function, and the first that it called in a library."""
     if not calls:
         return "in no known place"

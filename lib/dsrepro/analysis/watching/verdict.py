@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import pairwise
 
-from dsrepro.analysis.judge import wording, wording_ranks
+from dsrepro.analysis.judge import wording, wording_raising, wording_ranks
 from dsrepro.analysis.judge.assessment import Assessment, assess_run
 from dsrepro.analysis.judge.between_ranks import with_collectives
-from dsrepro.analysis.judge.checks import collectives, ending, gradient
+from dsrepro.analysis.judge.checks import collectives, ending, gradient, raising
 from dsrepro.analysis.judge.joined import Joined
 from dsrepro.analysis.judge.measurement import GRADIENT, STAGES
 from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, with_ending, with_non_finite
@@ -79,7 +79,15 @@ def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> F
     stall = ending.stall_of(recording)
     compared = collectives.compare(recording.journals, stall, bool(recording.manifest.get("signals")))
     parting = compared.parting
-    said = wording.of_ending(ended, is_explained=bool(parting and parting.reason))
+    explained = None
+    # Where the ranks have parted, an error is only the effect of that.
+    if ended.scene and not parting:
+        explained = raising.explain(ended.scene, recording.journals.get(ended.ranks[0], Journal()))
+    said = wording.of_ending(ended, is_explained=bool(explained or (parting and parting.reason)))
+    if ended.scene:
+        said += f" {wording_raising.of_error(ended.scene, explained)}"
+    if ended.kind in _ERRORS_OF_GLOO and not parting:
+        said = f"{said} {wording_ranks.of_absent(ending.absent_ranks(recording))}".strip()
     if stall and not parting:
         said += f" {wording_ranks.of_stall(stall)}"
     if parting and parting.group.backend == "gloo" and ended.kind in _ERRORS_OF_GLOO:
@@ -89,23 +97,34 @@ def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> F
         finding = replace(
             finding, verdict=ended.verdict, summary=f"{said} {so_far}".strip(), origin=ended.origin
         )
+        if explained:
+            finding = _with_cause_of_error(finding, explained)
     elif ended.kind not in (ending.Kind.FINISHED, ending.Kind.TOOK_ITS_STEPS):
         finding = _adding(finding, said)
     finding = with_collectives(finding, compared, said if ended.verdict else None)
 
-    ranks = [_placed(each, recording.journals, stall) for each in ending.of_ranks(recording, ended)]
+    ranks = [_placed(each, recording, stall) for each in ending.of_ranks(recording, ended)]
     pauses = list(map(wording_ranks.of_pause, recording.manifest.get("pauses", [])))
     last = Check("ending", ended.result, said) if ranks else Check("ending", "not_run", wording.NO_STEP)
     return with_ending(replace(finding, ending=ranks, remarks=[*finding.remarks, *pauses]), last)
 
 
-def _placed(rank: RankEnding, journals: dict[int, Journal], stall: Stall | None) -> RankEnding:
+def _with_cause_of_error(finding: Finding, explained: raising.Explained) -> Finding:
+    clause = wording_raising.cause_of(explained)[0]
+    cause = Cause.seen(explained.reason.value, clause, f"The cause is that {clause}.")
+    return replace(finding, verdict="crashed", cause=cause.sentence, causes=[cause], origin=explained.origin)
+
+
+def _placed(rank: RankEnding, recording: Recording, stall: Stall | None) -> RankEnding:
     if rank.how in ("finished", "stopped"):
         return rank
-    issued = journals.get(rank.rank, Journal()).collectives
+    issued = recording.journals.get(rank.rank, Journal()).collectives
     if issued:
         last = issued[-1]
         rank = replace(rank, collective=wording_ranks.of_collective(last), calls=list(last.site.calls))
+    raised = recording.ranks[rank.rank].raised if rank.rank in recording.ranks else []
+    if raised and "scene" in raised[0]:
+        rank = replace(rank, calls=raised[0]["scene"]["calls"])
     pulse = stall["pulses"].get(str(rank.rank)) if stall else None
     return replace(rank, calls=pulse["calls"]) if pulse else rank
 

@@ -72,6 +72,10 @@ def questions(paste: Paste, setup: Setup, complaint: Complaint = "loss") -> list
         asked.append(
             "Does any rank do something that the others do not, such as save, evaluate or skip a module?"
         )
+    if complaint in ("crash", "hang") and not setup.run:
+        asked.append(
+            "Can you run your command under `dsrepro watch`? It says where each rank stops, and why."
+        )
     if not paste.of_kind("timer_log") and complaint in ("loss", "speed"):
         asked.append(
             'If it is about speed, can you paste the timer lines that "wall_clock_breakdown": true prints?'

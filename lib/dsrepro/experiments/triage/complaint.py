@@ -54,9 +54,15 @@ def complaint_in(paste: Paste) -> Complaint:
         return "nan"
     if titled[:1] == ["checkpoint"] and shown:
         return shown[0]
+    # In "Error when computing the loss", the loss is only where it broke.
+    has_failed = "failure" in paste.topics.title
+    if has_failed and shown and titled[:1] in (["loss"], ["speed"]):
+        return shown[0]
     counts = paste.topics.sentences
     spoken_of = sorted((each for each in COMPLAINTS if counts[each]), key=lambda each: -counts[each])
-    complaint = [*titled, *shown, *spoken_of, "loss"][0]
+    # A run that trains rightly here says nothing against "It does not work", so that is no `loss`.
+    otherwise: Complaint = "crash" if has_failed else "loss"
+    complaint = [*titled, *shown, *spoken_of, otherwise][0]
     return "nan" if complaint == "loss" and hidden_nan(paste) else complaint
 
 

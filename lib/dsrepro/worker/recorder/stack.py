@@ -25,6 +25,7 @@ _WRAPPERS = {"wrapper", "wrapped_fn", "log_wrapper", "inner", "decorate_context"
 # The outermost of these that a library is in says what a thread is doing.
 _ACTIVITIES: dict[Activity, str] = {
     "joining": "init_process_group",
+    "building": "jit_load",
     "leaving": "destroy_process_group",
     "loading": "load_checkpoint load_state load_state_dict from_pretrained",
     "saving": "save_checkpoint _save_checkpoint save_16bit_model save_pretrained save_model save_state "
@@ -46,8 +47,13 @@ def frames_from(innermost: FrameType | None) -> list[FrameType]:
     return frames
 
 
-def site_of(frames: list[FrameType]) -> Site:
-    """`frames` begin with the innermost."""
+def is_in_library(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _LIBRARIES or "-packages" in frame.f_code.co_filename
+
+
+def site_of(frames: list[FrameType], lines: dict[FrameType, int] | None = None) -> Site:
+    """`frames` begin with the innermost. `lines` are a traceback's, whose frames have run on since."""
     calls: list[str] = []
     activities: list[Activity] = []
     is_engines = False
@@ -59,8 +65,9 @@ def site_of(frames: list[FrameType]) -> Site:
         code = frame.f_code
         if package == "dsrepro" or package in sys.stdlib_module_names:
             continue
-        if package not in _LIBRARIES and "-packages" not in code.co_filename:
-            calls.append(f"{code.co_name} ({PurePath(code.co_filename).name}, line {frame.f_lineno})")
+        if not is_in_library(frame):
+            line = lines[frame] if lines else frame.f_lineno
+            calls.append(f"{code.co_name} ({PurePath(code.co_filename).name}, line {line})")
             follows_script = True
             innermost = None
             continue
@@ -90,7 +97,7 @@ def _public_name(module: str, code: CodeType) -> str | None:
 
 def _activity(outermost_first: list[Activity]) -> Activity:
     """accelerate steps the engine inside its own `backward`, and an evaluation may generate."""
-    for telling in ("update", "generating"):
+    for telling in ("building", "update", "generating"):
         if telling in outermost_first:
             return telling
     return outermost_first[0] if outermost_first else "script"

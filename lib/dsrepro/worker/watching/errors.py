@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import traceback
+from contextlib import suppress
+from typing import Any
 
 from dsrepro.contract.recording import Raised
 from dsrepro.worker.watching.plain_values import plain_names
+from dsrepro.worker.watching.scene import PLUMBING, scene_of
 
-_TRAINING = ("backward", "step", "train_batch", "load_checkpoint", "save_checkpoint", "save_16bit_model")
+_TRAINING = (
+    "forward",
+    "backward",
+    "step",
+    "train_batch",
+    "load_checkpoint",
+    "save_checkpoint",
+    "save_16bit_model",
+)
 
 
-def describe(error: BaseException) -> Raised:
+def describe(error: BaseException, engines: list[Any], latest_modules: list[str]) -> Raised:
     calls = [
         (frame.f_globals.get("__name__", ""), frame.f_code.co_name, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
-    own = [each for each in calls if each[0].partition(".")[0] not in ("torch", "dsrepro")]
+    own = [each for each in calls if not f"{each[0]}.".startswith(("dsrepro.", *PLUMBING))]
     module, function, line = own[-1] if own else ("", "", 0)
     raised: Raised = {
         "row": "raised",
@@ -35,4 +46,7 @@ def describe(error: BaseException) -> Raised:
         raised["raised_in"] = "memory"
     elif type(error).__name__.startswith("Dist") or "gloo" in str(error)[:300].lower():
         raised["raised_in"] = "collective"
+    # The objects in the frames may be half built, and the error is worth more than its scene.
+    with suppress(Exception):
+        raised["scene"] = scene_of(error, engines, latest_modules)
     return raised

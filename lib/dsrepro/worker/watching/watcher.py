@@ -158,7 +158,7 @@ class Watcher:
             )
             if is_rank and isinstance(error, Exception):
                 self._finish()
-                self.write(errors.describe(error))
+                self.write(errors.describe(error, list(self.engines), list(self.journal.modules)))
 
     def note_exit_code(self, code: object) -> None:
         """In another thread, `sys.exit` ends only that thread."""

@@ -27,6 +27,9 @@ class Reason(Enum):
     CALLS_ALONE = "collective on one rank"
     OTHER_ORDER = "order of groups"
     LEFT_EARLY = "early exit"
+    OTHER_MODELS = "unequal models"
+    OTHER_PASS = "unequal passes"
+    OTHER_GRADIENTS = "unequal gradients"
 
 
 @dataclass(frozen=True)
@@ -193,7 +196,8 @@ def _explained(parting: Parting) -> Parting:
             reason = reason_of(odd, rest)
             if reason:
                 return replace(parting, reason=reason, odd=odd)
-    return _with_modules(parting)
+    by_modules = _with_modules(parting)
+    return by_modules if by_modules.reason else _with_passes(parting)
 
 
 def _of_stopping(odd: Side, rest: Side) -> Reason | None:
@@ -272,6 +276,34 @@ def _with_modules(parting: Parting) -> Parting:
         if skipped and side.activity != "forward":
             return replace(parting, reason=Reason.SKIPPED_MODULE, odd=side, modules=(skipped,))
     return parting
+
+
+def _with_passes(parting: Parting) -> Parting:
+    """This is for sides whose forward passes called the same modules, as far as both have got."""
+    one, other = parting.sides
+    if not (one.collective and other.collective):
+        return parting
+    if not (one.collective.site.is_engines and other.collective.site.is_engines):
+        return parting
+    if not (one.module or other.module):
+        # Before any pass, an engine's broadcasts carry the model's weights.
+        are_broadcasts = one.collective.operation.kind == other.collective.operation.kind == "broadcast"
+        return replace(parting, reason=Reason.OTHER_MODELS, odd=one) if are_broadcasts else parting
+    for odd, rest in ((one, other), (other, one)):
+        if rest.activity != "backward":
+            continue
+        if _passes_begun(odd, parting.step) > _passes_begun(rest, parting.step):
+            return replace(parting, reason=Reason.OTHER_PASS, odd=odd)
+        if _passes_begun(rest, parting.step) > _passes_begun(odd, parting.step):
+            continue
+        if odd.activity in ("backward", "update"):
+            return replace(parting, reason=Reason.OTHER_GRADIENTS, odd=odd)
+    return parting
+
+
+def _passes_begun(side: Side, step: int) -> int:
+    issued = [each for each in side.history if each.step == step]
+    return sum(name.startswith(PASS_MARK) for each in issued for name in each.modules)
 
 
 def _passes(side: Side) -> Iterator[tuple[int, list[str]]]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from dsrepro.contract.folder import Manifest
-from dsrepro.contract.journal import Stall
+from dsrepro.contract.journal import Pulse, Stall
+from dsrepro.contract.scene import SCRIPT, Scene
 from dsrepro.values.checks import How, RankEnding, Result
 from dsrepro.values.record import Record
 from dsrepro.values.recording import RankRecording, Recording
@@ -63,6 +64,7 @@ class Ending:
     error: str = ""
     """This is a signal, an exit code, the length of a stall, or the class of what was raised."""
     place: str = ""
+    scene: Scene | None = None
 
     @property
     def result(self) -> Result:
@@ -81,6 +83,8 @@ class Ending:
 
     @property
     def origin(self) -> str | None:
+        if self.kind == Kind.RAISED_IN_SCRIPT and self.scene and self.scene["raiser"]["package"] != SCRIPT:
+            return None  # A front end's own error need not be the script's doing.
         return _ORIGINS.get(self.kind)
 
 
@@ -94,7 +98,10 @@ def of_command(recording: Recording) -> Ending:
     for rank, own in recording.ranks.items():
         # A rank whose collective fails has only lost another.
         for raised in (each for each in own.raised if each["raised_in"] != "collective"):
-            return Ending(_RAISED[raised["raised_in"]], steps, (rank,), raised["error"], raised["place"])
+            kind = _RAISED[raised["raised_in"]]
+            # These two are about the whole run, and not about the statement that met them.
+            scene = None if kind in (Kind.AT_LOWEST_SCALE, Kind.OUT_OF_MEMORY) else raised.get("scene")
+            return Ending(kind, steps, (rank,), raised["error"], raised["place"], scene)
     code = manifest["exit_code"] or 0
     stall = stall_of(recording)
     if stall:
@@ -117,6 +124,30 @@ def stall_of(recording: Recording) -> Stall | None:
     pulses = [own.pulse for own in recording.journals.values() if own.pulse]
     has_ended_well = manifest["exit_code"] == 0 and all(pulse["has_exited"] for pulse in pulses)
     return None if has_ended_well and not manifest.get("signals") else manifest.get("stall")
+
+
+def absent_ranks(recording: Recording) -> dict[int, Pulse]:
+    """These stood still outside any collective while another gave up waiting in one."""
+    issued = {
+        rank: {each.group: each.number for each in own.collectives if each.number}
+        for rank, own in recording.journals.items()
+    }
+    failed = [rank for rank, own in recording.ranks.items() if _may_have_timed_out(own)]
+    absent = {}
+    for rank, own in recording.journals.items():
+        # A pulse has calls only if its rank has made no progress since the one before.
+        if rank in failed or not own.pulse or not own.pulse["calls"] or not own.collectives:
+            continue
+        awaited = [each for other in failed for each in issued.get(other, {}).items()]
+        if any(rank in group.members and issued[rank].get(group, 0) < number for group, number in awaited):
+            absent[rank] = own.pulse
+    return absent
+
+
+def _may_have_timed_out(own: RankRecording) -> bool:
+    """NCCL's watchdog aborts the rank, and gloo raises an error."""
+    scenes = [each["scene"] for each in own.raised if "scene" in each]
+    return own.fatal_signal == "SIGABRT" or any(scene["shows_time_out"] for scene in scenes)
 
 
 def of_ranks(recording: Recording, ending: Ending) -> list[RankEnding]:
@@ -155,7 +186,7 @@ def _without_an_error(recording: Recording, manifest: Manifest, steps: int) -> E
         return Ending(Kind.KILLED, steps, error=_name_of(-code))
     if received and not is_clean:
         return Ending(Kind.BROKE_OFF_ON_SIGNAL, steps, error=received)
-    if unfinished:
+    if unfinished and not absent_ranks(recording):
         # A launcher ends the other ranks as soon as one has died, so which was first is not known.
         return Ending(Kind.RANKS_BROKE_OFF, steps, unfinished, str(code))
     for rank, own in recording.ranks.items():

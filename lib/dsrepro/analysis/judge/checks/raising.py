@@ -1,0 +1,144 @@
+"""Why a rank raised its error, as far as the state of what it was working on tells."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from dsrepro.contract.journal import PASS_MARK
+from dsrepro.contract.scene import SCRIPT, Operand, Scene
+from dsrepro.values.journal import Journal
+
+DEEPSPEED = "deepspeed"
+# What these lack is a slip of whoever asks, and says nothing of versions.
+_NO_VERSIONS = (SCRIPT, "__main__", "builtins")
+
+
+class Reason(Enum):
+    """Each value is the kind of a cause."""
+
+    NO_ENGINE = "partitioned model without an engine"
+    NOT_GATHERED = "weight not gathered"
+    EMPTY_TENSOR = "empty tensor under ZeRO-3"
+    OTHER_DTYPE = "unequal types"
+    OTHER_DEVICE = "unequal devices"
+    DETACHED_LOSS = "loss without a gradient"
+    ROUND_THE_ENGINE = "backward outside the engine"
+    LATE_WEIGHT = "weight added after initialize"
+    UNREDUCED = "unused weights under DDP"
+    OTHER_PATH = "modules change between passes"
+    LACKING = "missing in that version"
+    REFUSED = "refused by DeepSpeed"
+
+
+# The others can as well be a front end's doing, or a limit of DeepSpeed's.
+_OF_THE_SCRIPT = (
+    Reason.NO_ENGINE,
+    Reason.DETACHED_LOSS,
+    Reason.ROUND_THE_ENGINE,
+    Reason.LATE_WEIGHT,
+    Reason.UNREDUCED,
+)
+_OF_THE_RAISER = (Reason.NOT_GATHERED, Reason.OTHER_DTYPE, Reason.OTHER_DEVICE, Reason.LACKING)
+
+
+@dataclass(frozen=True)
+class Explained:
+    reason: Reason
+    scene: Scene
+    names: tuple[str, ...] = ()
+    """These are the weights, modules or types that the reason is about."""
+
+    @property
+    def origin(self) -> str | None:
+        is_in_script = self.scene["raiser"]["package"] == SCRIPT
+        is_scripts = self.reason in _OF_THE_SCRIPT or (self.reason in _OF_THE_RAISER and is_in_script)
+        return "your_code" if is_scripts else None
+
+
+def explain(scene: Scene, journal: Journal) -> Explained | None:
+    """What the failing statement itself shows goes before what is merely unusual in the run."""
+    if scene["unreduced_weights"]:
+        return Explained(Reason.UNREDUCED, scene, tuple(scene["unreduced_weights"]))
+    if scene["has_detached_loss"]:
+        return Explained(Reason.DETACHED_LOSS, scene)
+    is_deepspeeds = scene["raiser"]["package"] == DEEPSPEED
+    found = _of_versions(scene)
+    # DeepSpeed's own statements work on partitioned weights and on both types all the time.
+    if not is_deepspeeds:
+        found = found or _of_partitions(scene)
+    found = found or _of_empty_size(scene) or _of_types(scene) or _of_devices(scene)
+    return found or (_within_deepspeed(scene, journal) if is_deepspeeds else None)
+
+
+def _of_versions(scene: Scene) -> Explained | None:
+    missing = scene["missing"]
+    if not missing:
+        return None
+    owner = missing["owner"]["package"]
+    asker = scene["raiser"]["package"]
+    # A script's own typing error in a call of torch has nothing to do with versions.
+    is_between_packages = owner not in (*_NO_VERSIONS, asker) and (asker != SCRIPT or owner == DEEPSPEED)
+    # DeepSpeed asks torch's tensors and modules for attributes that it has given them itself.
+    is_deepspeeds_mark = asker == DEEPSPEED and "." not in missing["owner"]["name"] and owner == "torch"
+    if not is_between_packages or is_deepspeeds_mark or not missing["owner"]["version"]:
+        return None
+    return Explained(Reason.LACKING, scene)
+
+
+def _of_partitions(scene: Scene) -> Explained | None:
+    partitioned = tuple(each["name"] for each in scene["operands"] if each["is_partitioned"])
+    if not partitioned or scene["missing"]:
+        return None
+    is_alone = scene["module"] and not scene["is_held"] and scene["activity"] in ("forward", "generating")
+    return Explained(Reason.NO_ENGINE if is_alone else Reason.NOT_GATHERED, scene, partitioned[:1])
+
+
+def _of_empty_size(scene: Scene) -> Explained | None:
+    if scene["shows_empty_size"] and (scene["has_partitioned_weights"] or scene["stage"] == 3):
+        return Explained(Reason.EMPTY_TENSOR, scene)
+    return None
+
+
+def _of_types(scene: Scene) -> Explained | None:
+    """The engine must have chosen one of the types that the message sets against each other."""
+    shown = scene["shown_dtypes"]
+    if scene["stage"] is None or scene["dtype"] not in shown:
+        return None
+    if len(shown) == 1 and scene["dtype"] == "float32":
+        return None
+    return Explained(Reason.OTHER_DTYPE, scene, tuple(each for each in shown if each != scene["dtype"]))
+
+
+def _of_devices(scene: Scene) -> Explained | None:
+    # A single number may be on the CPU beside tensors on any device.
+    tensors: list[Operand] = [each for each in scene["operands"] if each["shape"]]
+    if scene["shows_device"] and len({each["device"] for each in tensors}) > 1:
+        return Explained(Reason.OTHER_DEVICE, scene)
+    return None
+
+
+def _within_deepspeed(scene: Scene, journal: Journal) -> Explained | None:
+    if scene["has_gone_round_engine"]:
+        return Explained(Reason.ROUND_THE_ENGINE, scene)
+    if scene["late_weights"]:
+        return Explained(Reason.LATE_WEIGHT, scene, tuple(scene["late_weights"]))
+    if scene["stage"] == 3 and scene["activity"] in ("forward", "backward", "evaluating", "generating"):
+        called = [name for collective in journal.collectives for name in collective.modules]
+        changed = _where_passes_part([*called, *scene["latest_modules"]])
+        if changed:
+            return Explained(Reason.OTHER_PATH, scene, changed)
+    # Deep inside DeepSpeed an assertion is about its own state, and not about what it was asked.
+    is_at_the_door = scene["entry"] == scene["raiser"] or scene["stage"] is None
+    if scene["refused_by"] is not None and is_at_the_door:
+        return Explained(Reason.REFUSED, scene, tuple(scene["refused_by"]))
+    return None
+
+
+def _where_passes_part(called: list[str]) -> tuple[str, ...]:
+    """This gives the first module in which the last pass leaves the one before, and the one in its place."""
+    starts = [place for place, name in enumerate(called) if name.startswith(PASS_MARK)]
+    alike = [place for place in starts if called[place] == called[starts[-1]]]
+    if len(alike) < 2:
+        return ()
+    end_of_earlier = starts[starts.index(alike[-2]) + 1]
+    pairs = zip(called[alike[-1] :], called[alike[-2] : end_of_earlier], strict=False)
+    return next((pair for pair in pairs if pair[0] != pair[1]), ())

@@ -1,0 +1,147 @@
+"""Words where a rank raised its error, and why."""
+
+from dsrepro.analysis.judge.checks.raising import Explained, Reason
+from dsrepro.analysis.judge.wording_ranks import DOING, innermost_of
+from dsrepro.contract.scene import SCRIPT, Code, Operand, Scene
+from dsrepro.system.wording import joined_by_and
+
+_GATHER = (
+    "Call the module that owns it, or use it inside deepspeed.zero.GatheredParameters. "
+    "Its whole shape is its ds_shape. ZeRO-2 keeps every weight whole."
+)
+# Each has a clause on what happened, and what to change.
+_REASONS = {
+    Reason.NO_ENGINE: (
+        "{names} was partitioned for ZeRO-3 as it was built, and no engine holds its model, so nothing "
+        "gathers it",
+        "Give that model to deepspeed.initialize before it is called, or build it outside zero.Init. "
+        "from_pretrained uses zero.Init once a ZeRO-3 config exists.",
+    ),
+    Reason.NOT_GATHERED: (
+        "{names} is used while ZeRO-3 has it partitioned, so it is empty. ZeRO-3 gathers a weight only "
+        "while its own module is called",
+        _GATHER,
+    ),
+    Reason.EMPTY_TENSOR: (
+        "the error is about a tensor of size 0, which is how a weight looks while ZeRO-3 has it partitioned",
+        f"Look for a weight that is used, loaded or recomputed outside a call of its own module. {_GATHER}",
+    ),
+    Reason.OTHER_DTYPE: (
+        "DeepSpeed keeps the model in {dtype}, as its config says, and {meeting}",
+        "DeepSpeed casts the weights, and uses no autocast unless it is asked to. Cast that tensor to the "
+        "type that the operation needs, or change the config's precision.",
+    ),
+    Reason.OTHER_DEVICE: (
+        "one operation was given tensors on different devices",
+        "Move inputs to engine.device, and register a tensor that the model keeps as a buffer.",
+    ),
+    Reason.DETACHED_LOSS: (
+        "the loss does not depend on any weight that trains",
+        "Look for frozen weights, no_grad or detach on its way. Under reentrant checkpointing with frozen "
+        "embeddings, call enable_input_require_grads() or pass use_reentrant=False.",
+    ),
+    Reason.ROUND_THE_ENGINE: (
+        "the backward pass was started by loss.backward(), and this DeepSpeed prepares for one only in "
+        "engine.backward",
+        "Call engine.backward(loss) in its place.",
+    ),
+    Reason.LATE_WEIGHT: (
+        "{names} came into the model after deepspeed.initialize, so ZeRO-3 does not know it",
+        "Make every weight before deepspeed.initialize, and keep a table that is rebuilt as a buffer.",
+    ),
+    Reason.UNREDUCED: (
+        "{names} got no gradient in the pass before, and DDP waits for every weight's",
+        "Use each weight in every pass, freeze it, or give DDP find_unused_parameters=True.",
+    ),
+    Reason.OTHER_PATH: (
+        "this pass ran {first} where the pass before ran {last}, and ZeRO-3 fetches weights in the order "
+        "that it saw before",
+        "Run the same modules in every pass, as with LayerDrop off. Or make their parent one of ZeRO-3's "
+        "leaf modules, or try a newer DeepSpeed.",
+    ),
+    Reason.LACKING: (
+        "{raiser} asks for `{lacking}`, which {owner} does not have",
+        "{other_versions}",
+    ),
+    Reason.REFUSED: (
+        "DeepSpeed refuses the call of {entry} that {caller} makes{condition}",
+        "{other_call}",
+    ),
+}
+
+
+def of_error(scene: Scene, explained: Explained | None) -> str:
+    if not explained:
+        return _of_scene(scene)
+    clause, advice = cause_of(explained)
+    return f"The cause is that {clause}. {advice} {_of_scene(scene)}"
+
+
+def _of_scene(scene: Scene) -> str:
+    """This says where it was, whatever the cause."""
+    places = [DOING.get(scene["activity"]), scene["module"] and f"in the module {scene['module']}"]
+    said = f"It was {', '.join(filter(None, [*places, innermost_of(scene['calls'])]))}."
+    if scene["operands"]:
+        shows_devices = len({each["device"] for each in scene["operands"]}) > 1
+        operands = [_of_operand(each, shows_devices) for each in scene["operands"]]
+        said += f" The failing statement has {joined_by_and(operands)}."
+    return said
+
+
+def cause_of(explained: Explained) -> tuple[str, str]:
+    """This gives a clause on why it was raised, and what to change."""
+    scene = explained.scene
+    names = list(explained.names) or [""]
+    listed = joined_by_and(names)
+    missing = scene["missing"]
+    caller = scene["caller"]
+    other_call = "Leave that call out, or change the setting that the error's message names."
+    if caller["package"] != SCRIPT:
+        other_call = f"Change the setting that the error's message names, or try a newer {caller['package']}."
+    fields = {
+        "names": listed,
+        "first": names[0],
+        "last": names[-1],
+        "dtype": scene["dtype"],
+        "meeting": f"that meets a tensor in {listed}" if listed else "an operation does not take that type",
+        "raiser": _of_code(scene["raiser"]),
+        "entry": scene["entry"]["name"],
+        "caller": _of_code(caller),
+        "condition": f", because of {listed}" if listed else "",
+        "lacking": missing["name"] if missing else "",
+        "owner": _of_code(missing["owner"]) if missing else "",
+        "other_versions": _other_versions(scene),
+        "other_call": other_call,
+    }
+    clause, advice = _REASONS[explained.reason]
+    return clause.format(**fields), advice.format(**fields)
+
+
+def _other_versions(scene: Scene) -> str:
+    if not scene["missing"]:
+        return ""
+    asker = scene["raiser"]["package"]
+    owner = scene["missing"]["owner"]["package"]
+    if asker == SCRIPT:
+        return f"Leave that out, or use the version of {owner} that the script was written for."
+    # A wrapper may only hand on what yet another package has asked of it.
+    caller = scene["caller"]["package"]
+    packages = dict.fromkeys(each for each in (asker, caller, owner) if each != SCRIPT)
+    return (
+        f"Unless the script handed {asker} the wrong object, the versions of {joined_by_and(list(packages))} "
+        f"do not fit together. Try a newer {asker} first."
+    )
+
+
+def _of_code(code: Code) -> str:
+    if code["package"] == SCRIPT:
+        return "the script"
+    return f"{code['name']} of {code['package']} {code['version']}".strip()
+
+
+def _of_operand(operand: Operand, shows_device: bool) -> str:
+    size = "x".join(map(str, operand["shape"])) or "one number"
+    facts = [operand["dtype"], "partitioned" if operand["is_partitioned"] else size]
+    if shows_device:
+        facts.append(f"on {operand['device']}")
+    return f"{operand['name']} ({', '.join(facts)})"

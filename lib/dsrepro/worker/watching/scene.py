@@ -1,0 +1,250 @@
+"""Reads from an error's frames what the rank was working on. The message is searched, and is not kept."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from types import FrameType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dsrepro.contract.journal import PASS_MARK
+from dsrepro.contract.scene import MOST_NAMED, SCRIPT, Code, Missing, Operand, Scene
+from dsrepro.worker.measures import tensors_in, type_name
+from dsrepro.worker.probes.calls import is_wrapper
+from dsrepro.worker.recorder.stack import is_in_library, site_of
+from dsrepro.worker.watching.plain_values import plain_names
+from dsrepro.worker.watching.statement import Statement
+
+# These only carry out an operation for their caller.
+PLUMBING = ("torch.", "deepspeed.runtime.zero.linear.", "deepspeed.utils.nvtx.")
+_DTYPES = {
+    "float32": r"\b(?:float|Float|float32|FloatTensor)\b",
+    "float16": r"\b(?:[Hh]alf|float16|HalfTensor)\b",
+    "bfloat16": r"[Bb][Ff]loat16",
+    "float64": r"\b(?:[Dd]ouble|float64|DoubleTensor)\b",
+}
+_EMPTY_SIZE = re.compile(r"Size\(\[0\]\)|\[0\]$|(?:shape|size|got|tensor \w|vec) [\[(]0,?[\])]")
+_UNKNOWN_ARGUMENT = re.compile(r"([\w.]+)\(\) got an unexpected keyword argument '(\w+)'")
+_UNKNOWN_IMPORT = re.compile(r"cannot import name '(\w+)'")
+_UNREDUCED = re.compile(r"did not receive grad for rank \d+: ([\d ]+)")
+# Under these names, each of these modules' `backward` has the loss.
+_LOSS_IN = {"torch.autograd": "tensors", "deepspeed.runtime.engine": "loss"}
+LONGEST_MESSAGE = 4000
+
+
+def scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]) -> Scene:
+    """`engines` are those that have been built."""
+    places = [place for place in traceback.walk_tb(error.__traceback__) if not _is_passed_over(place[0])]
+    frames = [frame for frame, _ in places]
+    # The failing operation is made of the raiser's statement and all that torch ran for it.
+    raiser = max((number for number, frame in enumerate(frames) if not _is_plumbing(frame)), default=0)
+    running = [owner for owner in map(_owner, frames) if isinstance(owner, nn.Module)]
+    modules = [module for module in running if _is_of_the_model(module)]
+    engine = next((module for module in running if module in engines), engines[0] if engines else None)
+    held = [each.module for each in engines]
+    names = _names_in([*held, *modules[:1]])
+    weights = [weight for model in [*held, *modules[:1]] for weight in model.parameters()]
+    # What a module was handed by its callers is not what it failed on.
+    first = max([raiser, *(number for number, frame in enumerate(frames) if _is_forward(frame))])
+    statements = [Statement(*place) for place in places[first:]]
+    entry = _entry_to(frames, raiser)
+    site = site_of(frames[::-1], dict(places))
+    message = str(error)[:LONGEST_MESSAGE]
+    is_refusal = raiser == len(frames) - 1 and statements[0].is_refusal
+    return {
+        "calls": list(site.calls),
+        "activity": site.activity,
+        "raiser": _code_of(frames[raiser]),
+        "entry": _code_of(frames[entry]),
+        "caller": _code_of(
+            next((each for each in frames[:entry][::-1] if not _is_plumbing(each)), frames[0])
+        ),
+        "module": _label(modules[-1], names) if modules else "",
+        "is_held": bool(modules) and any(modules[-1] in set(model.modules()) for model in held),
+        "operands": _operands(statements, names),
+        "stage": None if engine is None else int(engine.zero_optimization_stage()),
+        "dtype": "" if engine is None else _dtype_of(engine),
+        "has_partitioned_weights": any(map(_is_partitioned, weights)),
+        "shown_dtypes": [name for name, pattern in _DTYPES.items() if re.search(pattern, message)],
+        "shows_empty_size": bool(_EMPTY_SIZE.search(message)),
+        "shows_device": "device" in message,
+        "shows_time_out": bool(re.search(r"(?i)timed? ?out", message)),
+        "missing": _missing(error, message),
+        "refused_by": statements[0].attributes()[:MOST_NAMED] if is_refusal else None,
+        "has_gone_round_engine": engine is not None and _has_gone_round(engine, frames),
+        "has_detached_loss": _has_detached_loss(frames),
+        "late_weights": [] if engine is None else _late_weights(engine),
+        "unreduced_weights": _unreduced_weights(running, message),
+        "latest_modules": [_plain_module(name) for name in latest_modules if name],
+    }
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_passed_over(frame: FrameType) -> bool:
+    package = _module_of(frame).partition(".")[0]
+    return package == "dsrepro" or package in sys.stdlib_module_names
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return f"{_module_of(frame)}.".startswith(PLUMBING)
+
+
+def _owner(frame: FrameType) -> Any:
+    return frame.f_locals.get("self")
+
+
+def _is_of_the_model(module: nn.Module) -> bool:
+    """One that fails as it is built may have no members yet."""
+    is_around_it = is_wrapper(module) or isinstance(module, DistributedDataParallel)
+    return not is_around_it and "_modules" in vars(module)
+
+
+def _is_forward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "forward" and isinstance(_owner(frame), nn.Module)
+
+
+def _package_of(frame: FrameType) -> str:
+    return _module_of(frame).partition(".")[0] if is_in_library(frame) else SCRIPT
+
+
+def _entry_to(frames: list[FrameType], raiser: int) -> int:
+    """This is the outermost of the frames that lead up to the raiser's within its own package."""
+    entry = raiser
+    for number in reversed(range(raiser)):
+        if _is_plumbing(frames[number]):
+            continue
+        if _package_of(frames[number]) != _package_of(frames[raiser]):
+            break
+        entry = number
+    return entry
+
+
+def _code(package: str, name: str) -> Code:
+    version = getattr(sys.modules.get(package), "__version__", "")
+    # What follows the plus may name a build machine's branch.
+    public = re.match(r"[\w.]{0,30}", str(version))
+    return {"package": package, "version": public[0] if public else "", "name": plain_names([name])[0]}
+
+
+def _code_of(frame: FrameType) -> Code:
+    name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name).rpartition("<locals>.")[2]
+    return _code(_package_of(frame), name.strip("<>"))
+
+
+def _names_in(models: list[nn.Module]) -> dict[int, str]:
+    """These are of modules and weights, by identity."""
+    names: dict[int, str] = {}
+    for model in reversed(models):
+        for name, member in [*model.named_modules(), *model.named_parameters()]:
+            names[id(member)] = plain_names([name])[0] if name else ""
+    return names
+
+
+def _label(module: nn.Module, names: dict[int, str]) -> str:
+    kind = plain_names([type(module).__name__])[0]
+    return f"{names[id(module)]} ({kind})" if names.get(id(module)) else kind
+
+
+def _plain_module(name: str) -> str:
+    mark = PASS_MARK if name.startswith(PASS_MARK) else ""
+    return mark + plain_names([name.removeprefix(PASS_MARK)])[0]
+
+
+def _is_partitioned(tensor: Tensor) -> bool:
+    return bool(getattr(tensor, "ds_numel", 0)) and tensor.numel() < getattr(tensor, "ds_numel", 0)
+
+
+def _operands(statements: list[Statement], names: dict[int, str]) -> list[Operand]:
+    operands: dict[int, Operand] = {}
+    for variable, tensor in (each for statement in statements for each in statement.tensors()):
+        operand: Operand = {
+            "name": names.get(id(tensor)) or plain_names([variable])[0],
+            "dtype": type_name(tensor),
+            "device": str(tensor.device),
+            "shape": list(tensor.shape),
+            "is_weight": isinstance(tensor, nn.Parameter),
+            "is_partitioned": _is_partitioned(tensor),
+        }
+        operands.setdefault(id(tensor), operand)
+    return list(operands.values())[:MOST_NAMED]
+
+
+def _dtype_of(engine: Any) -> str:
+    if engine.fp16_enabled():
+        return "float16"
+    # The first releases have no bf16.
+    return "bfloat16" if getattr(engine, "bfloat16_enabled", bool)() else "float32"
+
+
+def _missing(error: BaseException, message: str) -> Missing | None:
+    """Python says what was asked of what, for an attribute and for an import."""
+    if isinstance(error, AttributeError) and error.name and error.obj is not None:
+        if isinstance(error.obj, ModuleType):
+            home = name = error.obj.__name__
+        else:
+            kind = error.obj if isinstance(error.obj, type) else type(error.obj)
+            home = kind.__module__
+            name = kind.__name__
+        return {"name": plain_names([error.name])[0], "owner": _code(home.partition(".")[0], name)}
+    if isinstance(error, ImportError) and error.name and (found := _UNKNOWN_IMPORT.match(message)):
+        return {"name": found[1], "owner": _code(error.name.partition(".")[0], error.name)}
+    if isinstance(error, TypeError) and (found := _UNKNOWN_ARGUMENT.match(message)):
+        return {"name": plain_names([found[2]])[0], "owner": _code(_home_of(found[1]), found[1])}
+    return None
+
+
+def _home_of(function: str) -> str:
+    """The message has only the function's qualified name. Its package is given if just one has that name."""
+    outermost = function.partition(".")[0]
+    homes = set()
+    for name, module in list(sys.modules.items()):
+        member = getattr(module, "__dict__", {}).get(outermost)
+        if callable(member) and getattr(member, "__module__", None) == name:
+            homes.add(name.partition(".")[0])
+    return homes.pop() if len(homes) == 1 else SCRIPT
+
+
+def _has_gone_round(engine: Any, frames: list[FrameType]) -> bool:
+    """A release whose engine has `scale` also takes a plain `loss.backward()`."""
+    first = next((frame for frame in frames if _starts_backward_pass(frame)), None)
+    return first is not None and _is_plumbing(first) and not hasattr(type(engine), "scale")
+
+
+def _starts_backward_pass(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "backward" and _package_of(frame) in ("torch", "deepspeed")
+
+
+def _has_detached_loss(frames: list[FrameType]) -> bool:
+    for frame in reversed(frames):
+        variable = _LOSS_IN.get(_module_of(frame))
+        if variable and frame.f_code.co_name == "backward":
+            return any(not loss.requires_grad for loss in tensors_in(frame.f_locals.get(variable)))
+    return False
+
+
+def _late_weights(engine: Any) -> list[str]:
+    if engine.zero_optimization_stage() != 3:
+        return []
+    late = [name for name, weight in engine.module.named_parameters() if not hasattr(weight, "ds_id")]
+    return plain_names(late[:MOST_NAMED])
+
+
+def _unreduced_weights(running: list[nn.Module], message: str) -> list[str]:
+    """DDP's message numbers the weights that it reduces, in the model's order."""
+    found = _UNREDUCED.search(message)
+    wrapper = next((module for module in running if isinstance(module, DistributedDataParallel)), None)
+    if not found or wrapper is None:
+        return []
+    reduced = [
+        name
+        for name, weight in wrapper.module.named_parameters()
+        if weight.requires_grad and name not in wrapper.parameters_to_ignore
+    ]
+    return plain_names(reduced[int(number)] for number in found[1].split()[:MOST_NAMED])
