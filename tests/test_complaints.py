@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from dsrepro import read
+from dsrepro import read, train
+from dsrepro.experiments import pasted_error
 from dsrepro.experiments.triage.complaint import complaint_in, remarks_on_watchdog, run_for
 from dsrepro.experiments.triage.setup import prepare
 from dsrepro.intake.failures import words_of
@@ -101,6 +102,18 @@ def test_a_missing_attribute_is_told_from_another_by_its_name():
     theirs = words_of("'DeepSpeedZeroOptimizer' object has no attribute 'train'")
     assert theirs == words_of("'AdamW' object has no attribute 'train'")
     assert theirs.isdisjoint(words_of("'DeepSpeedZeroOptimizer' object has no attribute 'ipg_index'"))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_habit_that_brings_the_pasted_error_on_is_found_and_so_is_what_removes_it(tmp_path):
+    config = CONFIG | {"gradient_accumulation_steps": 2, "zero_optimization": {"stage": 2}}
+    error = "AssertionError: no_sync context manager is incompatible with gradient partitioning logic"
+    (tmp_path / "thread.md").write_text(f"It crashes\n\n```\n{json.dumps(config)}\n```\n\n{error}")
+    paste = read(tmp_path / "thread.md")
+    met = pasted_error.meet(train(prepare(paste, device="cpu", steps=3).run), paste)
+    assert met.habit == "no_sync() between updates"
+    assert pasted_error.cures(met, paste) == ["no accumulation", "ZeRO stage 1"]
 
 
 @pytest.mark.slow

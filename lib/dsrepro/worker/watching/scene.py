@@ -44,7 +44,7 @@ def scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]
     raiser = max((number for number, frame in enumerate(frames) if not _is_plumbing(frame)), default=0)
     running = [owner for owner in map(_owner, frames) if isinstance(owner, nn.Module)]
     modules = [module for module in running if _is_of_the_model(module)]
-    engine = next((module for module in running if module in engines), engines[0] if engines else None)
+    engine: Any = next((module for module in running if module in engines), engines[0] if engines else None)
     held = [each.module for each in engines]
     names = _names_in([*held, *modules[:1]])
     weights = [weight for model in [*held, *modules[:1]] for weight in model.parameters()]
