@@ -9,7 +9,6 @@ from torch import nn
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--through-engine", action="store_true")
-parser.add_argument("--stage", type=int, default=2)
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
@@ -18,7 +17,7 @@ config = {
     "train_batch_size": 4,
     "gradient_accumulation_steps": 1,
     "optimizer": {"type": "AdamW", "params": {"lr": 5e-5, "torch_adam": True}},
-    "zero_optimization": {"stage": arguments.stage, "reduce_bucket_size": 10_000},
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": 10_000},
 }
 engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
 torch.manual_seed(1 + dist.get_rank())

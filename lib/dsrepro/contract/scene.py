@@ -65,8 +65,6 @@ class Scene(TypedDict):
     missing: Missing | None
     refused_by: list[str] | None
     """These are the attributes that the condition of a failing `assert` or `raise` reads."""
-    has_gone_round_engine: bool
-    """Whether a backward pass began outside an engine that needs its own `backward` to be called."""
     has_detached_loss: bool
     late_weights: list[str]
     """These are in a ZeRO-3 engine's model, and were never partitioned."""

@@ -40,11 +40,6 @@ _REASONS = {
         "Look for frozen weights, no_grad or detach on its way. Under reentrant checkpointing with frozen "
         "embeddings, call enable_input_require_grads() or pass use_reentrant=False.",
     ),
-    Reason.ROUND_THE_ENGINE: (
-        "the backward pass was started by loss.backward(), and this DeepSpeed prepares for one only in "
-        "engine.backward",
-        "Call engine.backward(loss) in its place.",
-    ),
     Reason.LATE_WEIGHT: (
         "{names} came into the model after deepspeed.initialize, so ZeRO-3 does not know it",
         "Make every weight before deepspeed.initialize, and keep a table that is rebuilt as a buffer.",

@@ -33,7 +33,8 @@ _REASONS = {
     ),
     Reason.FEWER_EVALUATIONS: (
         "{odd} evaluated fewer batches than the others",
-        "Run the same number of forward passes on every rank.",
+        "Run the same number of forward passes on every rank. "
+        "In a loop that decodes, go on until all are done.",
     ),
     Reason.SAVES_ALONE: (
         "only {odd} went to save the model{where}",

@@ -83,7 +83,10 @@ def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> F
     # Where the ranks have parted, an error is only the effect of that.
     if ended.scene and not parting:
         explained = raising.explain(ended.scene, recording.journals.get(ended.ranks[0], Journal()))
-    said = wording.of_ending(ended, is_explained=bool(explained or (parting and parting.reason)))
+    # The recorder may have seen the script's mistake before DeepSpeed raised an error over it.
+    is_scripts = bool(ended.scene) and (finding.verdict, finding.origin) == ("cannot_test", "your_code")
+    origin = "your_code" if is_scripts else ended.origin
+    said = wording.of_ending(ended, bool(explained or is_scripts or (parting and parting.reason)))
     if ended.scene:
         said += f" {wording_raising.of_error(ended.scene, explained)}"
     if ended.kind in _ERRORS_OF_GLOO and not parting:
@@ -94,11 +97,12 @@ def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> F
         said += f" {wording_ranks.ON_NCCL}"
     if ended.verdict and finding.verdict != "differs" and not finding.non_finite:
         so_far = "Until then no step departs." if finding.verdict == "agrees" else finding.summary
-        finding = replace(
-            finding, verdict=ended.verdict, summary=f"{said} {so_far}".strip(), origin=ended.origin
-        )
+        finding = replace(finding, verdict=ended.verdict, summary=f"{said} {so_far}".strip(), origin=origin)
         if explained:
             finding = _with_cause_of_error(finding, explained)
+    elif explained:
+        # The error is what the reader came for, though the verdict is that of the earlier step.
+        finding = replace(finding, summary=f"{said} Apart from that: {finding.summary}")
     elif ended.kind not in (ending.Kind.FINISHED, ending.Kind.TOOK_ITS_STEPS):
         finding = _adding(finding, said)
     finding = with_collectives(finding, compared, said if ended.verdict else None)

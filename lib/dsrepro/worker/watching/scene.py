@@ -75,7 +75,6 @@ def scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]
         "shows_time_out": bool(re.search(r"(?i)timed? ?out", message)),
         "missing": _missing(error, message),
         "refused_by": statements[0].attributes()[:MOST_NAMED] if is_refusal else None,
-        "has_gone_round_engine": engine is not None and _has_gone_round(engine, frames),
         "has_detached_loss": _has_detached_loss(frames),
         "late_weights": [] if engine is None else _late_weights(engine),
         "unreduced_weights": _unreduced_weights(running, message),
@@ -209,16 +208,6 @@ def _home_of(function: str) -> str:
         if callable(member) and getattr(member, "__module__", None) == name:
             homes.add(name.partition(".")[0])
     return homes.pop() if len(homes) == 1 else SCRIPT
-
-
-def _has_gone_round(engine: Any, frames: list[FrameType]) -> bool:
-    """A release whose engine has `scale` also takes a plain `loss.backward()`."""
-    first = next((frame for frame in frames if _starts_backward_pass(frame)), None)
-    return first is not None and _is_plumbing(first) and not hasattr(type(engine), "scale")
-
-
-def _starts_backward_pass(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "backward" and _package_of(frame) in ("torch", "deepspeed")
 
 
 def _has_detached_loss(frames: list[FrameType]) -> bool:

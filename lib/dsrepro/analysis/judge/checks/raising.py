@@ -21,7 +21,6 @@ class Reason(Enum):
     OTHER_DTYPE = "unequal types"
     OTHER_DEVICE = "unequal devices"
     DETACHED_LOSS = "loss without a gradient"
-    ROUND_THE_ENGINE = "backward outside the engine"
     LATE_WEIGHT = "weight added after initialize"
     UNREDUCED = "unused weights under DDP"
     OTHER_PATH = "modules change between passes"
@@ -33,7 +32,6 @@ class Reason(Enum):
 _OF_THE_SCRIPT = (
     Reason.NO_ENGINE,
     Reason.DETACHED_LOSS,
-    Reason.ROUND_THE_ENGINE,
     Reason.LATE_WEIGHT,
     Reason.UNREDUCED,
 )
@@ -117,8 +115,6 @@ def _of_devices(scene: Scene) -> Explained | None:
 
 
 def _within_deepspeed(scene: Scene, journal: Journal) -> Explained | None:
-    if scene["has_gone_round_engine"]:
-        return Explained(Reason.ROUND_THE_ENGINE, scene)
     if scene["late_weights"]:
         return Explained(Reason.LATE_WEIGHT, scene, tuple(scene["late_weights"]))
     if scene["stage"] == 3 and scene["activity"] in ("forward", "backward", "evaluating", "generating"):
