@@ -36,8 +36,8 @@ def describe(error: BaseException, engines: list[Any], latest_modules: list[str]
     }
     if module.startswith("deepspeed."):
         # A plain `loss.backward()` runs DeepSpeed's hooks too.
-        engines = ("deepspeed.", "torch.autograd")
-        is_training = any(name.startswith(engines) and call in _TRAINING for name, call, _ in calls)
+        drivers = ("deepspeed.", "torch.autograd")
+        is_training = any(name.startswith(drivers) and call in _TRAINING for name, call, _ in calls)
         raised["raised_in"] = "engine" if is_training else "initialize"
         raised["place"] = f"{module}, line {line}, in {function}"
     elif any(name.startswith("deepspeed.") for name, _, _ in calls):
