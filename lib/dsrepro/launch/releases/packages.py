@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 
-from dsrepro.launch.releases.pip import NotInstalled, pip
+from dsrepro.launch.releases.pip import NotInstalled, PipFailed, pip
 from dsrepro.system import digests
 from dsrepro.system.cache import cache_folder, made_once
 from dsrepro.system.pack import pack_in_use
@@ -32,6 +32,13 @@ def interpreter_with(versions: Mapping[str, str]) -> Path:
         lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
         Path(packages, "borrowed.pth").write_text("".join(lines))
         python = str(environment / "bin/python")
-        pip("--python", python, "install", "--only-binary=:all:", *pins, *kept, cwd=environment.parent)
+        install = ["--python", python, "install", "--only-binary=:all:"]
+        try:
+            pip(*install, *pins, *kept, cwd=environment.parent)
+        except PipFailed:
+            # An old accelerate asks for an older NumPy, and runs with ours. Only transformers needs its own.
+            own = [pin for pin in pins if pin.startswith("transformers==")]
+            pip(*install, *own, *kept, cwd=environment.parent)
+            pip(*install, "--no-deps", *pins, cwd=environment.parent)
 
     return made_once(target, make) / "bin/python"

@@ -34,6 +34,8 @@ def pip(*arguments: str, cwd: Path, variables: dict[str, str] | None = None) -> 
     if util.find_spec("pip") is None:
         raise NotInstalled("Other releases are installed with pip. Run `python -m ensurepip` to get it.")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("DS_")}
+    # A notebook's kernel sets this, and pip's last line would then be a colour code.
+    inherited.pop("FORCE_COLOR", None)
     settings = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PIP_USER": "0"}
     with subprocess.Popen(
         [sys.executable, "-m", "pip", *arguments],
