@@ -64,7 +64,7 @@ OTHERS = {
     "--slip edit --stage 0": ("cannot_test", "dsrepro", "changes the gradients itself"),
     "--engine ddp --slip edit": ("cannot_test", "dsrepro", "cannot follow what this script does"),
     "--slip second_engine": ("cannot_test", "dsrepro", "a second engine that trains"),
-    "--optimizer RMSprop": ("cannot_test", "dsrepro", "the optimizer RMSprop"),
+    "--optimizer Adafactor": ("cannot_test", "dsrepro", "the optimizer Adafactor"),
     "--slip raise": ("cannot_test", "your_code", "raised ValueError after 2 steps"),
 }
 UNLIKE = {
@@ -170,7 +170,7 @@ def test_the_stage_in_which_two_runs_part(runs, case):
 
 
 def test_runs_that_cannot_be_judged_alone_are_still_compared(runs):
-    unknown = runs["--optimizer RMSprop"]
+    unknown = runs["--optimizer Adafactor"]
     results = {check.name: check.result for check in compare(unknown).checks}
     assert (results["gradient"], results["update"]) == ("passed", "not_run")
     assert compare(unknown, unknown).verdict == "agrees"

@@ -24,6 +24,9 @@ NO_GROUP = -1
 MOST_MICRO_BATCHES = 10_000
 MOST_SAMPLES = 512
 OUTPUT_SUMS = 8
+MOST_OPTIMIZERS = 16
+SCALAR_STATE = ("mu_product", "eta", "mu")
+"""NAdam and ASGD keep these as one number for each tensor. Each of that tensor's picks repeats it."""
 
 Packed = str
 """An array of fp32 in base64."""
@@ -33,6 +36,10 @@ Totals = Packed
 """Two numbers for each tensor or segment: a signed sum of all its elements, and the size of such a sum."""
 Settings = dict[str, float | bool | list[float]]
 """The settings of one parameter group."""
+TorchOptimizer = Literal[
+    "ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"
+]
+"""The classes in torch.optim that treat each element by itself."""
 Quantity = Literal["loss", "gradient", "update"]
 QUANTITIES: tuple[Quantity, ...] = ("loss", "gradient", "update")
 Action = Literal[
@@ -45,11 +52,13 @@ Action = Literal[
     "overruns",
     "bypasses_ddp",
     "evaluation_mode",
+    "keeps_others_gradient",
 ]
 """What a script did beside DeepSpeed, or between its backward pass and its update.
 
 It `overruns` with more backward passes than the config's accumulation, and no boundary set by hand.
 It `edits_update` with a hook on the optimizer's step, or by changing a weight once the step has begun.
+It `keeps_others_gradient` if a backward pass that was for another optimizer is still in this one's gradient.
 """
 Evenness = Literal["even", "uneven", "nested", "doubtful"]
 """Whether DeepSpeed's hooks on the outputs gave each part of the loss its factor once."""
@@ -140,6 +149,10 @@ class Header(TypedDict):
     """Whether the model was built under zero.Init, which draws other weights than a second model would."""
     has_formula: bool
     """Whether the optimizer is Adam or SGD, whose update the judge works out itself."""
+    torch_optimizer: NotRequired[TorchOptimizer | None]
+    """Otherwise this is the class that the judge can run on the picks, if there is one."""
+    is_fitted: NotRequired[bool]
+    """Whether it is LBFGS or a script's own lines, whose moves the judge fits to the gradients."""
     settings: dict[str, Any]
     loop: Loop | None
     script: Script | None
@@ -327,6 +340,15 @@ class Unfollowed(TypedDict):
     origin: Literal["dsrepro", "your_code", "machine"]
 
 
+class OfAnother(TypedDict):
+    """In plain PyTorch, each optimizer after the first has lines of its own, as if it were another run."""
+
+    row: Literal["another"]
+    optimizer: int
+    """They are numbered from 1, in the order in which backward passes reached them."""
+    line: Header | Step | Unfollowed
+
+
 class Aside(TypedDict):
     """A plain torch optimizer has updated weights that the engine does not hold.
 
@@ -369,6 +391,7 @@ Row = (
     Header
     | Step
     | Unfollowed
+    | OfAnother
     | Aside
     | Idle
     | Raised

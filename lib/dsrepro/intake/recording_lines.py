@@ -60,6 +60,7 @@ def is_sound_header(header: Header, rank: int) -> bool:
         and all(isinstance(each, str | int) for each in header["settings"].values())
         and 0 <= script["early_steps"] < LARGEST_NUMBER
         and (not header["has_formula"] or all(map(_suits_a_formula, script["asked"])))
+        and (not header.get("torch_optimizer") or all(map(_has_sound_betas, script["asked"])))
         and max(map(len, texts)) <= LONGEST_TEXT
     )
 
@@ -127,6 +128,7 @@ class StepCheck:
             and 0 < self._groups <= len(detail["groups"])
             and all(np.ndim(group.get("lr", 0)) == 0 for group in detail["groups"])
             and (not self._header["has_formula"] or all(map(_is_whole_group, detail["groups"])))
+            and (not self._header.get("torch_optimizer") or all(map(_has_sound_betas, detail["groups"])))
         )
 
     def _has_sound_terms(self, detail: Detail) -> bool:
@@ -175,12 +177,16 @@ def _holds(packed: str, *counts: int) -> bool:
     return len(unpack(packed)) in counts
 
 
+def _has_sound_betas(group: Settings) -> bool:
+    betas = group.get("betas", [0, 0])
+    return isinstance(betas, list) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
+
+
 def _suits_a_formula(group: Settings) -> bool:
     """Adam has two betas, and each other setting of Adam and SGD is one number."""
-    betas = group.get("betas", [0, 0])
-    if not isinstance(betas, list) or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        return False
-    return all(np.ndim(value) == 0 for key, value in group.items() if key != "betas")
+    return _has_sound_betas(group) and all(
+        np.ndim(value) == 0 for key, value in group.items() if key != "betas"
+    )
 
 
 def _is_whole_group(group: Settings) -> bool:

@@ -24,7 +24,7 @@ from dsrepro.contract.folder import (
     fault_file,
 )
 from dsrepro.contract.grid import THINNED_FROM
-from dsrepro.contract.recording import Row
+from dsrepro.contract.recording import MOST_OPTIMIZERS, Header, Row, Step, Unfollowed
 from dsrepro.contract.weights import Saved
 from dsrepro.intake.recording_lines import (
     LONGEST_TEXT,
@@ -119,10 +119,11 @@ def open_recording(folder: Path) -> Recording:
         strangers += [] if reader.belongs_to(manifest) else [path.name]
     if strangers:
         raise _mixed_up(folder, strangers)
-    if _joined_size(ranks) > MOST_JOINED:
-        raise BadInput(f"The recording {folder} is too large to judge: its ranks hold too many tensors.")
     marks = (inner / ANOTHER).exists(), (inner / BROKEN).exists()
-    return Recording(ranks, None, manifest, *marks, read_journals(inner), _exports(folder, inner))
+    recording = Recording(ranks, None, manifest, *marks, read_journals(inner), _exports(folder, inner))
+    if sum(_joined_size(each.ranks) for each in [recording, *recording.of_other_optimizers]) > MOST_JOINED:
+        raise BadInput(f"The recording {folder} is too large to judge: its ranks hold too many tensors.")
+    return recording
 
 
 def _exports(folder: Path, inner: Path) -> list[Saved]:
@@ -145,7 +146,8 @@ class _RankReader:
         self._rank = rank
         self._old_lines = format_1.WatchedLines() if format_number == 1 else None
         self._own = RankRecording()
-        self._check: StepCheck | None = None
+        self._checks: dict[int, StepCheck] = {}
+        """These go by each optimizer's number, which is 0 for the first."""
         self._member_ends: set[int] = set()
         """These are the sizes that the file has had, as each line was added."""
 
@@ -200,20 +202,16 @@ class _RankReader:
     def _take(self, row: Row) -> bool:
         """This says whether the line fits those before it."""
         own = self._own
-        if row["row"] == "header":
-            if own.header or not is_sound_header(row, self._rank):
-                return False
-            own.header = row
-            self._check = StepCheck(row)
-        elif row["row"] == "step":
-            own.steps[row["step"]] = row
-            return self._check is not None and self._check.is_sound(row)
-        elif row["row"] == "memory":
+        if row["row"] == "header" or row["row"] == "step" or row["row"] == "unfollowed":
+            return self._take_of_optimizer(row, 0)
+        if row["row"] == "another":
+            return 0 < row["optimizer"] < MOST_OPTIMIZERS and self._take_of_optimizer(
+                row["line"], row["optimizer"]
+            )
+        if row["row"] == "memory":
             own.memory.append(row["stretch"])
             return len(own.memory) <= THINNED_FROM + 1 and is_sound_memory(row["stretch"])
-        elif row["row"] == "unfollowed":
-            own.unfollowed.append(row | {"what": row["what"][:LONGEST_TEXT]})
-        elif row["row"] == "loaded":
+        if row["row"] == "loaded":
             own.loaded.append(row)
         elif row["row"] == "held":
             own.held.append(row)
@@ -234,6 +232,20 @@ class _RankReader:
             own.raised.append(
                 row | {"error": row["error"][:LONGEST_TEXT], "place": row["place"][:LONGEST_TEXT]}
             )
+        return True
+
+    def _take_of_optimizer(self, row: Header | Step | Unfollowed, number: int) -> bool:
+        own = self._own.others.setdefault(number, RankRecording()) if number else self._own
+        if row["row"] == "header":
+            if own.header or not is_sound_header(row, self._rank):
+                return False
+            own.header = row
+            self._checks[number] = StepCheck(row)
+            return True
+        if row["row"] == "step":
+            own.steps[row["step"]] = row
+            return number in self._checks and self._checks[number].is_sound(row)
+        own.unfollowed.append(row | {"what": row["what"][:LONGEST_TEXT]})
         return True
 
     def _lines(self) -> Iterator[bytes]:

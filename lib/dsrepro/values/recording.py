@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,8 @@ class RankRecording:
     held: list[Held] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
     checkpointed: list[Checkpointed] = field(default_factory=list)
+    others: dict[int, RankRecording] = field(default_factory=dict)
+    """These are the lines of each optimizer after the first, by its number."""
     has_idled: bool = False
     is_cut_off: bool = False
     has_trained_aside: bool = False
@@ -45,6 +47,7 @@ class Recording:
     journals: dict[int, Journal] = field(default_factory=dict)
     """These go by rank. A rank has one from its first collective, which may be long before its header."""
     exports: list[Saved] = field(default_factory=list)
+    is_of_another_optimizer: bool = False
 
     @classmethod
     def of_loop(cls, raw: list[dict[str, Any]]) -> Recording:
@@ -52,6 +55,19 @@ class Recording:
         ranks: list[Lines] = [own["recording"] for own in raw]
         recorded = [RankRecording(own["header"], {row["step"]: row for row in own["steps"]}) for own in ranks]
         return cls(dict(enumerate(recorded)), raw[0]["testimony"])
+
+    @cached_property
+    def of_other_optimizers(self) -> list[Recording]:
+        """Each holds one optimizer's header and steps. All else belongs to the whole command."""
+        recordings = []
+        for number in sorted({number for own in self.ranks.values() for number in own.others}):
+            ranks = {rank: own.others.get(number, RankRecording()) for rank, own in self.ranks.items()}
+            recordings.append(replace(self, ranks=ranks, is_of_another_optimizer=True))
+        return recordings
+
+    @property
+    def has_several_optimizers(self) -> bool:
+        return self.is_of_another_optimizer or bool(self.of_other_optimizers)
 
     @cached_property
     def headers(self) -> list[Header]:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dsrepro.analysis.judge.checks import data, forward, gradient, loading, replicas, update
+from dsrepro.analysis.judge.checks import data, descent, forward, gradient, loading, replicas, update
 from dsrepro.analysis.judge.joined import Joined, JoinedStep
 from dsrepro.analysis.judge.measurement import GRADIENT, STAGES, UPDATE, Measurement
 from dsrepro.contract.units import DIFFERS_FROM
@@ -137,6 +137,7 @@ def _over_the_run(run: Joined, mirrors: list[Mirror]) -> list[Measurement]:
         *forward.over_the_run(run.recording),
         *gradient.scaling_by_hooks(run.recording),
         *update.slips_of_script(run.recording),
+        *(descent.over_the_run(run) if run.setup.is_fitted else []),
         *([] if Scheduled.AS_APPLIED in mirrors else update.later_learning_rates(run)),
         *replicas.over_the_run(run),
     ]

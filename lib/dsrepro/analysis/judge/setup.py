@@ -8,7 +8,7 @@ from dsrepro.config.keys import DROPPED, beyond_reference, lookup, unknown_keys
 from dsrepro.config.recipe import NO_OPTIMIZER, Remarks, read_recipe
 from dsrepro.config.schedules import learning_rate
 from dsrepro.contract.job import Recipe
-from dsrepro.contract.recording import NO_GROUP, Header, Loop, Script, Settings
+from dsrepro.contract.recording import NO_GROUP, Header, Loop, Script, Settings, TorchOptimizer
 from dsrepro.contract.units import EPS, TORCH_NAMES
 from dsrepro.contract.witness import Group, Testimony
 from dsrepro.system.errors import BadInput
@@ -26,6 +26,10 @@ class Setup:
     ranks: int
     """So many ranks, or whole pipelines, share each batch."""
     has_formula: bool
+    torch_optimizer: TorchOptimizer | None = None
+    """Where there is no formula, this class may say what the update should be."""
+    is_fitted: bool = False
+    """Or the update may be fitted to the gradients."""
     follows_recipe: bool = False
     """Whether the recipe alone says what the optimizer should do."""
     follows_schedule: bool = False
@@ -102,7 +106,7 @@ def _of_script(recording: Recording, script: Script) -> Setup:
             setup.beyond.append(f"this config ({str(error).rstrip('.')})")
     if len(set(limits)) > 1:
         setup.beyond.append("a clipping limit that changes from step to step")
-    _note_unknown_optimizer(setup, header)
+    _choose_update_check(setup, header)
 
     accumulation = max((term["micros"][-1] + 1 for each in details for term in each["terms"]), default=1)
     coarsest = max(setup.recipe.communication_precision, in_use, key=EPS.__getitem__)
@@ -148,15 +152,18 @@ def _allow_for_autocast(setup: Setup, config: dict[str, Any]) -> None:
         setup.beyond.append("torch_autocast in fp16 without ZeRO, or with no dtype")
 
 
-def _note_unknown_optimizer(setup: Setup, header: Header) -> None:
+def _choose_update_check(setup: Setup, header: Header) -> None:
     name = str(header["settings"].get("optimizer"))
     if header["engine"] == "deepspeed" and any(word in name.lower() for word in _OWN_REDUCTION):
         setup.beyond.append(f"the optimizer {name}")
-    elif not header["has_formula"]:
+    elif not (header["has_formula"] or header.get("torch_optimizer") or header.get("is_fitted")):
         setup.unfollowed.append(f"the update of the optimizer {name}")
     elif header["master_type"] == "float16":
         setup.unfollowed.append("an update in fp16 without master weights")
         setup.has_formula = False
+    else:
+        setup.torch_optimizer = header.get("torch_optimizer")
+        setup.is_fitted = header.get("is_fitted", False)
 
 
 def _schedule_places(recording: Recording, recipe: Recipe) -> dict[int, int]:

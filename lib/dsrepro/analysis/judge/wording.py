@@ -32,6 +32,9 @@ NOTHING_TRAINS = (
     "Nothing trains: the optimizer takes its steps, but none of its weights has a gradient. Unfreeze some, "
     "and build the optimizer from the model that is called."
 )
+NO_DESCENT = "an update that cannot be shown to be gradient descent, with or without momentum"
+NO_STEP_OF_ANOTHER = "an optimizer whose weights get gradients, and which takes no step"
+_FITTED = "Each move fits descent along the gradients so far. Its length is taken as it is."
 _UNKNOWN = "Nothing was run again, so it is not known whose fault that is."
 
 # A tensor's name goes in place of the braces.
@@ -209,6 +212,8 @@ def agreement(assessment: Assessment, updates: int) -> str:
             f"Scaling, reduction, clipping and update {matches}.",
             "The forward pass is taken on trust.",
         ]
+        if run.setup.is_fitted:
+            sentences[:1] = [f"Scaling, reduction and clipping {matches}.", _FITTED]
     elif run and run.absence:
         sentences = [f"Reduction and update {matches}, but the forward pass was not judged.", why_alone(run)]
     elif witnessed < updates:
@@ -294,6 +299,8 @@ def why_not(name: Name, assessment: Assessment) -> str:
         return "No two ranks hold the same weight." if run else "This stored run has no such measurement."
     if name == "update" and run and run.setup.unfollowed:
         return cannot_follow(run.setup.unfollowed)
+    if name == "update" and run and run.setup.is_fitted:
+        return cannot_follow([NO_DESCENT])
     if name in ("gradient", "update"):
         return why_alone(run) if run and run.absence else "No step had one that could be compared."
     if name == "streams":
@@ -363,6 +370,14 @@ def undivided_term(step: int) -> str:
     )
 
 
+def keeps_others_gradient(step: int) -> str:
+    return (
+        f"In step {step}, its gradient still holds a backward pass on which another optimizer has taken a "
+        "step. Unless that is meant, clear its gradients just before its own backward pass. Given that "
+        "gradient, each update is right."
+    )
+
+
 def state_was_reset(step: int) -> str:
     return (
         f"But the optimizer's state was changed just before step {step}, and no checkpoint was loaded. "
@@ -398,9 +413,11 @@ def why_empty(recording: Recording, ending: Ending) -> str:
         )
     if ending.kind not in (Kind.FINISHED, Kind.TOOK_ITS_STEPS):
         return ""  # It might have trained, had it gone on.
+    if headers:
+        return "Backward passes ran, and the optimizer took no step. An update by hand beside it is not seen."
     return (
-        "The command never trains: no backward pass was followed by an optimizer's step, in Python 3.10 or "
-        "newer."
+        "The command never trains, as far as dsrepro can see: no backward pass was followed by an update, in "
+        "Python 3.10 or newer. An update from torch.autograd.grad or torch.func is not seen."
     )
 
 
@@ -427,7 +444,10 @@ def _changed_settings(run: Joined) -> Iterator[str]:
 
 
 def _hints_without_deepspeed(run: Joined) -> Iterator[str]:
-    for step in run.recording.steps_with("zeroes_gradients")[:1]:
+    # With several optimizers it is right to clear what another one's backward pass has left.
+    for step in (
+        [] if run.recording.has_several_optimizers else run.recording.steps_with("zeroes_gradients")[:1]
+    ):
         yield (
             f"In step {step} the script zeroes the gradients after a backward pass, which then counts for "
             "nothing."
@@ -486,6 +506,8 @@ def _sums_read(assessment: Assessment) -> str:
 def _rates_read(run: Joined | None) -> str:
     if not run or not run.is_watched:
         return ""
+    if run.setup.is_fitted:
+        return _FITTED
     if not run.setup.first_rates:
         return "The learning rate is taken as the script sets it."
     return f"The learning rate is the config's in {counted(len(run.setup.first_rates), 'step')}."

@@ -335,7 +335,19 @@ class Pair:
         pairs: dict[tuple[int, int], str] = {}
         for name, ours, theirs in zip(self._one.sizes, self._one.group_of, their_groups, strict=True):
             pairs.setdefault((ours, theirs), name)
-        for key in ("lr", "betas", "eps", "momentum", "dampening", "nesterov", "weight_decay", "decoupled"):
+        of_adam_and_sgd = [
+            "lr",
+            "betas",
+            "eps",
+            "momentum",
+            "dampening",
+            "nesterov",
+            "weight_decay",
+            "decoupled",
+        ]
+        # An earlier recording lacks the settings of other optimizers, so those count only if both have them.
+        in_both = set.intersection(*map(set, [*one.groups, *other.groups]))
+        for key in dict.fromkeys([*of_adam_and_sgd, *sorted(in_both)]):
             unlike = [pair for pair in pairs if _differ(key, one.groups[pair[0]], other.groups[pair[1]])]
             if unlike:
                 ours, theirs = unlike[0]

@@ -8,9 +8,10 @@ from dsrepro.analysis.judge.assessment import Assessment, assess_run
 from dsrepro.analysis.judge.between_ranks import with_collectives
 from dsrepro.analysis.judge.checks import collectives, ending, gradient, raising
 from dsrepro.analysis.judge.joined import Joined
-from dsrepro.analysis.judge.measurement import GRADIENT, STAGES
+from dsrepro.analysis.judge.measurement import CHECK_OF, GRADIENT, STAGES
 from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, with_ending, with_non_finite
 from dsrepro.analysis.watching.causes import SEEN, causes_in
+from dsrepro.analysis.watching.several import as_one
 from dsrepro.analysis.watching.with_files import with_loading, with_saving
 from dsrepro.contract.journal import Stall
 from dsrepro.contract.recording import Action
@@ -45,15 +46,23 @@ _SLIPS_IN_PLAIN_PYTORCH = {"stale gradient", "reduction"}
 def judge_recording(recording: Recording, run: Joined | None) -> Finding:
     """`run` is None if no step is whole."""
     ended = ending.of_command(recording)
-    unfollowed = {each["what"]: each["origin"] for own in recording.ranks.values() for each in own.unfollowed}
+    ranks = [own for each in [recording, *recording.of_other_optimizers] for own in each.ranks.values()]
+    unfollowed = {each["what"]: each["origin"] for own in ranks for each in own.unfollowed}
     if recording.has_another_training:
         unfollowed["a second training, or processes that did not join one group"] = "dsrepro"
     if recording.could_not_write:
         unfollowed["this run past a line that its recorder could not write"] = "machine"
-    if run:
-        obstacles = [] if run.is_whole or unfollowed else ["ranks that do not hold one model between them"]
-        unfollowed |= dict.fromkeys([*obstacles, *run.setup.beyond, *run.setup.unfollowed], "dsrepro")
-        finding = _of_steps(run)
+    runs = {recording: run} | {
+        each: Joined(each) if 1 in each.steps else None for each in recording.of_other_optimizers
+    }
+    if any(runs.values()):
+        findings = {each: _of_steps(own) for each, own in runs.items() if own}
+        for each, own in runs.items():
+            obstacles = (
+                _obstacles(own, findings[each], bool(unfollowed)) if own else [wording.NO_STEP_OF_ANOTHER]
+            )
+            unfollowed |= dict.fromkeys(obstacles, "dsrepro")
+        finding = as_one(findings) if len(findings) > 1 else next(iter(findings.values()))
     elif any(own.has_idled for own in recording.ranks.values()) and not unfollowed:
         cause = Cause.seen("frozen weights", "nothing trains", "Nothing trains.")
         checks = with_check(unmade(wording.NO_STEP), Check("update", "failed", "No weight has a gradient."))
@@ -72,6 +81,14 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
     finding = replace(finding, checks=finding.checks or unmade(wording.NO_STEP))
     finding = with_saving(with_loading(finding, recording), recording)
     return _with_end(finding, recording, ended)
+
+
+def _obstacles(run: Joined, finding: Finding, is_explained: bool) -> list[str]:
+    obstacles = [] if run.is_whole or is_explained else ["ranks that do not hold one model between them"]
+    is_unchecked = any(check.name == "update" and check.result == "not_run" for check in finding.checks)
+    if run.setup.is_fitted and is_unchecked:
+        obstacles.append(wording.NO_DESCENT)
+    return [*obstacles, *run.setup.beyond, *run.setup.unfollowed]
 
 
 def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> Finding:
@@ -157,6 +174,9 @@ def _of_steps(run: Joined) -> Finding:
         finding = _with_origin(_with_causes(finding, assessment), assessment)
     elif finding.verdict == "agrees" and doubtful_step:
         finding = replace(finding, verdict="inconclusive", summary=wording.undivided_term(doubtful_step))
+    elif finding.verdict == "agrees" and recording.steps_with("keeps_others_gradient"):
+        said = wording.keeps_others_gradient(recording.steps_with("keeps_others_gradient")[0])
+        finding = replace(finding, verdict="inconclusive", summary=said)
     elif finding.verdict == "agrees":
         finding = _with_resets(_adding(finding, wording.divided_twice(run)), assessment.resets)
     if recording.non_finite:
@@ -246,6 +266,9 @@ def _with_origin(finding: Finding, assessment: Assessment) -> Finding:
 
 def _without_deepspeed(finding: Finding, assessment: Assessment) -> Finding:
     first = assessment.departures[0]
+    if assessment.joined.recording.has_another_training and CHECK_OF[first.quantity] == "update":
+        # Under Hogwild, each process changes the weights of the others at any time.
+        return _unjudged(finding, "processes that may update the same weights in shared memory")
     kinds = {cause.kind for cause in finding.causes if cause.quantities}
     is_unreduced = first.quantity in GRADIENT | {"replicas"}
     if is_unreduced and assessment.joined.recording.saw("bypasses_ddp", by_step=first.step):

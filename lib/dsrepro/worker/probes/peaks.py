@@ -127,6 +127,10 @@ class Peaks:
                 self._settled[quantity].append((owners, Reading(ends)))
         self._pending, self._seen = {each: ([], []) for each in PASSES}, {}
 
+    def forget(self) -> None:
+        """This is for passes that belong to no step, which would otherwise pile up."""
+        self._settled = {each: [] for each in PASSES}
+
     def end_step(self, step: int, lost: Quantity | None, names: Mapping[int, str]) -> Trace | None:
         """`lost` is the first quantity that is not finite in this step. `names` are by identity."""
         self.settle()

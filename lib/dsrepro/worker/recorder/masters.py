@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from dsrepro.contract import formulas
 from dsrepro.contract.grid import Grid
-from dsrepro.contract.recording import Picks, Segment, Settings, pack
+from dsrepro.contract.recording import SCALAR_STATE, Picks, Segment, Settings, pack
 from dsrepro.worker.measures import flat, piece_size
 from dsrepro.worker.models import local
 from dsrepro.worker.recorder.bundles import Picker, Table, bundles, rows_of
@@ -23,6 +24,11 @@ from dsrepro.worker.recorder.sketches import total, totals_of
 from dsrepro.worker.transfers import Later, Reading
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov")
+# torch's other elementwise optimizers have these too.
+_SETTINGS += ("alpha", "centered", "etas", "initial_accumulator_value", "lambd", "lr_decay")
+_SETTINGS += ("momentum_decay", "rho", "step_sizes", "t0")
+# These are only kept if they are on, so that Adam's groups read the same in torch and in DeepSpeed's kernels.
+_SWITCHES = ("amsgrad", "maximize")
 
 
 @dataclass
@@ -170,7 +176,9 @@ class Masters:
         for number, holder in enumerate(self._holders) if self._reads_moments else ():
             size = holder.numel()
             for key, value in self.optimizer.state.get(holder, {}).items():
-                if key != "step" and isinstance(value, Tensor) and value.numel() == size:
+                if key in SCALAR_STATE and isinstance(value, Tensor) and not value.ndim:
+                    state.setdefault(key, {})[number] = value.expand(local(holder).shape)
+                elif key != "step" and isinstance(value, Tensor) and value.numel() == size:
                     state.setdefault(key, {})[number] = local(value)
         return state
 
@@ -203,7 +211,8 @@ def segments_of(shards: list[Shard]) -> list[Segment]:
 
 
 def settings_of(group: Mapping[str, Any]) -> Settings:
-    return {key: _number(group[key]) for key in _SETTINGS if group.get(key) is not None}
+    settings = {key: _number(group[key]) for key in _SETTINGS if _is_numeric(group.get(key))}
+    return settings | {key: True for key in _SWITCHES if group.get(key)}
 
 
 def steps_taken(optimizer: Any) -> int:
@@ -215,6 +224,13 @@ def steps_taken(optimizer: Any) -> int:
 def _count_or_counter(state: dict[str, Any]) -> int | Tensor:
     count = state.get("step", state.get("momentum_buffer") is not None)
     return count if isinstance(count, Tensor) and not count.is_cpu else int(count)
+
+
+def _is_numeric(value: Any) -> bool:
+    """A stranger's optimizer may keep anything under these names. Adafactor's first eps may be None."""
+    if isinstance(value, list | tuple):
+        return all(each is None or _is_numeric(each) for each in value)
+    return isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
 def _number(value: Any) -> Any:

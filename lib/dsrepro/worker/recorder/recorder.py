@@ -203,7 +203,8 @@ class Recorder:
 
     def _find_masters(self) -> Masters:
         # Only the witness can use another optimizer's state, which may be of any class.
-        reads_moments = self._header["has_formula"] or bool(self._header["loop"])
+        header = self._header
+        reads_moments = bool(header["has_formula"] or header.get("torch_optimizer") or header["loop"])
         return Masters(self._subject.optimizer, self._subject.shards(), self.grid, reads_moments)
 
     def _read_gradient(self, entering: Entering, group: int) -> None:

@@ -33,7 +33,7 @@ from dsrepro.worker.watching.outline import Outline
 from dsrepro.worker.watching.passes import Backward, Pass, Passes, describe_passes, passes_of
 from dsrepro.worker.watching.scaling import Scaling
 from dsrepro.worker.watching.trainee import CannotFollow, Trainee, schedule_position
-from dsrepro.worker.watching.writer import Writer
+from dsrepro.worker.watching.writer import Sink
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Follower:
         trainee: Trainee,
         passes: Passes,
         loads: Loads,
-        writer: Writer,
+        writer: Sink,
         gathered: Iterable[Any],
         on_fault: Callable[[Exception], None],
     ) -> None:

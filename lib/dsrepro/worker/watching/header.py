@@ -50,6 +50,8 @@ def header_of(trainee: Trainee, shards: list[layout.Shard]) -> Header:
         "partitioned": is_cut or trainee.is_pipeline or any(map(is_expert, weights.values())),
         "born_partitioned": trainee.asked.born_partitioned,
         "has_formula": trainee.has_formula,
+        "torch_optimizer": None if trainee.has_formula else trainee.torch_optimizer,
+        "is_fitted": trainee.is_fitted,
         "settings": _settings(trainee),
         "loop": None,
         "script": _script(trainee, device),

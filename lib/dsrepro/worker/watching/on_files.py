@@ -14,7 +14,7 @@ import torch
 
 from dsrepro.worker.probes.calls import argument, wrap
 from dsrepro.worker.watching import trainee as trainees
-from dsrepro.worker.watching.copies import all_tensors_in, fingerprints
+from dsrepro.worker.watching.copies import all_tensors_in, fingerprints, is_readable
 from dsrepro.worker.watching.loads import Loads, fingerprints_of_weights
 from dsrepro.worker.watching.saves import Saves
 from dsrepro.worker.watching.trainee import Trainee
@@ -78,8 +78,23 @@ class FileTaps:
     def _save(self, by: str, first: str, save: Callable[..., Any], *given: Any, **named: Any) -> Any:
         saved = save(*given, **named)
         content = argument(given, named, 0, first)
-        self._aside(lambda: self._saves.after_file(content, by, self._trainee, self._watcher.updates))
+
+        def note() -> None:
+            if not self._is_of_another_optimizer(content):
+                self._saves.after_file(content, by, self._trainee, self._watcher.updates)
+
+        self._aside(note)
         return saved
+
+    def _is_of_another_optimizer(self, content: Any) -> bool:
+        """Another model may have the same names as the first optimizer's, as in a GAN or a second fold."""
+        if not (self._trainee and self._watcher.others.count):
+            return False
+        tensors = content.parameters() if isinstance(content, torch.nn.Module) else all_tensors_in(content)
+        saved = {each.data_ptr() for each in tensors if is_readable(each)}
+        return saved.isdisjoint(
+            each.data_ptr() for each in self._trainee.weights.values() if is_readable(each)
+        )
 
     def _save_checkpoint(self, save: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
         self._has_saved = True

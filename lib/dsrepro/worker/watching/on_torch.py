@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from dsrepro.worker.measures import tensors_in
 from dsrepro.worker.probes.calls import argument, around_modules, wrap
 from dsrepro.worker.watching.follower import Follower
+from dsrepro.worker.watching.optimizers import holds_any, weights_of
 from dsrepro.worker.watching.trainee import scale_of
 from dsrepro.worker.watching.watcher import Watcher
 
@@ -32,6 +33,8 @@ def tap(watcher: Watcher) -> None:
         (torch.autograd, "backward", partial(_backward, updates)),
         (torch.optim.Optimizer, "zero_grad", _zero),
         (torch.nn.Module, "zero_grad", _zero),
+        (torch, "save", _save),
+        (torch.nn.Module, "load_state_dict", _load),
         (torch.autograd, "grad", _grad),
         (torch.optim.Optimizer, "__init__", _new_optimizer),
         (torch.nn.utils, "clip_grad_norm_", _clip),
@@ -67,6 +70,8 @@ class Updates:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._depth, self._stepped = watcher, 0, False
         self._is_in_closure = False
+        self._evaluations = 0
+        """So often has the step that is under way called its closure."""
 
     def forget_failed_step(self) -> None:
         """The hook after a step is not run if that raises, and a script may go on all the same."""
@@ -78,8 +83,14 @@ class Updates:
         if self._depth > 1:  # A subclass calls its parent's step.
             return None
         if closure := argument(given, named, 1, "closure"):
+            self._evaluations = 0
+
             # Lightning runs its passes in there.
             def then_read() -> Any:
+                if self._evaluations and type(optimizer) is torch.optim.LBFGS:
+                    # It moves the weights between two evaluations, so each is a step of its own.
+                    self._end(optimizer, skipped=False)
+                self._evaluations += 1
                 self._is_in_closure = True
                 try:
                     loss = closure()
@@ -108,31 +119,52 @@ class Updates:
         loss = step(scaler, optimizer, *given, **named)
         if not self._stepped and not self._watcher.engine_calls:
             inner = getattr(optimizer, "optimizer", optimizer)
-            if self._watcher.follows(inner):
-                self._watcher.tell(Follower.begin_update)
+            follower = self._watcher.follower_of_step(inner)
+            with self._watcher.guard():
+                if follower:
+                    follower.begin_update()
             self._end(inner, skipped=True)
         return loss
 
     def _read(self, optimizer: Any, named: dict[str, Any]) -> None:
-        watcher = self._watcher
-        if not watcher.follows(optimizer):
+        follower = self._watcher.follower_of_step(optimizer)
+        if not follower:
             return
-        if not watcher.engine_calls:
-            watcher.tell(Follower.begin_update_of_script)
-        watcher.tell(lambda follower: follower.catch(named))
+        with self._watcher.guard():
+            if not self._watcher.engine_calls:
+                follower.begin_update_of_script()
+            follower.catch(named)
 
     def _end(self, optimizer: Any, skipped: bool | Tensor) -> None:
         watcher, self._stepped = self._watcher, True
-        if watcher.follows(optimizer):
-            watcher.tell(lambda follower: follower.end_update(skipped))
+        follower = watcher.follower_of_step(optimizer)
+        if follower:
+            with watcher.guard():
+                follower.end_update(skipped)
+                watcher.others.after_update(follower)
         else:
             watcher.note_other_update(optimizer)
         watcher.count_update(optimizer)
 
 
-def _zero(watcher: Watcher, zero: Callable[..., None], *given: Any, **named: Any) -> None:
-    zero(*given, **named)
-    watcher.tell(Follower.zeroed_by_script)
+def _zero(watcher: Watcher, zero: Callable[..., None], owner: Any, *given: Any, **named: Any) -> None:
+    watcher.end_update_by_hand()
+    zero(owner, *given, **named)
+    watcher.tell_holders(lambda: weights_of(owner), Follower.zeroed_by_script)
+
+
+def _save(watcher: Watcher, save: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    watcher.end_update_by_hand()
+    return save(*given, **named)
+
+
+def _load(watcher: Watcher, load: Callable[..., Any], model: Any, *given: Any, **named: Any) -> Any:
+    """`on_files.py` judges what is loaded into the first optimizer's weights. The others take it as it is."""
+    watcher.end_update_by_hand()
+    with watcher.guard():
+        for follower in watcher.others.passes:
+            follower.trainee.asked.was_loaded |= holds_any(follower.trainee.optimizer, model.parameters())
+    return load(model, *given, **named)
 
 
 def _backward(
@@ -150,35 +182,51 @@ def _backward(
 
 
 def _grad(watcher: Watcher, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
-    if (follower := watcher.follower) is None or follower.backward is None or follower.is_muted:
-        return run(*given, **named)
-    follower.is_muted = True
+    tapping = [each for each in watcher.followers if each.backward and not each.is_muted]
+    for follower in tapping:
+        follower.is_muted = True
     try:
         return run(*given, **named)
     finally:
-        follower.is_muted = False
+        for follower in tapping:
+            follower.is_muted = False
 
 
 def _new_optimizer(
     watcher: Watcher, build: Callable[..., None], optimizer: Any, *given: Any, **named: Any
 ) -> None:
     build(optimizer, *given, **named)
-    with watcher.guard():
-        watcher.optimizers.add(optimizer)
+    watcher.note_optimizer(optimizer)
 
 
-def _clip(watcher: Watcher, clip: Callable[..., Tensor], *given: Any, **named: Any) -> Tensor:
-    norm = clip(*given, **named)
-    watcher.tell(
-        lambda follower: follower.clipped_by_script(float(argument(given, named, 1, "max_norm")), norm)
-    )
+def _clip(
+    watcher: Watcher, clip: Callable[..., Tensor], parameters: Any, *given: Any, **named: Any
+) -> Tensor:
+    parameters = _readable_twice(watcher, parameters)
+    norm = clip(parameters, *given, **named)
+    _note_clipping(watcher, parameters, argument(given, named, 0, "max_norm"), norm)
     return norm
 
 
-def _clip_with_norm(watcher: Watcher, clip: Callable[..., None], *given: Any, **named: Any) -> None:
-    clip(*given, **named)
-    limit, norm = argument(given, named, 1, "max_norm"), argument(given, named, 2, "total_norm")
-    watcher.tell(lambda follower: follower.clipped_by_script(float(limit), norm))
+def _clip_with_norm(
+    watcher: Watcher, clip: Callable[..., None], parameters: Any, *given: Any, **named: Any
+) -> None:
+    parameters = _readable_twice(watcher, parameters)
+    clip(parameters, *given, **named)
+    limit = argument(given, named, 0, "max_norm")
+    _note_clipping(watcher, parameters, limit, argument(given, named, 1, "total_norm"))
+
+
+def _readable_twice(watcher: Watcher, parameters: Any) -> Any:
+    """With several optimizers, it must be known afterwards whose gradients were clipped."""
+    return list(parameters) if watcher.others.count and not isinstance(parameters, Tensor) else parameters
+
+
+def _note_clipping(watcher: Watcher, parameters: Any, limit: Any, norm: Tensor) -> None:
+    watcher.tell_holders(
+        lambda: list(tensors_in(parameters)), lambda follower: follower.clipped_by_script(float(limit), norm)
+    )
+    watcher.catch_update_by_hand()
 
 
 def _scale(watcher: Watcher, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -193,7 +241,9 @@ def _step_scheduler(
     watcher: Watcher, step: Callable[..., None], scheduler: Any, *given: Any, **named: Any
 ) -> None:
     step(scheduler, *given, **named)
-    watcher.tell(lambda follower: setattr(follower, "scheduler", scheduler))
+    watcher.tell_holders(
+        lambda: weights_of(scheduler.optimizer), lambda follower: setattr(follower, "scheduler", scheduler)
+    )
 
 
 def _wrap_in_ddp(

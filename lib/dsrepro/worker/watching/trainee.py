@@ -7,17 +7,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
-from dsrepro.contract.recording import Settings, Untrained
+from dsrepro.contract.recording import Settings, TorchOptimizer, Untrained
 from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.measures import Tensors, is_plain
 from dsrepro.worker.models import local, named_parameters, shape_of
 from dsrepro.worker.recorder import layout
 from dsrepro.worker.recorder.layout import Shard
+from dsrepro.worker.watching.by_hand import ByHand
 from dsrepro.worker.watching.plain_values import plain_names
 from dsrepro.worker.watching.writer import place
 
@@ -203,6 +204,18 @@ class Trainee:
         return (is_torchs or is_kernel) and not varies
 
     @property
+    def torch_optimizer(self) -> TorchOptimizer | None:
+        """A subclass may compute anything, so only the class itself counts."""
+        names: tuple[TorchOptimizer, ...] = get_args(TorchOptimizer)
+        return next(
+            (name for name in names if type(self.optimizer) is getattr(torch.optim, name, None)), None
+        )
+
+    @property
+    def is_fitted(self) -> bool:
+        return not self.engine and type(self.optimizer) in (torch.optim.LBFGS, ByHand)
+
+    @property
     def has_decayed_masters(self) -> bool:
         """Older releases take a step on zero gradients as they start, which decays only the masters."""
         return bool(self.asked.early_steps and not self.engine.global_steps)
@@ -276,23 +289,18 @@ def of_engine(engine: Any, asked: Asked, optimizers: Iterable[torch.optim.Optimi
     return Trainee("deepspeed", roots, inner_optimizer(engine), asked, engine, all_optimizers=optimizers)
 
 
+def sharded_by_gathered(gathered: Iterable[Any]) -> dict[int, Any]:
+    """FSDP leaves a root's weights gathered after its forward pass, and an optimizer has the shards."""
+    return {id(getattr(each, "_unsharded_param", None)): each.sharded_param for each in gathered}
+
+
 def of_plain_pytorch(
-    called: Iterable[nn.Module], optimizers: Iterable[torch.optim.Optimizer], gathered: Iterable[Any]
-) -> Trainee | None:
-    """None if no optimizer holds a weight of the modules that were called."""
-    called = list(dict.fromkeys(called))
-    # FSDP leaves a root's weights gathered after its forward pass, and the optimizer has the sharded ones.
-    sharded = {id(getattr(each, "_unsharded_param", None)): each.sharded_param for each in gathered}
-    weights = {id(sharded.get(id(p), p)) for module in called for p in module.parameters() if p.requires_grad}
-    owners = [
-        each
-        for each in optimizers
-        if any(id(p) in weights for group in each.param_groups for p in group["params"])
-    ]
-    if not owners:
-        return None
-    if len(owners) > 1:
-        raise CannotFollow("several optimizers")
+    optimizer: Any,
+    called: list[nn.Module],
+    optimizers: Iterable[torch.optim.Optimizer],
+    sharded: Mapping[int, Any],
+) -> Trainee:
+    """`called` are the modules that it trains. A script that only calls functions has none."""
     kinds = {base.__name__ for each in called for module in each.modules() for base in type(module).__mro__}
     if "FullyShardedDataParallel" in kinds:
         raise CannotFollow("the first FSDP (FullyShardedDataParallel)")
@@ -305,7 +313,7 @@ def of_plain_pytorch(
     prefixes = [""] if len(roots) == 1 else [f"{type(each).__name__}{n}." for n, each in enumerate(roots)]
     kind = "fsdp" if "FSDPModule" in kinds else "ddp" if "DistributedDataParallel" in kinds else "pytorch"
     named_roots = dict(zip(prefixes, roots, strict=True))
-    return Trainee(kind, named_roots, owners[0], Asked(), sharded=sharded, all_optimizers=optimizers)
+    return Trainee(kind, named_roots, optimizer, Asked(), sharded=sharded, all_optimizers=optimizers)
 
 
 def inner_optimizer(engine: Any) -> Any:

@@ -21,21 +21,25 @@ from dsrepro.contract.folder import PRIVATE, Order
 from dsrepro.contract.grid import THINNED_FROM
 from dsrepro.contract.journal import beat_seconds
 from dsrepro.contract.memory import Stretch
-from dsrepro.contract.recording import Action, Row
+from dsrepro.contract.recording import MOST_OPTIMIZERS, Action, Row
+from dsrepro.worker.measures import tensors_in
 from dsrepro.worker.probes.calls import Shortcut, is_wrapper
 from dsrepro.worker.probes.memory.probe import MemoryProbe
 from dsrepro.worker.recorder.journal import Journal
 from dsrepro.worker.watching import errors, scaling, writer
 from dsrepro.worker.watching import trainee as trainees
+from dsrepro.worker.watching.by_hand import ByHand
 from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.loads import Loads
+from dsrepro.worker.watching.optimizers import Others, holds_any, reached_from, trained_in, weights_of
 from dsrepro.worker.watching.passes import Pass, Passes
 from dsrepro.worker.watching.pulse import Pulses
 from dsrepro.worker.watching.saves import Saves
 from dsrepro.worker.watching.trainee import Asked, CannotFollow
-from dsrepro.worker.watching.writer import Taken, Writer
+from dsrepro.worker.watching.writer import HeldBack, OfAnother, Sink, Taken, Writer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+_SHARED_WEIGHTS = "two optimizers that hold the same weights"
 
 
 def guarded(method: Method) -> Method:
@@ -56,8 +60,11 @@ class Watcher:
     def __init__(self, start_folder: Path, order: Order) -> None:
         self.is_on, self.order, self.passes = True, order, Passes()
         self.follower: Follower | None = None
+        """This is of the engine, or of the first optimizer. Loads, saves and the trace of a NaN go by it."""
+        self.others = Others()
         self.engines: weakref.WeakKeyDictionary[Any, Asked] = weakref.WeakKeyDictionary()
-        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
+        """These are in the order in which they were built, which is the same in every rank."""
         self.gathered: weakref.WeakSet[Any] = weakref.WeakSet()
         """FSDP's objects that hold a weight in its sharded and its gathered form."""
         self.engine_calls = 0
@@ -66,6 +73,9 @@ class Watcher:
         self.has_trained_aside = False
         self._writer, self.updates, self._said = Writer(start_folder), 0, set[str]()
         self._has_followed = False
+        self._has_followed_engine = False
+        self._held_back: HeldBack | None = None
+        self._awaits_update_by_hand = False
         self._training_process: int | None = None
         self._has_failed = False
         self._counted: weakref.ref[Any] | None = None
@@ -79,6 +89,10 @@ class Watcher:
         self.loads = Loads()
         self.saves = Saves(self._folder, self.write)
         os.register_at_fork(after_in_child=self._leave_to_parent)
+
+    @property
+    def followers(self) -> list[Follower]:
+        return [self.follower, *self.others.passes] if self.follower else list(self.others.passes)
 
     def move_to(self, start_folder: Path, order: Order) -> None:
         """For a fork of a server, in which the taps were made before the folder was."""
@@ -115,10 +129,13 @@ class Watcher:
         if not self.is_on:
             return
         self.is_on = False
-        if self.follower:
-            with suppress(Exception):
-                self.follower.remove_taps()
+        with suppress(Exception):
+            for follower in self.followers:
+                follower.remove_taps()
+            if self._held_back and self._held_back.steps:
+                self._held_back.release()
         self.follower, self.passes = None, Passes()
+        self.others = Others()
         self.shortcut.open_except_to = None
         if isinstance(error, CannotFollow):
             self.write({"row": "unfollowed", "what": str(error), "origin": error.origin})
@@ -171,6 +188,7 @@ class Watcher:
             self._pulses.end(self._has_failed or self._has_raised)
         if self._training_process == os.getpid():
             self._training_process = None
+            self.end_update_by_hand()
             self._finish()
             self.write({"row": "exited", "has_failed": self._has_failed})
 
@@ -189,6 +207,8 @@ class Watcher:
     def enter(self, module: nn.Module, inputs: Any) -> bool:
         """The journal goes on after the recording has stopped, since such a run can still hang."""
         try:
+            if self._awaits_update_by_hand and torch.is_grad_enabled():
+                self.end_update_by_hand()
             self.journal.enter(module)
             is_followed = self.is_on and not is_wrapper(module) and self.passes.enter(module, inputs)
             if is_followed:
@@ -211,13 +231,17 @@ class Watcher:
     def begin_backward(self, loss: Any, engine: Any = None, divides: bool = True) -> Tensor | None:
         """`engine` is the one whose `backward` was called. Gives the loss to go on with, or None."""
         self._has_gone_backward = True
-        if self.follower and self.follower.backward:
+        if any(each.backward for each in self.followers):
             return None
+        self.end_update_by_hand()
+        if not self._has_followed:
+            self._discover_engine(engine)
+        if engine is None and not self._has_followed_engine:
+            return None if self.engine_calls else self._begin_plain_backward(loss)
         if self._has_followed and not self.follower:
             raise CannotFollow("a second training")
-        if not self.follower and not self._discover(engine):
+        if not self.follower:
             return None
-        assert self.follower
         if engine is not None and engine is not self.follower.trainee.engine:
             self.leave_unfollowed("a second engine that trains")
             return None
@@ -225,13 +249,76 @@ class Watcher:
 
     @guarded
     def end_backward(self, roots: list[Tensor]) -> None:
-        assert self.follower
-        self.follower.end_backward(roots)
+        reached = [each for each in self.followers if each.backward]
+        for follower in reached:
+            follower.end_backward(roots)
+        if self.follower not in reached:
+            self.passes.end_backward()
+            if not (self.follower and self.follower.step):
+                self.passes.peaks.forget()
+        self.catch_update_by_hand()
+
+    @guarded
+    def catch_update_by_hand(self) -> None:
+        """The script may update its weights and clear the gradient at any time, so that is read at once."""
+        follower = self.follower
+        by_hand = follower and follower.trainee.optimizer
+        if follower and isinstance(by_hand, ByHand) and follower.step and follower.step.backwards:
+            follower.begin_update()
+            follower.catch({})
+            by_hand.remember()
+            self._awaits_update_by_hand = True
+
+    @guarded
+    def end_update_by_hand(self) -> None:
+        """This comes before whatever may follow such an update: a pass, clearing, a save, a load, the end."""
+        self._awaits_update_by_hand = False
+        follower = self.follower
+        by_hand = follower and follower.trainee.optimizer
+        if (
+            follower
+            and isinstance(by_hand, ByHand)
+            and follower.step
+            and follower.step.backwards
+            and by_hand.has_moved()
+        ):
+            follower.end_update(skipped=False)
+            self.count_update(by_hand)
+
+    @guarded
+    def note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizers[optimizer] = None
+        if self._held_back and not self._held_back.is_released:
+            # What looked like an update by hand only prepared the training.
+            self.follower = None
+            self.updates = 0
+            self.saves = Saves(self._folder, self.write)
+            self._held_back = None
+            self._has_followed = False
+            self._counted = None
 
     @guarded
     def tell(self, event: Callable[[Follower], Any]) -> Any:
         """Lets a tap act on the follower, if there is one."""
         return event(self.follower) if self.follower else None
+
+    @guarded
+    def tell_holders(self, weights: Callable[[], list[Tensor]], event: Callable[[Follower], Any]) -> None:
+        """With several optimizers, what a script does to some weights concerns only those that hold them."""
+        followers = self.followers
+        if self.others.count:
+            touched = weights()
+            followers = [each for each in followers if holds_any(each.trainee.optimizer, touched)]
+        for follower in followers:
+            event(follower)
+
+    @guarded
+    def follower_of_step(self, optimizer: Any) -> Follower | None:
+        """In plain PyTorch, a step with no gradient changes nothing and is left out."""
+        follower = next((each for each in self.followers if each.trainee.optimizer is optimizer), None)
+        if follower and not follower.trainee.engine and not (follower.step and follower.step.backwards):
+            return follower if any(each.grad is not None for each in weights_of(optimizer)) else None
+        return follower
 
     def script_did(self, action: Action) -> None:
         if not self.engine_calls:
@@ -256,12 +343,17 @@ class Watcher:
         if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
             self.note_idle_update()
             return
-        if not self.follower:
+        engine = self.follower and self.follower.trainee.engine
+        if not engine and any(
+            holds_any(each.trainee.optimizer, weights_of(optimizer)) for each in self.followers
+        ):
+            # Later steps would only show that something else changes the weights.
+            raise CannotFollow(_SHARED_WEIGHTS)
+        if not engine:
             self.leave_unfollowed("an update whose passes it did not see")
             return
-        engine = self.follower.trainee.engine
         updated = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        if not engine or not updated.isdisjoint(map(id, engine.module.parameters())):
+        if not updated.isdisjoint(map(id, engine.module.parameters())):
             self.leave_unfollowed("a second optimizer")
         elif not self.has_trained_aside:
             self.has_trained_aside = True
@@ -275,40 +367,102 @@ class Watcher:
 
     @guarded
     def _reach(self, ended: Pass, crossing: scaling.Crossing) -> None:
-        if self.follower and (backward := self.follower.backward):
+        for backward in filter(None, (each.backward for each in self.followers)):
             backward.scaling.crossings.append(crossing)
             if ended not in backward.passes:
                 backward.passes.append(ended)
 
-    def _discover(self, engine: Any) -> bool:
-        called = [
-            module
-            for each in self.passes.waiting
-            if each.has_weights and (module := each.module()) is not None
-        ]
+    def _called(self) -> list[nn.Module]:
+        """These are the modules with weights that the script has called since the last backward pass."""
+        modules = [each.module() for each in self.passes.waiting if each.has_weights]
+        return [module for module in dict.fromkeys(modules) if module is not None]
+
+    def _discover_engine(self, engine: Any) -> None:
         if engine is None:
-            modules = set(called)
+            modules = set(self._called())
             trained = [each for each in self.engines if self.engines[each].started]
             engine = next((each for each in trained if not modules.isdisjoint(each.module.modules())), None)
-        if engine is not None:
-            trainee = (
-                trainees.of_engine(engine, self.engines[engine], self.optimizers)
-                if engine in self.engines
-                else None
-            )
+        if engine is not None and engine in self.engines:
+            trainee = trainees.of_engine(engine, self.engines[engine], self.optimizers)
+            if trainee.weights:
+                self._require_the_release(trainee)
+                self._follow_first(trainee, self._writer)
+                self._has_followed_engine = True
+
+    def _begin_plain_backward(self, loss: Any) -> Any:
+        only = self.follower
+        if only and not self.others.count and all(each is only.trainee.optimizer for each in self.optimizers):
+            # Most scripts have one optimizer, and are spared the walk through the graph.
+            reached = [only]
         else:
-            trainee = trainees.of_plain_pytorch(called, self.optimizers, self.gathered)
-        if trainee and trainee.weights:
-            self._require_the_release(trainee)
-            self.follower = Follower(trainee, self.passes, self.loads, self._writer, self.gathered, self.stop)
-            self.saves.begin_holding(trainee, self.updates)
-            self._counted, self._has_followed = weakref.ref(trainee.engine or trainee.optimizer), True
-            for root in trainee.roots.values():
-                weakref.finalize(root, setattr, self, "follower", None)  # A script may free its model.
-            self._training_process = os.getpid()
-            self.become_a_rank(writer.place())
-            atexit.register(self.say_goodbye)
-        return self.follower is not None
+            reached = self._followers_reached(list(tensors_in(loss)))
+        self.others.before_backward(reached, self.passes)
+        for follower in reached:
+            follower.begin_backward(loss, False, True)
+        return loss if reached else None
+
+    def _followers_reached(self, roots: list[Tensor]) -> list[Follower]:
+        """An optimizer gets its follower when a backward pass first reaches one of its weights."""
+        called = self._called()
+        self.others.note_called(called)
+        sharded = trainees.sharded_by_gathered(self.gathered)
+        weights = reached_from(roots, called)
+        if not (self._has_followed or self.optimizers or self.engines):
+            self._follow_by_hand(trained_in(called) or weights, called)
+        weights = [sharded.get(id(each), each) for each in weights]
+        owners = [each for each in self.optimizers if holds_any(each, weights)]
+        for owner in owners:
+            followed = [each.trainee.optimizer for each in self.followers]
+            if any(holds_any(each, weights_of(owner)) for each in followed):
+                continue
+            if any(each is not owner and holds_any(each, weights_of(owner)) for each in owners):
+                raise CannotFollow(_SHARED_WEIGHTS)
+            is_alone = len(self.optimizers) == 1 and not self._has_followed
+            modules = called if is_alone else self.others.modules_of(owner, sharded)
+            self._follow_plain(trainees.of_plain_pytorch(owner, modules, self.optimizers, sharded))
+        return [each for each in self.followers if holds_any(each.trainee.optimizer, weights)]
+
+    def _follow_by_hand(self, weights: list[Tensor], called: list[nn.Module]) -> None:
+        trainee = trainees.of_plain_pytorch(ByHand(weights), called, (), {})
+        if trainee.weights:
+            self._held_back = HeldBack(self._writer)
+            self._follow_first(trainee, self._held_back)
+
+    def _follow_plain(self, trainee: trainees.Trainee) -> None:
+        if not trainee.weights:
+            return
+        if not self._has_followed:
+            self._follow_first(trainee, self._writer)
+        elif self.others.count + 1 >= MOST_OPTIMIZERS:
+            raise CannotFollow(f"more than {MOST_OPTIMIZERS} optimizers")
+        else:
+            passes = Passes()
+            sink = OfAnother(self._writer, self.others.count + 1)
+            follower = Follower(trainee, passes, Loads(), sink, self.gathered, self.stop)
+            self.others.add(follower, passes)
+            self._drop_with_its_model(follower)
+
+    def _follow_first(self, trainee: trainees.Trainee, sink: Sink) -> None:
+        self.follower = Follower(trainee, self.passes, self.loads, sink, self.gathered, self.stop)
+        self.saves.begin_holding(trainee, self.updates)
+        self._counted, self._has_followed = weakref.ref(trainee.engine or trainee.optimizer), True
+        self._drop_with_its_model(self.follower)
+        self._training_process = os.getpid()
+        self.become_a_rank(writer.place())
+        atexit.register(self.say_goodbye)
+
+    def _drop_with_its_model(self, follower: Follower) -> None:
+        """A script may free its model, and a follower would keep the weights alive."""
+        for root in follower.trainee.roots.values():
+            weakref.finalize(root, self._drop, weakref.ref(follower))
+
+    def _drop(self, reference: weakref.ref[Follower]) -> None:
+        follower = reference()
+        if follower and follower is self.follower:
+            self.end_update_by_hand()
+            self.follower = None
+        elif follower:
+            self.others.remove(follower)
 
     def _require_the_release(self, trainee: trainees.Trainee) -> None:
         release = self.order["release"]
@@ -324,6 +478,11 @@ class Watcher:
 
     def _finish(self) -> None:
         """This writes what was held back until the end."""
+        with self.guard():
+            if self._held_back and self._held_back.steps:
+                self._held_back.release()
+            elif self._held_back:
+                self.leave_unfollowed("backward passes after which no weight is changed in place")
         self.saves.finish()
         if self.memory:
             self.memory.finish()
@@ -331,5 +490,6 @@ class Watcher:
     def _leave_to_parent(self) -> None:
         if self.memory and (self.follower or self.engines or self.optimizers):
             self.memory.blocks.is_on = False  # A data loader's process would keep its log for ever.
-        if self.follower or self.engines:
+        if self.followers or self.engines:
             self.is_on, self.follower = False, None
+            self.others = Others()

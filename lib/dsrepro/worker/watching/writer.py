@@ -10,6 +10,7 @@ import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 import torch.distributed as dist
 
@@ -40,6 +41,60 @@ def place() -> tuple[int, int]:
     return (
         (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
     )
+
+
+class Sink(Protocol):
+    """This is where the lines on one optimizer go."""
+
+    def begin(self, header: Header) -> None: ...
+
+    def write(self, row: Row) -> None: ...
+
+
+class OfAnother:
+    """Marks the lines on an optimizer that is not the first."""
+
+    def __init__(self, writer: Writer, number: int) -> None:
+        self._writer = writer
+        self._number = number
+
+    def begin(self, header: Header) -> None:
+        self.write(header)
+
+    def write(self, row: Row) -> None:
+        if row["row"] == "header" or row["row"] == "step" or row["row"] == "unfollowed":
+            self._writer.write({"row": "another", "optimizer": self._number, "line": row})
+
+
+class HeldBack:
+    """Keeps the lines on an update by hand until its second step, as an optimizer may be built before that.
+
+    A script may take gradients and change its weights once before it trains, as when it prunes them.
+    """
+
+    def __init__(self, writer: Writer) -> None:
+        self.steps = 0
+        self.is_released = False
+        self._writer = writer
+        self._rows: list[Row] = []
+
+    def begin(self, header: Header) -> None:
+        self.write(header)
+
+    def write(self, row: Row) -> None:
+        self._rows.append(row)
+        self.steps += row["row"] == "step"
+        if self.is_released or self.steps > 1:
+            self.release()
+
+    def release(self) -> None:
+        self.is_released = True
+        while self._rows:
+            row = self._rows.pop(0)
+            if row["row"] == "header":
+                self._writer.begin(row)
+            else:
+                self._writer.write(row)
 
 
 class Writer:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from dsrepro.analysis.judge import torch_optimizers
 from dsrepro.analysis.judge.joined import Joined, JoinedStep, Picks
 from dsrepro.analysis.judge.measurement import Measurement, exact, ratios, worst_tensor
 from dsrepro.contract import formulas
 from dsrepro.contract.grid import FIRST_STEPS
-from dsrepro.contract.recording import unpack
+from dsrepro.contract.recording import TorchOptimizer, unpack
 from dsrepro.contract.units import AGREES_UP_TO, EPS, EPS32, SMALLEST_NORMAL32, eps_of, ratio, update_eps
 from dsrepro.values.mirrors import Mirror, Updated
 from dsrepro.values.recording import Recording
@@ -54,20 +55,40 @@ class Elements:
     before: Picks
     gradient: np.ndarray
     after: Picks
+    torch_optimizer: TorchOptimizer | None = None
+    """This class takes the formula's place."""
 
     def expected(self, changes: dict[str, Any] | None = None) -> Picks:
         settings = self.settings | (changes or {})
+        if self.torch_optimizer:
+            settings |= {"lr": self.lr}
+            return torch_optimizers.update(
+                self.torch_optimizer, settings, self.before, self.gradient, self.count
+            )
         return formulas.update(settings, self.lr, self.before, self.gradient, self.count)
 
-    def with_one_rounding(self, eps: float) -> "Elements":
-        """The same, with inputs that are off by as much as a correct optimizer's may be.
+    def after_one_rounding(self, eps: float) -> Picks:
+        """This is expected of inputs that are off by as much as a correct optimizer's may be.
 
         Where terms cancel, one rounding of the gradient moves the result by far more than one. And a
         moment below fp32's normal range loses its digits, which Adam magnifies by dividing by its eps.
         """
+        if self.torch_optimizer:
+            return self._after_rounding_each_input(eps)
         underflow = np.full_like(self.gradient, SMALLEST_NORMAL32)
         moments = {key: underflow + self.before.get(key, 0) for key in ("exp_avg", "exp_avg_sq")}
-        return replace(self, before=self.before | moments, gradient=self.gradient * (1 + eps))
+        return replace(self, before=self.before | moments, gradient=self.gradient * (1 + eps)).expected()
+
+    def _after_rounding_each_input(self, eps: float) -> Picks:
+        """It is not known which terms cancel in a class, so each input is rounded in turn."""
+        rounded = [replace(self, gradient=self.gradient * (1 + eps))]
+        for key in self.before.keys() - {"weight"}:
+            rounded.append(replace(self, before=self.before | {key: self.before[key] * (1 + eps)}))
+        outcomes = [each.expected() for each in rounded]
+        return {
+            key: values + sum(abs(outcome[key] - values) for outcome in outcomes)
+            for key, values in self.expected().items()
+        }
 
 
 class UpdateCheck:
@@ -123,7 +144,7 @@ class UpdateCheck:
         rows = list(self._learning_rate(step))
         eps = np.array([update_eps(group["settings"]) for group in step.groups])[self._run.group_of]
         eps = np.maximum(eps, self._master_eps)
-        if self._run.setup.has_formula:
+        if self._run.setup.has_formula or self._run.setup.torch_optimizer:
             expected = self._by_formula(step, reached, is_rounded=False)
             self._unseen = {key: picks for key, picks in expected.items() if key not in step.after.picks}
             of_picks = self._picks(step, expected, self._by_formula(step, reached, is_rounded=True), eps)
@@ -145,22 +166,25 @@ class UpdateCheck:
             alike.setdefault((run.group_of[tensor], self.counts[tensor], mirrors), []).append(tensor)
         for (number, done, mirrors), members in alike.items():
             group = step.groups[number]
-            settings = formulas.settings_of(group)
+            settings = dict(group["settings"]) if run.setup.torch_optimizer else formulas.settings_of(group)
             for mirror in mirrors:
                 settings |= mirror.changes
             mask = np.isin(run.tensor_of_pick, members)
             before = {key: picks[mask] for key, picks in step.before.picks.items() if done or key == "weight"}
             after = {key: picks[mask] for key, picks in step.after.picks.items()}
-            yield Elements(mask, settings, group["lr"], int(done) + 1, before, step.given.picks[mask], after)
+            gradient = step.given.picks[mask]
+            count = int(done) + 1
+            yield Elements(
+                mask, settings, group["lr"], count, before, gradient, after, run.setup.torch_optimizer
+            )
 
     def _by_formula(self, step: JoinedStep, reached: np.ndarray, is_rounded: bool) -> Picks:
         """A tensor that no micro-batch reached stays as it is."""
         before = step.before.picks
         expected = {"weight": before["weight"].copy()}
         for elements in self.elements(step, reached):
-            if is_rounded:
-                elements = elements.with_one_rounding(self._master_eps)
-            for key, values in elements.expected().items():
+            outcome = elements.after_one_rounding(self._master_eps) if is_rounded else elements.expected()
+            for key, values in outcome.items():
                 if key not in expected:
                     expected[key] = before.get(key, np.zeros_like(before["weight"])).copy()
                 expected[key][elements.mask] = values
