@@ -96,7 +96,7 @@ def _score(name: str, case: Case, folder: Path, device: str) -> dict[str, Any]:
 
 
 def _is_like_a_script(run: Run) -> bool:
-    """Our FSDP loop clips by hand, and `watch` has no formula for the other optimizers."""
+    """Our FSDP loop clips by hand. tests/test_watch_optimizers.py has other optimizers than Adam and SGD."""
     is_muon = run.config.get("optimizer", {}).get("type") == "Muon"
     return run.engine != "fsdp" and not is_muon and run.options.get("optimizer") not in ("RMSprop", "Adagrad")
 

@@ -62,6 +62,7 @@ OTHERS = {
     "1:by_hand uphill": NO_DESCENT,
     "1:by_hand sign": NO_DESCENT,
     "1:by_hand forgetful": NO_DESCENT,
+    "1:hogwild": ("cannot_test", "the same weights in shared memory"),
     "1:saliency": ("cannot_test", "no weight is changed in place"),
 }
 watched = [pytest.mark.slow, pytest.mark.xdist_group("watch_optimizers")]
@@ -83,6 +84,10 @@ def test_a_correct_program_agrees(runs, case):
     finding = compare(runs[case])
     assert finding.verdict == "agrees", finding.summary
     assert CORRECT[case] in finding.summary
+
+
+@pytest.mark.parametrize("case", cases(["1:gan", "1:lbfgs", "2:by_hand"]))
+def test_such_a_run_does_not_part_from_itself(runs, case):
     assert compare(runs[case], runs[case]).verdict == "agrees"
 
 

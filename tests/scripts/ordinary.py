@@ -174,6 +174,26 @@ def pruned_first():
     train(model, torch.optim.Adam(model.parameters()))
 
 
+def hogwild():
+    """Each process moves the weights between two steps of the other, whichever of them is recorded."""
+    model = classifier().share_memory()
+    context = torch.multiprocessing.get_context("fork")
+    barrier = context.Barrier(2)
+
+    def work(turn):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(STEPS):
+            if step % 2 == turn:
+                train(model, optimizer, steps=1)
+            barrier.wait(60)
+
+    workers = [context.Process(target=work, args=[turn]) for turn in range(2)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+
+
 def saliency():
     model = classifier()
     for _ in range(3):

@@ -74,6 +74,10 @@ class Account:
     def fit(self) -> Fit | None:
         """The coarsest pooling that leaves no residual. None if there is none, or it cannot be trusted."""
         for tolerance in TOLERANCES:
+            # With one batch for every step, a gradient that is kept looks much like one that is doubled.
+            guess = self.guess() if tolerance == TOLERANCES[-1] else None
+            if guess and guess.stale:
+                return guess
             for over in (*POOLINGS, EACH_SEGMENT):
                 for stale in (False, True):
                     pools = self.run.pools(over)

@@ -209,7 +209,7 @@ def _verdict(assessment: Assessment, doubtful_keys: Sequence[str]) -> tuple[str,
         return "differs", wording.of_departures(found)
     updates = _updates(assessment)
     if not updates:
-        reason = "was skipped for overflow or had a learning rate of 0"
+        reason = "was skipped for overflow, or had a learning rate or a gradient of 0"
         return "inconclusive", f"Every step {reason}, so no update could be compared."
     worst = max(assessment.rows, key=lambda row: row.units)
     if worst.units > AGREES_UP_TO:

@@ -326,7 +326,9 @@ def hints(run: Joined) -> Iterator[str]:
         yield from _changed_settings(run)
     else:
         yield from _hints_without_deepspeed(run)
-    if run.header["master_type"] != "float32":
+    if run.setup.torch_optimizer and recording.script["early_steps"]:
+        yield "DeepSpeed let the optimizer take a step on zero gradients as it started, which may change its state."
+    if precision_of(run.header["master_type"]) != "fp32":
         yield (
             f"The weights are updated in {precision_of(run.header['master_type'])} with no fp32 copy, "
             "which rounds small updates away. The update is judged only to that precision."
