@@ -26,12 +26,12 @@ class Setup:
     ranks: int
     """So many ranks, or whole pipelines, share each batch."""
     has_formula: bool
+    follows_recipe: bool = False
+    """Whether the recipe alone says what the optimizer should do."""
     torch_optimizer: TorchOptimizer | None = None
     """Where there is no formula, this class may say what the update should be."""
     is_fitted: bool = False
     """Or the update may be fitted to the gradients."""
-    follows_recipe: bool = False
-    """Whether the recipe alone says what the optimizer should do."""
     follows_schedule: bool = False
     """Whether a script's config has a schedule that we know. Otherwise its rates are taken as they are."""
     group_of: dict[str, int] = field(default_factory=dict)

@@ -327,7 +327,7 @@ def hints(run: Joined) -> Iterator[str]:
     else:
         yield from _hints_without_deepspeed(run)
     if run.setup.torch_optimizer and recording.script["early_steps"]:
-        yield "DeepSpeed let the optimizer take a step on zero gradients as it started, which may change its state."
+        yield "DeepSpeed steps the optimizer on zero gradients as it starts, which may change its state."
     if precision_of(run.header["master_type"]) != "fp32":
         yield (
             f"The weights are updated in {precision_of(run.header['master_type'])} with no fp32 copy, "

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dsrepro.system.wording import counted
-from dsrepro.values.checks import Check
+from dsrepro.values.checks import Check, Result
 from dsrepro.values.finding import Finding
 from dsrepro.values.recording import Recording
 
@@ -49,7 +49,9 @@ def _check(leading: Check, labelled: dict[str, Finding]) -> Check:
         for check in each.checks
         if check.name == leading.name
     }
-    order = ("failed", "not_run", "passed") if leading.name in _NEEDED_OF_EACH else ("failed", "passed")
+    order: tuple[Result, ...] = (
+        ("failed", "not_run", "passed") if leading.name in _NEEDED_OF_EACH else ("failed", "passed")
+    )
     for result in order:
         scopes = [f"Of {label}: {check.scope}" for label, check in own.items() if check.result == result]
         if scopes:

@@ -23,10 +23,12 @@ from dsrepro.worker.recorder.layout import Shard
 from dsrepro.worker.recorder.sketches import total, totals_of
 from dsrepro.worker.transfers import Later, Reading
 
-_SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov")
-# torch's other elementwise optimizers have these too.
-_SETTINGS += ("alpha", "centered", "etas", "initial_accumulator_value", "lambd", "lr_decay")
-_SETTINGS += ("momentum_decay", "rho", "step_sizes", "t0")
+_SETTINGS = (
+    *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov"),
+    # torch's other elementwise optimizers have these too.
+    *("alpha", "centered", "etas", "initial_accumulator_value", "lambd", "lr_decay"),
+    *("momentum_decay", "rho", "step_sizes", "t0"),
+)
 # These are only kept if they are on, so that Adam's groups read the same in torch and in DeepSpeed's kernels.
 _SWITCHES = ("amsgrad", "maximize")
 

@@ -162,7 +162,7 @@ def _load(watcher: Watcher, load: Callable[..., Any], model: Any, *given: Any, *
     """`on_files.py` judges what is loaded into the first optimizer's weights. The others take it as it is."""
     watcher.end_update_by_hand()
     with watcher.guard():
-        for follower in watcher.others.passes:
+        for follower in list(watcher.others.passes):
             follower.trainee.asked.was_loaded |= holds_any(follower.trainee.optimizer, model.parameters())
     return load(model, *given, **named)
 
