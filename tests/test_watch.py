@@ -55,7 +55,7 @@ OTHERS = {
     "--engine ddp --slip no_sync": ("differs", "your_code", "not averaged over all ranks"),
     "--engine ddp --slip zero_grad": ("differs", "your_code", "gradients are not cleared"),
     "--stage 0 --precision bf16": ("differs", "deepspeed", "one step on zero gradients"),
-    "--slip divide_twice": ("agrees", None, "divides each loss by 3"),
+    "--slip divide_twice": ("inconclusive", None, "divides each loss by 3"),
     "--engine ddp --slip discard": ("agrees", None, "counts for nothing"),
     "--slip plain_afterwards": ("agrees", None, "trains other weights without DeepSpeed"),
     "--slip plain_beside": ("cannot_test", "dsrepro", "a second optimizer"),

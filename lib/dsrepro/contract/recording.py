@@ -45,11 +45,15 @@ Action = Literal[
     "overruns",
     "bypasses_ddp",
     "evaluation_mode",
+    "other_boundary",
+    "does_not_accumulate",
 ]
 """What a script did beside DeepSpeed, or between its backward pass and its update.
 
 It `overruns` with more backward passes than the config's accumulation, and no boundary set by hand.
 It `edits_update` with a hook on the optimizer's step, or by changing a weight once the step has begun.
+It has an `other_boundary` if accelerate ends its steps at other micro-batches than the engine.
+It `does_not_accumulate` if accelerate has the engine update after one micro-batch, whatever its config says.
 """
 Evenness = Literal["even", "uneven", "nested", "doubtful"]
 """Whether DeepSpeed's hooks on the outputs gave each part of the loss its factor once."""
@@ -117,6 +121,12 @@ class Script(TypedDict):
     """So many updates had been made before the first step, by what was loaded."""
     watches: NotRequired[list[str]]
     """The hidden folders that this rank saw, one for each node. They tell its run from any other."""
+    lost_draws: NotRequired[list[str]]
+    """These weights were given random values while ZeRO-3 had them partitioned, which changes nothing."""
+    stored_as: NotRequired[dict[str, str]]
+    """For each type in which this rank keeps trained weights between steps, this names the first."""
+    is_causal: NotRequired[bool]
+    """Whether the model's class is named as one that predicts the next token."""
 
 
 class Header(TypedDict):
@@ -242,6 +252,10 @@ class Passes(TypedDict):
     """And there is one for each sample, up to a limit."""
     labels: NotRequired[dict[str, int]]
     """This is a hash of each sample with its labels, under `given` to the model or `scored` by the loss."""
+    label_shifts: NotRequired[list[int]]
+    """At each of these distances ahead, the input has the very token that a position is scored on."""
+    has_label_count: NotRequired[bool]
+    """Whether Trainer had `num_items_in_batch`, and so takes the step's losses to add up to a mean."""
     ignores_label_count: NotRequired[bool]
     """Whether Trainer had `num_items_in_batch`, and the model was not given it."""
     batch: int
@@ -298,6 +312,8 @@ class Trace(TypedDict):
     """The largest values of the modules just before it."""
     is_outline: NotRequired[bool]
     """Whether that step kept only what the model's outer modules gave, and no gradient."""
+    in_fp16: NotRequired[Literal["infinite", "nan"]]
+    """This says what the first value was, if the module that made it computes in fp16."""
 
 
 class Step(TypedDict):

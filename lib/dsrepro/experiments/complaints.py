@@ -115,13 +115,18 @@ def _of_race(theirs: Finding, today: Finding) -> Answer | None:
 
 
 def _of_loss(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+    said = reading.sentence(theirs)
+    advice = reading.what_to_do(theirs, today)
+    if theirs.verdict == "agrees" and today.verdict != "differs":
+        said += " That clears only the config: the cause may be in the reporter's script, model or data."
+        advice = WATCH_IT
     return Answer(
         f"On {reading.release_of(theirs)}, does it train differently from plain PyTorch?",
         None if theirs.verdict == "crashed" else theirs.departs,
-        reading.sentence(theirs),
+        said,
         theirs,
         f"from step {theirs.first_step}" if theirs.first_step else "",
-        reading.what_to_do(theirs, today),
+        advice,
         # The loss curves can look the same with a wrong gradient as with a right one.
         figure=plots.divergence(theirs) if theirs.divergence else None,
     )

@@ -10,6 +10,11 @@ from dsrepro.contract.witness import Backward, Expected
 from dsrepro.system.wording import rounded
 
 MOST_STEPS_TOLD = 3
+# An overflow within a module can come out of it as NaN, as it does from a softmax.
+_IN_FP16 = {
+    "infinite": "The value is infinite in fp16, whose range ends at 65,504. Try bf16 or fp32.",
+    "nan": "That module computes in fp16, whose range ends at 65,504. That may be why: try bf16 or fp32.",
+}
 
 # In the order of a step. The held-out data is scored after it.
 QUANTITIES = {
@@ -88,7 +93,10 @@ class NonFinite:
             if name == "backward"
             else "it acts only on the backward pass"
         )
-        return " ".join([*said, f"No loss scale can help, as {why}."])
+        said.append(f"No loss scale can help, as {why}.")
+        if "in_fp16" in trace:
+            said.append(_IN_FP16[trace["in_fp16"]])
+        return " ".join(said)
 
     def __str__(self) -> str:
         article = "a" if self.quantity == "buffer" else "the"

@@ -135,6 +135,7 @@ def _over_the_run(run: Joined, mirrors: list[Mirror]) -> list[Measurement]:
     return [
         *data.over_the_run(run.recording),
         *forward.over_the_run(run.recording),
+        *gradient.boundaries(run.recording),
         *gradient.scaling_by_hooks(run.recording),
         *update.slips_of_script(run.recording),
         *([] if Scheduled.AS_APPLIED in mirrors else update.later_learning_rates(run)),

@@ -30,6 +30,8 @@ _QUANTITIES: dict[str, tuple[Name, str]] = {
     "norm before clipping": ("gradient", "reduced gradient"),
     "gradient": ("gradient", "reduced gradient"),
     "gradient scale": ("gradient", "reduced gradient"),
+    "other boundary": ("gradient", "reduced gradient"),
+    "no accumulation": ("gradient", "reduced gradient"),
     "uneven scaling": ("gradient", "reduced gradient"),
     "nested scaling": ("gradient", "reduced gradient"),
     "scheduler steps": ("update", "learning rate"),

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 from statistics import fmean
 
 from dsrepro.analysis.judge.assessment import Assessment
-from dsrepro.analysis.judge.checks import gradient, update
+from dsrepro.analysis.judge.checks import update
 from dsrepro.analysis.judge.checks.ending import Ending, Kind
 from dsrepro.analysis.judge.joined import Joined
 from dsrepro.analysis.judge.measurement import Measurement
@@ -45,6 +45,8 @@ _CLAUSES = {
     "weights unlike masters": (
         "the model's {} was changed and its master weight was not, so the update undoes the change"
     ),
+    "other boundary": "DeepSpeed updates at other micro-batches than those with which accelerate ends a step",
+    "no accumulation": "each micro-batch gets an update of its own, although the config accumulates",
     "uneven scaling": (
         "the engine divides by the accumulation in hooks on its outputs, and parts of the loss pass through "
         "more of them than others"
@@ -65,6 +67,11 @@ ADVICE = {
     "evaluation mode": "Call model.train() after loading or evaluating. If no dropout is meant, set it to 0.",
     "scheduler steps": "Remove the script's scheduler.step().",
     "weights unlike masters": "Set weights before deepspeed.initialize.",
+    "other boundary": (
+        "Upgrade to accelerate 1.8 or newer, which passes its accumulation boundary on. Or give both the "
+        "same accumulation, and make it divide the batches of an epoch."
+    ),
+    "no accumulation": "Run each micro-batch within accelerator.accumulate(model).",
     "nested scaling": "Return the other outputs detached, or call engine.backward(loss).",
     "dropped weights": "Freeze it only after deepspeed.initialize.",
     "unheld weights": "Give it to the optimizer.",
@@ -331,21 +338,6 @@ def hints(run: Joined) -> Iterator[str]:
             f"ZeRO counts the steps in which {paused[0]} is frozen, and plain PyTorch would not. So once "
             "it is unfrozen, Adam corrects its bias less. The update was judged by ZeRO's count."
         )
-
-
-def divided_twice(run: Joined) -> str:
-    """The engine is right to follow such a loss, but hardly anybody means it."""
-    accumulation = run.setup.recipe.accumulation
-    factor = gradient.loss_factor(run.recording)
-    if accumulation > 1 and ignores_label_count(run.recording) and is_a_mean_times(factor, accumulation):
-        effect = f"so the gradient is {accumulation} times too large"
-        return f"But {IGNORES_LABEL_COUNT}, {effect}. {PASS_LABEL_COUNT}"
-    if accumulation == 1 or not is_a_mean_times(factor, 1 / accumulation):
-        return ""
-    return (
-        f"But the script or its trainer divides each loss by {accumulation} once too often. Unless that is "
-        f"meant, the gradient is {accumulation} times too small."
-    )
 
 
 def ignores_label_count(recording: Recording) -> bool:

@@ -30,6 +30,8 @@ SEEN: dict[str, tuple[str, str | None]] = {
     "weights unlike masters": ("master weights", "your_code"),
     "unheld weights": ("frozen weights", "your_code"),
     "dropped weights": ("frozen weights", "deepspeed"),
+    "other boundary": ("boundary", "your_code"),
+    "no accumulation": ("boundary", "your_code"),
     "uneven scaling": ("second pass", "deepspeed"),
     "nested scaling": ("dependent outputs", "deepspeed"),
 }

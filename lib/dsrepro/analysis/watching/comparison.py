@@ -7,7 +7,7 @@ import pandas as pd
 
 from dsrepro.analysis.fairness import settings_of
 from dsrepro.analysis.judge.wording import IGNORES_LABEL_COUNT, PASS_LABEL_COUNT
-from dsrepro.analysis.watching import ratios
+from dsrepro.analysis.watching import doubts, ratios
 from dsrepro.analysis.watching.parting import STAGES, Pair, Parting
 from dsrepro.analysis.watching.resumed import lined_up
 from dsrepro.system.wording import counted
@@ -20,6 +20,12 @@ from dsrepro.values.watched import Watched
 QUESTION = "Do the two runs train alike?"
 MOST_CONFIG_KEYS = 40
 _STAGE_OF_CHECK = {"loading": "initial state", "collectives": "collectives", "saving": "saved model"}
+# A doubt about only one of the runs accounts for their parting in these stages.
+_STAGES_OF_DOUBT = {
+    doubts.INITIALIZATION: ("initial state",),
+    doubts.LABEL_SHIFT: ("batch", "loss"),
+    doubts.LOSS_FACTOR: ("loss", "reduced gradient"),
+}
 _CURVES = {"learning rate": ("lr", "learning rate"), "reduced gradient": ("grad_norm", "gradient norm")}
 
 
@@ -161,6 +167,16 @@ def _parted(found: Comparison, partings: list[Parting], measured: dict[str, Meas
         return replace(
             found, cause=f"{cause.sentence} {PASS_LABEL_COUNT}", causes=[cause], origin="your_code"
         )
+    doubted = [
+        (label, cause)
+        for label, own in found.each.items()
+        for cause in own.causes
+        if first.stage in _STAGES_OF_DOUBT.get(cause.kind, ())
+    ]
+    if len(doubted) == 1:
+        label, cause = doubted[0]
+        said = f"Consistent with this: in {label}, {cause.what}."
+        return replace(found, cause=said, causes=[cause], origin="your_code")
     schedulers = {label: own.scheduler for label, own in measured.items()}
     if first.stage == "learning rate" and len(set(schedulers.values())) > 1:
         label, name = next((label, name) for label, name in schedulers.items() if name)

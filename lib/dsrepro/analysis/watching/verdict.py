@@ -11,6 +11,7 @@ from dsrepro.analysis.judge.joined import Joined
 from dsrepro.analysis.judge.measurement import GRADIENT, STAGES
 from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, with_ending, with_non_finite
 from dsrepro.analysis.watching.causes import SEEN, causes_in
+from dsrepro.analysis.watching.doubts import with_doubts
 from dsrepro.analysis.watching.with_files import with_loading, with_saving
 from dsrepro.contract.journal import Stall
 from dsrepro.contract.recording import Action
@@ -71,7 +72,8 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
         )
     finding = replace(finding, checks=finding.checks or unmade(wording.NO_STEP))
     finding = with_saving(with_loading(finding, recording), recording)
-    return _with_end(finding, recording, ended)
+    finding = _with_end(finding, recording, ended)
+    return with_doubts(finding, run) if run else finding
 
 
 def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> Finding:
@@ -158,7 +160,7 @@ def _of_steps(run: Joined) -> Finding:
     elif finding.verdict == "agrees" and doubtful_step:
         finding = replace(finding, verdict="inconclusive", summary=wording.undivided_term(doubtful_step))
     elif finding.verdict == "agrees":
-        finding = _with_resets(_adding(finding, wording.divided_twice(run)), assessment.resets)
+        finding = _with_resets(finding, assessment.resets)
     if recording.non_finite:
         return with_non_finite(finding, assessment, recording.non_finite, str(recording.non_finite))
     if all(rows[0]["skipped"] for rows in recording.steps.values()):

@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 
 from dsrepro.analysis.difference.finding import only_races
-from dsrepro.experiments.triage.choice import other_releases, releases_named, unpublished_releases
+from dsrepro.experiments.triage.choice import (
+    other_releases,
+    packages_named,
+    releases_named,
+    unpublished_releases,
+)
 from dsrepro.experiments.triage.setup import Setup
 from dsrepro.intake.paste import Paste
 from dsrepro.launch.releases import index
@@ -80,11 +85,27 @@ def doubts(
             )
         if others and not departs:
             said.append(f"The paste also names {' and '.join(others)}, which may be the release that fails.")
+    unrun = _front_ends_not_run(paste, checked[0]) if checked and not departs else ""
+    if unrun:
+        said.append(f"The reporter's {unrun} did not run, and the cause may lie there.")
     if setup.assumed:
         said.append(f"The paste does not state {' or '.join(setup.assumed)}, so that was assumed.")
     if setup.left_out:
         said.append(f"Not tested: {'; '.join(setup.left_out)}.")
     return " ".join(said)
+
+
+def _front_ends_not_run(paste: Paste, theirs: Finding) -> str:
+    """A front end scales the loss and ends the steps, so a run with another says little of theirs."""
+    named = packages_named(paste)
+    named.pop("peft", None)
+    if not named:
+        return ""
+    record = theirs.records[0]
+    if record.run.abilities.trainer and record.run.python:
+        return ""
+    ran = record.provenance if record.run.abilities.trainer else {}
+    return " and ".join(f"{name} {version}" for name, version in named.items() if ran.get(name) != version)
 
 
 def _why_not_run(paste: Paste) -> str:

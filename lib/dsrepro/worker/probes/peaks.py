@@ -50,6 +50,8 @@ class Peaks:
         self._earlier: deque[tuple[int, dict[Quantity, list[Stretch]]]] = deque(maxlen=STEPS_KEPT)
         self._glances: list[tuple[Owner, Tensor, int]] = []
         self._is_outline = False
+        self._in_fp16: set[Owner] = set()
+        """These have made a tensor of that type."""
         self.greatest = 0.0
         """This is the largest value of the latest step's forward passes."""
         self.is_recomputing = False
@@ -161,6 +163,8 @@ class Peaks:
     def _note(self, quantity: Quantity, owner: Owner, tensor: Tensor) -> None:
         owners, ends = self._pending[quantity]
         owners.append(owner)
+        if tensor.dtype == torch.float16:
+            self._in_fp16.add(owner)
         least, greatest = torch.aminmax(tensor.detach())
         # An attention mask holds minus infinity on purpose.
         may_be_a_mask = quantity == "loss" and torch.is_grad_enabled() and not tensor.requires_grad
@@ -177,7 +181,7 @@ class Peaks:
                 if first is None or (quantity != lost and self._was_harmless(made[first][0])):
                     continue
                 owner = next((each for each, _ in made[first:] if each is not None), None)
-                return {
+                trace: Trace = {
                     "quantity": quantity,
                     "module": None if owner is None else name_of(owner),
                     "is_given": made[first][0] is None,
@@ -186,6 +190,10 @@ class Peaks:
                         -MODULES_KEPT:
                     ],
                 }
+                maker, peak = made[first]
+                if maker is not None and maker in self._in_fp16:
+                    trace["in_fp16"] = "infinite" if math.isinf(peak) else "nan"
+                return trace
         return {"quantity": lost, "module": None, "is_given": False, "by_step": [], "by_module": []}
 
     def _earlier_peaks(self, owner: Owner, quantity: Quantity) -> dict[int, list[float]]:

@@ -21,6 +21,9 @@ from dsrepro.worker.transfers import Reading, to_device
 MOST_READ = 4096
 """Elements of a sample, and positions of a sequence."""
 FEATURES_READ = 512
+LONGEST_SHIFT = 2
+# Fewer labels could equal some tokens by chance.
+FEWEST_LABELS = 8
 
 
 class Batch:
@@ -37,7 +40,11 @@ class Batch:
         self._mask = mask.detach() != 0 if has_mask and mask is not None else None
         self.labels: Reading | None = None
         """This has a sum for each sample, if the model is given its labels."""
-        self.ignores_label_count = _has_label_count() and "num_items_in_batch" not in inputs[1]
+        self.has_label_count = _has_label_count()
+        self.ignores_label_count = self.has_label_count and "num_items_in_batch" not in inputs[1]
+        self._tokens: Reading | None = None
+        if first is not None and first.ndim == 2 and first.dtype == torch.int64:
+            self._tokens = Reading([first])
         if first is not None and self.is_data:
             labels = named.get("labels")
             if labels is not None and labels.shape[:1] == first.shape[:1] and not labels.is_floating_point():
@@ -55,6 +62,28 @@ class Batch:
         """This ties each sample to its own labels."""
         pairs = zip(self._samples.values().tolist(), labels.tolist(), strict=True)
         return sum(zlib.crc32(repr(pair).encode()) for pair in pairs)
+
+    def shifts_of(self, labels: np.ndarray) -> set[int] | None:
+        """`labels` are a cross-entropy's, row after row. It is None if they do not fit the tokens."""
+        if not self._tokens or not self.size or len(labels) % self.size:
+            return None
+        tokens = self._tokens.values().reshape(self.size, -1)
+        scored = labels.reshape(self.size, -1)
+        rows, places = np.nonzero(scored >= 0)
+        length = tokens.shape[1]
+        if not 0 <= length - scored.shape[1] <= LONGEST_SHIFT:
+            return None
+        # The last labels may be of tokens that the model was not given.
+        is_inside = places + LONGEST_SHIFT < length
+        rows = rows[is_inside]
+        places = places[is_inside]
+        if len(rows) < FEWEST_LABELS:
+            return None
+        return {
+            shift
+            for shift in range(LONGEST_SHIFT + 1)
+            if np.array_equal(scored[rows, places], tokens[rows, places + shift])
+        }
 
     def inputs(self) -> list[str]:
         return [digest(self._inputs.values())] if self.is_data else []

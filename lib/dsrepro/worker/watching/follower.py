@@ -26,6 +26,7 @@ from dsrepro.worker.recorder.sketches import norms_of
 from dsrepro.worker.recorder.terms import MicroGradient
 from dsrepro.worker.transfers import Later, Reading
 from dsrepro.worker.watching import losses
+from dsrepro.worker.watching.boundaries import Boundaries
 from dsrepro.worker.watching.copies import read_copies, stale_among
 from dsrepro.worker.watching.header import header_of
 from dsrepro.worker.watching.loads import Loads
@@ -81,6 +82,7 @@ class Follower:
         self._on_fault = on_fault
         self._taps: list[RemovableHandle] = []
         self._steps = 0
+        self._boundaries = Boundaries()
         self._ended: Moment | None = None
         self._gradient_norms: Table | None = None
         self._rates_left = [group.get("lr") for group in trainee.asked.started]
@@ -108,6 +110,8 @@ class Follower:
                 f"{MOST_MICRO_BATCHES:,} backward passes, and no step of its optimizer", "your_code"
             )
         self.note_edits()
+        if is_the_engines:
+            self._boundaries.note_backward()
         is_inner_stage = self.trainee.is_pipeline and not engine.is_last_stage()
         if engine and not is_the_engines and not is_inner_stage and not hasattr(engine, "scale"):
             raise CannotFollow("loss.backward() on a release that needs engine.backward(loss)", "your_code")
@@ -334,6 +338,7 @@ class Follower:
         goes_by_count = is_managed and getattr(engine, "_is_gradient_accumulation_boundary", None) is None
         if goes_by_count and len(step.backwards) > engine.gradient_accumulation_steps():
             yield "overruns"
+        yield from self._boundaries.at_update(engine.gradient_accumulation_steps())
         if self.trainee.has_step_hooks() or step.versions != self._versions():
             yield "edits_update"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from typing import Any
 
@@ -17,6 +18,7 @@ from dsrepro.worker.models import is_expert, shape_of
 from dsrepro.worker.patches import applied
 from dsrepro.worker.recorder import layout
 from dsrepro.worker.recorder.masters import segments_of, steps_taken
+from dsrepro.worker.recorder.recorder import part_of
 from dsrepro.worker.recorder.terms import coarsest
 from dsrepro.worker.watching.plain_values import plain_names
 from dsrepro.worker.watching.trainee import Trainee
@@ -25,6 +27,7 @@ from dsrepro.worker.watching.writer import place
 FRONT_ENDS = ("peft", "trl", "lightning", "pytorch_lightning")
 # Every rank must choose the same resolution, and a stage knows only the layers of the whole pipeline.
 TENSORS_IN_A_LAYER = 8
+_CAUSAL = re.compile("Causal|GPT")
 
 
 def header_of(trainee: Trainee, shards: list[layout.Shard]) -> Header:
@@ -74,6 +77,9 @@ def _script(trainee: Trainee, device: torch.device) -> Script:
         "resumed_after": _updates_so_far(trainee),
         "provenance": {name: str(value) for name, value in facts.items() if value},
         "patches": applied.patches(),
+        "lost_draws": plain_names(asked.lost_draws),
+        "stored_as": {type_name(part_of(weight)): name for name, weight in reversed(trainee.weights.items())},
+        "is_causal": any(_CAUSAL.search(type(root).__name__) for root in trainee.roots.values()),
     }
 
 

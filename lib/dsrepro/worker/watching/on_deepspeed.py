@@ -32,6 +32,7 @@ def tap(watcher: Watcher) -> None:
         (engine, "step", _step),
         (engine, "_take_model_step", _update),
         (module, "clip_grad_norm_", _clip),
+        (getattr(getattr(sys.modules["deepspeed"], "zero", None), "Init", None), "__enter__", _enter_init),
     ]
     if pipeline := sys.modules.get("deepspeed.runtime.pipe.engine"):
         taps.append((pipeline.PipelineEngine, "train_batch", _step))
@@ -50,10 +51,18 @@ def _inside(watcher: Watcher) -> Iterator[None]:
         watcher.engine_calls -= 1
 
 
+def _enter_init(watcher: Watcher, enter: Callable[..., Any], init: Any) -> Any:
+    if watcher.is_on and not watcher.engine_calls and getattr(init, "enabled", True):
+        with watcher.guard():
+            watcher.lost_draws.begin()
+    return enter(init)
+
+
 def _build(watcher: Watcher, build: Callable[..., None], engine: Any, *given: Any, **named: Any) -> None:
     asked, before = None, 0
     with watcher.guard():
         asked, before = _asked(named), steps_taken(named.get("optimizer"))
+        asked.lost_draws = watcher.lost_draws.end(named["model"])
     with _inside(watcher):
         build(engine, *given, **named)
     with watcher.guard():

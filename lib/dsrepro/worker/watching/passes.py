@@ -201,12 +201,13 @@ def describe_passes(
     for gate, places, tokens in (each for own in passes for each in own.routing if id(each[0]) in names):
         earlier = routing.get(names[id(gate)], (0, 0))
         routing[names[id(gate)]] = earlier[0] + places.number(), earlier[1] + tokens
-    return {
+    described: recording.Passes = {
         "losses": losses,
         "inputs": [each for batch in batches for each in batch.inputs()],
         # Two runs with the same samples share the least hashes, however they deal the samples out.
         "samples": sorted(each for batch in batches for each in batch.samples())[: recording.MOST_SAMPLES],
         "labels": _labels(backwards, batches),
+        "has_label_count": any(each.has_label_count for each in batches),
         "ignores_label_count": any(each.ignores_label_count for each in batches),
         "batch": sum(batch.size for batch in batches),
         "input_type": batches[0].type if batches else "",
@@ -219,6 +220,17 @@ def describe_passes(
         "clipping": clipping,
         "schedule_positions": schedule_positions,
     }
+    shifts = [each for each in map(_label_shifts, backwards) if each is not None]
+    if shifts:
+        described["label_shifts"] = sorted(set.intersection(*shifts))
+    return described
+
+
+def _label_shifts(backward: Backward) -> set[int] | None:
+    batches = [own.batch for own in backward.passes if own.batch and own.batch.is_data]
+    if len(batches) != 1 or not backward.labels:
+        return None
+    return batches[0].shifts_of(backward.labels.values())
 
 
 def _labels(backwards: list[Backward], batches: list[Batch]) -> dict[str, int]:

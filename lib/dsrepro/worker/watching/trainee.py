@@ -45,6 +45,7 @@ class Asked:
     handed_over: set[int] = field(default_factory=set)
     has_optimizer: bool = True
     born_partitioned: bool = False
+    lost_draws: list[str] = field(default_factory=list)
     started: list[Settings] = field(default_factory=list)
     early_steps: int = 0
     has_scheduler: bool = False

@@ -27,6 +27,7 @@ from dsrepro.worker.probes.memory.probe import MemoryProbe
 from dsrepro.worker.recorder.journal import Journal
 from dsrepro.worker.watching import errors, scaling, writer
 from dsrepro.worker.watching import trainee as trainees
+from dsrepro.worker.watching.draws import LostDraws
 from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.loads import Loads
 from dsrepro.worker.watching.passes import Pass, Passes
@@ -77,6 +78,7 @@ class Watcher:
         self.journal = Journal(self._folder, self._step_under_way, lambda: self.become_a_rank(writer.place()))
         self.shortcut = Shortcut(self.journal.inner_names, self.journal.modules.append)
         self.loads = Loads()
+        self.lost_draws = LostDraws()
         self.saves = Saves(self._folder, self.write)
         os.register_at_fork(after_in_child=self._leave_to_parent)
 

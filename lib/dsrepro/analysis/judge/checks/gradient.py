@@ -239,6 +239,15 @@ class GradientCheck:
             )
 
 
+def boundaries(recording: Recording) -> Iterator[Measurement]:
+    """A gradient can be a right mean, and yet over other micro-batches than the script's step."""
+    for number in recording.steps_with("other_boundary")[:1]:
+        yield exact(number, "other boundary", True)
+    # One short step may be the rest of an epoch.
+    if recording.steps_with("does_not_accumulate")[:2] == [1, 2]:
+        yield exact(1, "no accumulation", True)
+
+
 def scaling_by_hooks(recording: Recording) -> Iterator[Measurement]:
     """From 0.18.3, DeepSpeed divides by the accumulation in hooks on the model's outputs."""
     faults: tuple[Evenness, ...] = ("uneven", "nested")

@@ -1,0 +1,56 @@
+"""Finds weights whose random initialization is lost, because ZeRO-3 had already partitioned them.
+
+A partitioned weight is an empty tensor, so `normal_` on it changes nothing and raises no error. Gathering it
+and partitioning it again gives it a new empty storage. So a weight that still has the storage that was drawn
+into has not been written since.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsrepro.worker.probes.calls import wrap
+
+_DRAWS = ("normal_", "uniform_")
+
+
+class LostDraws:
+    def __init__(self) -> None:
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        """These go by their address. Each is kept so that no other storage gets that address."""
+        self._tapped: list[str] = []
+
+    def begin(self) -> None:
+        """torch's methods are only tapped from `zero.Init` until an engine is built."""
+        for name in _DRAWS:
+            if name not in vars(Tensor):
+                wrap(Tensor, name, self._draw)
+                self._tapped.append(name)
+
+    def end(self, model: nn.Module) -> list[str]:
+        """This gives the names of the model's weights that were last written by a lost draw."""
+        while self._tapped:
+            delattr(Tensor, self._tapped.pop())
+        if not self._storages:
+            return []
+        return [
+            name
+            for name, weight in model.named_parameters()
+            if hasattr(weight, "ds_id") and weight.untyped_storage()._cdata in self._storages
+        ]
+
+    def forget(self, model: nn.Module) -> None:
+        """A loader may initialize what it has already loaded, and then a lost draw does no harm."""
+        for weight in model.parameters() if self._storages else ():
+            if hasattr(weight, "ds_id"):
+                self._storages.pop(weight.untyped_storage()._cdata, None)
+
+    def _draw(self, draw: Callable[..., Tensor], tensor: Tensor, *given: Any, **named: Any) -> Tensor:
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.numel():
+            storage = tensor.untyped_storage()
+            self._storages[storage._cdata] = storage
+        return draw(tensor, *given, **named)
