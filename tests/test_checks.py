@@ -26,6 +26,7 @@ QUICK = [
 ASIDE = {
     "aside empty": ("agrees", None, "match plain PyTorch"),
     "aside max_norm": ("differs", None, "changes weights within a step"),
+    "aside max_norm 2": ("differs", "your_code", "its master weight was not"),
     "aside hook 2": ("differs", None, "hooks its optimizer"),
     "aside resets 2": ("agrees", None, "state was changed just before step 4"),
     "aside forgets 2": ("inconclusive", None, "5 of the steps that were read begin with other moments"),

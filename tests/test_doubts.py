@@ -15,9 +15,9 @@ CORRECT = ["shifted 1", "drawn whole", "drawn gathered", "drawn twice", "acceler
 SLIPS = {
     "shifted 0": ("inconclusive", "labels are not shifted"),
     "shifted 2": ("inconclusive", "labels are shifted twice"),
-    "2:times 0.5": ("inconclusive", "divides each loss by 2 (the ranks)"),
+    "times 0.5": ("inconclusive", "divides each loss by 2 (the ranks)"),
     "times 0": ("inconclusive", "gradient is exactly zero"),
-    "checkpointed": ("inconclusive", "never get a gradient: layers.0.weight and 3 more, of 6"),
+    "checkpointed": ("differs", "never get a gradient: layers.0.weight and 3 more, of 6"),
     "drawn partitioned": ("inconclusive", "initialization of embedding.weight did nothing"),
     "init_without_config": ("inconclusive", "embedding.weight is held in fp16"),
     "uninitialized": ("inconclusive", "head.weight is not finite before the first step"),
@@ -29,11 +29,8 @@ SLIPS = {
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    def script(case):
-        ranks, _, words = case.rpartition(":")
-        return f"{ranks or 1}:doubtful.py {words}"
-
-    return record_all(tmp_path_factory.mktemp("runs"), {case: script(case) for case in [*CORRECT, *SLIPS]})
+    cases = {case: f"{2 if case == 'times 0.5' else 1}:doubtful.py {case}" for case in [*CORRECT, *SLIPS]}
+    return record_all(tmp_path_factory.mktemp("runs"), cases)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,23 @@ def doubts_about(text, checked=()):
 
 
 @pytest.mark.parametrize(
+    ("engine", "python", "installed", "is_doubted"),
+    [
+        ("deepspeed", None, "4.46.2", True),
+        ("trainer_deepspeed", None, "5.0.0", True),
+        ("trainer_deepspeed", None, "4.46.2", False),
+        ("trainer_deepspeed", "theirs/bin/python", "4.46.2", False),
+    ],
+)
+def test_agreement_is_doubted_unless_the_pasted_front_end_ran(engine, python, installed, is_doubted):
+    run = SimpleNamespace(abilities=SimpleNamespace(trainer="trainer" in engine), python=python)
+    record = SimpleNamespace(run=run, provenance={"transformers": installed})
+    agreeing = SimpleNamespace(departs=False, records=[record])
+    said = doubts_about(f"{REPORT}\ntransformers version: 4.46.2", [agreeing])
+    assert ("transformers 4.46.2 did not run" in said) == is_doubted
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "DeepSpeed版本：0.14.4",

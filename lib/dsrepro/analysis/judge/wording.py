@@ -66,7 +66,7 @@ ADVICE = {
     "no labels": "Look at the collator's masking, and at samples whose answer is cut off by the length.",
     "evaluation mode": "Call model.train() after loading or evaluating. If no dropout is meant, set it to 0.",
     "scheduler steps": "Remove the script's scheduler.step().",
-    "weights unlike masters": "Set weights before deepspeed.initialize.",
+    "weights unlike masters": "Set weights before deepspeed.initialize, and use no Embedding with max_norm.",
     "other boundary": (
         "Upgrade to accelerate 1.8 or newer, which passes its accumulation boundary on. Or give both the "
         "same accumulation, and make it divide the batches of an epoch."

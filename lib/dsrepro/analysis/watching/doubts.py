@@ -18,6 +18,7 @@ from dsrepro.values.finding import Cause, Finding
 LOSS_FACTOR = "loss factor"
 INITIALIZATION = "initialization"
 LABEL_SHIFT = "label shift"
+NO_GRADIENT = "no gradient"
 # Some unused weights are ordinary, such as a pooler's.
 MOST_UNREACHED = 0.5
 
@@ -42,6 +43,9 @@ def with_doubts(finding: Finding, run: Joined) -> Finding:
     leading = []
     if finding.verdict in ("agrees", "inconclusive"):
         leading = [each for each in doubts if each.can_give_nan or not finding.non_finite]
+    elif {cause.kind for cause in finding.causes} == {"unused parameter"}:
+        # That ZeRO decays such weights matters far less than that they get no gradient.
+        leading = [each for each in doubts if each.kind == NO_GRADIENT]
     finding = replace(
         finding, remarks=[*finding.remarks, *(str(each) for each in doubts if each not in leading)]
     )
@@ -53,14 +57,14 @@ def with_doubts(finding: Finding, run: Joined) -> Finding:
     for each in leading:
         if not finding.has_failed(each.check):
             checks = with_check(checks, Check(each.check, "not_run", f"It is not settled, as {each.what}."))
+    causes = [Cause.seen(each.kind, each.what, f"Consistent with this: {each.what}.") for each in leading]
+    finding = replace(finding, checks=checks, causes=[*causes, *finding.causes])
     if finding.verdict == "agrees":
         summary = f"{said} If that is meant, the rest shows no difference. {finding.summary}"
-    else:
-        summary = f"{finding.summary} {said}"
-    causes = [Cause.seen(each.kind, each.what, f"Consistent with this: {each.what}.") for each in leading]
-    return replace(
-        finding, verdict="inconclusive", summary=summary, checks=checks, causes=[*finding.causes, *causes]
-    )
+        return replace(finding, verdict="inconclusive", summary=summary)
+    if finding.non_finite:
+        return replace(finding, summary=f"{finding.summary} {said}")
+    return replace(finding, summary=f"{said} {finding.summary}", origin=None)
 
 
 def _doubts(run: Joined) -> Iterator[Doubt]:
@@ -82,7 +86,7 @@ def _of_initial_weights(run: Joined) -> Iterator[Doubt]:
     if first.before.totals is not None:
         spoilt |= ~np.isfinite(run.segment_sums(first.before.totals[:, 0]))
     if lost and lost.step == 1 and spoilt.any():
-        what = f"{run.names[int(np.argmax(spoilt))]} is not finite before the first step"
+        what = f"the weight {run.names[int(np.argmax(spoilt))]} is not finite before the first step"
         advice = (
             "Initialize it if no checkpoint has it, or else look at the checkpoint and at its type's range."
         )
@@ -112,7 +116,7 @@ def _of_precision(run: Joined) -> Iterator[Doubt]:
         or lookup(script["config"], "fp16.enabled")
     ):
         return
-    what = f"{name} is held in fp16, although the config does not enable fp16, so it has no loss scale either"
+    what = f"the weight {name} is held in fp16, with no loss scale, as the config does not enable fp16"
     advice = "Load the model in the config's type."
     if run.header["born_partitioned"]:
         advice = "zero.Init makes fp16 weights unless it is given the config or a dtype. Give it the config."
@@ -190,11 +194,11 @@ def _of_gradients(run: Joined) -> Iterator[Doubt]:
             "Look for a detach or a no_grad, and for reentrant checkpointing whose input needs no gradient. "
             "Freeze what is not meant to train."
         )
-        yield Doubt("no gradient", "gradient", what, advice)
+        yield Doubt(NO_GRADIENT, "gradient", what, advice)
     elif not any(taps.norms.any() for taps in steps):
         what = "the gradient is exactly zero in every step that was read, so nothing is learnt"
         advice = "Look for a factor or a mask of zero in the loss, and for terms that cancel."
-        yield Doubt("no gradient", "gradient", what, advice)
+        yield Doubt(NO_GRADIENT, "gradient", what, advice)
 
 
 def _first_of(names: list[str]) -> str:
