@@ -71,7 +71,9 @@ def _doubts(run: Joined) -> Iterator[Doubt]:
     yield from _of_initial_weights(run)
     yield from _of_precision(run)
     yield from _of_labels(run)
-    yield from _of_loss_factor(run)
+    # Ranks that each hold a slice of the model or of a sample share the loss in their own way.
+    if run.is_whole and not run.setup.beyond:
+        yield from _of_loss_factor(run)
     yield from _of_gradients(run)
 
 
@@ -183,10 +185,21 @@ def _of_loss_factor(run: Joined) -> Iterator[Doubt]:
 
 
 def _of_gradients(run: Joined) -> Iterator[Doubt]:
-    steps = [step.taps for step in run.steps() if not step.skipped]
-    if not steps:
+    reached = np.zeros(len(run.names), dtype=bool)
+    is_zero = True
+    has_steps = False
+    for step in run.steps():
+        if step.skipped:
+            continue
+        has_steps = True
+        reached |= step.taps.reached
+        is_zero = is_zero and not step.taps.norms.any()
+        # Joining a step is dear, and in most runs the first settles this.
+        if not is_zero and 1 - reached.mean() <= MOST_UNREACHED:
+            return
+    if not has_steps:
         return
-    reached = np.any([taps.reached for taps in steps], axis=0)
+
     unreached = [name for name, is_reached in zip(run.names, reached, strict=True) if not is_reached]
     if len(unreached) > MOST_UNREACHED * len(run.names):
         what = f"most trained tensors never get a gradient: {_first_of(unreached)}, of {len(run.names)}"
@@ -195,7 +208,7 @@ def _of_gradients(run: Joined) -> Iterator[Doubt]:
             "Freeze what is not meant to train."
         )
         yield Doubt(NO_GRADIENT, "gradient", what, advice)
-    elif not any(taps.norms.any() for taps in steps):
+    elif is_zero:
         what = "the gradient is exactly zero in every step that was read, so nothing is learnt"
         advice = "Look for a factor or a mask of zero in the loss, and for terms that cancel."
         yield Doubt(NO_GRADIENT, "gradient", what, advice)
