@@ -171,7 +171,7 @@ def _parted(found: Comparison, partings: list[Parting], measured: dict[str, Meas
         (label, cause)
         for label, own in found.each.items()
         for cause in own.causes
-        if first.stage in _STAGES_OF_DOUBT.get(cause.kind, ())
+        if own.verdict == "inconclusive" and first.stage in _STAGES_OF_DOUBT.get(cause.kind, ())
     ]
     if len(doubted) == 1:
         label, cause = doubted[0]

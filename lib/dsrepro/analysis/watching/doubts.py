@@ -15,7 +15,7 @@ from dsrepro.config.keys import lookup
 from dsrepro.values.checks import Check, Name, with_check
 from dsrepro.values.finding import Cause, Finding
 
-LOSS_FACTOR = "loss factor"
+LOSS_FACTOR = "scale"
 INITIALIZATION = "initialization"
 LABEL_SHIFT = "label shift"
 NO_GRADIENT = "no gradient"
