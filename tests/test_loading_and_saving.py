@@ -22,6 +22,14 @@ OTHERS = [
     *("new_head ddp", "best ddp", "head ddp", "another ddp", "another ddp right", "export 3"),
     *("unlabelled ddp", "unlabelled ddp right"),
 ]
+# The verdict, and the kind of cause.
+SECOND_LIVES = {
+    "lost 2": ("differs", "scheduler not loaded"),
+    "kept 2 freed": ("agrees", None),
+    "offset 1": ("agrees", None),
+    "config 3": ("agrees", None),
+    "kept 2 unlike": ("cannot_test", None),
+}
 UNDER_TRAINER = {
     "right": "--out ../out",
     "resumed": "--out ../out --resume",
@@ -37,6 +45,7 @@ UNDER_TRAINER = {
 def runs(tmp_path_factory, device):
     cases = [*SLIPS, *(f"{case} right" for case in SLIPS), *OTHERS]
     named = {case: f"load_and_save.py {case}" for case in cases}
+    named |= {case: f"second_life.py {case}" for case in SECOND_LIVES}
     return record_all(tmp_path_factory.mktemp("runs"), named, device=device)
 
 
@@ -106,8 +115,21 @@ def test_a_resumed_run_is_lined_up_by_step(runs, unbroken, resumed, verdict):
         assert finding.verdict == verdict, finding.summary
 
 
-def test_leaving_the_optimizer_out_is_said(runs):
-    assert "its moments start afresh" in compare(runs["resume 3 no_optimizer"]).summary
+def test_a_resume_that_leaves_the_optimizer_out_does_not_agree(runs):
+    finding = compare(runs["resume 3 no_optimizer"])
+    assert finding.verdict == "inconclusive"
+    assert "its moments start afresh" in finding.summary
+
+
+@pytest.mark.parametrize("case", SECOND_LIVES)
+def test_an_engine_that_resumes_goes_on_with_the_recording(runs, case):
+    verdict, kind = SECOND_LIVES[case]
+    finding = compare(runs[case])
+    assert finding.verdict == verdict, finding.summary
+    assert [cause.kind for cause in finding.causes] == ([kind] if kind else [])
+    assert len(finding.records[0].steps) == (5 if "unlike" in case else 9)
+    if verdict == "agrees":
+        assert {results(finding)[each] for each in ("loading", "saving", "update")} == {"passed"}
 
 
 def test_a_whole_life_under_trainer_passes_each_check_that_it_meets(lives):

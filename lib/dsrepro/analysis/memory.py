@@ -7,7 +7,8 @@ import pandas as pd
 
 from dsrepro.analysis.cards import Need
 from dsrepro.analysis.collectives import collectives_of
-from dsrepro.system.wording import in_bytes
+from dsrepro.contract.memory import LeftOver
+from dsrepro.system.wording import counted, in_bytes
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory, place_of
 from dsrepro.values.place import Place
@@ -114,6 +115,8 @@ def largest_lines(memory: Memory) -> str:
 def remarks_on(memory: Memory) -> list[str]:
     """Growth, and on CUDA how our count stands to torch's."""
     remarks = [f"The {growth}." for growth in memory.growth[:3]]
+    if memory.left_over:
+        remarks.append(_of_left_over(memory.left_over))
     if counters := memory.counters:
         gap = abs(counters["allocated"] - memory.device_peak)
         is_close = gap <= COUNTERS_SHARE * memory.device_peak + COUNTERS_BYTES
@@ -123,6 +126,16 @@ def remarks_on(memory: Memory) -> list[str]:
             + ("" if is_close else f" That is {in_bytes(gap)} from our count, so trust torch's total.")
         )
     return remarks
+
+
+def _of_left_over(left: LeftOver) -> str:
+    said = (
+        f"{in_bytes(left['bytes'])} is never freed. It belongs to the optimizers of "
+        f"{counted(left['engines'], 'engine')} that the script has "
+        f"{'destroyed' if left['were_destroyed'] else 'let go of'}"
+    )
+    said += f", and is held by {left['holder']}." if left["holder"] else "."
+    return said if left["were_destroyed"] else f"{said} Call engine.destroy() before you delete one."
 
 
 def rises(smaller: Memory, larger: Memory, phase: str) -> list[tuple[Place, str, int]]:

@@ -12,6 +12,8 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SIDES: tuple[Side, ...] = get_args(Side)
 GIB = 1 << 30
+# Buffers are still being made in the first steps, and a larger batch makes one step hold more.
+FEWEST_RISES = 3
 # Attention's kernel is the one that torch chooses on such a card, or else is always fused or always math.
 KERNELS = ("ampere", "volta", "fused", "math")
 Assumption = Literal["balanced routing", "math for bf16", "math for grouped queries"]
@@ -75,6 +77,25 @@ class Outlook(TypedDict):
     assumptions: list[Assumption]
 
 
+class Holder(TypedDict):
+    """What keeps the tensors alive that one line makes."""
+
+    file: str
+    line: int
+    function: str
+    name: str | None
+    """It is None if no tensor in Python has their storage, as when autograd has saved it."""
+
+
+class LeftOver(TypedDict):
+    """The optimizers of engines that were deleted or destroyed, and that still hold memory at the end."""
+
+    engines: int
+    bytes: int
+    were_destroyed: bool
+    holder: str | None
+
+
 class Stretch(TypedDict):
     spans: list[Span]
     peaks: list[Peak]
@@ -83,3 +104,5 @@ class Stretch(TypedDict):
     """Between the beginnings of this step and the next. None for the first and the last step."""
     outlook: NotRequired[Outlook]
     """Only the last stretch of a hollow run has it."""
+    holders: NotRequired[list[Holder]]
+    left_over: NotRequired[LeftOver]

@@ -16,7 +16,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract import memory
 from dsrepro.contract.scene import Scene
-from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Saved
+from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Removed, Saved
 
 NO_GRADIENT = -1.0
 """This stands in place of the norm of a tensor that a backward pass did not reach."""
@@ -24,6 +24,7 @@ NO_GROUP = -1
 MOST_MICRO_BATCHES = 10_000
 MOST_SAMPLES = 512
 OUTPUT_SUMS = 8
+MOST_PLACES = 30
 MOST_OPTIMIZERS = 16
 SCALAR_STATE = ("mu_product", "eta", "mu")
 """NAdam and ASGD keep these as one number for each tensor. Each of that tensor's picks repeats it."""
@@ -310,6 +311,8 @@ class ScriptStep(TypedDict):
     stale: NotRequired[list[Misplaced] | None]
     """Under ZeRO-3, these copies were unlike the rank's part as the step began. None if that was not read."""
     passes: Passes | None
+    schedule_position: NotRequired[int | None]
+    """This is the count of the engine's scheduler, or else of the script's, as the update began."""
 
 
 class Trace(TypedDict):
@@ -403,6 +406,14 @@ class MemoryUse(TypedDict):
     stretch: memory.Stretch
 
 
+class TimeUse(TypedDict):
+    """In so many steps, the training thread was seen to be in each function for about so long."""
+
+    row: Literal["time"]
+    steps: int
+    seconds: dict[str, float]
+
+
 Row = (
     Header
     | Step
@@ -417,6 +428,8 @@ Row = (
     | Held
     | Saved
     | Checkpointed
+    | Removed
+    | TimeUse
 )
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal, get_args
 
 import numpy as np
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
 PICKS = 32
 # Wrappers put these into a parameter's name, and saving may or may not take them out again.
@@ -73,6 +73,14 @@ class Saved(TypedDict):
     """For an export, these are the fingerprints of the checkpoint that it was made from."""
 
 
+class Removed(TypedDict):
+    """As the rank ends, so many shards that it wrote are gone, though their index still lists them."""
+
+    row: Literal["removed"]
+    updates: int
+    shards: int
+
+
 class Checkpointed(TypedDict):
     """This is a rank's part in `save_checkpoint`, whose tensors have no names, and so go by fingerprint."""
 
@@ -109,6 +117,10 @@ class Loaded(TypedDict):
     optimizer: Literal["arrived", "lost", "left out", "not judged"]
     found_nothing: bool
     """Whether `load_checkpoint` returned without loading."""
+    updates: NotRequired[int]
+    """The run goes on after so many updates. It is 0 if the script asked for the weights alone."""
+    lr: NotRequired[float]
+    """This is the first group's, as the optimizer's state was loaded."""
 
 
 @lru_cache(maxsize=1024)

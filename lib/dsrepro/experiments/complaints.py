@@ -16,21 +16,26 @@ from dsrepro.display.chart import Chart
 from dsrepro.experiments import pasted_error
 from dsrepro.experiments.checking import check
 from dsrepro.experiments.pasted_memory import Beside
-from dsrepro.experiments.runs import time_steps
+from dsrepro.experiments.runs import attempt, time_steps
 from dsrepro.experiments.searching import bisect
 from dsrepro.experiments.triage import reading
+from dsrepro.experiments.triage.case import case_in
 from dsrepro.experiments.triage.choice import other_releases, releases_named
 from dsrepro.experiments.triage.complaint import Complaint
 from dsrepro.experiments.watching import watch
 from dsrepro.intake import failures, out_of_memory
 from dsrepro.intake.paste import Paste
 from dsrepro.launch.warm.scripts import script_command
+from dsrepro.system.wording import joined_by_and
 from dsrepro.values.finding import Finding
 from dsrepro.values.release_name import is_version
 from dsrepro.values.run import Run
 
 STALL_SECONDS = 30
 PAIRS = 30
+GROWTH_STEPS = 8
+# A loop may keep a few numbers for each step, and that fills no GPU.
+LEAST_GROWTH = 1024
 # The reporter's script is never run, and a reader of the headline must know that.
 IN_OUR_SCRIPT = "In a small script that stands in for the reporter's"
 WATCH_IT = "Run your command under `dsrepro watch`, and attach the recording."
@@ -83,7 +88,7 @@ def answer(
     if complaint == "hang":
         return _of_hang(paste, runs[0])
     if complaint == "memory":
-        return _of_memory(paste, beside)
+        return _of_growth(runs[0]) or _of_memory(paste, beside)
     if complaint == "speed":
         return _of_speed(paste, runs[0])
     if complaint in ("nan", "loss") and (race := _of_race(checked[0], checked[-1])):
@@ -219,10 +224,26 @@ def _of_checkpoint(paste: Paste, theirs: Finding, today: Finding) -> Answer:
         figure = plots.divergence(theirs) if theirs.divergence else None
         return Answer(question, True, said, theirs, "", fix, is_theirs, searches=searched, figure=figure)
     if all(each.result == "passed" for each in checks) and theirs.verdict == "agrees":
+        said = f"On {where}, {what} gives back what was trained."
+        unlike = _unlike_their_saving(paste, run)
         return Answer(
-            question, False, f"On {where}, {what} gives back what was trained.", theirs, advice=WATCH_IT
+            question, None if unlike else False, f"{said} {unlike}".strip(), theirs, advice=WATCH_IT
         )
     return Answer(question, None, reading.sentence(theirs), theirs, advice=reading.what_to_do(theirs, today))
+
+
+def _unlike_their_saving(paste: Paste, run: Run) -> str:
+    """Our own loop saves as DeepSpeed's manual says, so it cannot clear a set-up that saves otherwise."""
+    zero = run.full_config().get("zero_optimization", {})
+    gathers = any(zero.get(f"stage3_gather_{name}_weights_on_model_save") for name in ("16bit", "fp16"))
+    speaks_of_saving = run.resume_from == "checkpoint" and paste.topics.sentences["save"]
+    if zero.get("stage") == 3 and not gathers and (run.resume_from == "16-bit export" or speaks_of_saving):
+        return (
+            "But without stage3_gather_16bit_weights_on_model_save, which this config lacks, ZeRO-3 saves no "
+            "whole model."
+        )
+    request = case_in(paste, None).request
+    return f"But {request.front_end}'s own saving and resuming were not run." if request else ""
 
 
 def _steps_reached(findings: dict[str, Finding]) -> Chart:
@@ -317,6 +338,22 @@ def _watched(run: Run, slip: str) -> Finding:
         )
 
 
+def _of_growth(run: Run) -> Answer | None:
+    """A leak of the release's or the config's own shows on any model, so it needs no prediction."""
+    record = attempt(run.but(memory=True, steps=GROWTH_STEPS, eval_every=None))
+    memory = record.memory if record.finished else None
+    growth = [each for each in memory.growth if each.bytes_per_step >= LEAST_GROWTH] if memory else []
+    if not growth:
+        return None
+    return Answer(
+        "Does its memory grow from step to step?",
+        True,
+        f"On a small model, this set-up's {growth[0]}.",
+        advice=f"{WATCH_IT} Add --memory.",
+        doubt="It may be another leak than the reporter's.",
+    )
+
+
 def _of_memory(paste: Paste, beside: Beside) -> Answer:
     question = "Does it need more memory than the reporter's GPU has?"
     prediction = beside.prediction
@@ -325,9 +362,11 @@ def _of_memory(paste: Paste, beside: Beside) -> Answer:
         return Answer(question, None, said, advice="Run this again with -p model= and the model's name.")
     is_over = prediction.verdict == "does_not_fit" and bool(paste.of_kind(out_of_memory.KIND))
     said = prediction.summary.partition(". ")[0].rstrip(".") + "."
-    advice = (
-        "`dsrepro memory` finds the cheapest change that fits." if is_over else f"{WATCH_IT} Add --memory."
-    )
+    advice = f"{WATCH_IT} Add --memory."
+    if prediction.verdict == "does_not_fit" and prediction.cheapest:
+        advice = (
+            f"Try {joined_by_and(list(prediction.cheapest.changes))}, the cheapest change that was found."
+        )
     return Answer(
         question,
         is_over or None,
@@ -341,7 +380,7 @@ def _of_memory(paste: Paste, beside: Beside) -> Answer:
 def _of_speed(paste: Paste, run: Run) -> Answer:
     """On a small model DeepSpeed is always slower than no DeepSpeed, so only two releases say anything."""
     named = [each for each in [*releases_named(paste), *other_releases(paste)] if is_version(each)]
-    advice = "Run both of your commands under `dsrepro watch`, and attach the recordings."
+    advice = "Run the slow command and a fast one under `dsrepro watch`. `compare` then says where time goes."
     if len(named) < 2:
         said = "Speed depends on the model and the GPUs, and the paste names no two releases to compare."
         return Answer("Is it slower?", None, said, advice=advice)

@@ -18,6 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from dsrepro.analysis.watching.comparison import compare_findings
+from dsrepro.analysis.watching.costs import with_costs, with_time
 from dsrepro.analysis.watching.memory import with_memory
 from dsrepro.analysis.watching.results import results_of
 from dsrepro.analysis.watching.verdict import tell_of_stall
@@ -147,7 +148,7 @@ def record(
 
 def judged(folder: Folder) -> Finding:
     results = _results_in(_path(folder))
-    finding = with_memory(finding_in(results), results)
+    finding = with_time(with_memory(finding_in(results), results), results.measured)
     return replace(finding, draw=divergence_html) if finding.divergence else finding
 
 
@@ -181,7 +182,7 @@ def compare(first: Folder, second: Folder | None = None) -> Finding:
     labels = names if len({*names, "", "setting"}) == 4 else ["the first", "the second"]
     each = dict(zip(labels, map(judged, (first, second)), strict=True))
     with np.errstate(all="ignore"):
-        found = compare_findings(each)
+        found = with_costs(compare_findings(each))
     if not found.divergence:
         return found
     name, curves = found.curves()

@@ -9,6 +9,7 @@ from dsrepro.contract.grid import FEWEST_UNTHINNED, MOST_BLOCKS, MOST_PICKS, WID
 from dsrepro.contract.memory import KINDS, PHASES, Stretch
 from dsrepro.contract.recording import (
     MOST_MICRO_BATCHES,
+    MOST_PLACES,
     NO_GROUP,
     OUTPUT_SUMS,
     Detail,
@@ -17,6 +18,7 @@ from dsrepro.contract.recording import (
     Settings,
     State,
     Step,
+    TimeUse,
     unpack,
 )
 from dsrepro.contract.weights import PICKS, Picked, Saved
@@ -74,6 +76,14 @@ def is_sound_memory(stretch: Stretch) -> bool:
         and all(len(moment["device"]) == len(KINDS) for moment in stretch["timeline"])
         and all(len(line["file"] + line["function"]) <= 2 * LONGEST_TEXT for line in lines)
         and all(abs(size) < 1 << 60 for size in [*sizes, *(line["bytes"] for line in lines)])
+    )
+
+
+def is_sound_time(row: TimeUse) -> bool:
+    return (
+        0 <= row["steps"] < LARGEST_NUMBER
+        and len(row["seconds"]) <= MOST_PLACES
+        and all(len(place) <= LONGEST_TEXT for place in row["seconds"])
     )
 
 

@@ -33,6 +33,7 @@ from dsrepro.intake.recording_lines import (
     is_sound_memory,
     is_sound_picked,
     is_sound_save,
+    is_sound_time,
 )
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import spelled_out
@@ -221,6 +222,11 @@ class _RankReader:
             return is_sound_save(row)
         elif row["row"] == "checkpointed":
             own.checkpointed.append(row)
+        elif row["row"] == "removed":
+            own.removed = row
+        elif row["row"] == "time":
+            own.time = row
+            return is_sound_time(row)
         elif row["row"] == "idle":
             own.has_idled = True
         elif row["row"] == "aside":

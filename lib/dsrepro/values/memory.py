@@ -9,7 +9,18 @@ from typing import Any
 
 import pandas as pd
 
-from dsrepro.contract.memory import KINDS, PHASES, Allocated, Outlook, Peak, Side, Stretch
+from dsrepro.contract.memory import (
+    FEWEST_RISES,
+    KINDS,
+    PHASES,
+    Allocated,
+    Holder,
+    LeftOver,
+    Outlook,
+    Peak,
+    Side,
+    Stretch,
+)
 from dsrepro.system.tables import table_html
 from dsrepro.system.wording import in_bytes
 from dsrepro.values.place import Place
@@ -17,8 +28,7 @@ from dsrepro.values.place import Place
 LINE_COLUMNS = ["file", "line", "function", "kind", "bytes"]
 _SIZES = ["device_peak", "host_peak", "device_end", "host_end"]
 _COUNTERS = ["allocated", "most_allocated", "most_reserved"]
-# Buffers are still being made in the first steps, and a larger batch makes one step hold more.
-FEWEST_RISES = 3
+_IN_A_GRAPH = "autograd's graph, as when a loss or an output is kept without detach()"
 
 
 @dataclass(frozen=True)
@@ -28,9 +38,12 @@ class Growth:
     place: Place
     side: Side
     bytes_per_step: float
+    holder: str | None = None
+    """This says what keeps them alive, if that was found."""
 
     def __str__(self) -> str:
-        return f"{self.side} memory grows by {in_bytes(self.bytes_per_step)} a step, made at {self.place}"
+        said = f"{self.side} memory grows by {in_bytes(self.bytes_per_step)} a step, made at {self.place}"
+        return f"{said} and held by {self.holder}" if self.holder else said
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +104,18 @@ class Memory:
         for step, lines in enumerate(steps):
             for line in lines:
                 changes[place_of(line), line["side"]][step] += line["bytes"]
+        found = [holder for each in self.stretches for holder in each.get("holders", [])]
+        holders = {place_of(each): each["name"] or _IN_A_GRAPH for each in found}
         rising = [
-            Growth(place, side, sum(sizes) / len(sizes))
+            Growth(place, side, sum(sizes) / len(sizes), holders.get(place))
             for (place, side), sizes in changes.items()
             if min(sizes) >= 0 and sum(map(bool, sizes)) >= FEWEST_RISES and any(sizes[2 * len(sizes) // 3 :])
         ]
         return sorted(rising, key=lambda each: -each.bytes_per_step)
+
+    @property
+    def left_over(self) -> LeftOver | None:
+        return self.stretches[-1].get("left_over") if self.stretches else None
 
     @property
     def counters(self) -> dict[str, int] | None:
@@ -124,7 +143,8 @@ class Memory:
             "host_kinds": self.kinds(side="host"),
             "where": self.lines().to_dict("records"),
             "growth": [
-                each.place.to_dict() | {"side": each.side, "bytes_per_step": each.bytes_per_step}
+                each.place.to_dict()
+                | {"side": each.side, "bytes_per_step": each.bytes_per_step, "holder": each.holder}
                 for each in self.growth
             ],
             "counters": self.counters,
@@ -153,5 +173,5 @@ class Memory:
         return table_html(self.table())
 
 
-def place_of(line: Allocated) -> Place:
+def place_of(line: Allocated | Holder) -> Place:
     return Place(line["file"], line["line"], line["function"])

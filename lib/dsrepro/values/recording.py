@@ -8,8 +8,18 @@ from typing import Any
 
 from dsrepro.contract.folder import Manifest
 from dsrepro.contract.memory import Stretch
-from dsrepro.contract.recording import Action, Header, Lines, Passes, Raised, Script, Step, Unfollowed
-from dsrepro.contract.weights import Checkpointed, Held, Loaded, Saved
+from dsrepro.contract.recording import (
+    Action,
+    Header,
+    Lines,
+    Passes,
+    Raised,
+    Script,
+    Step,
+    TimeUse,
+    Unfollowed,
+)
+from dsrepro.contract.weights import Checkpointed, Held, Loaded, Removed, Saved
 from dsrepro.contract.witness import Testimony
 from dsrepro.values.journal import Journal
 from dsrepro.values.non_finite import NonFinite, earliest, in_steps
@@ -28,6 +38,8 @@ class RankRecording:
     checkpointed: list[Checkpointed] = field(default_factory=list)
     others: dict[int, RankRecording] = field(default_factory=dict)
     """These are the lines of each optimizer after the first, by its number."""
+    removed: Removed | None = None
+    time: TimeUse | None = None
     has_idled: bool = False
     is_cut_off: bool = False
     has_trained_aside: bool = False

@@ -4,7 +4,7 @@ It holds no single element of a weight, a gradient or a sample, and its size doe
 Each class refuses values that do not fit each other, since the file may be a stranger's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dsrepro.contract.memory import Stretch
@@ -102,6 +102,8 @@ class Measured:
     """So many updates had been made before the first step, by what was loaded."""
     was_loaded: bool = False
     ignores_label_count: bool = False
+    ms_by_place: dict[str, float] = field(default_factory=dict)
+    """In the mean over the ranks, a step keeps the host in each of these functions for about so long."""
     shift: int = 0
     """`compare` has added this to the numbers of the steps, to line them up with another run's."""
 

@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +14,7 @@ from dsrepro.analysis.judge.setup import precision_of
 from dsrepro.analysis.judge.wording import ignores_label_count
 from dsrepro.analysis.watching.verdict import judge_recording
 from dsrepro.contract.memory import Stretch
-from dsrepro.contract.recording import MOST_SAMPLES, Output, Passes, Settings, Step, pack, unpack
+from dsrepro.contract.recording import MOST_PLACES, MOST_SAMPLES, Output, Passes, Settings, Step, pack, unpack
 from dsrepro.values.divergence import Divergence
 from dsrepro.values.memory import Memory
 from dsrepro.values.recording import Recording
@@ -133,7 +134,19 @@ def _measured(run: Joined) -> Measured:
         resumed_after=script.get("resumed_after", 0),
         was_loaded=any(row["step"] == 1 for own in recording.ranks.values() for row in own.loaded),
         ignores_label_count=ignores_label_count(recording),
+        ms_by_place=_ms_by_place(recording),
     )
+
+
+def _ms_by_place(recording: Recording) -> dict[str, float]:
+    rows = [own.time for own in recording.ranks.values() if own.time and own.time["steps"]]
+    means: dict[str, float] = defaultdict(float)
+    for row in rows:
+        for place, seconds in row["seconds"].items():
+            means[place] += 1000 * seconds / row["steps"] / len(rows)
+    return {
+        place: round(means[place], 2) for place in sorted(means, key=lambda each: -means[each])[:MOST_PLACES]
+    }
 
 
 def _settings(run: Joined, first: JoinedStep | None) -> dict[str, str | int | float]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dsrepro.analysis.judge.checks import saving
+from dsrepro.analysis.judge.checks.resuming import restart_after
 from dsrepro.analysis.judge.checks.saving import Outcome, Save
 from dsrepro.analysis.judge.wording import listed_steps
 from dsrepro.analysis.watching.causes import link_for
@@ -38,6 +39,11 @@ _SAVES = {
         "{by} left out the optimizer's state",
         "A run that resumes from it starts Adam afresh.",
     ),
+    Outcome.REMOVED: (
+        "{by} wrote shards that were then deleted, though its index lists them",
+        "Each rank that takes itself for the main one clears the folder of shards that it does not know. "
+        "Give save_pretrained is_main_process, or call it on rank 0 alone.",
+    ),
     Outcome.OTHER: (
         "{by} wrote other values than were trained{of}",
         "Unless that is meant to be another model, the trained one was not saved.",
@@ -61,6 +67,10 @@ _COPIES: dict[Copy, tuple[str, str]] = {
     ),
 }
 _WITH_MODIFIER_RANK = "Under ZeRO-3, load inside zero.GatheredParameters with modifier_rank=0."
+_KEEP_THE_SCHEDULER = (
+    "Unless a new schedule is meant, save and load the scheduler's state. DeepSpeed does so only for one "
+    "that deepspeed.initialize was given."
+)
 
 
 @dataclass(frozen=True)
@@ -85,9 +95,10 @@ def with_loading(finding: Finding, recording: Recording) -> Finding:
         for row in rows
         if row["lost"]
     }
-    fault = next(
-        (fault for row in rows for fault in _faults_of(row | {"lost": lost.get(row["step"], [])})), None
+    faults = (
+        fault for row in rows for fault in _faults_of(row | {"lost": lost.get(row["step"], [])}, recording)
     )
+    fault = next(faults, None)
     if fault:
         return _failed(finding, fault, recording, leads=fault.step <= (finding.first_step or fault.step))
     judged = [row for row in rows if row["arrived"]]
@@ -104,7 +115,22 @@ def with_loading(finding: Finding, recording: Recording) -> Finding:
         checks=with_check(finding.checks, check),
         remarks=[*finding.remarks, *dict.fromkeys(_notes(rows))],
     )
-    return _with_caveats(finding, list(dict.fromkeys(_caveats(rows))))
+    halfway = [row for row in rows if row["optimizer"] == "left out" and row.get("updates")]
+    if halfway and finding.verdict == "agrees":
+        return _resumed_halfway(finding, halfway[0])
+    return _with_caveats(finding, list(dict.fromkeys(_caveats(rows, recording))))
+
+
+def _resumed_halfway(finding: Finding, load: Loaded) -> Finding:
+    """One recording cannot tell whether this is meant, but it is no run that an unbroken one would repeat."""
+    said = (
+        f"The run resumes after {counted(load['updates'], 'update')}, but load_checkpoint was told to leave "
+        "the optimizer's state out, so its moments start afresh and the loss may jump. To resume, set "
+        "load_optimizer_states. To begin a new training from these weights, set load_module_only."
+    )
+    checks = with_check(finding.checks, Check("loading", "not_run", "The optimizer's state was left out."))
+    summary = f"{said} The training itself shows no difference."
+    return replace(finding, verdict="inconclusive", summary=summary, checks=checks)
 
 
 def with_saving(finding: Finding, recording: Recording) -> Finding:
@@ -171,7 +197,7 @@ def _failed(finding: Finding, fault: Fault, recording: Recording, leads: bool) -
     )
 
 
-def _faults_of(row: Loaded) -> Iterator[Fault]:
+def _faults_of(row: Loaded, recording: Recording) -> Iterator[Fault]:
     by = joined_by_and(row["by"]) if row["by"] else "load_state_dict"
     is_deepspeeds = "load_checkpoint" in row["by"]
 
@@ -211,13 +237,27 @@ def _faults_of(row: Loaded) -> Iterator[Fault]:
     if row["fits_nothing"] and not row["arrived"]:
         clause = f"no key that {by} was given fits the model, so it trains from its initial weights"
         yield fault("keys not loaded", clause, "Check the file, and load with strict=True.", "your_code")
+    restart = restart_after(row, recording)
+    if restart and restart.jumps:
+        clause = (
+            f"the optimizer is resumed after {counted(restart.updates, 'update')} but the scheduler starts "
+            f"over, so the learning rate jumps from {restart.saved_rate:.3g} to {restart.new_rate:.3g}"
+        )
+        # The engine may have lost its own scheduler's state, or have been told to leave it out.
+        is_the_engines = recording.script and recording.script["has_scheduler"]
+        yield fault(
+            "scheduler not loaded", clause, _KEEP_THE_SCHEDULER, None if is_the_engines else "your_code"
+        )
 
 
-def _caveats(rows: list[Loaded]) -> Iterator[str]:
+def _caveats(rows: list[Loaded], recording: Recording) -> Iterator[str]:
     """Each of these may be meant, but is too often a slip to be left to a note."""
     for row in rows:
         if row["found_nothing"] and not row["by"]:
             yield "load_checkpoint found no checkpoint, so nothing was resumed."
+        restart = restart_after(row, recording)
+        if restart:
+            yield f"the scheduler counts from 0, though {counted(restart.updates, 'update')} were resumed."
         if row["optimizer"] == "left out":
             yield "load_checkpoint was told to leave the optimizer's state out, so its moments start afresh."
         if len(row["changed"]) > row["arrived"]:

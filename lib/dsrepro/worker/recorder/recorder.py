@@ -98,7 +98,8 @@ class OpenStep:
 class Recorder:
     step: OpenStep
 
-    def __init__(self, subject: Subject, header: Header, peaks: Peaks) -> None:
+    def __init__(self, subject: Subject, header: Header, peaks: Peaks, updates: int = 0) -> None:
+        """`updates` are those that earlier lines of the same recording hold."""
         self.grid = Grid(header["sizes"], header["resolution"])
         self.reads_tensors = True
         """A driver turns this off where it cannot tell what the tensors mean. Every step is then cheap."""
@@ -113,7 +114,7 @@ class Recorder:
         self._sampled_places: dict[tuple[str, torch.device], Tensor] = {}
         self._frozen = self._frozen_fingerprints()
         self._left: State | None = None
-        self._updates = 0
+        self._updates = updates
         self._whole_until = 0
         self._has_traced = False
 

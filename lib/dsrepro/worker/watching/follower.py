@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from dsrepro.contract.grid import Depth, depth_of, is_kept
-from dsrepro.contract.recording import MOST_MICRO_BATCHES, Action, ScriptStep, Untrained
+from dsrepro.contract.recording import MOST_MICRO_BATCHES, Action, Header, ScriptStep, Untrained
 from dsrepro.contract.weights import Misplaced
 from dsrepro.worker.measures import flat
 from dsrepro.worker.models import local
@@ -56,6 +56,17 @@ class ScriptsStep:
     grad_norm: Any = None
     lr: float = math.nan
     began_update: Moment | None = None
+    schedule_position: int | None = None
+
+
+@dataclass
+class Progress:
+    """How far a recording has got. It outlives the engine, so that one which resumes can go on with it."""
+
+    header: Header
+    steps: int = 0
+    updates: int = 0
+    sets_rates: bool = False
 
 
 class Follower:
@@ -67,6 +78,7 @@ class Follower:
         writer: Sink,
         gathered: Iterable[Any],
         on_fault: Callable[[Exception], None],
+        earlier: Progress | None = None,
     ) -> None:
         self.trainee = trainee
         self.step: ScriptsStep | None = None
@@ -81,7 +93,6 @@ class Follower:
         self._gathered = gathered
         self._on_fault = on_fault
         self._taps: list[RemovableHandle] = []
-        self._steps = 0
         self._boundaries = Boundaries()
         self._ended: Moment | None = None
         self._gradient_norms: Table | None = None
@@ -93,11 +104,13 @@ class Follower:
         subject = Subject(
             trainee.weights, {}, trainee.buffers, trainee.optimizer, shards, trainee.module_names
         )
-        self._header = header_of(trainee, shards())
-        self._recorder = Recorder(subject, self._header, passes.peaks)
+        self.progress = earlier or Progress(header_of(trainee, shards()))
+        self._header = self.progress.header
+        self._recorder = Recorder(subject, self._header, passes.peaks, self.progress.updates)
         self._device = passes.device = trainee.device
         self._outline = Outline(trainee.roots.values(), self._header["resolution"])
-        writer.begin(self._header)
+        if not earlier:
+            writer.begin(self._header)
         if obstacle:
             self._stop_reading_tensors(obstacle)
 
@@ -163,6 +176,8 @@ class Follower:
         step.began_update = Moment(self._device)
         rates = [group.get("lr") for group in self._recorder.note_groups()]
         step.lr = float(np.ravel([math.nan if rates[0] is None else rates[0]])[0])
+        scheduler = getattr(self.trainee.engine, "lr_scheduler", None) or self.scheduler
+        step.schedule_position = schedule_position(scheduler)
         step.untrained = self.trainee.untrained()
         step.actions.update(self._ways_of_calling(passes_of(step.backwards)))
         self.note_edits()
@@ -205,13 +220,17 @@ class Follower:
         shares = [each.loss.number() * each.scaling.share for each in step.backwards if each.loss]
         norm = None if skipped else self._norm(step, told_norm, loss_scale)
         row = self._recorder.end_step(shares, norm, step.lr, (loss_scale, loss_scale), skipped)
+        self.progress.updates += not skipped
+        self.progress.sets_rates |= "sets_learning_rate" in step.actions
         milliseconds = self._milliseconds(step, ended)
         row["script"] = self._describe(step, shares, milliseconds)
         if row["detail"] or row["trace"] or step.reads_passes or is_kept(row["step"], self._header["ranks"]):
             self._writer.write(row)
 
         self._passes.reads_outputs = False
-        self._passes.reads_batches = depth_of(self._steps + 1, self._header["resolution"]) > Depth.CHEAP
+        self._passes.reads_batches = (
+            depth_of(self.progress.steps + 1, self._header["resolution"]) > Depth.CHEAP
+        )
         self._passes.next_outline = self._outline.for_step_after(row, self._passes.peaks.greatest)
         self._gradient_norms = None
         self._ended = Moment(self._device)
@@ -265,12 +284,12 @@ class Follower:
         trainee = self.trainee
         if self._recorder.reads_tensors and trainee.trains_other_weights():
             self._stop_reading_tensors("a change in which weights are trained")
-        self._steps += 1
-        self._recorder.begin_step(self._steps, trainee.asked.was_loaded)
+        self.progress.steps += 1
+        self._recorder.begin_step(self.progress.steps, trainee.asked.was_loaded)
         trainee.asked.was_loaded = False
         position = schedule_position(getattr(trainee.engine, "lr_scheduler", None))
         reads_passes = self._is_detailed or self._passes.reads_batches
-        loaded = self._loads.judge(trainee, self._steps, self._recorder.step.counts)
+        loaded = self._loads.judge(trainee, self.progress.steps, self._recorder.step.counts)
         if loaded:
             self._writer.write(loaded)
         return ScriptsStep(reads_passes, position, self._versions(), stale=self._read_stale())
@@ -396,6 +415,7 @@ class Follower:
             "untrained": step.untrained,
             "stale": step.stale() if step.stale else None,
             "passes": passes,
+            "schedule_position": step.schedule_position,
         }
 
 

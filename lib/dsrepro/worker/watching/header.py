@@ -28,6 +28,7 @@ FRONT_ENDS = ("peft", "trl", "lightning", "pytorch_lightning")
 # Every rank must choose the same resolution, and a stage knows only the layers of the whole pipeline.
 TENSORS_IN_A_LAYER = 8
 _CAUSAL = re.compile("Causal|GPT")
+_OF_THE_MOMENT = ("resumed_after", "watches", "provenance", "patches")
 
 
 def header_of(trainee: Trainee, shards: list[layout.Shard]) -> Header:
@@ -59,6 +60,23 @@ def header_of(trainee: Trainee, shards: list[layout.Shard]) -> Header:
         "loop": None,
         "script": _script(trainee, device),
     }
+
+
+def is_same_training(one: Header, other: Header, sets_rates: bool) -> bool:
+    """Whether the steps of both can be judged under either header.
+
+    Once a script `sets_rates` itself, they are taken as they are, whatever its optimizer began with.
+    """
+
+    def lasting(header: Header) -> dict[str, Any]:
+        script: dict[str, Any] = {
+            key: value for key, value in (header["script"] or {}).items() if key not in _OF_THE_MOMENT
+        }
+        for key in ("asked", "started") if sets_rates else ():
+            script[key] = [group | {"lr": None} for group in script[key]]
+        return {**header, "script": script}
+
+    return lasting(one) == lasting(other)
 
 
 def _script(trainee: Trainee, device: torch.device) -> Script:

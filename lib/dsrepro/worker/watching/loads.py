@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -65,6 +66,8 @@ class Loads:
         self._report = _empty_report()
         self._sources: weakref.WeakKeyDictionary[nn.Module, dict[str, Source]] = weakref.WeakKeyDictionary()
         self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._resumed: weakref.WeakKeyDictionary[Any, tuple[int, float]] = weakref.WeakKeyDictionary()
+        """For each optimizer, these are the updates so far and the learning rate that came with them."""
         self._unfit: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._by: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
@@ -109,6 +112,12 @@ class Loads:
 
     def after_optimizer(self, optimizer: Any) -> None:
         self._counts[optimizer] = steps_taken(optimizer)
+        self._resumed[optimizer] = self._counts[optimizer], _first_rate(optimizer)
+
+    def after_resuming(self, trainee: Trainee) -> None:
+        """The engine's count has come from the checkpoint, with or without the optimizer's state."""
+        updates = trainee.engine.global_steps - trainee.engine.skipped_steps
+        self._resumed[trainee.optimizer] = updates, _first_rate(trainee.optimizer)
 
     def after_checkpoint(
         self, trainee: Trainee, before: list[int], read: set[int], wants_optimizer: bool
@@ -172,20 +181,15 @@ class Loads:
         count = max(counts.values(), default=None)
         if loaded_count and count is not None and report["optimizer"] != "lost":
             report["optimizer"] = "arrived" if count else "lost"
+        if trainee.optimizer in self._resumed:
+            report["updates"], report["lr"] = self._resumed[trainee.optimizer]
         self._forget()
-        return report if report["by"] or loaded_count or report["found_nothing"] else None
+        has_news = report["by"] or loaded_count or report["found_nothing"]
+        return report if has_news else None
 
     def _judge_weights(self, trainee: Trainee, report: Loaded) -> None:
-        slots = {
-            prefix + name: slot
-            for prefix, root in trainee.roots.items()
-            for name, slot in slots_of(root).items()
-        }
-        weights = dict(
-            zip(
-                plain_names(slots), map(trainee.stored, (each.weight for each in slots.values())), strict=True
-            )
-        )
+        slots = _slots_in(trainee)
+        weights = _weights_of(trainee)
         sources = [self._sources.get(slot.module, {}).get(slot.attribute) for slot in slots.values()]
         copies = copies_of(weights, [] if trainee.obstacle() else trainee.shards())
         if "load_checkpoint" in report["by"] and not any(sources):
@@ -235,6 +239,24 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
             if weight is not None and shape_of(weight).numel():
                 slots.setdefault(id(weight), (f"{path}.{attribute}".lstrip("."), Slot(module, attribute)))
     return dict(slots.values())
+
+
+def _slots_in(trainee: Trainee) -> dict[str, Slot]:
+    return {
+        prefix + name: slot for prefix, root in trainee.roots.items() for name, slot in slots_of(root).items()
+    }
+
+
+def _weights_of(trainee: Trainee) -> dict[str, Tensor]:
+    """These are in the order of the slots, and the frozen ones are among them."""
+    slots = _slots_in(trainee)
+    weights = [trainee.stored(slot.weight) for slot in slots.values()]
+    return dict(zip(plain_names(slots), weights, strict=True))
+
+
+def _first_rate(optimizer: Any) -> float:
+    rate = optimizer.param_groups[0].get("lr")
+    return math.nan if rate is None else float(rate)
 
 
 def _sort_into(

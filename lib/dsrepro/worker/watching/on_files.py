@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 import zipfile
 from collections.abc import Callable
 from functools import partial, wraps
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,6 +45,8 @@ class FileTaps:
     def tap_transformers(self) -> None:
         module = sys.modules["transformers.modeling_utils"]
         wrap(module, "_get_resolved_checkpoint_files", self._find_files)
+        # Older releases of transformers lack that function, and read each file with this one.
+        wrap(module, "load_state_dict", self._read_file)
         load = module.PreTrainedModel.from_pretrained.__func__
 
         @wraps(load)
@@ -84,6 +88,9 @@ class FileTaps:
                 self._saves.after_file(content, by, self._trainee, self._watcher.updates)
 
         self._aside(note)
+        path = given[1] if len(given) > 1 else named.get("f", named.get("filename"))
+        if self._trainee and isinstance(path, str | os.PathLike):
+            self._aside(lambda: self._saves.note_path(Path(path).absolute(), self._watcher.updates))
         return saved
 
     def _is_of_another_optimizer(self, content: Any) -> bool:
@@ -173,6 +180,10 @@ class FileTaps:
                     "load_module_only"
                 )
                 self._loads.after_checkpoint(trainee, before, read, bool(wants_optimizer))
+                # With neither the optimizer nor the schedule, a script plainly begins a new training.
+                wants_schedule = options.get("load_lr_scheduler_states", True)
+                if wants_optimizer or (wants_schedule and not options.get("load_module_only")):
+                    self._loads.after_resuming(trainee)
 
         self._aside(note)
         return loaded
@@ -182,6 +193,12 @@ class FileTaps:
         if self._files is not None:
             self._files += map(str, found[0] or [])
         return found
+
+    def _read_file(self, read: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        file = str(argument(given, named, 0, "checkpoint_file"))
+        if self._files is not None and file not in self._files:
+            self._files.append(file)
+        return read(*given, **named)
 
     def _from_pretrained(self, load: Callable[..., Any], *given: Any, **named: Any) -> Any:
         outer = self._files

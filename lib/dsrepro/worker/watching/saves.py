@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,9 @@ class Saves:
         self._unwritten: tuple[Held, Later[Copies]] | None = None
         self._exported_from: set[int] = set()
         self._exports = 0
+        self._paths: set[Path] = set()
+        self._paths_after = 0
+        """The paths are those of the latest save, which came after so many updates."""
 
     def hold(self, trainee: Trainee, updates: int) -> None:
         self.begin_holding(trainee, updates)
@@ -138,7 +143,17 @@ class Saves:
                 self._exports = 0
             self._exported_from.update(fingerprints(all_tensors_in(content)))
 
+    def note_path(self, path: Path, updates: int) -> None:
+        if updates != self._paths_after:
+            self._paths = set()
+            self._paths_after = updates
+        self._paths.add(path)
+
     def finish(self) -> None:
+        gone = {path for path in self._paths if not os.path.lexists(path)}
+        listed = {shard for folder in {path.parent for path in gone} for shard in _shards_listed_in(folder)}
+        if gone & listed:
+            self._write({"row": "removed", "updates": self._paths_after, "shards": len(gone & listed)})
         for row in self._latest:
             self._write(row)
         self._latest = []
@@ -166,6 +181,15 @@ class Saves:
         self._exports += 1
         number = len(list(self._folder.glob(f"{EXPORT_PREFIX}*")))
         write_json(self._folder / f"{EXPORT_PREFIX}{number}-{os.getpid()}.json", row)
+
+
+def _shards_listed_in(folder: Path) -> list[Path]:
+    """A script may rename or delete what it has saved, but hardly the shards without their index."""
+    shards: list[Path] = []
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        for index in folder.glob("*.index.json"):
+            shards += [folder / name for name in json.loads(index.read_bytes())["weight_map"].values()]
+    return shards
 
 
 def _saved(state: Mapping[str, Tensor], by: str, updates: int) -> Saved:

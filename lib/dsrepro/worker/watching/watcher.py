@@ -30,11 +30,13 @@ from dsrepro.worker.watching import errors, scaling, writer
 from dsrepro.worker.watching import trainee as trainees
 from dsrepro.worker.watching.by_hand import ByHand
 from dsrepro.worker.watching.draws import LostDraws
-from dsrepro.worker.watching.follower import Follower
+from dsrepro.worker.watching.follower import Follower, Progress
+from dsrepro.worker.watching.header import header_of, is_same_training
 from dsrepro.worker.watching.loads import Loads
 from dsrepro.worker.watching.optimizers import Others, holds_any, reached_from, trained_in, weights_of
 from dsrepro.worker.watching.passes import Pass, Passes
 from dsrepro.worker.watching.pulse import Pulses
+from dsrepro.worker.watching.sampling import Sampler
 from dsrepro.worker.watching.saves import Saves
 from dsrepro.worker.watching.trainee import Asked, CannotFollow
 from dsrepro.worker.watching.writer import HeldBack, OfAnother, Sink, Taken, Writer
@@ -77,6 +79,8 @@ class Watcher:
         self._has_followed_engine = False
         self._held_back: HeldBack | None = None
         self._awaits_update_by_hand = False
+        self._progress: Progress | None = None
+        self._sampler: Sampler | None = None
         self._training_process: int | None = None
         self._has_failed = False
         self._counted: weakref.ref[Any] | None = None
@@ -202,6 +206,7 @@ class Watcher:
         self.journal.progress += 1
         with self.guard():
             self.saves.end_holding()  # The first step's one wait has brought its values along.
+            self._sample_time()
         if self.updates == self.order["steps"]:
             self._finish()
             self._writer.wait_to_be_ended()
@@ -240,6 +245,8 @@ class Watcher:
             self._discover_engine(engine)
         if engine is None and not self._has_followed_engine:
             return None if self.engine_calls else self._begin_plain_backward(loss)
+        if engine is not None and not self.follows(engine):
+            self._follow_if_resumed(engine)
         if self._has_followed and not self.follower:
             raise CannotFollow("a second training")
         if not self.follower:
@@ -444,11 +451,16 @@ class Watcher:
             self.others.add(follower, passes)
             self._drop_with_its_model(follower)
 
-    def _follow_first(self, trainee: trainees.Trainee, sink: Sink) -> None:
-        self.follower = Follower(trainee, self.passes, self.loads, sink, self.gathered, self.stop)
-        self.saves.begin_holding(trainee, self.updates)
-        self._counted, self._has_followed = weakref.ref(trainee.engine or trainee.optimizer), True
+    def _follow(self, trainee: trainees.Trainee, sink: Sink, earlier: Progress | None = None) -> None:
+        self.follower = Follower(trainee, self.passes, self.loads, sink, self.gathered, self.stop, earlier)
+        self._progress = self.follower.progress
+        self._counted = weakref.ref(trainee.engine or trainee.optimizer)
+        self._has_followed = True
         self._drop_with_its_model(self.follower)
+
+    def _follow_first(self, trainee: trainees.Trainee, sink: Sink) -> None:
+        self._follow(trainee, sink)
+        self.saves.begin_holding(trainee, self.updates)
         self._training_process = os.getpid()
         self.become_a_rank(writer.place())
         atexit.register(self.say_goodbye)
@@ -460,11 +472,33 @@ class Watcher:
 
     def _drop(self, reference: weakref.ref[Follower]) -> None:
         follower = reference()
-        if follower and follower is self.follower:
+        if follower is None:
+            return
+        if follower is self.follower:
             self.end_update_by_hand()
             self.follower = None
-        elif follower:
+        elif follower in self.others.passes:
             self.others.remove(follower)
+
+    def _follow_if_resumed(self, engine: Any) -> None:
+        """DeepSpeed asks for a new engine to load into, so a script that tests its resuming builds one."""
+        asked = self.engines.get(engine)
+        if not (self._progress and asked and asked.was_loaded) or (self.follower and self.follower.step):
+            return
+        trainee = trainees.of_engine(engine, asked, self.optimizers)
+        shards = [] if trainee.obstacle() else trainee.shards()
+        earlier = self._progress
+        if trainee.weights and is_same_training(
+            header_of(trainee, shards), earlier.header, earlier.sets_rates
+        ):
+            self._follow(trainee, self._writer, earlier)
+
+    def _sample_time(self) -> None:
+        """Following memory slows every operator, so times then mean nothing."""
+        if self._sampler:
+            self._sampler.end_step()
+        elif self.follower and not self.memory:
+            self._sampler = Sampler()
 
     def _require_the_release(self, trainee: trainees.Trainee) -> None:
         release = self.order["release"]
@@ -486,10 +520,14 @@ class Watcher:
             elif self._held_back:
                 self.leave_unfollowed("backward passes after which no weight is changed in place")
         self.saves.finish()
+        if self._sampler:
+            self.write(self._sampler.finish())
+            self._sampler = None
         if self.memory:
             self.memory.finish()
 
     def _leave_to_parent(self) -> None:
+        self._sampler = None
         if self.memory and (self.follower or self.engines or self.optimizers):
             self.memory.blocks.is_on = False  # A data loader's process would keep its log for ever.
         if self.followers or self.engines:

@@ -15,7 +15,7 @@ NEAR_THE_WAY = 1.5
 
 
 class Outcome(Enum):
-    """Each value is the kind of a cause. The first six fail the check."""
+    """Each value is the kind of a cause. The first seven fail the check."""
 
     EMPTY = "empty tensors"
     WRONG = "wrong export"
@@ -23,13 +23,14 @@ class Outcome(Enum):
     UNTRAINED = "untrained weights saved"
     INCOMPLETE = "tensors not saved"
     NO_OPTIMIZER = "optimizer not saved"
+    REMOVED = "shards removed"
     OTHER = "other weights saved"
     EARLIER = "earlier weights saved"
     PARTIAL = "part of the model saved"
     RIGHT = "right"
 
 
-FAULTS = tuple(Outcome)[:6]
+FAULTS = tuple(Outcome)[:7]
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def saves_in(recording: Recording) -> list[Save]:
         has_checkpoint = any(save.by == "save_checkpoint" for save in of_step)
         saves += [save for save in of_step if save.compared or save.outcome != Outcome.RIGHT]
         saves += _left_out(own, model, has_checkpoint)
+    for removed in filter(None, (own.removed for own in ranks)):
+        saves.append(Save(removed["updates"], "save_pretrained", False, Outcome.REMOVED))
     return saves
 
 

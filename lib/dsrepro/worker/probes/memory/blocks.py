@@ -111,8 +111,12 @@ class Blocks(TorchDispatchMode):
             self.resize(block, tensor.untyped_storage().nbytes())
         return block
 
+    def live(self) -> list[Block]:
+        """The oldest come first."""
+        return list(self._live.values())
+
     def device_bytes(self) -> int:
-        return sum(block.size for block in list(self._live.values()) if block.on_device)
+        return sum(block.size for block in self.live() if block.on_device)
 
     def resize(self, block: Block, size: int) -> None:
         if size != block.size and block.is_counted and self.is_on:

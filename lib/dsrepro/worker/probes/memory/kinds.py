@@ -67,16 +67,16 @@ def _kind_named(attribute: str) -> Kind | None:
 
 
 def _call(blocks: Blocks, held: Any, kind: Kind) -> None:
-    for tensor in _tensors_in(held):
+    for tensor in tensors_in(held):
         if block := blocks.of(tensor):
             block.call(kind)
 
 
-def _tensors_in(held: Any) -> Iterator[Tensor]:
+def tensors_in(held: Any) -> Iterator[Tensor]:
     if isinstance(held, Tensor):
         yield held
     elif isinstance(held, list | tuple | dict):
         for each in list(held.values() if isinstance(held, dict) else held):
-            yield from _tensors_in(each)
+            yield from tensors_in(each)
     elif dataclasses.is_dataclass(held):
-        yield from _tensors_in([getattr(held, name, None) for name in ("buffer", "buffer_meta")])
+        yield from tensors_in([getattr(held, name, None) for name in ("buffer", "buffer_meta")])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -14,9 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dsrepro.contract.memory import Assumption, Counters, Outlook, Phase, Stretch
-from dsrepro.worker.probes.calls import around_modules, is_wrapper
+from dsrepro.worker.probes.calls import around_modules, is_wrapper, wrap
 from dsrepro.worker.probes.memory import kinds, sides
 from dsrepro.worker.probes.memory.blocks import Blocks, Mark
+from dsrepro.worker.probes.memory.leaks import Leaks
 from dsrepro.worker.probes.memory.reserve import EMPTY_CACHE, Request, most_reserved
 from dsrepro.worker.probes.memory.tally import Tally
 
@@ -36,6 +38,7 @@ class MemoryProbe:
     ) -> None:
         self._most_steps = most_steps
         self.blocks, self._tally = Blocks(has_accelerator), Tally()
+        self._leaks = Leaks(self.blocks)
         self._has_accelerator, self._hand_over = has_accelerator, hand_over
         self._step, self._has_updated, self._depth = 0, True, 0
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -56,6 +59,8 @@ class MemoryProbe:
         engine = deepspeed.DeepSpeedEngine
         for name in _ENGINE_PHASES.keys() & vars(engine).keys():
             setattr(engine, name, self._as_phase(_ENGINE_PHASES[name], vars(engine)[name]))
+        wrap(engine, "__init__", self._build_engine)
+        wrap(engine, "destroy", self._destroy_engine)
         if self._has_accelerator:
             return
         accelerator = sides.name_the_device(self.blocks)
@@ -94,7 +99,27 @@ class MemoryProbe:
         # Another thread may free a block at any moment.
         count = max(place for place, event in enumerate(events) if isinstance(event, Mark)) + 1
         taken, events[:count] = events[:count], []
-        self._hand_over(self._tally.add(taken, is_whole_step))
+        stretch = self._tally.add(taken, is_whole_step)
+        # The search meets every kind of object that a script has, and must never end its training.
+        with suppress(Exception):
+            self._add_leaks(stretch, is_last=not is_whole_step)
+        self._hand_over(stretch)
+
+    def _add_leaks(self, stretch: Stretch, is_last: bool) -> None:
+        holders = self._leaks.holders_after(stretch["change"] or [])
+        if holders:
+            stretch["holders"] = holders
+        left_over = self._leaks.left_over() if is_last else None
+        if left_over:
+            stretch["left_over"] = left_over
+
+    def _build_engine(self, build: Callable[..., None], engine: Any, *given: Any, **named: Any) -> None:
+        build(engine, *given, **named)
+        self._leaks.note_engine(engine)
+
+    def _destroy_engine(self, destroy: Callable[..., None], engine: Any, *given: Any, **named: Any) -> None:
+        self._leaks.note_destroyed(engine)
+        destroy(engine, *given, **named)
 
     def _enter_module(self, module: nn.Module, inputs: Any) -> bool:
         if self._depth or next(module.parameters(), None) is None:

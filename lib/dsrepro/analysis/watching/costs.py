@@ -1,0 +1,125 @@
+"""Where a watched command's time goes, and how two commands differ in time and in memory."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from dsrepro.analysis.memory import WHEN, rises
+from dsrepro.analysis.watching.comparison import Comparison
+from dsrepro.system.wording import in_bytes, joined_by_and
+from dsrepro.values.finding import Finding
+from dsrepro.values.memory import Memory
+from dsrepro.values.results import Measured
+from dsrepro.values.watched import Watched
+
+FEWEST_STEPS = 4
+# Less time than this holds too few samples to name a function.
+LEAST_SAMPLED_MS = 1000
+LEAST_SHARE = 0.1
+MOST_NAMED = 3
+# Two commands were timed at different moments, so a smaller gap says nothing.
+SLOWER_FROM = 1.25
+LARGER_FROM = 1.1
+_PHASES = {
+    "forward_ms": "in the forward pass",
+    "backward_ms": "in the backward pass",
+    "optimizer_ms": "in the update",
+    "rest_ms": "elsewhere (as in loading data, evaluating or saving)",
+}
+
+
+def with_time(finding: Finding, measured: Measured | None) -> Finding:
+    times = _times(measured) if measured else None
+    if measured is None or times is None or not _places(measured):
+        return finding
+    mean = times.mean()
+    phases = joined_by_and([f"{_ms(mean[column])} {where}" for column, where in _PHASES.items()])
+    said = f"Time: a step takes {_ms(mean['step_ms'])} on average, with {phases}."
+    sampled = sum(measured.ms_by_place.values())
+    places = _longest(measured.ms_by_place, sampled)
+    if places:
+        shares = [f"{ms / sampled:.0%} is spent in {place}" for place, ms in places.items()]
+        said += f" Of the host's time, {joined_by_and(shares)}."
+    return replace(finding, remarks=[said, *finding.remarks])
+
+
+def with_costs(found: Comparison) -> Comparison:
+    """A run can be slow or large and train rightly, so neither changes the verdict."""
+    memories = {label: own.memory for label, own in found.each.items() if own.memory}
+    runs = {
+        label: record.measured
+        for label, own in found.each.items()
+        for record in own.records
+        # Following memory slows every operator.
+        if isinstance(record, Watched) and not own.memory
+    }
+    summary = " ".join([found.summary, *_larger_of(memories)])
+    return replace(found, summary=summary, remarks=[*_slower_of(runs), *found.remarks])
+
+
+def _slower_of(runs: dict[str, Measured]) -> list[str]:
+    timed = {label: times for label, own in runs.items() if (times := _times(own)) is not None}
+    if len(timed) < 2:
+        return []
+    fast, slow = sorted(timed, key=lambda label: timed[label]["step_ms"].median())
+    quick, long = (timed[label]["step_ms"] for label in (fast, slow))
+    if not long.median() > SLOWER_FROM * quick.median() > 0 or long.quantile(0.25) <= quick.quantile(0.75):
+        return []
+    extra = timed[slow].median() - timed[fast].median()
+    phase = max(_PHASES, key=lambda column: extra[column])
+    said = (
+        f"Time: a step takes {_ms(long.median())} in {slow} and {_ms(quick.median())} in {fast}. "
+        f"Of the difference, {_ms(extra[phase])} is {_PHASES[phase]}."
+    )
+    usual = runs[fast].ms_by_place
+    gained = {place: ms - usual.get(place, 0) for place, ms in _places(runs[slow]).items()}
+    places = [f"{_ms(ms)} more in {place}" for place, ms in _longest(gained, extra["step_ms"]).items()]
+    return [f"{said} In {slow}, the host spends {joined_by_and(places)}." if places else said]
+
+
+def _larger_of(memories: dict[str, Memory]) -> list[str]:
+    if len(memories) < 2:
+        return []
+    said = [
+        f"Only in {label}, {own.growth[0]}."
+        for label, own in memories.items()
+        if own.growth and not any(other.growth for other in memories.values() if other is not own)
+    ]
+    small, large = sorted(memories, key=lambda label: memories[label].device_peak)
+    lower, higher = (memories[label].device_peak for label in (small, large))
+    if higher <= LARGER_FROM * lower:
+        return said
+    phase = memories[large].peak_phase()
+    said.append(
+        f"Memory peaks at {in_bytes(higher)} in {large}, {WHEN[phase]}, and at {in_bytes(lower)} in {small}."
+    )
+    risen = rises(memories[small], memories[large], phase)[:MOST_NAMED]
+    parts = [
+        f"{in_bytes(size)} more of {kind} from {place}"
+        for place, kind, size in risen
+        if size > LEAST_SHARE * (higher - lower)
+    ]
+    return [*said, f"It then holds {joined_by_and(parts)}."] if parts else said
+
+
+def _times(measured: Measured) -> pd.DataFrame | None:
+    """The first step builds buffers and kernels, so it is left out."""
+    times = pd.DataFrame(measured.points)[["forward_ms", "backward_ms", "optimizer_ms", "step_ms"]].iloc[1:]
+    if len(times) < FEWEST_STEPS:
+        return None
+    inside = times["forward_ms"] + times["backward_ms"] + times["optimizer_ms"]
+    return times.assign(rest_ms=(times["step_ms"] - inside).clip(lower=0))
+
+
+def _places(measured: Measured) -> dict[str, float]:
+    sampled = sum(measured.ms_by_place.values()) * len(measured.points)
+    return measured.ms_by_place if sampled >= LEAST_SAMPLED_MS else {}
+
+
+def _longest(places: dict[str, float], whole: float) -> dict[str, float]:
+    named = sorted(places, key=places.__getitem__, reverse=True)[:MOST_NAMED]
+    return {each: places[each] for each in named if places[each] > LEAST_SHARE * whole}
+
+
+def _ms(milliseconds: float) -> str:
+    return f"{milliseconds:,.0f} ms" if milliseconds >= 10 else f"{milliseconds:.1f} ms"
