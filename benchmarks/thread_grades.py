@@ -87,7 +87,9 @@ def _blames_another(thread: Thread, answer: Answer, part: str) -> bool:
 
 
 def _shows_fault(thread: Thread, answer: Answer) -> bool:
-    if answer.verdict in (*ALARMS, *REPRODUCED) or _matches(thread.shows_fault, answer):
+    # A difference in training is another fault than a cost, as many an old release has one.
+    alarms = ("crashed",) if thread.complaint in COSTS else ALARMS
+    if answer.verdict in (*alarms, *REPRODUCED) or _matches(thread.shows_fault, answer):
         return True
     return thread.complaint == "nan" and answer.found_nan
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -29,6 +30,21 @@ def test_a_holder_is_named_as_the_script_names_it():
     meter = Meter([{"loss": torch.zeros(1)}])
     assert holder_of([meter.history[0]["loss"]], True) == "Meter.history"
     assert holder_of([meter.history[0]["loss"]], False).startswith("the variable meter of test_a_holder")
+
+
+def test_a_hook_that_only_torch_holds_is_named():
+    def hook_onto(node):
+        meter = Meter([])
+
+        def count(*gradients):
+            meter.history.append(1)
+
+        node.register_hook(count)
+        return weakref.ref(meter)
+
+    output = torch.ones(1, requires_grad=True) * 2
+    meter = hook_onto(output.grad_fn)
+    assert holder_of([meter()], False) == f"the hook count of {__name__}"
 
 
 def test_the_sampler_names_the_line_that_takes_the_time():

@@ -34,6 +34,7 @@ def said(verdict, text="", origin=None):
         ({}, {"faulty": said("differs", "a stale copy"), "mended": said("crashed")}, "wrong"),
         ({"false_cause": "clipping"}, {"faulty": said("differs", "clipping")}, "wrong"),
         ({"in_paste": True}, {"triage": said("not_reproduced")}, "wrong"),
+        ({"complaint": "memory"}, {"faulty": said("differs")}, "refused"),
         ({"complaint": "speed"}, {"faulty": said("agrees")}, "refused"),
         ({"complaint": "memory", "shows_fault": "grows"}, {"faulty": said("agrees", "it grows")}, "right"),
     ],

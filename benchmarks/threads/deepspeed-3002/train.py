@@ -44,11 +44,15 @@ optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requi
 engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)
 torch.manual_seed(1 + engine.global_rank)
 readings = []
+losses = []
 for step in range(1, 11):
     inputs = torch.randn(4, WIDTH)
-    engine.backward(nn.functional.mse_loss(engine(inputs), inputs))
+    loss = nn.functional.mse_loss(engine(inputs), inputs)
+    losses.append(f"{loss.item():.3g}")
+    engine.backward(loss)
     engine.step()
     if step in (2, 10):
         readings.append(live_megabytes())
 if engine.global_rank == 0:
+    print(f"RESULT losses {', '.join(losses)}")
     print(f"RESULT tensors hold {readings[0]:.2f} MB after step 2, and {readings[1]:.2f} MB after step 10")

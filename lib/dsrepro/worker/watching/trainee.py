@@ -219,7 +219,7 @@ class Trainee:
     @property
     def has_decayed_masters(self) -> bool:
         """Older releases take a step on zero gradients as they start, which decays only the masters."""
-        return bool(self.asked.early_steps and not self.engine.global_steps)
+        return bool(self.asked.early_steps and self.engine.global_steps == self.engine.skipped_steps)
 
     @property
     def loss_scale(self) -> float | Tensor:

@@ -78,7 +78,8 @@ def set_behind_masters(run: Joined, step: JoinedStep, last: JoinedStep | None) -
         return  # The engine itself leaves them unlike.
     # Older releases take a step on zero gradients as they start, which decays only the master weights.
     script = run.recording.script
-    least = EPS["bf16"] if step.number == 1 and script and script["early_steps"] else 0
+    is_before_any_update = step.number == 1 or run.recording.steps[step.number][0]["updates"] == 0
+    least = EPS["bf16"] if is_before_any_update and script and script["early_steps"] else 0
     before = model_weights(run, step.number, step.before)
     unlike = [row.tensor for row in before if row.units >= DIFFERS_FROM and row.relative > least]
     masters_left = last.after.totals if last else None

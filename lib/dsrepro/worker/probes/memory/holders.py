@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from types import FrameType, FunctionType
 from typing import Any
@@ -32,7 +33,7 @@ def holder_of(held: list[Any], stops_at_attributes: bool) -> str | None:
             names += _attributes_among(referrers, level)
         if names:
             return names[0]
-        hook = hook or _hook_among(level)
+        hook = hook or _hook_among(referrers, identities)
         level = referrers[:WIDEST]
         seen.update([id(level), id(referrers), *map(id, level)])
         if not level:
@@ -76,15 +77,12 @@ def _attributes_among(referrers: list[Any], level: list[Any]) -> Iterator[str]:
         yield from (f"{type(owner).__name__}.{name}" for name in _keys_of(attributes, identities))
 
 
-def _hook_among(level: list[Any]) -> str | None:
-    """A function that lives though no Python object refers to it is held by compiled code."""
-    functions = [each for each in level if type(each) is FunctionType]
-    ours = {id(level), id(functions)}
-    for function in functions[:1]:
-        others = [each for each in gc.get_referrers(function) if id(each) not in ours]
-        # torch keeps a tensor's or a node's hooks in a dict, to which nothing in Python refers.
-        if all(isinstance(each, dict) and "__builtins__" not in each for each in others):
-            return f"the hook {function.__name__} of {function.__module__}"
+def _hook_among(referrers: list[Any], identities: set[int]) -> str | None:
+    """torch keeps hooks in a dict by their handles' numbers, and the collector cannot see who holds that."""
+    for each in referrers:
+        for key, value in list(each.items()) if type(each) in (dict, OrderedDict) else ():
+            if type(key) is int and type(value) is FunctionType and id(value) in identities:
+                return f"the hook {value.__name__} of {value.__module__}"
     return None
 
 

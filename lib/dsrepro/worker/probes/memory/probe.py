@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -56,6 +57,8 @@ class MemoryProbe:
 
     def follow_deepspeed(self, deepspeed: Any, capacity: int | None = None) -> None:
         """Its engine works before autograd's backward begins, and around the optimizer's step."""
+        # A dispatch mode imports this at its first operator, which fails within an older zero.Init.
+        import_module("torch._dynamo")
         engine = deepspeed.DeepSpeedEngine
         for name in _ENGINE_PHASES.keys() & vars(engine).keys():
             setattr(engine, name, self._as_phase(_ENGINE_PHASES[name], vars(engine)[name]))
