@@ -12,6 +12,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from dsrepro.worker.patches import applied, cuda_on_cpu
+
 DEVICE = torch.device("cpu", 0)
 # Elsewhere the bare name of the device is wanted as a type, for autocast.
 _MOVERS = ("partition_parameters", "stage3", "stage_1_and_2", "stage2")
@@ -34,7 +36,10 @@ def keep_sides_apart(blocks: Sides) -> None:
         return DEVICE if is_told else own_device.__get__(tensor)
 
     def move(tensor: Tensor, on_device: bool, *given: Any, copy: bool = False, **named: Any) -> Tensor:
-        named["copy"] = copy or blocks.is_on_device(tensor) != on_device
+        # A release that knows only CUDA calls both sides "cpu" here. A copy for it could be one of a buffer
+        # that a collective is still filling.
+        tells_sides_apart = cuda_on_cpu.map_cuda_to_cpu.__name__ not in applied.patches()
+        named["copy"] = copy or (tells_sides_apart and blocks.is_on_device(tensor) != on_device)
         blocks.moving_to_device = on_device
         try:
             return to(tensor, "cpu", *given, **named)
