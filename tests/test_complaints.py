@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dsrepro import read, train
-from dsrepro.experiments import pasted_error
+from dsrepro.experiments import complaints, pasted_error
 from dsrepro.experiments.triage.complaint import complaint_in, remarks_on_watchdog, run_for
 from dsrepro.experiments.triage.setup import prepare
 from dsrepro.intake.failures import words_of
@@ -18,6 +18,7 @@ CONFIG = {
     "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
     "zero_optimization": {"stage": 3},
 }
+TRAINER_COMMAND = "torchrun train.py --deepspeed ds.json --per_device_train_batch_size 2 --output_dir out"
 TRACEBACK = """Traceback (most recent call last):
   File "train.py", line 9, in <module>
     engine.backward(loss)
@@ -81,6 +82,23 @@ def test_the_way_of_saving_that_is_named_is_run(tmp_path, title, way):
     paste = read(thread(tmp_path, title))
     run = run_for(complaint_in(paste), paste, prepare(paste, device="cpu").run)
     assert (run.resume_from, run.resume_at) == (way, 2)
+
+
+@pytest.mark.parametrize(
+    ("title", "blocks", "words"),
+    [
+        ("The loss jumps after resuming", [], ""),
+        ("The file from save_16bit_model is missing", [], "stage3_gather_16bit_weights_on_model_save"),
+        ("The loss jumps after resuming", [TRAINER_COMMAND], "own saving and resuming were not run"),
+    ],
+)
+def test_our_loop_does_not_clear_another_way_of_saving(tmp_path, title, blocks, words):
+    paste = read(thread(tmp_path, title, *blocks))
+    said = complaints._unlike_their_saving(
+        paste, run_for("checkpoint", paste, prepare(paste, device="cpu").run)
+    )
+    assert words in said
+    assert bool(said) == bool(words)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from dsrepro import BadInput, compare, train, watch
+from dsrepro.experiments import complaints
 from forked import SCRIPTS
 from support import BASE, awkward, stage
 from test_watch_front_ends import TORCHRUN, ZERO_2
@@ -74,6 +75,12 @@ def test_a_planted_leak_is_found_at_its_line():
     (growth,) = train(awkward("leaks", stage(3, memory=True, steps=6))).memory.growth
     assert (growth.place.file, growth.bytes_per_step) == ("awkward_workloads.py", 4 * 1000)
     assert "kept.append" in source[growth.place.line - 1]
+    assert growth.holder == "Hoarder.kept"
+
+
+@pytest.mark.slow
+def test_triage_sees_a_leak_without_a_model():
+    assert "memory grows by" in complaints._of_growth(awkward("leaks", stage(3))).said
 
 
 @pytest.mark.slow
@@ -82,6 +89,7 @@ def test_watch_finds_a_scripts_leak_and_the_recording_keeps_it(tmp_path):
     found = watch([sys.executable, tmp_path / "leaking.py"], out=tmp_path / "kept", memory=True)
     assert found.verdict == "agrees"
     assert "a step, made at leaking.py:7" in found.summary
+    assert "held by the variable kept of the script" in found.summary
     assert [each.bytes_per_step for each in compare(tmp_path / "kept").memory.growth] == [1000]
 
     file = tmp_path / "kept/results.json.gz"

@@ -73,8 +73,9 @@ def _attributes_among(referrers: list[Any], level: list[Any]) -> Iterator[str]:
     owners = [each for each in referrers if type(each) not in _CONTAINERS]
     dicts = [each for each in referrers if type(each) is dict]
     for owner in [*owners, *gc.get_referrers(*dicts[:WIDEST])]:
-        attributes = vars(owner) if type(owner).__dictoffset__ and not isinstance(owner, type) else {}
-        yield from (f"{type(owner).__name__}.{name}" for name in _keys_of(attributes, identities))
+        attributes = vars(owner) if type(owner).__dictoffset__ else {}
+        kind = owner if issubclass(type(owner), type) else type(owner)
+        yield from (f"{kind.__name__}.{name}" for name in _keys_of(attributes, identities))
 
 
 def _hook_among(referrers: list[Any], identities: set[int]) -> str | None:
