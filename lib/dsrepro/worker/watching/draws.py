@@ -43,9 +43,9 @@ class LostDraws:
             if hasattr(weight, "ds_id") and weight.untyped_storage()._cdata in self._storages
         ]
 
-    def forget(self, model: nn.Module) -> None:
+    def forget(self, loaded: list[Tensor]) -> None:
         """A loader may initialize what it has already loaded, and then a lost draw does no harm."""
-        for weight in model.parameters() if self._storages else ():
+        for weight in loaded:
             if hasattr(weight, "ds_id"):
                 self._storages.pop(weight.untyped_storage()._cdata, None)
 

@@ -110,6 +110,12 @@ class Loads:
         for name, source in sources.items():
             source.is_misnamed = bool(source.missed) and keys[name].startswith(("module.", "_orig_mod."))
 
+    def maybe_loaded(self, model: nn.Module) -> list[Tensor]:
+        """These are all its weights, unless the files could be compared and so show which are new."""
+        slots = slots_of(model).values()
+        loaded = [slot.weight for slot in slots if slot.attribute in self._sources.get(slot.module, {})]
+        return loaded or list(model.parameters())
+
     def after_optimizer(self, optimizer: Any) -> None:
         self._counts[optimizer] = steps_taken(optimizer)
         self._resumed[optimizer] = self._counts[optimizer], _first_rate(optimizer)

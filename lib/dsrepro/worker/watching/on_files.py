@@ -208,9 +208,9 @@ class FileTaps:
         finally:
             self._files = outer
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        self._aside(lambda: self._watcher.lost_draws.forget(model))
         if not self._trainee:
             self._aside(lambda: self._loads.after_pretrained(model, _mapped(files)))
+        self._aside(lambda: self._watcher.lost_draws.forget(self._loads.maybe_loaded(model)))
         return loaded
 
 
