@@ -210,7 +210,7 @@ class FileTaps:
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if not self._trainee:
             self._aside(lambda: self._loads.after_pretrained(model, _mapped(files)))
-        self._aside(lambda: self._watcher.lost_draws.forget(self._loads.maybe_loaded(model)))
+        self._aside(lambda: self._watcher.lost_draws.after_loading(model, self._loads.maybe_loaded(model)))
         return loaded
 
 
