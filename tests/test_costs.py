@@ -1,6 +1,7 @@
 """What holds memory, where time goes, and what became of saved shards. None of it starts a process."""
 
 import json
+import sys
 import time
 import weakref
 from dataclasses import dataclass
@@ -9,10 +10,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsrepro.analysis.watching.costs import _slower_of
+from dsrepro.analysis.watching.costs import _larger_of, _slower_of, with_time
+from dsrepro.analysis.watching.memory import _ways_down
+from dsrepro.display.terminal import as_text
+from dsrepro.values.finding import Finding
+from dsrepro.values.memory import Memory
 from dsrepro.values.results import Point
 from dsrepro.worker.probes.memory.holders import holder_of
-from dsrepro.worker.watching.sampling import Sampler
+from dsrepro.worker.recorder.stack import frames_from
+from dsrepro.worker.watching.sampling import Sampler, place_of
 from dsrepro.worker.watching.saves import Saves
 
 TABLE = {}
@@ -59,21 +65,69 @@ def test_the_sampler_names_the_line_that_takes_the_time():
     assert next(iter(row["seconds"])).startswith("load_batch (test_costs.py")
 
 
-def timed(steps_ms, places):
+def test_a_librarys_wrapper_is_not_named_as_a_place():
+    library = {"__name__": "transformers.layers", "look": lambda: frames_from(sys._getframe(1))}
+    source = """
+def decorated():
+    def wrapped_func():
+        return look()
+    return wrapped_func()
+def _attend():
+    return decorated()
+"""
+    exec(source, library)
+    assert place_of(library["_attend"]()) == "transformers.decorated"
+    library["__name__"] = "dsrepro.worker.watching.follower"
+    assert place_of(library["_attend"]()) is None
+
+
+def timed(steps_ms, places, detailed=1):
     points = [Point(n, 1, 1, 1, 1, 1, False, 10, 20, 5, ms, 0) for n, ms in enumerate(steps_ms, 1)]
-    return SimpleNamespace(points=points, ms_by_place=places)
+    return SimpleNamespace(points=points, ms_by_place=places, steps=points[:detailed])
 
 
 def test_a_slower_run_is_told_with_its_phase_and_function():
-    quick = timed([900, *[40] * 9], {"forward": 10})
-    (said,) = _slower_of({"old": quick, "new": timed([140] * 10, {"forward": 11, "load_batch": 100})})
+    quick = timed([900, *[40] * 11], {"forward": 10})
+    said = _slower_of({"old": quick, "new": timed([140] * 12, {"forward": 11, "load_batch": 100})})
     assert "140 ms in new and 40 ms in old" in said
     assert "100 ms is elsewhere" in said
     assert said.endswith("100 ms more in load_batch.")
 
 
+def test_time_is_told_of_the_steps_that_the_recorder_did_not_slow_and_is_no_note():
+    finding = Finding("", "agrees", "")
+    assert not with_time(finding, timed([900] * 30, {"load_batch": 900}, detailed=24)).timing
+    told = with_time(finding, timed([*[900] * 24, *[100] * 20], {"load_batch": 100}, detailed=24))
+    assert "Time: Over 20 steps, one takes 100 ms" in as_text(told)
+    assert not told.notes
+
+
+def started_with(host):
+    line = {"file": "loading.py", "line": 7, "function": "convert", "kind": "other", "bytes": host}
+    sizes = {"device_peak": 100 << 20, "host_peak": host, "device_end": 0, "host_end": 0}
+    span = {"step": 0, "phase": "start", "counters": None, **sizes}
+    peak = {"phase": "start", "side": "host", "kinds": {"other": host}, "lines": [line]}
+    return Memory([{"spans": [span], "peaks": [peak], "change": None, "timeline": []}])
+
+
+def test_a_higher_peak_on_the_host_is_told_with_its_line():
+    peak, made_by = _larger_of({"old": started_with(50 << 20), "new": started_with(150 << 20)})
+    assert peak.startswith("Host memory peaks at 150 MiB in new, at start-up")
+    assert "100 MiB more of other from loading.py:7 (convert)" in made_by
+    assert not _larger_of({"old": started_with(512), "new": started_with(9000)})
+
+
+@pytest.mark.parametrize(
+    ("more", "words"), [({}, "HfDeepSpeedConfig"), ({"quantized": "yes"}, "is quantized")]
+)
+def test_a_model_that_is_built_whole_gets_advice_that_can_help(more, words):
+    measured = SimpleNamespace(engine="deepspeed", settings={"ZeRO stage": 3} | more)
+    (said,) = _ways_down(started_with(50 << 20), measured)
+    assert words in said
+
+
 def test_times_that_overlap_are_not_told_apart():
-    assert not _slower_of({"one": timed([40, 90, 40] * 3, {}), "other": timed([60, 40, 90] * 3, {})})
+    assert not _slower_of({"one": timed([40, 90, 40] * 4, {}), "other": timed([60, 40, 90] * 4, {})})
 
 
 @pytest.mark.parametrize(("deleted", "count"), [([], 0), (["a.bin"], 1), (["a.bin", "m.index.json"], 0)])

@@ -11,6 +11,7 @@ from forked import record_all
 pytestmark = pytest.mark.xdist_group("doubts")
 TOKENS = torch.arange(24).view(2, 12)
 CORRECT = ["shifted 1", "drawn whole", "drawn gathered", "drawn twice", "accelerated within"]
+CORRECT += ["counted 1 2 1 2", "clipped norm 1", "clipped norm 1e9", "fused"]
 # Each has its verdict, and words of its summary.
 SLIPS = {
     "shifted 0": ("inconclusive", "labels are not shifted"),
@@ -22,6 +23,11 @@ SLIPS = {
     "init_without_config": ("inconclusive", "embedding.weight is held in fp16"),
     "uninitialized": ("inconclusive", "head.weight is not finite before the first step"),
     "overflowing": ("inconclusive", "infinite in fp16"),
+    "counted 2 2 1 2": ("inconclusive", "4 backward passes and 2 calls of engine.step"),
+    "counted 2 1 2 1": ("inconclusive", "1 backward pass and 2 calls of engine.step"),
+    "clipped norm 0.1": ("inconclusive", "clip_grad_norm_ at 0.1 does nothing"),
+    "clipped value 1e-4": ("inconclusive", "clip_grad_value_ at 0.0001 does nothing"),
+    "accelerated within 0.01": ("inconclusive", "step 1's gradient reaches the optimizer with a norm"),
     "accelerated outside": ("differs", "each micro-batch gets an update of its own"),
     "accelerated unheard": ("differs", "other micro-batches than those with which accelerate ends a step"),
 }
@@ -29,7 +35,8 @@ SLIPS = {
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    cases = {case: f"{2 if case == 'times 0.5' else 1}:doubtful.py {case}" for case in [*CORRECT, *SLIPS]}
+    names = [*CORRECT, *SLIPS, "unused alone", "unused beside"]
+    cases = {case: f"{2 if case == 'times 0.5' else 1}:doubtful.py {case}" for case in names}
     return record_all(tmp_path_factory.mktemp("runs"), cases)
 
 
@@ -72,3 +79,17 @@ def test_a_doubt_about_one_run_is_the_cause_of_a_parting(runs):
     found = compare(runs["drawn whole"], runs["drawn partitioned"])
     assert (found.verdict, found.origin) == ("differs", "your_code")
     assert "initialization of embedding.weight did nothing" in found.cause
+
+
+@pytest.mark.slow
+def test_the_same_weights_in_other_tensors_are_no_other_model(runs):
+    found = compare(runs["shifted 1"], runs["fused"])
+    assert found.verdict == "inconclusive", found.summary
+    assert "as many weights, but in 7 tensors" in found.summary
+
+
+@pytest.mark.slow
+def test_unused_weights_are_the_cause_only_of_their_own_difference(runs):
+    assert [cause.kind for cause in compare(runs["unused alone"]).causes] == ["unused parameter"]
+    beside = compare(runs["unused beside"])
+    assert (beside.verdict, beside.divergence.tensor, beside.causes) == ("differs", "head.bias", [])

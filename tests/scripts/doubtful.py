@@ -94,7 +94,56 @@ def overflowing():
     train(model, CONFIG | {"fp16": {"enabled": True}})
 
 
-def accelerated(how):
+def engine_with(**config):
+    model = TinyGPT()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG | config)[0]
+
+
+def counted(accumulation, passes, calls, divisor):
+    engine = engine_with(gradient_accumulation_steps=int(accumulation), zero_optimization={"stage": 0})
+    for _ in range(4):
+        for _ in range(int(passes)):
+            engine.backward(loss_of(engine) / int(divisor))
+        for _ in range(int(calls)):
+            engine.step()
+
+
+def clipped(by, limit):
+    """With no gradient left, torch's clipping by value raises. The bf16 optimizer leaves copies behind."""
+    in_bf16 = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    engine = engine_with(**in_bf16, zero_optimization={"stage": 1}) if by == "value" else engine_with()
+    for _ in range(2):
+        engine.backward(20 * loss_of(engine))
+        getattr(nn.utils, f"clip_grad_{by}_")(engine.parameters(), float(limit))
+        engine.step()
+
+
+def unused(how):
+    """ZeRO decays a weight that gets no gradient. A hook may also put the head's update off, by far more."""
+    model = TinyGPT()
+    model.spare = nn.Parameter(torch.ones(8))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)[0]
+    if how == "beside":
+        optimizer.register_step_post_hook(
+            lambda *_: optimizer.param_groups[0]["params"][0].data[-32:].add_(1)
+        )
+    for _ in range(2):
+        engine.backward(loss_of(engine))
+        engine.step()
+
+
+def fused():
+    model = TinyGPT()
+    both = nn.Parameter(torch.cat([model.head.weight, model.head.bias[:, None]], 1).detach())
+    del model.head.weight, model.head.bias
+    model.head.both = both
+    model.head.forward = lambda hidden: nn.functional.linear(hidden, both[:, :-1], both[:, -1])
+    train(model)
+
+
+def accelerated(how, limit=1.0):
     from accelerate import Accelerator, DeepSpeedPlugin
 
     plugin = DeepSpeedPlugin(CONFIG | {"gradient_accumulation_steps": 2})
@@ -104,6 +153,8 @@ def accelerated(how):
     for number in range(6):
         with nullcontext() if how == "outside" else accelerator.accumulate(engine):
             accelerator.backward(loss_of(engine))
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(engine.parameters(), float(limit))
         if how == "unheard" and number == 0:
             # From here on the engine counts by itself, one micro-batch behind.
             engine.set_gradient_accumulation_boundary = lambda is_boundary: None

@@ -7,7 +7,7 @@ import pandas as pd
 
 from dsrepro.analysis.cards import Need
 from dsrepro.analysis.collectives import collectives_of
-from dsrepro.contract.memory import LeftOver
+from dsrepro.contract.memory import LeftOver, Side
 from dsrepro.system.wording import counted, in_bytes
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory, place_of
@@ -106,10 +106,11 @@ def peak_in_words(memory: Memory) -> str:
     return f"{in_bytes(memory.device_peak)} {WHEN[memory.peak_phase()]} ({', '.join(parts)})"
 
 
-def largest_lines(memory: Memory) -> str:
-    rows = memory.lines().head(LINES_SHOWN).to_dict("records")
+def largest_lines(memory: Memory, side: Side = "device") -> str:
+    rows = memory.lines(side=side).head(LINES_SHOWN).to_dict("records")
     listed = [f"  {in_bytes(row['bytes']):>10}  {row['kind']:<14}  {place_of(row)}" for row in rows]
-    return "\n".join(["At the peak, most was made by:", *listed])
+    peak = "the peak" if side == "device" else "the host's peak"
+    return "\n".join([f"At {peak}, most was made by:", *listed])
 
 
 def remarks_on(memory: Memory) -> list[str]:
@@ -138,12 +139,12 @@ def _of_left_over(left: LeftOver) -> str:
     return said if left["were_destroyed"] else f"{said} Call engine.destroy() before you delete one."
 
 
-def rises(smaller: Memory, larger: Memory, phase: str) -> list[tuple[Place, str, int]]:
+def rises(smaller: Memory, larger: Memory, phase: str, side: Side = "device") -> list[tuple[Place, str, int]]:
     """At a phase's peak, the lines whose functions hold more in `larger`, with kind and extra bytes.
 
     Lines move between releases, so they are matched by file and function.
     """
-    more, fewer = larger.lines(phase), smaller.lines(phase)
+    more, fewer = larger.lines(phase, side), smaller.lines(phase, side)
     if more.empty:
         return []
     extra = _by_function(more).sub(_by_function(fewer), fill_value=0).sort_values(ascending=False)

@@ -298,6 +298,25 @@ class Untrained(TypedDict):
     was_handed_over: bool
 
 
+class Miscount(TypedDict):
+    """The engine counted to an update by itself, and that holds more or fewer passes than its config says."""
+
+    accumulation: int
+    """This is the config's."""
+    step_calls: int
+    is_averaged: bool
+    """Whether the script's and the engine's divisions are seen to come to one by the number of passes."""
+
+
+class Clip(TypedDict):
+    """Beside DeepSpeed, the script asked torch or accelerate to clip the gradient of every trained weight."""
+
+    by: Literal["norm", "value"]
+    limit: float
+    is_late: bool
+    """Whether the engine had already updated, as in accelerate's `backward`. It is of the step before."""
+
+
 class ScriptStep(TypedDict):
     micro_batches: int
     hits: int
@@ -313,6 +332,8 @@ class ScriptStep(TypedDict):
     passes: Passes | None
     schedule_position: NotRequired[int | None]
     """This is the count of the engine's scheduler, or else of the script's, as the update began."""
+    miscount: NotRequired[Miscount]
+    clips: NotRequired[list[Clip]]
 
 
 class Trace(TypedDict):

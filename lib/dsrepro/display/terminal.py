@@ -23,7 +23,8 @@ _ORIGINS = {
 
 
 def as_object(finding: Finding) -> dict[str, Any]:
-    return {"format": FORMAT, **finding.to_dict(), "notes": finding.notes, "provenance": _provenance(finding)}
+    said = {"format": FORMAT, **finding.to_dict(), "notes": finding.notes, "provenance": _provenance(finding)}
+    return said | {"timing": finding.timing} if finding.timing else said
 
 
 def as_text(finding: Finding) -> str:
@@ -46,6 +47,8 @@ def as_text(finding: Finding) -> str:
     lines += _checks(finding)
     if finding.traceback:
         lines += ["", finding.traceback]
+    if finding.timing:
+        lines.append(f"Time: {finding.timing}")
     lines += [f"Note: {note}" for note in _notes(finding) if note not in first]
     lines.append("; ".join(f"{name} {value}" for name, value in _provenance(finding).items()))
     return "\n".join(lines).rstrip()

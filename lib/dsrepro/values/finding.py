@@ -107,6 +107,7 @@ class Finding(Explained):
         traceback: That of a crash, or None.
         interval, amount: The low end, estimate and high end of what was judged, as numbers and in words.
         memory: Where memory goes, if that was followed.
+        timing: Sentences on where a watched command's time goes, if it ran for long enough.
         table: The measurements, or None.
         records: The runs that it rests on.
         notes: Sentences on the device, the patches, and how the config was understood.
@@ -133,6 +134,7 @@ class Finding(Explained):
     """These two are empty unless the finding is the verdict on one run."""
     races: list[Race] = field(default_factory=list, repr=False, kw_only=True)
     memory: Memory | None = field(default=None, repr=False, kw_only=True)
+    timing: str = field(default="", repr=False, kw_only=True)
     traceback: str | None = field(default=None, repr=False, kw_only=True)
     draw: Callable[[Finding], str] | None = field(default=None, repr=False, kw_only=True)
     """Gives the divergence's figure as HTML."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from dsrepro.analysis.causes import clipping, optimizer, schedule, weighting
 from dsrepro.analysis.causes.accounting import Account
@@ -80,17 +81,38 @@ def link_for(recording: Recording, kind: str, tags: frozenset[str]) -> str | Non
 
 def _suspects(assessment: Assessment) -> Iterator[Suspect]:
     found = assessment.departing
-    script = assessment.joined.recording.script
     if found & GRADIENT:
         yield from _of_gradient(assessment)
     if "learning rate" in found:
         yield from (replace(each, mirror=Scheduled.AS_APPLIED) for each in schedule.suspects(assessment))
     elif found & UPDATE:
-        for each in optimizer.suspects(assessment):
-            if each.kind == "step count" and script and script["early_steps"] == 1:
-                yield replace(each, kind="early step", what=COUNTED_EARLY_STEP)
-            else:
-                yield replace(each, read_back=each.kind == "unused parameter")
+        yield from _of_update(assessment)
+
+
+def _of_update(assessment: Assessment) -> Iterator[Suspect]:
+    """No second model can update unused weights, so that cause counts only where they depart most."""
+    script = assessment.joined.recording.script
+    wrong = assessment.wrong_updates
+    has_unused_aside = bool(wrong and wrong[0].unreached) and not _departs_most_where_unused(assessment)
+    if has_unused_aside:
+        if not wrong[0].elements:
+            return
+        # In later steps, the counts of the tensors that were unused are off too.
+        assessment = replace(assessment, wrong_updates=[replace(wrong[0], unreached=[])])
+    for each in optimizer.suspects(assessment):
+        if each.kind == "step count" and script and script["early_steps"] == 1:
+            # The early step was seen, so it holds although the unused weights go on departing.
+            yield replace(each, kind="early step", what=COUNTED_EARLY_STEP, read_back=has_unused_aside)
+        else:
+            yield replace(each, read_back=each.kind == "unused parameter")
+
+
+def _departs_most_where_unused(assessment: Assessment) -> bool:
+    run = assessment.joined
+    first = next(row for row in assessment.departures if row.quantity in UPDATE)
+    tensor = run.names.index(first.tensor)
+    so_far = takewhile(lambda step: step.number <= first.step, run.steps())
+    return any(not step.taps.reached[tensor] for step in so_far)
 
 
 def _of_gradient(assessment: Assessment) -> Iterator[Suspect]:

@@ -24,6 +24,8 @@ _STAGE_OF_CHECK = {"loading": "initial state", "collectives": "collectives", "sa
 _STAGES_OF_DOUBT = {
     doubts.INITIALIZATION: ("initial state",),
     doubts.LABEL_SHIFT: ("batch", "loss"),
+    doubts.BATCH: ("batch",),
+    doubts.VOID_CLIPPING: ("clipping",),
     doubts.LOSS_FACTOR: ("loss", "reduced gradient"),
 }
 _CURVES = {"learning rate": ("lr", "learning rate"), "reduced gradient": ("grad_norm", "gradient norm")}

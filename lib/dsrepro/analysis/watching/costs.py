@@ -6,13 +6,15 @@ import pandas as pd
 
 from dsrepro.analysis.memory import WHEN, rises
 from dsrepro.analysis.watching.comparison import Comparison
+from dsrepro.analysis.watching.memory import host_matters
+from dsrepro.contract.memory import Side
 from dsrepro.system.wording import in_bytes, joined_by_and
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory
-from dsrepro.values.results import Measured
+from dsrepro.values.results import Measured, Point
 from dsrepro.values.watched import Watched
 
-FEWEST_STEPS = 4
+FEWEST_STEPS = 10
 # Less time than this holds too few samples to name a function.
 LEAST_SAMPLED_MS = 1000
 LEAST_SHARE = 0.1
@@ -34,13 +36,13 @@ def with_time(finding: Finding, measured: Measured | None) -> Finding:
         return finding
     mean = times.mean()
     phases = joined_by_and([f"{_ms(mean[column])} {where}" for column, where in _PHASES.items()])
-    said = f"Time: a step takes {_ms(mean['step_ms'])} on average, with {phases}."
+    said = f"Over {len(times):,} steps, one takes {_ms(mean['step_ms'])} on average, with {phases}."
     sampled = sum(measured.ms_by_place.values())
     places = _longest(measured.ms_by_place, sampled)
     if places:
         shares = [f"{ms / sampled:.0%} is spent in {place}" for place, ms in places.items()]
         said += f" Of the host's time, {joined_by_and(shares)}."
-    return replace(finding, remarks=[said, *finding.remarks])
+    return replace(finding, timing=said)
 
 
 def with_costs(found: Comparison) -> Comparison:
@@ -54,27 +56,27 @@ def with_costs(found: Comparison) -> Comparison:
         if isinstance(record, Watched) and not own.memory
     }
     summary = " ".join([found.summary, *_larger_of(memories)])
-    return replace(found, summary=summary, remarks=[*_slower_of(runs), *found.remarks])
+    return replace(found, summary=summary, timing=_slower_of(runs))
 
 
-def _slower_of(runs: dict[str, Measured]) -> list[str]:
+def _slower_of(runs: dict[str, Measured]) -> str:
     timed = {label: times for label, own in runs.items() if (times := _times(own)) is not None}
     if len(timed) < 2:
-        return []
+        return ""
     fast, slow = sorted(timed, key=lambda label: timed[label]["step_ms"].median())
     quick, long = (timed[label]["step_ms"] for label in (fast, slow))
     if not long.median() > SLOWER_FROM * quick.median() > 0 or long.quantile(0.25) <= quick.quantile(0.75):
-        return []
+        return ""
     extra = timed[slow].median() - timed[fast].median()
     phase = max(_PHASES, key=lambda column: extra[column])
     said = (
-        f"Time: a step takes {_ms(long.median())} in {slow} and {_ms(quick.median())} in {fast}. "
+        f"A step takes {_ms(long.median())} in {slow} and {_ms(quick.median())} in {fast}. "
         f"Of the difference, {_ms(extra[phase])} is {_PHASES[phase]}."
     )
     usual = runs[fast].ms_by_place
     gained = {place: ms - usual.get(place, 0) for place, ms in _places(runs[slow]).items()}
     places = [f"{_ms(ms)} more in {place}" for place, ms in _longest(gained, extra["step_ms"]).items()]
-    return [f"{said} In {slow}, the host spends {joined_by_and(places)}." if places else said]
+    return f"{said} In {slow}, the host spends {joined_by_and(places)}." if places else said
 
 
 def _larger_of(memories: dict[str, Memory]) -> list[str]:
@@ -85,34 +87,46 @@ def _larger_of(memories: dict[str, Memory]) -> list[str]:
         for label, own in memories.items()
         if own.growth and not any(other.growth for other in memories.values() if other is not own)
     ]
-    small, large = sorted(memories, key=lambda label: memories[label].device_peak)
-    lower, higher = (memories[label].device_peak for label in (small, large))
-    if higher <= LARGER_FROM * lower:
-        return said
-    phase = memories[large].peak_phase()
-    said.append(
-        f"Memory peaks at {in_bytes(higher)} in {large}, {WHEN[phase]}, and at {in_bytes(lower)} in {small}."
+    return [*said, *_higher_peak(memories, "device"), *_higher_peak(memories, "host")]
+
+
+def _higher_peak(memories: dict[str, Memory], side: Side) -> list[str]:
+    peaks = {label: own.device_peak if side == "device" else own.host_peak for label, own in memories.items()}
+    small, large = sorted(peaks, key=peaks.__getitem__)
+    gap = peaks[large] - peaks[small]
+    if peaks[large] <= LARGER_FROM * peaks[small] or (side == "host" and not host_matters(memories[large])):
+        return []
+    phase = memories[large].peak_phase(side)
+    said = (
+        f"{'Memory' if side == 'device' else 'Host memory'} peaks at {in_bytes(peaks[large])} in {large}, "
+        f"{WHEN[phase]}, and at {in_bytes(peaks[small])} in {small}."
     )
-    risen = rises(memories[small], memories[large], phase)[:MOST_NAMED]
+    risen = rises(memories[small], memories[large], phase, side)[:MOST_NAMED]
     parts = [
         f"{in_bytes(size)} more of {kind} from {place}"
         for place, kind, size in risen
-        if size > LEAST_SHARE * (higher - lower)
+        if size > LEAST_SHARE * gap
     ]
-    return [*said, f"It then holds {joined_by_and(parts)}."] if parts else said
+    return [said, f"It then holds {joined_by_and(parts)}."] if parts else [said]
 
 
 def _times(measured: Measured) -> pd.DataFrame | None:
-    """The first step builds buffers and kernels, so it is left out."""
-    times = pd.DataFrame(measured.points)[["forward_ms", "backward_ms", "optimizer_ms", "step_ms"]].iloc[1:]
-    if len(times) < FEWEST_STEPS:
+    points = _usual_points(measured)
+    if len(points) < FEWEST_STEPS:
         return None
+    times = pd.DataFrame(points)[["forward_ms", "backward_ms", "optimizer_ms", "step_ms"]]
     inside = times["forward_ms"] + times["backward_ms"] + times["optimizer_ms"]
     return times.assign(rest_ms=(times["step_ms"] - inside).clip(lower=0))
 
 
+def _usual_points(measured: Measured) -> list[Point]:
+    """In a step that is read in detail, the recorder's own work lies within the passes and the update."""
+    detailed = {each.step for each in measured.steps}
+    return [point for point in measured.points if point.step not in detailed]
+
+
 def _places(measured: Measured) -> dict[str, float]:
-    sampled = sum(measured.ms_by_place.values()) * len(measured.points)
+    sampled = sum(measured.ms_by_place.values()) * len(_usual_points(measured))
     return measured.ms_by_place if sampled >= LEAST_SAMPLED_MS else {}
 
 

@@ -3,6 +3,7 @@
 A run with such a doubt is not said to agree, since its reporter would take that for all being well.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,10 @@ import numpy as np
 
 from dsrepro.analysis.judge import wording
 from dsrepro.analysis.judge.checks import gradient
-from dsrepro.analysis.judge.joined import Joined
+from dsrepro.analysis.judge.joined import Joined, JoinedStep
 from dsrepro.config.keys import lookup
+from dsrepro.contract.recording import Clip, ScriptStep
+from dsrepro.system.wording import counted
 from dsrepro.values.checks import Check, Name, with_check
 from dsrepro.values.finding import Cause, Finding
 
@@ -19,6 +22,10 @@ LOSS_FACTOR = "scale"
 INITIALIZATION = "initialization"
 LABEL_SHIFT = "label shift"
 NO_GRADIENT = "no gradient"
+BATCH = "batch size"
+VOID_CLIPPING = "void clipping"
+# A gradient that was clipped in 16 bits is within this of its limit.
+CLIPPING_SLACK = 0.05
 # Some unused weights are ordinary, such as a pooler's.
 MOST_UNREACHED = 0.5
 
@@ -71,9 +78,11 @@ def _doubts(run: Joined) -> Iterator[Doubt]:
     yield from _of_initial_weights(run)
     yield from _of_precision(run)
     yield from _of_labels(run)
+    yield from _of_batch(run)
     # Ranks that each hold a slice of the model or of a sample share the loss in their own way.
     if run.is_whole and not run.setup.beyond:
         yield from _of_loss_factor(run)
+        yield from _of_clipping(run)
     yield from _of_gradients(run)
 
 
@@ -139,6 +148,86 @@ def _of_labels(run: Joined) -> Iterator[Doubt]:
     elif shifts == {0} and script and script.get("is_causal"):
         what = "the labels are not shifted, so each position is scored on the token that it was given"
         yield Doubt(LABEL_SHIFT, "data", what, "Score the logits at each position against the next token.")
+
+
+def _of_batch(run: Joined) -> Iterator[Doubt]:
+    """The engine counts calls of `step`, not passes. A few odd steps are ordinary, as at an epoch's end."""
+    scripts = [rows[0]["script"] for rows in run.recording.steps.values()]
+    read = [each for each in scripts if each and each["passes"]]
+    odd = [each for each in read if _holds_another_batch(each)]
+    if len(odd) <= len(read) / 2:
+        return
+    passes = odd[0]["micro_batches"]
+    miscount = odd[0]["miscount"]
+    accumulation = miscount["accumulation"]
+    what = (
+        f"an update holds {passes} backward {'pass' if passes == 1 else 'passes'} and "
+        f"{counted(miscount['step_calls'], 'call')} of engine.step, where the config's accumulation is "
+        f"{accumulation}, so its batch is {passes / accumulation:.3g} times the config's"
+    )
+    advice = "Call engine.step once after each backward pass, as the engine counts those calls."
+    if passes > accumulation:
+        advice = (
+            "Two layers may both be accumulating, the script or its trainer and DeepSpeed. Leave it to "
+            "gradient_accumulation_steps: call engine.step after every backward pass, and do not divide the "
+            "loss."
+        )
+    yield Doubt(BATCH, "gradient", what, advice)
+
+
+def _holds_another_batch(step: ScriptStep) -> bool:
+    miscount = step.get("miscount")
+    passes = step["passes"]
+    if not miscount or not passes:
+        return False
+    accumulation = miscount["accumulation"]
+    # Adversarial training and several losses go back through one micro-batch more than once.
+    if step["micro_batches"] > accumulation == len(set(passes["inputs"])):
+        return False
+    # A script may accumulate by itself, if it takes the mean and the engine does not accumulate too.
+    cross_entropy = (passes["cross_entropy"] or 0) / max(step["scored"], 1)
+    factor = sum(passes["losses"]) / cross_entropy if cross_entropy else None
+    return accumulation > 1 or not (miscount["is_averaged"] or wording.is_a_mean_times(factor, 1))
+
+
+def _of_clipping(run: Joined) -> Iterator[Doubt]:
+    """Whatever makes a script's clipping void, it shows in the gradient that reaches the optimizer."""
+    of_config = run.setup.recipe.clipping
+    clips: dict[int, list[Clip]] = {}
+    for number, rows in run.recording.steps.items():
+        for clip in rows[0]["script"].get("clips", []) if rows[0]["script"] else []:
+            # A limit that the config has too is DeepSpeed's to keep, and the gradient's check sees to that.
+            if clip["by"] == "value" or not math.isclose(clip["limit"], of_config or 0, rel_tol=1e-6):
+                clips.setdefault(number - clip["is_late"], []).append(clip)
+    for step in run.steps() if clips else ():
+        for clip in [] if step.skipped else clips.get(step.number, []):
+            shown = _void_in(step, clip)
+            if not shown:
+                continue
+            setting = f"{of_config:g}" if of_config else "off"
+            what = (
+                f"the script's clip_grad_{clip['by']}_ at {clip['limit']:g} does nothing, as DeepSpeed clips "
+                f"only by the config's gradient_clipping, which is {setting}, "
+                f"and step {step.number}'s gradient reaches the optimizer with {shown}"
+            )
+            advice = f"Set gradient_clipping to {clip['limit']:g} in DeepSpeed's config."
+            if clip["by"] == "value":
+                advice = "Use gradient_clipping, or clamp each gradient in a hook on its weight."
+            yield Doubt(VOID_CLIPPING, "gradient", what, advice)
+            return
+
+
+def _void_in(step: JoinedStep, clip: Clip) -> str | None:
+    """This gives the measurement that shows it, if there is one."""
+    above = clip["limit"] * (1 + CLIPPING_SLACK)
+    if clip["by"] == "value":
+        largest = float(np.abs(step.given.picks).max(initial=0))
+        return f"an element of {largest:.3g}" if largest > above else None
+    norm = float(np.linalg.norm(step.given.norms))
+    # A call in time may have acted, and the config's lower limit after it.
+    was_to_act = clip["is_late"] and (step.rows[0]["grad_norm"] or 0) > above
+    is_lower = was_to_act and norm < clip["limit"] * (1 - CLIPPING_SLACK)
+    return f"a norm of {norm:.3g}" if norm > above or is_lower else None
 
 
 def _of_loss_factor(run: Joined) -> Iterator[Doubt]:

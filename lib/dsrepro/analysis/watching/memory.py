@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from dsrepro.analysis.memory import ON_A_CPU, largest_lines, peak_in_words, remarks_on
+from dsrepro.analysis.memory import ON_A_CPU, WHEN, largest_lines, peak_in_words, remarks_on
 from dsrepro.system.wording import in_bytes
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory
 from dsrepro.values.results import Measured, Results
 
+# The host always holds a few batches, which are not worth a word.
+LEAST_HOST_SHARE = 0.1
 _SLOWED = (
     "Following every tensor slows the steps and switches torch.compile off. So this recording's times are "
     "not the command's own, and if that compiles its model, nor is its memory."
@@ -17,6 +19,14 @@ _WAYS_DOWN = {
     "buckets": "a smaller reduce_bucket_size, or overlap_comm off",
     "moments": "a higher ZeRO stage, more ranks or offload_optimizer",
 }
+_OF_ZERO_INIT = (
+    "To avoid that, build it under zero.Init, which from_pretrained does only once Trainer's arguments or an "
+    "HfDeepSpeedConfig exist."
+)
+_OF_QUANTIZED = (
+    "That is because it is quantized, and from_pretrained never uses zero.Init for a quantized model. To "
+    "shard it as it loads, load it without quantization."
+)
 _OF_GATHERED_WEIGHTS = (
     "smaller stage3_max_live_parameters, stage3_max_reuse_distance and persistence threshold"
 )
@@ -27,17 +37,26 @@ def with_memory(finding: Finding, results: Results) -> Finding:
         return finding
     memories = {rank: Memory(stretches) for rank, stretches in results.memory.items()}
     rank, memory = max(memories.items(), key=lambda each: each[1].device_peak)
-    peaks = f"Rank {rank} peaks at {peak_in_words(memory)}, and its host at {in_bytes(memory.host_peak)}."
+    of_host = in_bytes(memory.host_peak)
+    lines = [largest_lines(memory)]
+    if host_matters(memory):
+        of_host += f" {WHEN[memory.peak_phase('host')]}"
+        lines.append(largest_lines(memory, "host"))
+    peaks = f"Rank {rank} peaks at {peak_in_words(memory)}, and its host at {of_host}."
     is_on_cpu = results.measured and results.measured.device == "cpu"
     return replace(
         finding,
         summary=" ".join(
             [finding.summary, peaks, *(remarks_on(memory) + _ways_down(memory, results.measured))]
         ),
-        sketch="\n".join(filter(None, [finding.sketch, largest_lines(memory)])),
+        sketch="\n".join(filter(None, [finding.sketch, *lines])),
         remarks=[*finding.remarks, _SLOWED, *([ON_A_CPU] if is_on_cpu else [])],
         memory=memory,
     )
+
+
+def host_matters(memory: Memory) -> bool:
+    return memory.host_peak > LEAST_HOST_SHARE * memory.device_peak
 
 
 def _ways_down(memory: Memory, measured: Measured | None) -> list[str]:
@@ -48,10 +67,8 @@ def _ways_down(memory: Memory, measured: Measured | None) -> list[str]:
     said = []
     at_start = memory.phases.reindex(["start"])[["device_peak", "host_peak"]].max(axis=None)
     if is_stage_3 and "zero.Init" not in measured.settings and at_start > memory.device_peak / 2:
-        said.append(
-            "Each rank built the whole model before ZeRO-3 cut it. To avoid that, build it under zero.Init, "
-            "which from_pretrained does only once Trainer's arguments or an HfDeepSpeedConfig exist."
-        )
+        advice = _OF_QUANTIZED if "quantized" in measured.settings else _OF_ZERO_INIT
+        said.append(f"Each rank built the whole model before ZeRO-3 cut it. {advice}")
     ways = _WAYS_DOWN | {"weights": _OF_GATHERED_WEIGHTS if is_stage_3 else "ZeRO-3"}
     kind, size = max(memory.kinds().items(), key=lambda each: each[1])
     if size > memory.device_peak / 2 and kind in ways and memory.peak_phase() != "start":

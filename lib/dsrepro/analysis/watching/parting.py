@@ -76,6 +76,11 @@ class Pair:
         self._is_fp32 = one.precision == other.precision == "fp32"
         self.first = 1 + max(one.shift, other.shift)
         """This is the first step that both have."""
+        self._is_laid_out_alike = (
+            not (one.sizes and other.sizes)
+            or one.sizes == other.sizes
+            or list(one.sizes.values()) == list(other.sizes.values())
+        )
         self._is_split_alike = one.split == other.split
         if self.first > 1:
             batches = [(each.ranks, each.micro_batch, each.accumulation) for each in (one, other)]
@@ -92,7 +97,12 @@ class Pair:
     def partings(self) -> Iterator[Parting]:
         ours = self._one.sizes
         theirs = self._other.sizes
-        if ours and theirs and ours != theirs and list(ours.values()) != list(theirs.values()):
+        if not self._is_laid_out_alike and sum(ours.values()) == sum(theirs.values()):
+            self._doubt(
+                f"They hold as many weights, but in {self._both(f'{len(ours)} tensors', len(theirs))}, as "
+                "when experts are fused. So only samples, loss, norm and learning rate were compared."
+            )
+        elif not self._is_laid_out_alike:
             name = next((each for each in [*ours, *theirs] if ours.get(each) != theirs.get(each)), None)
             counts = (f"{sum(own.values()):,} weights in {len(own)} tensors" for own in (ours, theirs))
             yield Parting(1, "model", f"they train other models: {self._both(*counts)}", name)
@@ -122,7 +132,8 @@ class Pair:
             yield from self._numbers(one, other, limits)
         if not self.points[one.step][0].skipped:
             yield from self._clipping_limit(one, other)
-            yield from self._settings(one, other)
+            if self._is_laid_out_alike:
+                yield from self._settings(one, other)
 
     def _resumed_unread(self) -> Iterator[Parting]:
         """The run that went on by itself was not read in detail there, but it has its loss and its norm."""
@@ -167,6 +178,8 @@ class Pair:
         one = self._one
         other = self._other
         if not (ours and theirs) or one.picks_id != other.picks_id or len(one.parts) != len(other.parts):
+            return None
+        if not self._is_laid_out_alike:
             return None
         order = list(range(len(other.parts)))
         if set(one.parts) == set(other.parts):
@@ -235,7 +248,7 @@ class Pair:
         if not ours.skipped:
             found += self._gradient(one, other, limits)
         # Where batches are split otherwise, a module's output only says where a difference comes from.
-        if one.step == 1 and (found or self._is_split_alike):
+        if one.step == 1 and self._is_laid_out_alike and (found or self._is_split_alike):
             yield from self._buffers()
             yield from self._routing(limits)
             yield from self._outputs(limits)
@@ -364,7 +377,7 @@ class Pair:
         by_group &= {step.step for step in self._other.steps if step.groups}
         for step, (ours, theirs) in self.points.items():
             if _gap(ours.lr, theirs.lr) > SAME_SETTING:
-                if step not in by_group:
+                if step not in by_group or not self._is_laid_out_alike:
                     both = self._both(_shown(ours.lr), _shown(theirs.lr))
                     yield Parting(step, "learning rate", f"the learning rate is {both}")
                 return

@@ -8,7 +8,7 @@ from dsrepro.analysis.judge.assessment import Assessment, assess_run
 from dsrepro.analysis.judge.between_ranks import with_collectives
 from dsrepro.analysis.judge.checks import collectives, ending, gradient, raising
 from dsrepro.analysis.judge.joined import Joined
-from dsrepro.analysis.judge.measurement import CHECK_OF, GRADIENT, STAGES
+from dsrepro.analysis.judge.measurement import CHECK_OF, GRADIENT, STAGES, UPDATE
 from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, with_ending, with_non_finite
 from dsrepro.analysis.watching.causes import SEEN, causes_in
 from dsrepro.analysis.watching.doubts import with_doubts
@@ -223,6 +223,10 @@ def _latest_overflow(recording: Recording) -> str:
 
 def _with_causes(finding: Finding, assessment: Assessment) -> Finding:
     causes = causes_in(assessment)
+    # The update is judged on the engine's own gradient, so nothing in it explains a gradient that departs.
+    if assessment.departures[0].quantity in GRADIENT and all(each.quantities == UPDATE for each in causes):
+        aside = [f"Apart from that difference, it looks as if {each.what}." for each in causes]
+        return replace(finding, remarks=[*finding.remarks, *aside])
     divergence = finding.divergence
     kinds = {cause.kind for cause in causes if cause.quantities == GRADIENT}
     if divergence and divergence.quantity == "reduced gradient or clipping" and kinds:

@@ -70,6 +70,7 @@ def _wait_for_imports(armed: Armed) -> None:
         "safetensors.torch": armed.after_safetensors,
         "transformers.modeling_utils": armed.after_transformers,
         "accelerate.state": armed.after_accelerate,
+        "accelerate.accelerator": armed.after_accelerator,
         "transformers.training_args": armed.after_trainer_arguments,
     }
     after |= {name: partial(armed.after_lightning, name) for name in _LIGHTNING}
@@ -194,6 +195,11 @@ class Armed:
     def after_accelerate(self) -> None:
         if self._is_on_cpu:
             import_module("dsrepro.worker.patches.front_ends").count_ranks_in_trainer()
+
+    def after_accelerator(self) -> None:
+        if self._watcher:
+            with self._watcher.guard():
+                import_module("dsrepro.worker.watching.on_torch").tap_accelerate(self._watcher)
 
     def after_trainer_arguments(self) -> None:
         if self._is_on_cpu:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,15 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from dsrepro.contract.grid import Depth, depth_of, is_kept
-from dsrepro.contract.recording import MOST_MICRO_BATCHES, Action, Header, ScriptStep, Untrained
+from dsrepro.contract.recording import (
+    MOST_MICRO_BATCHES,
+    Action,
+    Clip,
+    Header,
+    Miscount,
+    ScriptStep,
+    Untrained,
+)
 from dsrepro.contract.weights import Misplaced
 from dsrepro.worker.measures import flat
 from dsrepro.worker.models import local
@@ -57,6 +65,8 @@ class ScriptsStep:
     lr: float = math.nan
     began_update: Moment | None = None
     schedule_position: int | None = None
+    goes_by_count: bool = False
+    """Whether the engine found the step's end by counting, and was not told it."""
 
 
 @dataclass
@@ -94,6 +104,8 @@ class Follower:
         self._on_fault = on_fault
         self._taps: list[RemovableHandle] = []
         self._boundaries = Boundaries()
+        self._step_calls = 0
+        self._clips: list[Clip] = []
         self._ended: Moment | None = None
         self._gradient_norms: Table | None = None
         self._rates_left = [group.get("lr") for group in trainee.asked.started]
@@ -140,9 +152,10 @@ class Follower:
             backward.loss = Reading.of(local(unscaled).detach())
             backward.scores = losses.scores_of(loss, with_cross_entropy=step.reads_passes)
             backward.labels = losses.labels_of(loss) if step.reads_passes else None
-            backward.divisor = losses.divisor_of(loss) if share != 1 else None
+            if share != 1 or (engine and step.reads_passes):
+                backward.divisor = losses.divisor_of(loss)
         self._passes.peaks.is_recomputing = True
-        if not self._is_detailed:
+        if not self.is_detailed:
             return loss
         self._add_taps(gradient)
         return backward.scaling.alias(loss) if is_the_engines and is_scalar else loss
@@ -155,9 +168,9 @@ class Follower:
         step.backward_times.append((backward.began, Moment(self._device)))
         self.remove_taps()
         self._passes.end_backward()
-        backward.scaling.end(roots if self._is_detailed else [])
+        backward.scaling.end(roots if self.is_detailed else [])
         backward.gradient.finish()
-        if self._is_detailed and backward.gradient.is_empty:
+        if self.is_detailed and backward.gradient.is_empty:
             return  # It was for something else than the trained weights.
         if self.trainee.is_pipeline and step.backwards and step.backwards[-1].passes == backward.passes:
             # A stage runs one backward pass for each of its outputs.
@@ -166,7 +179,7 @@ class Follower:
             step.backwards.append(backward)
         self.look_at_gradients()
         is_direct = self.trainee.engine and backward.scaling.seed is None and not self.trainee.is_pipeline
-        if self._is_detailed and is_direct and not any(each.through_engine for each in backward.passes):
+        if self.is_detailed and is_direct and not any(each.through_engine for each in backward.passes):
             step.actions.add("bypasses_engine")
 
     def begin_update(self) -> None:
@@ -191,7 +204,7 @@ class Follower:
         self.begin_update()
 
     def catch(self, named: dict[str, Any]) -> None:
-        if self.step and (self._is_detailed or self._told_norm(self.step) is None):
+        if self.step and (self.is_detailed or self._told_norm(self.step) is None):
             self._recorder.catch(named)
 
     def end_update(self, skipped: bool | Tensor) -> None:
@@ -214,7 +227,7 @@ class Follower:
         loss_scale = step.loss_scale.number()
         # Under torch_autocast in fp16, torch's scaler skips a step and lowers its scale unknown to DeepSpeed.
         skipped = bool(was_skipped.number() or (next_scale and next_scale.number() < loss_scale))
-        for backward in step.backwards if self._is_detailed else []:
+        for backward in step.backwards if self.is_detailed else []:
             backward.gradient.excess = backward.scaling.excess(loss_scale)
             self._recorder.step.gradients.append(backward.gradient)
         shares = [each.loss.number() * each.scaling.share for each in step.backwards if each.loss]
@@ -233,6 +246,8 @@ class Follower:
         )
         self._passes.next_outline = self._outline.for_step_after(row, self._passes.peaks.greatest)
         self._gradient_norms = None
+        self._step_calls = 0
+        self._clips = []
         self._ended = Moment(self._device)
 
     def remove_taps(self) -> None:
@@ -248,6 +263,17 @@ class Follower:
         if self.step and not self.trainee.engine and not self.step.clipping:
             self.step.grad_norm = local(norm).detach()
             self.step.clipping = limit if math.isfinite(limit) else 0
+
+    def note_step_call(self) -> None:
+        self._step_calls += 1
+        self.note_edits()
+
+    def note_clip(self, by: Literal["norm", "value"], limit: float, weights: Iterable[Tensor]) -> None:
+        """A limit on only some of the weights says nothing of the whole gradient."""
+        clip: Clip = {"by": by, "limit": limit, "is_late": not (self.step and self.step.backwards)}
+        covers_all = set(map(id, self.trainee.weights.values())) <= set(map(id, weights))
+        if 0 < limit < math.inf and covers_all and clip not in self._clips:
+            self._clips.append(clip)
 
     def clipped_by_engine(self, norm: Any) -> None:
         """With no optimizer wrapper, DeepSpeed keeps no norm."""
@@ -265,7 +291,7 @@ class Follower:
 
     def look_at_gradients(self) -> None:
         """This is as DeepSpeed leaves them to the script. In a pipeline, the script never gets a turn."""
-        if self.trainee.engine and not self.trainee.is_pipeline and self.step and self._is_detailed:
+        if self.trainee.engine and not self.trainee.is_pipeline and self.step and self.is_detailed:
             norms = self._gradient_norms or self._norms_on_weights()
             self._gradient_norms = norms if norms.is_filled().any() else None
 
@@ -277,7 +303,8 @@ class Follower:
             self.step.norms_around_script.append((earlier, self._norms_on_weights()))
 
     @property
-    def _is_detailed(self) -> bool:
+    def is_detailed(self) -> bool:
+        """Between two steps, this is of the one that has ended."""
         return self._recorder.step.depth > Depth.CHEAP
 
     def _begin_step(self) -> ScriptsStep:
@@ -288,7 +315,7 @@ class Follower:
         self._recorder.begin_step(self.progress.steps, trainee.asked.was_loaded)
         trainee.asked.was_loaded = False
         position = schedule_position(getattr(trainee.engine, "lr_scheduler", None))
-        reads_passes = self._is_detailed or self._passes.reads_batches
+        reads_passes = self.is_detailed or self._passes.reads_batches
         loaded = self._loads.judge(trainee, self.progress.steps, self._recorder.step.counts)
         if loaded:
             self._writer.write(loaded)
@@ -306,7 +333,7 @@ class Follower:
     def _versions(self) -> list[int]:
         """Under a wrapper, a change to the model's weights does not reach those that are updated."""
         updates_model = getattr(self.trainee.engine, "optimizer", None) is self.trainee.optimizer
-        return self.trainee.versions() if updates_model and self._is_detailed else []
+        return self.trainee.versions() if updates_model and self.is_detailed else []
 
     def _stop_reading_tensors(self, obstacle: str) -> None:
         """Loss, norm and learning rate are still kept, so that the run can be compared with another."""
@@ -354,8 +381,9 @@ class Follower:
             elif rates != self._rates_left:
                 yield "sets_learning_rate"
         is_managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
-        goes_by_count = is_managed and getattr(engine, "_is_gradient_accumulation_boundary", None) is None
-        if goes_by_count and len(step.backwards) > engine.gradient_accumulation_steps():
+        is_told = getattr(engine, "_is_gradient_accumulation_boundary", None) is not None
+        step.goes_by_count = is_managed and not is_told
+        if step.goes_by_count and len(step.backwards) > engine.gradient_accumulation_steps():
             yield "overruns"
         yield from self._boundaries.at_update(engine.gradient_accumulation_steps())
         if self.trainee.has_step_hooks() or step.versions != self._versions():
@@ -405,7 +433,7 @@ class Follower:
                 clipping=step.clipping,
                 schedule_positions=(step.first_position, self._position_left),
             )
-        return {
+        described: ScriptStep = {
             "micro_batches": len(step.backwards),
             "hits": int(sum(each[0] for each in scores)),
             "scored": int(scored),
@@ -417,6 +445,26 @@ class Follower:
             "passes": passes,
             "schedule_position": step.schedule_position,
         }
+        miscount = self._miscount(step)
+        if miscount:
+            described["miscount"] = miscount
+        if self._clips:
+            described["clips"] = self._clips
+        return described
+
+    def _miscount(self, step: ScriptsStep) -> Miscount | None:
+        """A pipeline runs its own passes, so its script cannot miscount them."""
+        if not step.goes_by_count or not step.reads_passes or self.trainee.is_pipeline:
+            return None
+        accumulation = int(self.trainee.engine.gradient_accumulation_steps())
+        passes = len(step.backwards)
+        if passes == accumulation:
+            return None
+        is_averaged = all(
+            math.isclose(each.scaling.share * passes, each.divisor.number() if each.divisor else 1)
+            for each in step.backwards
+        )
+        return {"accumulation": accumulation, "step_calls": self._step_calls, "is_averaged": is_averaged}
 
 
 def _edits_in(step: ScriptsStep) -> Iterator[Action]:

@@ -112,6 +112,9 @@ def _updates_so_far(trainee: Trainee) -> int:
 def _settings(trainee: Trainee) -> dict[str, str | int]:
     settings: dict[str, str | int] = {"optimizer": plain_names([type(trainee.optimizer).__name__])[0]}
     settings["TF32"] = _allowed_tf32()
+    # from_pretrained leaves its quantizer on the model, which peft may have wrapped since.
+    if any(vars(module).get("hf_quantizer") for root in trainee.roots.values() for module in root.modules()):
+        settings["quantized"] = "yes"
     engine = trainee.engine
     if engine:
         is_bare = engine.optimizer is trainee.optimizer

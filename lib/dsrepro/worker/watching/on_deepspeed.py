@@ -156,7 +156,7 @@ def _scale(watcher: Watcher, scale: Callable[..., Any], engine: Any, loss: Any) 
 
 def _step(watcher: Watcher, step: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
     if watcher.follows(engine):
-        watcher.tell(Follower.note_edits)
+        watcher.tell(Follower.note_step_call)
     with _inside(watcher):
         result = step(engine, *given, **named)
     if watcher.follows(engine):

@@ -40,6 +40,10 @@ def tap(watcher: Watcher) -> None:
         (torch.nn.utils, "clip_grad_norm_", _clip),
         (torch.nn.utils.clip_grad, "clip_grad_norm_", _clip),
         (torch.nn.utils, "clip_grads_with_norm_", _clip_with_norm),
+        (torch.nn.utils, "clip_grad_norm_", _ask_for_norm),
+        (torch.nn.utils.clip_grad, "clip_grad_norm_", _ask_for_norm),
+        (torch.nn.utils, "clip_grad_value_", _ask_for_value),
+        (torch.nn.utils.clip_grad, "clip_grad_value_", _ask_for_value),
         (scaler, "scale", _scale),
         (schedulers.LRScheduler, "step", _step_scheduler),
         (torch.nn.parallel.DistributedDataParallel, "__init__", _wrap_in_ddp),
@@ -62,6 +66,15 @@ def tap_fsdp(watcher: Watcher) -> None:
 
     if module := sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param"):
         wrap(module.FSDPParam, "__init__", noted)
+
+
+def tap_accelerate(watcher: Watcher) -> None:
+    """Under DeepSpeed, accelerate's `clip_grad_norm_` returns without calling torch's."""
+
+    def asked(clip: Callable[..., Any], accelerator: Any, *given: Any, **named: Any) -> Any:
+        return _ask_for_norm(watcher, partial(clip, accelerator), *given, **named)
+
+    wrap(sys.modules["accelerate.accelerator"].Accelerator, "clip_grad_norm_", asked)
 
 
 class Updates:
@@ -215,6 +228,32 @@ def _clip_with_norm(
     clip(parameters, *given, **named)
     limit = argument(given, named, 0, "max_norm")
     _note_clipping(watcher, parameters, limit, argument(given, named, 1, "total_norm"))
+
+
+def _ask_for_norm(
+    watcher: Watcher, clip: Callable[..., Any], parameters: Any, *given: Any, **named: Any
+) -> Any:
+    if _reads_clips(watcher) and argument(given, named, 1, "norm_type") in (None, 2):
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        limit = argument(given, named, 0, "max_norm")
+        watcher.tell(lambda follower: follower.note_clip("norm", float(limit or 0), parameters))
+    return clip(parameters, *given, **named)
+
+
+def _ask_for_value(
+    watcher: Watcher, clip: Callable[..., Any], parameters: Any, *given: Any, **named: Any
+) -> Any:
+    if _reads_clips(watcher):
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        limit = argument(given, named, 0, "clip_value")
+        watcher.tell(lambda follower: follower.note_clip("value", float(limit or 0), parameters))
+    return clip(parameters, *given, **named)
+
+
+def _reads_clips(watcher: Watcher) -> bool:
+    """Only a detailed step keeps the gradient that shows whether the script's clipping has reached it."""
+    follower = watcher.follower
+    return bool(follower and follower.trainee.engine and follower.is_detailed and not watcher.engine_calls)
 
 
 def _readable_twice(watcher: Watcher, parameters: Any) -> Any:

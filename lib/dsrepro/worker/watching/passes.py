@@ -214,7 +214,7 @@ def describe_passes(
         "outputs": _outputs(passes, names),
         "routing": routing,
         "random_state": next((own.random_state for own in passes if own.random_state), None),
-        "divisors": [each.divisor.number() for each in backwards if each.divisor],
+        "divisors": [each.divisor.number() for each in backwards if each.divisor and each.scaling.share != 1],
         "cross_entropy": cross_entropy,
         "scaling": next(each for each in worst_first if each in evenness),
         "clipping": clipping,

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
+from types import FrameType
 
 from dsrepro.contract.recording import MOST_PLACES, TimeUse
-from dsrepro.worker.recorder.stack import frames_from, site_of
+from dsrepro.worker.recorder.stack import frames_from, is_in_library, site_of
 
 SHORTEST_PAUSE = 0.05
 # The pause grows with the run, so that a long one is hardly ever interrupted.
 PAUSE_SHARE = 1 / 500
-_RECORDER = ("dsrepro.worker.recorder", "dsrepro.worker.measures", "dsrepro.worker.transfers")
+# Unlike the taps, these never call the script's code, so all time inside them is the recorder's.
+_RECORDER = (
+    "dsrepro.worker.recorder",
+    "dsrepro.worker.measures",
+    "dsrepro.worker.transfers",
+    "dsrepro.worker.watching.follower",
+    "dsrepro.worker.watching.scaling",
+    "dsrepro.worker.watching.watcher",
+)
+_PASSED_OVER = {"dsrepro", "torch", *sys.stdlib_module_names}
 
 
 class Sampler:
-    """It covers the time from the first update to the last, on the thread that makes them."""
+    """It covers the steps that are not read in detail, on the thread that makes their updates."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -33,6 +44,9 @@ class Sampler:
         while self._of_step:
             place, seconds = self._of_step.pop()
             self._seconds[place] += seconds
+
+    def forget_step(self) -> None:
+        self._of_step.clear()
 
     def finish(self) -> TimeUse:
         self._is_on = False
@@ -51,17 +65,34 @@ class Sampler:
             # A call that keeps the GIL delays this thread until it returns, so a sample counts for the delay.
             now = time.monotonic()
             with suppress(Exception):
-                place = self._place()
+                # The stack is read well within one turn at the GIL, so it keeps no tensor alive for longer.
+                place = place_of(frames_from(sys._current_frames().get(self._thread)))
                 if place:
                     self._of_step.append((place, now - last))
             last = now
 
-    def _place(self) -> str | None:
-        """The stack is read well within one turn at the GIL, so it keeps no tensor alive for longer."""
-        frames = frames_from(sys._current_frames().get(self._thread))
-        if any(str(frame.f_globals.get("__name__")).startswith(_RECORDER) for frame in frames):
-            return None
-        calls = site_of(frames).calls
+
+def place_of(frames: list[FrameType]) -> str | None:
+    """This names the innermost function that does work of its own. It is None for the recorder's time.
+
+    `frames` begin with the innermost.
+    """
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    if modules[0].startswith("dsrepro.") or any(module.startswith(_RECORDER) for module in modules):
+        return None
+    for depth, (frame, module) in enumerate(zip(frames, modules, strict=True)):
+        package = module.partition(".")[0]
+        code = frame.f_code
+        if package in _PASSED_OVER or module.startswith("deepspeed.comm"):
+            continue
+        if not is_in_library(frame):
+            (name,) = site_of([frame]).calls
+        elif code.co_flags & inspect.CO_NESTED or code.co_name.startswith("<"):
+            # A library's inner functions are its decorators and comprehensions.
+            continue
+        else:
+            name = f"{package}.{getattr(code, 'co_qualname', code.co_name)}"
         # A function of torch's, such as a collective, says little without its caller.
-        count = 2 if calls and calls[-1].startswith("torch") else 1
-        return " > ".join(calls[-count:]) or None
+        of_torch = [call for call in site_of(frames[:depth]).calls if call.startswith("torch")]
+        return " > ".join([name, *of_torch[-1:]])
+    return None

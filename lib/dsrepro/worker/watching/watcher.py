@@ -494,10 +494,13 @@ class Watcher:
             self._follow(trainee, self._writer, earlier)
 
     def _sample_time(self) -> None:
-        """Following memory slows every operator, so times then mean nothing."""
-        if self._sampler:
+        """Following memory slows every operator, and reading a step in detail slows its passes."""
+        is_usual = self.follower and not self.memory and not self.follower.is_detailed
+        if self._sampler and is_usual:
             self._sampler.end_step()
-        elif self.follower and not self.memory:
+        elif self._sampler:
+            self._sampler.forget_step()
+        elif is_usual:
             self._sampler = Sampler()
 
     def _require_the_release(self, trainee: trainees.Trainee) -> None:
