@@ -101,10 +101,12 @@ def _higher_peak(memories: dict[str, Memory], side: Side) -> list[str]:
         f"{'Memory' if side == 'device' else 'Host memory'} peaks at {in_bytes(peaks[large])} in {large}, "
         f"{WHEN[phase]}, and at {in_bytes(peaks[small])} in {small}."
     )
-    risen = rises(memories[small], memories[large], phase, side)[:MOST_NAMED]
+    # What one function holds less and another just as much more has only moved, as between releases.
+    moved = {size for _, _, size in rises(memories[large], memories[small], phase, side)}
+    risen = [each for each in rises(memories[small], memories[large], phase, side) if each[2] not in moved]
     parts = [
         f"{in_bytes(size)} more of {kind} from {place}"
-        for place, kind, size in risen
+        for place, kind, size in risen[:MOST_NAMED]
         if size > LEAST_SHARE * gap
     ]
     return [said, f"It then holds {joined_by_and(parts)}."] if parts else [said]
