@@ -17,6 +17,7 @@ from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory
 from dsrepro.values.results import Point
 from dsrepro.worker.probes.memory.holders import holder_of
+from dsrepro.worker.recorder.journal import Journal
 from dsrepro.worker.recorder.stack import frames_from
 from dsrepro.worker.watching.sampling import Sampler, place_of
 from dsrepro.worker.watching.saves import Saves
@@ -68,17 +69,25 @@ def test_the_sampler_names_the_line_that_takes_the_time():
 def test_a_librarys_wrapper_is_not_named_as_a_place():
     library = {"__name__": "transformers.layers", "look": lambda: frames_from(sys._getframe(1))}
     source = """
-def decorated():
-    def wrapped_func():
-        return look()
-    return wrapped_func()
+def apply_to_each(function):
+    return function()
 def _attend():
-    return decorated()
+    def wrapped_func(*given):
+        return look()
+    return apply_to_each(wrapped_func)
 """
     exec(source, library)
-    assert place_of(library["_attend"]()) == "transformers.decorated"
+    assert place_of(library["_attend"]()) == "transformers._attend"
     library["__name__"] = "dsrepro.worker.watching.follower"
     assert place_of(library["_attend"]()) is None
+
+
+def test_time_within_a_tap_of_the_journal_is_the_scripts(tmp_path):
+    def slow_backward():
+        return place_of(frames_from(sys._getframe()))
+
+    journal = Journal(tmp_path, lambda: 1, lambda: False)
+    assert journal._backward(slow_backward).startswith("slow_backward (test_costs.py")
 
 
 def timed(steps_ms, places, detailed=1):

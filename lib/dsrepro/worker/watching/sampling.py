@@ -8,7 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 
 from dsrepro.contract.recording import MOST_PLACES, TimeUse
 from dsrepro.worker.recorder.stack import frames_from, is_in_library, site_of
@@ -77,6 +77,7 @@ def place_of(frames: list[FrameType]) -> str | None:
 
     `frames` begin with the innermost.
     """
+    frames = [frame for frame in frames if not _is_journals_tap(frame)]
     modules = [str(frame.f_globals.get("__name__")) for frame in frames]
     if modules[0].startswith("dsrepro.") or any(module.startswith(_RECORDER) for module in modules):
         return None
@@ -87,12 +88,30 @@ def place_of(frames: list[FrameType]) -> str | None:
             continue
         if not is_in_library(frame):
             (name,) = site_of([frame]).calls
-        elif code.co_flags & inspect.CO_NESTED or code.co_name.startswith("<"):
-            # A library's inner functions are its decorators and comprehensions.
+        elif _only_passes_on(code):
             continue
         else:
-            name = f"{package}.{getattr(code, 'co_qualname', code.co_name)}"
+            name = f"{package}.{getattr(code, 'co_qualname', code.co_name).rpartition('<locals>.')[2]}"
         # A function of torch's, such as a collective, says little without its caller.
         of_torch = [call for call in site_of(frames[:depth]).calls if call.startswith("torch")]
         return " > ".join([name, *of_torch[-1:]])
     return None
+
+
+def _is_journals_tap(frame: FrameType) -> bool:
+    """These stay on the stack while the script's collective, backward pass or data loader runs."""
+    is_ours = str(frame.f_globals.get("__name__")).startswith("dsrepro.")
+    return is_ours and frame.f_code.co_name in (
+        "wrapped",
+        "_collective",
+        "_of_ddp",
+        "_backward",
+        "_next_batch",
+    )
+
+
+def _only_passes_on(code: CodeType) -> bool:
+    """A decorator's inner function takes any arguments, and a helper that maps takes a function first."""
+    is_decorator = code.co_flags & inspect.CO_NESTED and code.co_flags & inspect.CO_VARARGS
+    maps = code.co_argcount > 0 and code.co_varnames[0] in ("function", "func", "fn")
+    return bool(is_decorator or maps or code.co_name.startswith("<"))
