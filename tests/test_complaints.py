@@ -33,6 +33,10 @@ def watchdog(rank=0, number=77, operation="_ALLGATHER_BASE", elements=64):
     )
 
 
+def logged(*losses):
+    return "\n".join(str({"loss": loss, "epoch": index / 10}) for index, loss in enumerate(losses))
+
+
 def thread(tmp_path, title, *blocks):
     fenced = [f"```\n{block}\n```" for block in (json.dumps(CONFIG), *blocks)]
     (tmp_path / "thread.md").write_text("\n\n".join([title, *fenced]))
@@ -60,6 +64,11 @@ def thread(tmp_path, title, *blocks):
         ("The loss is NaN in bf16", [], "nan"),
         ("ZeRO-3 takes more memory than ZeRO-2", [], "memory"),
         ("The new release is slower", [], "speed"),
+        ("Offload trains the model wrongly\n\nIts weights change slowly.", [], "loss"),
+        ("ZeRO-3 saves only part of the model", [], "checkpoint"),
+        ("My loss is 0", [logged(7.2, 0.0, 0.0)], "nan"),
+        ("My loss is 0", [logged(7.2, 0.001, 0.0, 0.0)], "loss"),
+        ("My loss is 0", [logged(0.0, 0.0, 0.0)], "loss"),
         ("The loss is stuck at 6.9", [], "loss"),
         ("Another loss with gradient checkpointing", [], "loss"),
         ("Another accuracy once my script freezes the encoder", [], "loss"),

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -19,6 +19,7 @@ from dsrepro.experiments.pasted_memory import Beside
 from dsrepro.experiments.runs import attempt, time_steps
 from dsrepro.experiments.searching import bisect
 from dsrepro.experiments.triage import reading
+from dsrepro.experiments.triage.advice import how_to_watch
 from dsrepro.experiments.triage.case import case_in
 from dsrepro.experiments.triage.choice import other_releases, releases_named
 from dsrepro.experiments.triage.complaint import Complaint
@@ -39,6 +40,7 @@ LEAST_GROWTH = 1024
 # The reporter's script is never run, and a reader of the headline must know that.
 IN_OUR_SCRIPT = "In a small script that stands in for the reporter's"
 WATCH_IT = "Run your command under `dsrepro watch`, and attach the recording."
+ONLY_A_LEAD = "That is only a lead: it may come from what was assumed, and is not shown to be the cause."
 WHAT_IT_SHOWS = "It names the module and the tensors that the error is about, and their state."
 # By topic, these are the slip that data/scripts/unlike_ranks.py makes, and words for it.
 _SLIPS = {
@@ -68,6 +70,8 @@ class Answer:
     searches: list[Finding] = field(default_factory=list)
     figure: Chart | None = None
     """This shows the answer, where the loss curves would not."""
+    rests_on_thread: bool = False
+    """Whether more than the config ties it to the thread: its error, its slip, its model or its releases."""
 
     @property
     def sentences(self) -> dict[str, str]:
@@ -95,6 +99,16 @@ def answer(
         return race
     of = {"crash": _of_crash, "checkpoint": _of_checkpoint, "nan": _of_nan, "loss": _of_loss}[complaint]
     return of(paste, checked[0], checked[-1])
+
+
+def under_assumed_config(found: Answer, complaint: Complaint) -> Answer:
+    """A config of our own clears nothing, and what goes wrong under it may come from what we assumed."""
+    if found.holds and found.rests_on_thread:
+        return found
+    said = found.said
+    if found.holds or (found.evidence and found.evidence.departs):
+        said += f" {ONLY_A_LEAD}"
+    return replace(found, holds=None, said=said, measured="", advice=how_to_watch(complaint), is_theirs=False)
 
 
 def _of_race(theirs: Finding, today: Finding) -> Answer | None:
@@ -203,6 +217,7 @@ def _of_their_error(
         met.error,
         advice or reading.what_to_do(theirs, theirs),
         is_theirs=not met.habit,
+        rests_on_thread=True,
         doubt=doubt,
         searches=searched,
         figure=_steps_reached({reading.release_of(each): each for each in (theirs, today)}),
@@ -308,6 +323,7 @@ def _of_hang(paste: Paste, run: Run) -> Answer:
             doubt="" if is_theirs else "No pasted watchdog line shows that it is the reporter's hang.",
             controls={"Does it get to its end when all ranks do alike?": alike},
             figure=_steps_reached({"all ranks do alike": alike, when: found}),
+            rests_on_thread=True,
         )
     said = (
         f"{IN_OUR_SCRIPT}, this config does not hang while all ranks do alike. A hang mostly comes from one "
@@ -359,7 +375,8 @@ def _of_memory(paste: Paste, beside: Beside) -> Answer:
     prediction = beside.prediction
     if not prediction:
         said = "Memory depends on the model, and none was given, so it was not predicted."
-        return Answer(question, None, said, advice="Run this again with -p model= and the model's name.")
+        advice = f"{how_to_watch('memory')} For a prediction, run this again with -p model= and its name."
+        return Answer(question, None, said, advice=advice)
     is_over = prediction.verdict == "does_not_fit" and bool(paste.of_kind(out_of_memory.KIND))
     said = prediction.summary.partition(". ")[0].rstrip(".") + "."
     advice = f"{WATCH_IT} Add --memory."
@@ -374,6 +391,7 @@ def _of_memory(paste: Paste, beside: Beside) -> Answer:
         prediction,
         advice=advice,
         doubt="That is predicted, and not measured.",
+        rests_on_thread=True,
     )
 
 
@@ -406,4 +424,5 @@ def _of_speed(paste: Paste, run: Run) -> Answer:
         found.amount,
         search,
         doubt="It may be another slowdown than the reporter's.",
+        rests_on_thread=True,
     )

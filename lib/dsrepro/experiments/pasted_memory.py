@@ -10,7 +10,7 @@ from dsrepro.contract.memory import GIB
 from dsrepro.experiments.predicting import memory, memory_of_failed_run
 from dsrepro.experiments.triage import memory_readings
 from dsrepro.experiments.triage.adapt import Adapter
-from dsrepro.experiments.triage.case import Case, case_in
+from dsrepro.experiments.triage.case import Case, case_or_assumed
 from dsrepro.experiments.triage.memory_readings import Reading
 from dsrepro.experiments.triage.request import Request
 from dsrepro.intake import model_names
@@ -36,7 +36,8 @@ def predict(
     gpu: str | None = None,
 ) -> Beside:
     """Only a `model` that the caller names is fetched, and never one that the paste names."""
-    case, readings = case_in(paste, line), memory_readings.readings(paste)
+    case = case_or_assumed(paste, line)
+    readings = memory_readings.readings(paste)
     said = list(memory_readings.remarks(paste))
     if model is None:
         return Beside(None, [*said, _ask_for_model(paste)] if memory_readings.speaks_of_memory(paste) else [])
@@ -110,6 +111,8 @@ def _settings(case: Case, tokens: int | None) -> tuple[dict[str, Any], list[str]
     }
     if case.request:
         settings |= _asked_of_trainer(case.request, assumed)
+    if case.assumed_config:
+        assumed.append(f"The paste has no config, so the prediction is for plain {case.assumed_config}.")
     if lengths and not tokens:
         assumed.append(f"Every batch is taken to have {min(lengths):,} tokens, the most that theirs can.")
     if not case.world_size:

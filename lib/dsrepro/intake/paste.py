@@ -7,6 +7,7 @@ from typing import Any
 
 from dsrepro.contract.cards import Mention
 from dsrepro.intake.items import Item, abridged, flattened, printable
+from dsrepro.intake.named_setup import NamedSetup
 from dsrepro.intake.scanner import Scanner
 from dsrepro.intake.text import STANDARD_INPUT, read_lines, text_lines
 from dsrepro.intake.topics import Topics
@@ -24,6 +25,8 @@ class Paste:
     """These are of the first file."""
     cards: dict[Mention, int] = field(default_factory=dict)
     """The GPUs that it names, each with a line."""
+    named_setup: NamedSetup = field(default_factory=NamedSetup)
+    """This is of the first file."""
 
     def of_kind(self, *kinds: str) -> list[Item]:
         """The items that were read whole."""
@@ -63,7 +66,7 @@ class Paste:
 def read(*paths: str | PathLike[str]) -> Paste:
     """Reads files, or standard input for `-`. What is ambiguous or cut off becomes an item with a problem."""
     items = []
-    topics = []
+    scanners = []
     cards: dict[Mention, int] = {}
     for path in map(Path, paths):
         if not can_be_path(str(path)):
@@ -72,21 +75,22 @@ def read(*paths: str | PathLike[str]) -> Paste:
                 "dsrepro.triage.thread.read_thread."
             )
         scanner = Scanner(is_python=path.suffix == ".py")
-        topics.append(scanner.topics)
+        scanners.append(scanner)
         try:
             found = scanner.scan(read_lines(path))
         except BadInput as error:
             raise BadInput(str(error) if str(path) in str(error) else f"In {path}, {error}") from None
         items += _named(found, "standard input" if str(path) == STANDARD_INPUT else path.name)
         cards = scanner.cards.lines | cards
-    return Paste(items, topics[0] if topics else Topics(), cards)
+    first = scanners[0] if scanners else Scanner()
+    return Paste(items, first.topics, cards, first.named_setup)
 
 
 def read_text(text: str) -> Paste:
     """As `read`, for the pasted text itself."""
     scanner = Scanner()
     items = _named(scanner.scan(text_lines(text)), "pasted text")
-    return Paste(items, scanner.topics, scanner.cards.lines)
+    return Paste(items, scanner.topics, scanner.cards.lines, scanner.named_setup)
 
 
 def can_be_path(text: str) -> bool:

@@ -19,6 +19,7 @@ from dsrepro.intake.logs import label_of, names_a_rank, with_label_of
 from dsrepro.intake.memory_logs import MemoryLines
 from dsrepro.intake.model_names import ModelNames
 from dsrepro.intake.named_cards import NamedCards
+from dsrepro.intake.named_setup import NamedSetup
 from dsrepro.intake.out_of_memory import OutOfMemoryMessages
 from dsrepro.intake.shell import SCRIPT_LINE, Shell, names_launcher
 from dsrepro.intake.topics import Topics
@@ -62,6 +63,7 @@ class Scanner:
         self._failures = Failures(found, self._messages.tracebacks)
         self.topics = Topics()
         self.cards = NamedCards()
+        self.named_setup = NamedSetup()
         self._picture_at = self._commented_at = self._keys_at = 0
         self._hidden_from = 0
         """The line on which the comment that is still open began."""
@@ -83,6 +85,8 @@ class Scanner:
                 self._trainer.progress_bar = line.partition("{")[0]
             if number <= topics.LAST_LINE_READ and not (self._blocks.is_open or self._hidden_from):
                 self.topics.feed(line)
+                # A heading starts as a comment does, so only comments in code are passed over.
+                self.named_setup.feed(number, live if self.topics.is_in_code else line)
             self.cards.feed(number, line)
             if "WorkNCCL" in line:
                 self._failures.feed_watchdog(number, line)

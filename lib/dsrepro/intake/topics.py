@@ -21,12 +21,14 @@ _TOPICS = {
     r"|(?:not|n't) work|错误|失败|无法",
     "memory": r"\boom\b|(?<!illegal )memory|\bvram\b|显存|内存",
     "checkpoint": r"zero_to_fp32|\bresum|(?<!gradient.)(?<!activation.)checkpoints?\b"
-    r"|\bsav(?:ed|ing) (?:the )?(?:model|weight)|save_(?:pretrained|model|16bit)|断点|续训|保存的",
+    r"|\bsav(?:e[sd]?|ing) (?:(?:the|my|an?|only|part|of) ){0,4}(?:model|weight)"
+    r"|save_(?:pretrained|model|16bit)|断点|续训|保存的",
     "nan": r"\bnans?\b|\binf\b|overflow|loss scale already|溢出",
     # These are the roots of 2 and 3, which DeepSpeed logs for two or three groups that are not finite.
     "stand-in norm": r"norm\D{0,30}1\.(?:414|732)|1\.(?:414|732)\d*\D{0,30}norm",
     "speed": r"\bslow|\bspeed|throughput|\bfaster\b|[变很更]慢|速度",
     "loss": r"\bloss(?!\.backward| backward)|accuracy|converg|diverg|grad(?:ient)?[ _]norm"
+    r"|\btrain\w* (?:\w+ ){0,2}(?:wrongly|incorrectly)|(?:not|n't) (?:learn|updat)"
     r"|\bgradients\b|精度|收敛|损失",
     # These say what may bring a hang on, or which way of saving is meant.
     "skipped module": r"\bimages?\b|vision|text-only|multi-?modal|unused (?:param|module|layer)"
@@ -52,16 +54,16 @@ class Topics:
     """These are the topics of the first sentence."""
     sentences: Counter[str] = field(default_factory=Counter)
     """So many sentences speak of each."""
-    _is_in_code: bool = False
+    is_in_code: bool = False
     _has_title: bool = False
 
     def feed(self, text: str) -> None:
         if text.count("```") % 2:
-            self._is_in_code = not self._is_in_code
+            self.is_in_code = not self.is_in_code
             return
         text = re.sub(r"\[(?:BUG|REQUEST|QUESTION)\]", "", text, count=1, flags=re.IGNORECASE).strip("\n")
         if (
-            self._is_in_code
+            self.is_in_code
             or len(text) > _LONGEST_SENTENCE
             or _NO_SENTENCE.search(text)
             or not _SENTENCE.search(text)

@@ -12,10 +12,28 @@ from dsrepro.intake.items import flattened, printable
 from dsrepro.intake.paste import Paste
 from dsrepro.values.release_name import is_version
 
+# For each complaint, these are the options that `watch` needs, and what it then tells.
+_WATCHING: dict[Complaint, tuple[str, str]] = {
+    "hang": (" --stall 120", "It says where each rank is once nothing moves."),
+    "memory": (" --memory", "It follows each rank's memory from step to step."),
+    "crash": ("", "It says where each rank stops, and why."),
+    "checkpoint": ("", "It checks what is saved, and what is loaded."),
+    "nan": ("", "It names the module in which a NaN is born."),
+    "speed": ("", "Watch a fast run too, and `dsrepro compare` says where the time goes."),
+    "loss": ("", "It checks your own run's gradients and updates."),
+}
+
+
+def how_to_watch(complaint: Complaint) -> str:
+    """This needs nothing from the paste, so it is the next step wherever the paste says too little."""
+    options, tells = _WATCHING[complaint]
+    return f"Run `dsrepro watch{options} -- YOUR COMMAND`, and attach the recording. {tells}"
+
 
 def leads(paste: Paste, setup: Setup, release: str | None) -> list[str]:
     """None of these is shown to be the cause."""
-    if setup.item is None:
+    # A lead in a config that we made up would say nothing of theirs.
+    if setup.item is None or setup.assumed_config:
         return []
     resolved = choice.resolved_values(paste)
     given = flattened(choice.as_config(setup.item))
@@ -35,7 +53,12 @@ def questions(paste: Paste, setup: Setup, complaint: Complaint = "loss") -> list
         asked.append(f"The commands or YAML files on lines {lines} differ. Which one shows the problem?")
     if setup.run and setup.launch and setup.launch.front_end and setup.launch.lacks_its_yaml:
         asked.append(f"Can you paste the YAML of {setup.launch}?")
-    if setup.run and setup.item and setup.item not in paste.items and setup.item.kind == "ds_config":
+    if setup.assumed_config:
+        asked.append(f"Can you paste the DeepSpeed config? Plain {setup.assumed_config} was assumed.")
+        stages = sorted(paste.named_setup.stage_lines)
+        if len(stages) > 1:
+            asked.append(f"Which stage shows the problem: {' or '.join(map(str, stages))}?")
+    elif setup.run and setup.item and setup.item not in paste.items and setup.item.kind == "ds_config":
         asked.append("Can you paste the DeepSpeed config? The one that the front end ships was assumed.")
     if len(configs := choice.config_items(paste)) > 1:
         asked.append(
@@ -71,10 +94,6 @@ def questions(paste: Paste, setup: Setup, complaint: Complaint = "loss") -> list
     if complaint == "hang":
         asked.append(
             "Does any rank do something that the others do not, such as save, evaluate or skip a module?"
-        )
-    if complaint in ("crash", "hang") and not setup.run:
-        asked.append(
-            "Can you run your command under `dsrepro watch`? It says where each rank stops, and why."
         )
     if not paste.of_kind("timer_log") and complaint in ("loss", "speed"):
         asked.append(

@@ -9,7 +9,7 @@ from dsrepro.config.keys import lookup
 from dsrepro.experiments.triage import choice, overrides
 from dsrepro.experiments.triage.adapt import Adapter
 from dsrepro.experiments.triage.launches import Launch, chosen_launch
-from dsrepro.experiments.triage.presets import stage_of
+from dsrepro.experiments.triage.presets import plain_config, stage_of
 from dsrepro.experiments.triage.request import Request, request_of
 from dsrepro.intake.accelerate_settings import is_deepspeed_setup
 from dsrepro.intake.items import Item, printable
@@ -35,6 +35,8 @@ class Case:
     """The first is the one that runs."""
     preset: str | None = None
     """The shipped file that stands in, where no config was pasted."""
+    assumed_config: str | None = None
+    """This describes the config, if it was made from no more than what the thread names."""
 
     @cached_property
     def world_size(self) -> int | None:
@@ -59,6 +61,8 @@ class Case:
     def fill(self, adapter: Adapter, steps: int | None = None) -> None:
         """In order of rank: the engine's dump, Trainer's arguments, accelerate's settings, defaults."""
         pasted = choice.resolved_values(self.paste)
+        if self.assumed_config:
+            pasted = _named_values(self.paste) | pasted
         dumped = choice.resolved_values(self.paste, ("engine_config_dump",))
         if self.launch and self.launch.get("accelerate"):
             flags = choice.by_config_key(_accelerates(self.paste, self.launch))
@@ -94,6 +98,8 @@ class Case:
         """Each ends the sentence "The paste does not state"."""
         if self.preset:
             yield f"the contents of {self.preset}"
+        if self.assumed_config:
+            yield "the rest of the config"
         if self.configs and self.configs[0].doubt:
             yield "that the config is unchanged by a function that is not pasted"
         if not self.launch:
@@ -114,7 +120,7 @@ class Case:
         names_another = self.launch.preset and stage_of(self.launch.preset) != stage
         is_linked = self.launch.may_use_deepspeed or self.configs[0].kind != "ds_config"
         contradicts = any(overrides.contradictions(config, self.request, self.world_size))
-        if names_another or contradicts or not is_linked:
+        if not self.assumed_config and (names_another or contradicts or not is_linked):
             yield "that this config ran with these arguments"
 
     def obstacle(self) -> str:
@@ -149,6 +155,32 @@ def case_in(paste: Paste, line: int | None) -> Case:
     name = None if configs else launch.get("accelerate").get("config")
     preset = f"TRL's {name}.yaml" if name not in (None, A_FILE) else None
     return Case(paste, launch, [item] if is_deepspeed_setup(item) else [], preset)
+
+
+def case_or_assumed(paste: Paste, line: int | None) -> Case:
+    """Where no config was pasted, a plain one of the stage that the thread names stands in."""
+    case = case_in(paste, line)
+    named = paste.named_setup
+    stage = named.stage
+    problems = {item.problem[0] for item in paste.items if item.kind in choice.CONFIG_KINDS and item.problem}
+    # Their own config, even if it is broken, is a better start than ours, so it is asked for.
+    if case.configs or stage is None or problems - {"missing_referenced_file"}:
+        return case
+    offloads = named.offloads and stage > 0
+    item = Item("ds_config", named.stage_lines[stage], plain_config(stage, offloads))
+    described = f"ZeRO-{stage} with offload" if offloads else f"ZeRO-{stage}"
+    return Case(paste, case.launch, [item], assumed_config=described)
+
+
+def _named_values(paste: Paste) -> dict[str, Any]:
+    """These are the precision and the accumulation that the thread names, by config key."""
+    named = paste.named_setup
+    values: dict[str, Any] = {}
+    if named.precision:
+        values |= {f"{name}.enabled": name == named.precision for name in ("bf16", "fp16")}
+    if named.accumulation:
+        values["gradient_accumulation_steps"] = named.accumulation
+    return values
 
 
 def broken_config(paste: Paste) -> str | None:

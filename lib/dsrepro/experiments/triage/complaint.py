@@ -39,6 +39,7 @@ _SHOWN_BY: dict[str, Complaint] = {
 _WAYS_TO_SAVE = ("fp32 export", "16-bit export", "fewer ranks")
 RESUME_AT = 2
 MOST_GROUPS = 6
+SMALL_LOSS = 0.5
 _HIDDEN_NAN = "That is how a NaN is logged: each group's norm becomes -1, and Trainer drops the loss."
 # Two messages are of one error if so many of the shorter one's words are in the other.
 SHARED_WORDS = 0.75
@@ -76,9 +77,20 @@ def hidden_nan(paste: Paste) -> str | None:
                 return (
                     f"The run at line {item.line} logs a loss of 0 with a norm of {norm:.4g}. {_HIDDEN_NAN}"
                 )
+        if not any(norms) and _falls_to_zero(losses):
+            return (
+                f"The loss of the run at line {item.line} falls to exactly 0 at once, and stays there. "
+                "That is how Trainer logs a loss that is not finite."
+            )
     if paste.topics.sentences["stand-in norm"]:
         return f"The thread speaks of a norm that is the root of 2 or 3. {_HIDDEN_NAN}"
     return None
+
+
+def _falls_to_zero(losses: list[float | None]) -> bool:
+    """A loss that is learnt down to 0 passes through small values first."""
+    above_zero = [loss for loss in losses if loss]
+    return losses[-2:] == [0, 0] and bool(above_zero) and above_zero[-1] > SMALL_LOSS
 
 
 def _is_root_of_a_count(norm: float) -> bool:

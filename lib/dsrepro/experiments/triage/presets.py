@@ -1,15 +1,24 @@
-"""The DeepSpeed configs that front ends ship, as far as they differ from DeepSpeed's defaults."""
+"""The configs that stand in for one that is only named, as far as they differ from DeepSpeed's defaults."""
 
 import re
 from typing import Any
 
 from dsrepro.config.keys import BATCH_KEYS
 from dsrepro.contract.job import SIZED_BY_THE_MODEL
-from dsrepro.intake.front_ends import AXOLOTL, LLAMA_FACTORY, SWIFT
+from dsrepro.intake.front_ends import AXOLOTL, LLAMA_FACTORY, SWIFT, TRAINER
 
 
 def stage_of(preset: str) -> int:
     return int(re.findall(r"\d", preset)[0])
+
+
+def plain_config(stage: int, offloads: bool) -> dict[str, Any]:
+    """This is for a stage that a thread only names. It turns on as little else as it can."""
+    config = preset_config(TRAINER, f"zero{stage}_offload" if offloads else f"zero{stage}")
+    if stage == 3:
+        # Without this ZeRO-3 saves no whole model, and nothing says that the reporter left it out.
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    return config
 
 
 def preset_config(front_end: str, preset: str) -> dict[str, Any]:

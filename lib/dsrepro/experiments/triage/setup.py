@@ -13,7 +13,7 @@ from dsrepro.config.switches import AUTOCAST
 from dsrepro.contract.engines import PLAIN_DEEPSPEED
 from dsrepro.experiments.triage import choice
 from dsrepro.experiments.triage.adapt import Adapter, Change
-from dsrepro.experiments.triage.case import Case, broken_config, case_in
+from dsrepro.experiments.triage.case import Case, broken_config, case_in, case_or_assumed
 from dsrepro.experiments.triage.launches import Launch
 from dsrepro.experiments.triage.request import Request
 from dsrepro.experiments.triage.trainer_run import through_trainer
@@ -59,6 +59,8 @@ class Setup:
     """The reporter's."""
     has_autocast: bool = False
     """The paste has `torch_autocast` on, and `run` has it off."""
+    assumed_config: str | None = None
+    """This is as in "ZeRO-3 with offload", if the config was made from no more than what the thread names."""
 
     def run_on(self, release: str | None, python: str | None = None) -> Run:
         """A release too old for Trainer gets a plain loop, listed in `changes` and `left_out`."""
@@ -155,14 +157,16 @@ def prepare(
     ranks: int | None = None,
     kernels: bool = False,
     trainer: bool = False,
+    assume: bool = False,
     **fields: Any,
 ) -> Setup:
     """The first config, or the one on `line`, scaled to a small run. `fields` are the run's.
 
-    With `trainer`, a paste that has Trainer's arguments runs through Trainer.
+    With `trainer`, a paste that has Trainer's arguments runs through Trainer. With `assume`, one that has no
+    config gets a plain one of the stage that it names.
     """
     template = Run(config={"train_micro_batch_size_per_gpu": 1}, ranks=ranks or 1).but(**fields)
-    case = case_in(paste, line)
+    case = case_or_assumed(paste, line) if assume else case_in(paste, line)
     if not case.configs:
         return Setup(obstacle=case.obstacle(), launch=case.launch)
     adapter = Adapter(case.config())
@@ -174,6 +178,7 @@ def prepare(
         warnings=case.warnings(),
         launch=case.launch,
         world_size=case.world_size,
+        assumed_config=case.assumed_config,
     )
     ranks = ranks or min(case.world_size or USUAL_RANKS, USUAL_RANKS)
     try:
@@ -221,6 +226,10 @@ def _note_sources(adapter: Adapter, case: Case) -> None:
     kind = case.configs[0].kind
     if case.preset:
         adapter.note("The config", "filled in", f"it was not pasted, so {case.preset} is assumed as shipped.")
+    elif case.assumed_config:
+        adapter.note(
+            "The config", "filled in", f"it was not pasted, so plain {case.assumed_config} is assumed."
+        )
     elif kind != "ds_config":
         why = f"only its main keys were recovered, from the {kind.replace('_', ' ')}."
         adapter.note("The config", "filled in", why)
