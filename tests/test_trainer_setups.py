@@ -201,3 +201,33 @@ def test_lora_through_trainer_agrees_and_the_configs_scheduler_is_the_one_that_r
     last = arms.steps.groupby("arm")["lr"].last()
     assert last["pasted"] == pytest.approx(2e-5)
     assert last["removed"] < 2e-6
+
+
+CALL = """args = TrainingArguments(
+    "out",
+    gradient_accumulation_steps=4,  # It was (1) before.
+    learning_rate=1e-3,
+    # fp16=True,
+    bf16=True,
+    deepspeed=config,
+)"""
+CONFIG_FOR_CALL = '{"train_batch_size": "auto", "zero_optimization": {"stage": 2}}'
+
+
+def test_arguments_in_pasted_python_run_through_trainer():
+    setup = setup_of(CONFIG_FOR_CALL, CALL)
+    run = setup.run
+    assert (run.engine, run.arguments["learning_rate"]) == ("trainer_deepspeed", 1e-3)
+    assert (run.config["gradient_accumulation_steps"], run.config["bf16"]["enabled"]) == (4, True)
+    assert setup.assumed == ["the rest of the script"]
+
+
+def test_an_expression_among_those_arguments_is_not_guessed():
+    setup = setup_of(CONFIG_FOR_CALL, CALL.replace("=4", "=total // 2"))
+    assert "gradient_accumulation_steps is an expression" in setup.launch.item.problem[1]
+    assert "accumulation" in setup.assumed
+
+
+def test_a_command_outranks_arguments_in_pasted_python():
+    launch = setup_of(CONFIG_FOR_CALL, CALL, WITH_DEEPSPEED).launch
+    assert (launch.item.kind, launch.rivals) == ("launch_command", ())

@@ -68,7 +68,8 @@ def meet(record: Record, paste: Paste) -> Met | None:
     for habit, fields in _HABITS.items():
         with suppress(BadInput):
             plain = {"engine": PLAIN_DEEPSPEED, "workload": DEFAULT_WORKLOAD, "options": {}}
-            other = attempt(_short(record.run, FEW_STEPS).but(**plain | fields))
+            run = _short(record.run, FEW_STEPS).but(**plain | fields)
+            other = attempt(_accumulating(run) if run.backward == "no_sync" else run)
             if error := their_error_in(other, paste):
                 return Met(other, error.values["error"], habit)
     return None
@@ -92,6 +93,12 @@ def goes_with_our_release(met: Met) -> bool:
 
 def _short(run: Run, steps: int) -> Run:
     return run.but(steps=max(steps, FEW_STEPS, (run.resume_at or 0) + 1), replay=0, streams=False)
+
+
+def _accumulating(run: Run) -> Run:
+    """With no accumulation, there is no micro-batch between two updates."""
+    recipe = read_recipe(run.full_config(), run.batch_ranks)[0]
+    return run if recipe.accumulation > 1 else resized(run, recipe.micro_batch, 2, run.data_ranks)
 
 
 def _finishes(run: Run, change: Callable[[], Run]) -> bool:

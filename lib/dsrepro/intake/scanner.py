@@ -24,6 +24,7 @@ from dsrepro.intake.out_of_memory import OutOfMemoryMessages
 from dsrepro.intake.shell import SCRIPT_LINE, Shell, names_launcher
 from dsrepro.intake.topics import Topics
 from dsrepro.intake.trainer_logs import TrainerLines, TrainerState
+from dsrepro.intake.training_call import TrainingCall
 from dsrepro.intake.training_yaml import WANTED, TrainingYaml, without_caption
 from dsrepro.intake.versions import Versions
 
@@ -59,6 +60,7 @@ class Scanner:
         self._versions = Versions(found)
         self._shell, self._training_yaml = Shell(found), TrainingYaml(found)
         self._memory, self._messages = MemoryLines(found), OutOfMemoryMessages(found)
+        self._call = TrainingCall(found)
         self._models = ModelNames(found)
         self._failures = Failures(found, self._messages.tracebacks)
         self.topics = Topics()
@@ -159,6 +161,8 @@ class Scanner:
             self._yaml.feed(number, live[len(line) - len(_without_prefix(line)) :])
         uncaptioned = live if self._training_yaml.is_open else without_caption(live)
         self._read_launch(number, line if uncaptioned == live else uncaptioned, uncaptioned)
+        if self._call.is_open or "Arguments(" in live or "SFTConfig(" in live:
+            self._call.feed(number, _without_prefix(live))
         self._read_for_memory(number, line, live)
         has_dots = " ." in live or "per_gpu  " in live or "\ufffd" in live
         if "_" in live and has_dots and self._dump.feed(number, live):

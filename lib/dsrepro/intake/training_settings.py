@@ -10,7 +10,7 @@ import yaml
 from dsrepro.intake.front_ends import FRONT_ENDS, preset_named
 from dsrepro.intake.items import Item
 
-SETTINGS_KINDS = COMMAND, YAML = ("launch_command", "training_yaml")
+SETTINGS_KINDS = COMMAND, YAML, CALL = ("launch_command", "training_yaml", "training_call")
 A_FILE, OTHER = "file", "other"
 """What stands for a path, and for a word that is not listed. Either may be private."""
 SEEMS_PARTIAL = "It names no model and no output folder, so it may be only a part."
@@ -180,4 +180,5 @@ def fault(item: Item, code: str, sentence: str) -> None:
 
 
 def described(item: Item) -> str:
-    return f"the {'command' if item.kind == COMMAND else 'YAML'} at line {item.line}"
+    names = {COMMAND: "command", YAML: "YAML", CALL: "call"}
+    return f"the {names[item.kind]} at line {item.line}"

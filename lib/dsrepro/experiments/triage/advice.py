@@ -14,20 +14,20 @@ from dsrepro.values.release_name import is_version
 
 # For each complaint, these are the options that `watch` needs, and what it then tells.
 _WATCHING: dict[Complaint, tuple[str, str]] = {
-    "hang": (" --stall 120", "It says where each rank is once nothing moves."),
-    "memory": (" --memory", "It follows each rank's memory from step to step."),
-    "crash": ("", "It says where each rank stops, and why."),
-    "checkpoint": ("", "It checks what is saved, and what is loaded."),
-    "nan": ("", "It names the module in which a NaN is born."),
-    "speed": ("", "Watch a fast run too, and `dsrepro compare` says where the time goes."),
-    "loss": ("", "It checks your own run's gradients and updates."),
+    "hang": (" --stall 120", "says where each rank waits"),
+    "memory": (" --memory", "follows memory from step to step"),
+    "crash": ("", "says where each rank stops, and why"),
+    "checkpoint": ("", "checks what is saved and loaded"),
+    "nan": ("", "names the module in which a NaN is born"),
+    "speed": ("", "times each step for `dsrepro compare` with a fast run"),
+    "loss": ("", "checks your own gradients and updates"),
 }
 
 
 def how_to_watch(complaint: Complaint) -> str:
     """This needs nothing from the paste, so it is the next step wherever the paste says too little."""
     options, tells = _WATCHING[complaint]
-    return f"Run `dsrepro watch{options} -- YOUR COMMAND`, and attach the recording. {tells}"
+    return f"Run `dsrepro watch{options} -- YOUR COMMAND`, which {tells}. Attach the recording."
 
 
 def leads(paste: Paste, setup: Setup, release: str | None) -> list[str]:

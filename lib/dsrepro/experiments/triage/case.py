@@ -14,7 +14,7 @@ from dsrepro.experiments.triage.request import Request, request_of
 from dsrepro.intake.accelerate_settings import is_deepspeed_setup
 from dsrepro.intake.items import Item, printable
 from dsrepro.intake.paste import Paste
-from dsrepro.intake.training_settings import A_FILE, SETTINGS_KINDS
+from dsrepro.intake.training_settings import A_FILE, CALL, SETTINGS_KINDS
 
 _WHAT_DECIDES = {
     "gradient_accumulation_steps": "accumulation",
@@ -112,6 +112,8 @@ class Case:
                 yield "all of the command"
             return
         config = self.config()
+        if self.launch.item.kind == CALL:
+            yield "the rest of the script"
         if self.launch.lacks_its_yaml:
             yield "the YAML that the command names"
         if self.launch.is_broken_in_two or any(item.problem for item in self.launch.items):

@@ -8,7 +8,7 @@ from dsrepro.intake.front_ends import FRONT_ENDS, TRAINER
 from dsrepro.intake.items import Item
 from dsrepro.intake.launch_commands import SHELL_STOPS
 from dsrepro.intake.paste import Paste
-from dsrepro.intake.training_settings import A_FILE, COMMAND, SEEMS_PARTIAL, YAML, described
+from dsrepro.intake.training_settings import A_FILE, CALL, COMMAND, SEEMS_PARTIAL, YAML, described
 
 _MOST_PAIRED = 20
 _OF_THE_LAUNCHER = ("launcher", "front_end", "world_size", "settings_file", "accelerate", "deepspeed")
@@ -108,6 +108,9 @@ def chosen_launch(paste: Paste, line: int | None = None) -> Launch | None:
 def _all_launches(paste: Paste) -> list[Launch]:
     files = [item for item in paste.items if item.kind == YAML][:_MOST_PAIRED]
     commands = [item for item in paste.items if item.kind == COMMAND]
+    # A command or a YAML file says what did run, while a call may be in code that is only quoted.
+    if not files and not any("front_end" in command.values for command in commands):
+        files = [item for item in paste.items if item.kind == CALL][:_MOST_PAIRED]
     launches, paired = [], set()
     for command in commands:
         front_end = command.values.get("front_end", TRAINER)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from dsrepro.system.files import holds
 from dsrepro.worker.loop.trainer_arguments import uses_trainers_loss
 from dsrepro.workloads import model_loss
 
@@ -32,6 +36,8 @@ class TrainersLoss:
     def applies_to(self, batch: Batch) -> bool:
         training = self._training
         if not uses_trainers_loss(training.job, training.workload) or "labels" not in batch.inputs:
+            return False
+        if not _trainer_counts_labels():
             return False
         takes_any_keyword = inspect.getfullargspec(self._model.forward).varkw is not None
         return getattr(self._model, "accepts_loss_kwargs", takes_any_keyword)
@@ -68,7 +74,7 @@ class TrainersLoss:
     @property
     def _ranks_counted(self) -> int:
         job = self._training.job
-        return job.ranks if job.arguments["average_tokens_across_devices"] else 1
+        return job.ranks if job.arguments["average_tokens_across_devices"] and _trainer_can_average() else 1
 
     @property
     def _model(self) -> Any:
@@ -89,6 +95,23 @@ class TrainersLoss:
 
         has_encoder = getattr(getattr(self._model, "config", None), "is_encoder_decoder", False)
         return LOSS_MAPPING.get(loss_type) is ForCausalLMLoss and not has_encoder
+
+
+@cache
+def _trainer_counts_labels() -> bool:
+    """Before transformers 4.46, Trainer takes the mean of the model's own losses."""
+    return _transformers_has("trainer.py", "num_items_in_batch")
+
+
+@cache
+def _trainer_can_average() -> bool:
+    return _transformers_has("training_args.py", "average_tokens_across_devices")
+
+
+def _transformers_has(file_name: str, text: str) -> bool:
+    """Its source is read, since importing Trainer takes seconds. With no transformers, today's rule holds."""
+    package = find_spec("transformers")
+    return not (package and package.origin) or holds(Path(package.origin).with_name(file_name), text)
 
 
 def with_loss(outputs: Any, loss: Tensor) -> Any:

@@ -135,6 +135,8 @@ def _arguments(training: Training, config: dict[str, Any] | None, folder: str) -
     job, recipe = training.job, training.job.recipe
     on_cpu = training.device.type == "cpu"
     asked = job.arguments or _to_match(recipe, over_deepspeed=config is not None)
+    if "average_tokens_across_devices" not in TrainingArguments.__dataclass_fields__:
+        asked = {name: value for name, value in asked.items() if name != "average_tokens_across_devices"}
     return TrainingArguments(
         folder,
         deepspeed=config,
