@@ -194,7 +194,8 @@ def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
 def _of_their_error(
     question: str, met: pasted_error.Met, paste: Paste, theirs: Finding, today: Finding
 ) -> Answer:
-    said = f"On {reading.release_of(theirs)}, this set-up raises the reporter's own {met.error}"
+    where = reading.release_of(theirs)
+    said = f"On {where}, this set-up raises the reporter's own {met.error}"
     doubt = ""
     if met.habit:
         said += f", given {met.habit}"
@@ -207,8 +208,11 @@ def _of_their_error(
     if pasted_error.goes_with_our_release(met):
         fix, searched = _fix_of(theirs, today)
         advice = f"{fix} {advice}".strip()
-    elif today.verdict == "crashed" and today.origin == "deepspeed":
+    elif today.verdict == "crashed" and today.origin == "deepspeed" and reading.release_of(today) != where:
         advice = f"{advice} It also crashes on {reading.release_of(today)}.".strip()
+    if met.habit and today.verdict == "crashed":
+        # DeepSpeed may be right to refuse a habit, so the place of the error does not say whose fault it is.
+        theirs = replace(theirs, origin=None)
     return Answer(
         question,
         True,
