@@ -35,7 +35,8 @@ _TOPICS = {
     r"|\bexperts?\b|\bmoe\b|多模态|图片",
     "save": r"\bsav(?:e|es|ing)\b|save_|保存",
     "evaluation": r"\beval|validat|\bgenerat|评估|验证",
-    "last batch": r"last (?:batch|step)|end of (?:the |an |each )?(?:first )?epoch|uneven|最后一个",
+    "last batch": r"last (?:batch|step)|end of (?:the |an |each )?(?:first )?epoch|uneven|最后一个"
+    r"|(?:different|unequal) numbers? of (?:batches|samples)|fewer batches",
     "fp32 export": r"zero_to_fp32",
     "16-bit export": r"save_(?:pretrained|model|16bit)|gather_16bit",
     "fewer ranks": r"universal|(?:different|fewer|another) (?:number of )?(?:gpus|world)",
