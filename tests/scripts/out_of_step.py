@@ -43,7 +43,16 @@ class Model(nn.Module):
             hidden = hidden.detach() + 0 * hidden if is_right else hidden.detach()
         for number in order:
             hidden = self.experts[number](hidden).tanh()
-        return self.head(hidden)
+        output = self.head(hidden)
+        if slip == "chunks":
+            for _ in range(3 if is_unlike or is_right else 2):
+                look_at(self.head.weight)
+        return output
+
+
+def look_at(weight):
+    with deepspeed.zero.GatheredParameters([weight]):
+        weight.detach().sum()
 
 
 def write_a_sample():

@@ -20,6 +20,8 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(8, 16)
         self.extra = nn.Linear(16, 16)
         self.head = nn.Linear(16, 8)
+        if slip == "inference":
+            self.scale = nn.Parameter(torch.ones(16))
 
     def forward(self, tokens, slip=None):
         hidden = self.embedding(tokens)
@@ -27,6 +29,8 @@ class Model(nn.Module):
             hidden = self.extra(hidden)
         if slip == "float":
             hidden = hidden + torch.ones(16)
+        if hasattr(self, "scale"):
+            hidden = hidden * self.scale
         if slip == "shape":
             hidden = hidden[:, :5]
         if slip == "device":
@@ -39,11 +43,17 @@ torch.manual_seed(0)
 model = Model()
 optimizer = torch.optim.AdamW(model.parameters())
 zero = {"reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+if slip == "inference":
+    # Weights this small stay gathered from one pass to the next.
+    zero["stage3_param_persistence_threshold"] = 1000
 config = {"train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": slip in ("float", "shape")}}
 if stage == "ddp":
     engine = nn.parallel.DistributedDataParallel(model)
 else:
     config["zero_optimization"] = zero | {"stage": int(stage)}
+    if slip == "meta" and stage == "3":
+        with torch.device("meta"), deepspeed.zero.Init(config_dict_or_path=config):
+            Model()
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
 torch.manual_seed(1 + dist.get_rank())
@@ -66,6 +76,11 @@ for step in (1, 2, 3):
         engine.optimizer.train()
     if now == "argument":
         deepspeed.initialize(model=model, ds_config=config)
+    if now == "inference":
+        with torch.inference_mode():
+            engine(tokens)
+    if now == "state":
+        engine.optimizer.load_state_dict(engine.optimizer.state_dict())
     if now == "secret":
         raise ValueError("/home/somebody/a private sample")
     loss = nn.functional.cross_entropy(engine(tokens, now).float(), tokens)

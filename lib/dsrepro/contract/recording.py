@@ -15,7 +15,7 @@ import numpy as np
 from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract import memory
-from dsrepro.contract.scene import Scene
+from dsrepro.contract.scene import Scene, SetUp
 from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Removed, Saved
 
 NO_GRADIENT = -1.0
@@ -412,6 +412,7 @@ class Raised(TypedDict):
     place: str
     raised_in: Literal["script", "model", "initialize", "engine", "loss_scaler", "collective", "memory"]
     scene: NotRequired[Scene]
+    set_up: NotRequired[SetUp]
 
 
 class Exited(TypedDict):

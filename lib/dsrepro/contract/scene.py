@@ -1,12 +1,19 @@
 """What a watched rank was working on as it raised an error. It holds names, types and sizes, and no value."""
 
-from typing_extensions import TypedDict
+from typing import Any, Literal
+
+from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract.journal import Activity
 
 MOST_NAMED = 6
 SCRIPT = ""
 """This is the package of code that is in no library."""
+ZERO_INIT = "deepspeed.zero.Init"
+META_DEVICE = 'torch.device("meta")'
+
+Oddity = Literal["inference", "meta", "freed", "sparse", "strided"]
+"""These are the ways in which a tensor can be out of the ordinary."""
 
 
 class Operand(TypedDict):
@@ -20,6 +27,35 @@ class Operand(TypedDict):
     is_weight: bool
     is_partitioned: bool
     """Whether it is a weight of ZeRO-3's that is not gathered."""
+    is_gathered: NotRequired[bool]
+    """Whether it is a weight of ZeRO-3's that is whole at the moment."""
+    oddities: NotRequired[list[Oddity]]
+
+
+class Container(TypedDict):
+    """A dict, a list, a tuple or None, which the failing statement looks into."""
+
+    name: str
+    kind: str
+    length: int | None
+    is_handed_in: bool
+    """Whether the scene's `caller` gave it to its `entry`."""
+
+
+class Context(TypedDict):
+    """A context manager of torch's or DeepSpeed's that was open."""
+
+    name: str
+    opened_in: str
+    """This is empty if the place is not known."""
+
+
+class SetUp(TypedDict):
+    """What a rank that raised ran with. It may never have got as far as an engine."""
+
+    packages: dict[str, str]
+    config: dict[str, Any] | None
+    """This is the latest that DeepSpeed was given."""
 
 
 class Code(TypedDict):
@@ -72,3 +108,10 @@ class Scene(TypedDict):
     """DDP waited in vain for the gradients of these."""
     latest_modules: list[str]
     """These have been called since the journal's last line."""
+    shown_oddities: NotRequired[list[Oddity]]
+    """These are the ones that the message speaks of."""
+    containers: NotRequired[list[Container]]
+    contexts: NotRequired[list[Context]]
+    """The outermost comes first."""
+    is_born_partitioned: NotRequired[bool]
+    """Whether the module that was running was built under zero.Init, and has no engine yet."""

@@ -21,6 +21,7 @@ from dsrepro.analysis.watching.comparison import compare_findings
 from dsrepro.analysis.watching.costs import with_costs, with_time
 from dsrepro.analysis.watching.memory import with_memory
 from dsrepro.analysis.watching.results import results_of
+from dsrepro.analysis.watching.set_ups import with_set_ups
 from dsrepro.analysis.watching.verdict import tell_of_stall
 from dsrepro.contract.folder import MANIFEST, PRIVATE, RESULTS, Manifest
 from dsrepro.display import sketch
@@ -147,7 +148,10 @@ def record(
 
 
 def judged(folder: Folder) -> Finding:
-    results = _results_in(_path(folder))
+    return _finding_of(_results_in(_path(folder)))
+
+
+def _finding_of(results: Results) -> Finding:
     finding = with_time(with_memory(finding_in(results), results), results.measured)
     return replace(finding, draw=divergence_html) if finding.divergence else finding
 
@@ -180,9 +184,10 @@ def compare(first: Folder, second: Folder | None = None) -> Finding:
         return judged(first)
     names = [spelled_out(_path(each).resolve().name) for each in (first, second)]
     labels = names if len({*names, "", "setting"}) == 4 else ["the first", "the second"]
-    each = dict(zip(labels, map(judged, (first, second)), strict=True))
+    results = {label: _results_in(_path(each)) for label, each in zip(labels, (first, second), strict=True)}
+    each = {label: _finding_of(own) for label, own in results.items()}
     with np.errstate(all="ignore"):
-        found = with_costs(compare_findings(each))
+        found = with_costs(with_set_ups(compare_findings(each), results))
     if not found.divergence:
         return found
     name, curves = found.curves()

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from dsrepro.contract.memory import Stretch
 from dsrepro.contract.recording import OUTPUT_SUMS, Buffer, Output, Packed, Settings, unpack
+from dsrepro.contract.scene import SetUp
 from dsrepro.values.checks import Check, RankEnding
 from dsrepro.values.non_finite import QUANTITIES, NonFinite
 from dsrepro.values.run import MAX_RANKS
@@ -175,6 +176,8 @@ class Results:
     """This is None if no step is whole."""
     first_step: int | None = None
     """This is for a fault that has no `divergence`, as in a collective or a save."""
+    raised_with: SetUp | None = None
+    """This is None unless a rank raised an error."""
 
     def __post_init__(self) -> None:
         _require(not self.non_finite or self.non_finite.quantity in QUANTITIES)

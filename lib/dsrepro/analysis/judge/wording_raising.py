@@ -1,14 +1,31 @@
 """Words where a rank raised its error, and why."""
 
-from dsrepro.analysis.judge.checks.raising import Explained, Reason
+from dsrepro.analysis.judge.checks.raising import Explained, Reason, odd_operand
 from dsrepro.analysis.judge.wording_ranks import DOING, innermost_of
-from dsrepro.contract.scene import SCRIPT, Code, Operand, Scene
+from dsrepro.contract.scene import META_DEVICE, SCRIPT, ZERO_INIT, Code, Container, Oddity, Operand, Scene
 from dsrepro.system.wording import joined_by_and
 
 _GATHER = (
     "Call the module that owns it, or use it inside deepspeed.zero.GatheredParameters. "
     "Its whole shape is its ds_shape. ZeRO-2 keeps every weight whole."
 )
+# Each has what such a tensor is, and what makes one.
+_ODDITIES: dict[Oddity, tuple[str, str]] = {
+    "inference": (
+        "an inference tensor",
+        "torch.inference_mode makes those, and they cannot take part in training. Use torch.no_grad there.",
+    ),
+    "meta": (
+        "on the meta device",
+        "Such a tensor has no values. Give it real ones before it is used, or build it on a real device.",
+    ),
+    "freed": (
+        "without storage",
+        "Sharding and offloading free a tensor's storage once its module is done. Use it within that call.",
+    ),
+    "sparse": ("sparse", "Make it dense, or use an operation that takes sparse tensors."),
+    "strided": ("not contiguous", "Transposing and slicing make those. Call contiguous() on it first."),
+}
 # Each has a clause on what happened, and what to change.
 _REASONS = {
     Reason.NO_ENGINE: (
@@ -35,6 +52,7 @@ _REASONS = {
         "one operation was given tensors on different devices",
         "Move inputs to engine.device, and register a tensor that the model keeps as a buffer.",
     ),
+    Reason.ODD_TENSOR: ("{odd}", "{for_odd}"),
     Reason.DETACHED_LOSS: (
         "the loss does not depend on any weight that trains",
         "Look for frozen weights, no_grad or detach on its way. Under reentrant checkpointing with frozen "
@@ -80,7 +98,48 @@ def _of_scene(scene: Scene) -> str:
         shows_devices = len({each["device"] for each in scene["operands"]}) > 1
         operands = [_of_operand(each, shows_devices) for each in scene["operands"]]
         said += f" The failing statement has {joined_by_and(operands)}."
+    containers = [_of_container(each, scene) for each in scene.get("containers", [])]
+    if containers:
+        said += f" The statement looks into {joined_by_and(containers)}."
+    contexts = [
+        f"{each['name']}, opened in {each['opened_in']}" if each["opened_in"] else each["name"]
+        for each in scene.get("contexts", [])
+    ]
+    if contexts:
+        said += f" It ran under {', and under '.join(contexts)}."
+    if scene.get("is_born_partitioned"):
+        said += " Its model was built under zero.Init, and had no engine yet."
     return said
+
+
+def _of_container(container: Container, scene: Scene) -> str:
+    facts = container["kind"]
+    if container["length"] is not None:
+        facts = f"a {facts} of {container['length']}"
+    if container["is_handed_in"] and scene["caller"]["package"] != scene["entry"]["package"]:
+        facts += f", which {_of_code(scene['caller'])} gave to {scene['entry']['name']}"
+    return f"{container['name']} ({facts})"
+
+
+def _of_odd_tensor(scene: Scene) -> dict[str, str]:
+    """This says what is unusual about it, and who made it so as far as the scene shows that."""
+    found = odd_operand(scene)
+    if not found:
+        return {}
+    operand, oddity = found
+    what, advice = _ODDITIES[oddity]
+    clause = f"the tensor `{operand['name']}` is {what}"
+    contexts = [each["name"] for each in scene.get("contexts", [])]
+    if oddity == "inference" and operand.get("is_gathered") and "torch.inference_mode" not in contexts:
+        clause += ": ZeRO-3 gathered it in an earlier pass under inference mode, and has kept it since"
+    if oddity == "meta" and (scene.get("is_born_partitioned") or ZERO_INIT in contexts):
+        both = f"both {META_DEVICE} and zero.Init" if META_DEVICE in contexts else "zero.Init"
+        clause += f", in a model that is built under {both}"
+        advice = (
+            "zero.Init needs tensors with values, and transformers uses it for every model once a ZeRO-3 "
+            "config exists. Build a model on the meta device before that, or not at all."
+        )
+    return {"odd": clause, "for_odd": advice}
 
 
 def cause_of(explained: Explained) -> tuple[str, str]:
@@ -107,6 +166,7 @@ def cause_of(explained: Explained) -> tuple[str, str]:
         "owner": _of_code(missing["owner"]) if missing else "",
         "other_versions": _other_versions(scene),
         "other_call": other_call,
+        **_of_odd_tensor(scene),
     }
     clause, advice = _REASONS[explained.reason]
     return clause.format(**fields), advice.format(**fields)
@@ -137,6 +197,9 @@ def _of_code(code: Code) -> str:
 def _of_operand(operand: Operand, shows_device: bool) -> str:
     size = "x".join(map(str, operand["shape"])) or "one number"
     facts = [operand["dtype"], "partitioned" if operand["is_partitioned"] else size]
-    if shows_device:
+    facts += [_ODDITIES[oddity][0] for oddity in operand.get("oddities", [])]
+    if operand.get("is_gathered"):
+        facts.append("gathered by ZeRO-3")
+    if shows_device and "meta" not in operand.get("oddities", []):
         facts.append(f"on {operand['device']}")
     return f"{operand['name']} ({', '.join(facts)})"

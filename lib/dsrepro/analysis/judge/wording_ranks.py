@@ -84,6 +84,11 @@ _REASONS = {
         "Look for a term of the loss that only some ranks have, and keep it on all with a factor of zero. "
         "Freeze the same weights on every rank.",
     ),
+    Reason.MORE_ROUNDS: (
+        "{odd} {repeated} more often than the others ({rounds} in one pass){lines}",
+        "Look there for a loop whose length depends on the rank's own data. Let every rank go round as often "
+        "as the one that needs most, or take the collective out of the loop.",
+    ),
 }
 DOING = {
     "joining": "waiting to join the others",
@@ -123,7 +128,18 @@ def cause_of(parting: Parting) -> tuple[str, str]:
     calls = parting.odd.collective.site.calls if parting.odd.collective else ()
     where = f", in {_last_of_script(calls)}" if calls else ""
     modules = joined_by_and(list(parting.modules)) if parting.modules else ""
-    return clause.format(odd=ranks_named(parting.odd.ranks), where=where, modules=modules), advice
+    weight = parting.odd.collective.weight if parting.odd.collective else ""
+    # The loop may be in the function that issues the collective, or in its caller.
+    lines = [call for call in reversed(calls) if not call.startswith(("torch.", "deepspeed."))][:2]
+    fields = {
+        "odd": ranks_named(parting.odd.ranks),
+        "where": where,
+        "modules": modules,
+        "repeated": f"gathered {weight}" if weight else "issued a collective",
+        "rounds": " times against ".join(map(str, parting.rounds)),
+        "lines": f", in {', from '.join(lines)}" if lines else "",
+    }
+    return clause.format(**fields), advice
 
 
 def advice_for(kind: str) -> str:

@@ -234,17 +234,15 @@ def _agreement(pair: Pair, each: dict[str, Finding]) -> str:
     return " ".join(sentences)
 
 
+def flat_config(config: dict[str, Any]) -> dict[str, str]:
+    rows = pd.json_normalize([config]).to_dict("records")
+    return {str(key): str(value) for row in rows for key, value in row.items()}
+
+
 def _settings(labels: tuple[str, ...], records: list[Watched]) -> pd.DataFrame:
     ours, theirs = (settings_of(record) | record.provenance for record in records)
     if all(record.run.abilities.deepspeed for record in records):
-        configs = [
-            {
-                key: str(value)
-                for row in pd.json_normalize([record.measured.config]).to_dict("records")
-                for key, value in row.items()
-            }
-            for record in records
-        ]
+        configs = [flat_config(record.measured.config) for record in records]
         keys = [key for key in configs[0] | configs[1] if configs[0].get(key) != configs[1].get(key)][
             :MOST_CONFIG_KEYS
         ]

@@ -56,6 +56,7 @@ def results_of(recording: Recording) -> Results:
     table = finding.table
     scripts = [own.header["script"] for own in recording.ranks.values() if own.header]
     watches = [name for script in scripts if script for name in script.get("watches", [])]
+    raised = [each for own in recording.ranks.values() for each in own.raised]
     return Results(
         watches=[*dict.fromkeys([recording.manifest.get("watch"), *watches])],
         verdict=finding.verdict,  # type: ignore[arg-type]
@@ -71,6 +72,7 @@ def results_of(recording: Recording) -> Results:
         memory=_memory(recording),
         measured=measured,
         first_step=finding.first_step,
+        raised_with=next((each["set_up"] for each in raised if "set_up" in each), None),
     )
 
 

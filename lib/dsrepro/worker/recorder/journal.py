@@ -62,7 +62,10 @@ _KINDS: dict[str, tuple[str, int | None]] = {
     "send": ("send", 0),
     "recv": ("recv recv_anysource", 0),
 }
-_GATHERS_WEIGHTS = "all_gather_coalesced"
+# GatheredParameters calls this function.
+_BY_HAND = "_all_gather"
+# These functions of ZeRO-3's have the weights under these names.
+_GATHERS_WEIGHTS = {"all_gather_coalesced": "params", _BY_HAND: "all_gather_list"}
 
 
 class Journal:
@@ -203,15 +206,17 @@ class Journal:
     def _write(
         self, group: Group, kind: str, tensors: list[torch.Tensor], root: int | None, in_backward: bool
     ) -> None:
-        site, gathered = self._where()
+        site, gathered, is_by_hand = self._where()
         if in_backward:
             site = Site(site.calls, "backward", is_engines=True)
+        # Weights are numbered as they are built, and those gathered by hand may be outside any engine.
+        numbered = [] if is_by_hand else gathered
         operation = Operation(
             kind,
             sum(each.numel() for each in tensors),
             type_name(tensors[0]) if tensors else "",
             root,
-            zlib.crc32(repr([each.ds_id for each in gathered]).encode()) if gathered else 0,
+            zlib.crc32(repr([each.ds_id for each in numbered]).encode()) if numbered else 0,
         )
         number = 0
         if kind not in POINT_TO_POINT:
@@ -246,8 +251,8 @@ class Journal:
             self._groups[key] = Group(key[0], members, str(process_group.name()))
         return self._groups[key]
 
-    def _where(self) -> tuple[Site, list[Any]]:
-        """This also gives the parameters that ZeRO-3 is gathering, if it is."""
+    def _where(self) -> tuple[Site, list[Any], bool]:
+        """This also gives the parameters that ZeRO-3 is gathering, and whether it was asked to by hand."""
         frames = frames_from(sys._getframe(1))
         key = tuple([id(frame.f_code) + frame.f_lasti for frame in frames])
         if key not in self._sites:
@@ -260,7 +265,11 @@ class Journal:
             site = Site(site.calls, "backward", site.is_engines)
         elif site.activity == "forward" and not self._has_gradients:
             site = Site(site.calls, "evaluating", site.is_engines)
-        return site, [] if depth is None else list(frames[depth].f_locals["params"])
+        if depth is None:
+            return site, [], False
+        function = frames[depth].f_code.co_name
+        gathered = frames[depth].f_locals.get(_GATHERS_WEIGHTS[function], ())
+        return site, list(gathered), function == _BY_HAND
 
     def _leave_to_parent(self) -> None:
         self.is_on &= self._file is None
@@ -311,6 +320,6 @@ class _Segments:
 
 def _depth_of_gathering(frames: list[FrameType]) -> int | None:
     for depth, frame in enumerate(frames):
-        if frame.f_code.co_name == _GATHERS_WEIGHTS and "params" in frame.f_code.co_varnames:
+        if _GATHERS_WEIGHTS.get(frame.f_code.co_name) in frame.f_code.co_varnames:
             return depth
     return None

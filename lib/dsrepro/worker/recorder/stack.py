@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from pathlib import PurePath
 from types import CodeType, FrameType
@@ -21,7 +22,9 @@ _LIBRARIES = {
 }
 _ENGINES = ("deepspeed.runtime", "deepspeed.moe", "torch.nn.parallel", "torch.distributed.fsdp")
 _SHOWN_OF_TORCH = ("torch.distributed", "torch.utils.data", "torch.serialization", "torch._tensor")
-_WRAPPERS = {"wrapper", "wrapped_fn", "log_wrapper", "inner", "decorate_context", "forward", "apply"}
+_WRAPPERS = {"wrapper", "wrapped_fn", "log_wrapper", "inner", "decorate_context", "apply"}
+# A decorator's inner function takes any arguments, whatever its name is.
+_PASSES_ON = inspect.CO_NESTED | inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 # The outermost of these that a library is in says what a thread is doing.
 _ACTIVITIES: dict[Activity, str] = {
     "joining": "init_process_group",
@@ -66,8 +69,7 @@ def site_of(frames: list[FrameType], lines: dict[FrameType, int] | None = None) 
         if package == "dsrepro" or package in sys.stdlib_module_names:
             continue
         if not is_in_library(frame):
-            line = lines[frame] if lines else frame.f_lineno
-            calls.append(f"{code.co_name} ({PurePath(code.co_filename).name}, line {line})")
+            calls.append(name_of_place(frame, lines[frame] if lines else frame.f_lineno))
             follows_script = True
             innermost = None
             continue
@@ -87,12 +89,28 @@ def site_of(frames: list[FrameType], lines: dict[FrameType, int] | None = None) 
     return Site(tuple(call[:120] for call in calls[-MOST_CALLS:]), _activity(activities), is_engines)
 
 
+def name_of_place(frame: FrameType, line: int) -> str:
+    code = frame.f_code
+    if is_in_library(frame):
+        return _name_in_library(str(frame.f_globals.get("__name__")), code)
+    return f"{code.co_name} ({PurePath(code.co_filename).name}, line {line})"
+
+
 def _public_name(module: str, code: CodeType) -> str | None:
     is_plumbing = module.startswith(("torch.", "deepspeed.comm.")) and not module.startswith(_SHOWN_OF_TORCH)
-    if is_plumbing or code.co_name in _WRAPPERS or not code.co_name[0].isalpha():
+    is_wrapper = code.co_name in _WRAPPERS or code.co_flags & _PASSES_ON == _PASSES_ON
+    # A model's `forward` says which layer it is, and an engine's says nothing.
+    is_engines_forward = code.co_name == "forward" and module.startswith(("torch.", "deepspeed."))
+    if is_plumbing or is_wrapper or is_engines_forward or not code.co_name[0].isalpha():
         return None
+    return _name_in_library(module, code)
+
+
+def _name_in_library(module: str, code: CodeType) -> str:
+    """A method is known by its class. A function such as `copy_` needs the name of its module."""
+    name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     package = "torch.distributed" if module.startswith("torch.distributed") else module.partition(".")[0]
-    return f"{package}.{getattr(code, 'co_qualname', code.co_name).rpartition('<locals>.')[2]}"
+    return f"{package if '.' in name or module.startswith('torch.') else module}.{name}"
 
 
 def _activity(outermost_first: list[Activity]) -> Activity:

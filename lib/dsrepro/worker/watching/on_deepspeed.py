@@ -25,6 +25,7 @@ def tap(watcher: Watcher) -> None:
     module = import_module("deepspeed.runtime.engine")
     engine = module.DeepSpeedEngine
     taps: list[tuple[Any, str, Callable[..., Any]]] = [
+        (import_module("deepspeed.runtime.config").DeepSpeedConfig, "__init__", _read_config),
         (engine, "__init__", _build),
         (engine, "forward", _forward),
         (engine, "backward", _backward),
@@ -56,6 +57,16 @@ def _enter_init(watcher: Watcher, enter: Callable[..., Any], init: Any) -> Any:
         with watcher.guard():
             watcher.lost_draws.begin()
     return enter(init)
+
+
+def _read_config(watcher: Watcher, read: Callable[..., None], config: Any, *given: Any, **named: Any) -> None:
+    """zero.Init reads one too, so a rank that raises before it has an engine may still have a config."""
+    try:
+        read(config, *given, **named)
+    finally:
+        with watcher.guard():
+            if isinstance(vars(config).get("_param_dict"), dict):
+                watcher.latest_config = plain_config(config._param_dict)
 
 
 def _build(watcher: Watcher, build: Callable[..., None], engine: Any, *given: Any, **named: Any) -> None:

@@ -305,8 +305,11 @@ def _join(watcher: Watcher, join: Callable[..., None], *given: Any, **named: Any
 def _uncaught(
     watcher: Watcher, show: Callable[..., None], kind: Any, error: BaseException, trace: Any
 ) -> None:
-    watcher.report(error)
-    show(kind, error, trace)
+    try:
+        watcher.report(error)
+    finally:
+        # Ctrl-C, or a handler that exits on the launcher's signal, must not take the traceback away.
+        show(kind, error, trace)
 
 
 def _exit(watcher: Watcher, leave: Callable[[Any], None], status: Any = None) -> None:

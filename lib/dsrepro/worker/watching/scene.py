@@ -5,19 +5,22 @@ from __future__ import annotations
 import re
 import sys
 import traceback
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import UninitializedTensorMixin
 
 from dsrepro.contract.journal import PASS_MARK
-from dsrepro.contract.scene import MOST_NAMED, SCRIPT, Code, Missing, Operand, Scene
+from dsrepro.contract.scene import MOST_NAMED, SCRIPT, Code, Container, Missing, Operand, Scene
 from dsrepro.worker.measures import tensors_in, type_name
 from dsrepro.worker.probes.calls import is_wrapper
 from dsrepro.worker.recorder.stack import is_in_library, site_of
+from dsrepro.worker.watching.circumstances import contexts_around, oddities_in, oddities_of
 from dsrepro.worker.watching.plain_values import plain_names
-from dsrepro.worker.watching.statement import Statement
+from dsrepro.worker.watching.statement import Statement, is_a, members_of
 
 # These only carry out an operation for their caller.
 PLUMBING = ("torch.", "deepspeed.runtime.zero.linear.", "deepspeed.utils.nvtx.")
@@ -36,25 +39,40 @@ _LOSS_IN = {"torch.autograd": "tensors", "deepspeed.runtime.engine": "loss"}
 LONGEST_MESSAGE = 4000
 
 
+def message_of(error: BaseException) -> str:
+    """`str` would run the error's own code, and fetch a tensor that it holds from its device."""
+    return " ".join(each for each in error.args if type(each) is str)[:LONGEST_MESSAGE]
+
+
 def scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]) -> Scene:
     """`engines` are those that have been built."""
+    # A subclass of Tensor can otherwise run its own code for as little as its shape.
+    with torch._C.DisableTorchFunction():
+        return _scene_of(error, engines, latest_modules)
+
+
+def _scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]) -> Scene:
     places = [place for place in traceback.walk_tb(error.__traceback__) if not _is_passed_over(place[0])]
     frames = [frame for frame, _ in places]
     # The failing operation is made of the raiser's statement and all that torch ran for it.
     raiser = max((number for number, frame in enumerate(frames) if not _is_plumbing(frame)), default=0)
-    running = [owner for owner in map(_owner, frames) if isinstance(owner, nn.Module)]
+    running = [owner for owner in map(_owner, frames) if is_a(owner, nn.Module)]
     modules = [module for module in running if _is_of_the_model(module)]
-    engine: Any = next((module for module in running if module in engines), engines[0] if engines else None)
-    held = [each.module for each in engines]
-    names = _names_in([*held, *modules[:1]])
-    weights = [weight for model in [*held, *modules[:1]] for weight in model.parameters()]
+    running_engines = [module for module in running if id(module) in map(id, engines)]
+    engine: Any = next(iter(running_engines or engines), None)
+    held = {key: member for each in reversed(engines) for key, member in members_of(each.module).items()}
+    members = (members_of(modules[0]) if modules else {}) | held
+    names = {key: plain_names([name])[0] for key, (name, _) in members.items() if name}
+    weights = [member for _, member in members.values() if is_a(member, Tensor)]
     # What a module was handed by its callers is not what it failed on.
     first = max([raiser, *(number for number, frame in enumerate(frames) if _is_forward(frame))])
     statements = [Statement(*place) for place in places[first:]]
     entry = _entry_to(frames, raiser)
     site = site_of(frames[::-1], dict(places))
-    message = str(error)[:LONGEST_MESSAGE]
+    message = message_of(error)
     is_refusal = raiser == len(frames) - 1 and statements[0].is_refusal
+    # An engine that is still being built partitions its model too.
+    has_engine = bool(engines) or any(map(is_wrapper, running))
     return {
         "calls": list(site.calls),
         "activity": site.activity,
@@ -64,7 +82,7 @@ def scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]
             next((each for each in frames[:entry][::-1] if not _is_plumbing(each)), frames[0])
         ),
         "module": _label(modules[-1], names) if modules else "",
-        "is_held": bool(modules) and any(modules[-1] in set(model.modules()) for model in held),
+        "is_held": bool(modules) and id(modules[-1]) in held,
         "operands": _operands(statements, names),
         "stage": None if engine is None else int(engine.zero_optimization_stage()),
         "dtype": "" if engine is None else _dtype_of(engine),
@@ -73,12 +91,16 @@ def scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]
         "shows_empty_size": bool(_EMPTY_SIZE.search(message)),
         "shows_device": "device" in message,
         "shows_time_out": bool(re.search(r"(?i)timed? ?out", message)),
-        "missing": _missing(error, message),
+        "missing": _missing(error, message, frames),
         "refused_by": statements[0].attributes()[:MOST_NAMED] if is_refusal else None,
         "has_detached_loss": _has_detached_loss(frames),
         "late_weights": [] if engine is None else _late_weights(engine),
         "unreduced_weights": _unreduced_weights(running, message),
         "latest_modules": [_plain_module(name) for name in latest_modules if name],
+        "shown_oddities": oddities_in(message),
+        "containers": _containers(statements[0], _arguments_of(frames[entry])),
+        "contexts": contexts_around(places),
+        "is_born_partitioned": not has_engine and any(map(_is_zeros, weights)),
     }
 
 
@@ -101,12 +123,12 @@ def _owner(frame: FrameType) -> Any:
 
 def _is_of_the_model(module: nn.Module) -> bool:
     """One that fails as it is built may have no members yet."""
-    is_around_it = is_wrapper(module) or isinstance(module, DistributedDataParallel)
+    is_around_it = is_wrapper(module) or is_a(module, DistributedDataParallel)
     return not is_around_it and "_modules" in vars(module)
 
 
 def _is_forward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "forward" and isinstance(_owner(frame), nn.Module)
+    return frame.f_code.co_name == "forward" and is_a(_owner(frame), nn.Module)
 
 
 def _package_of(frame: FrameType) -> str:
@@ -125,25 +147,33 @@ def _entry_to(frames: list[FrameType], raiser: int) -> int:
     return entry
 
 
-def _code(package: str, name: str) -> Code:
-    version = getattr(sys.modules.get(package), "__version__", "")
+def version_of(package: str) -> str:
+    version = _names_of(sys.modules.get(package)).get("__version__")
+    # transformers keeps it among the objects of its lazy module.
+    if version is None and package == "transformers":
+        version = getattr(sys.modules.get(package), "__version__", None)
     # What follows the plus may name a build machine's branch.
-    public = re.match(r"[\w.]{0,30}", str(version))
-    return {"package": package, "version": public[0] if public else "", "name": plain_names([name])[0]}
+    public = re.match(r"[\w.]{0,30}", version) if is_a(version, str) else None
+    return public[0] if public else ""
+
+
+def _names_of(module: object) -> dict[str, Any]:
+    """Any ordinary lookup makes a lazy module load itself."""
+    return object.__getattribute__(module, "__dict__") if is_a(module, ModuleType) else {}
+
+
+def _code(package: str, name: str) -> Code:
+    # A module that was loaded from a file may have its path for a name.
+    return {
+        "package": package and plain_names([package])[0],
+        "version": version_of(package),
+        "name": plain_names([name])[0],
+    }
 
 
 def _code_of(frame: FrameType) -> Code:
     name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name).rpartition("<locals>.")[2]
     return _code(_package_of(frame), name.strip("<>"))
-
-
-def _names_in(models: list[nn.Module]) -> dict[int, str]:
-    """These are of modules and weights, by identity."""
-    names: dict[int, str] = {}
-    for model in reversed(models):
-        for name, member in [*model.named_modules(), *model.named_parameters()]:
-            names[id(member)] = plain_names([name])[0] if name else ""
-    return names
 
 
 def _label(module: nn.Module, names: dict[int, str]) -> str:
@@ -156,13 +186,26 @@ def _plain_module(name: str) -> str:
     return mark + plain_names([name.removeprefix(PASS_MARK)])[0]
 
 
+def _is_zeros(tensor: Tensor) -> bool:
+    return "ds_id" in vars(tensor)
+
+
 def _is_partitioned(tensor: Tensor) -> bool:
-    return bool(getattr(tensor, "ds_numel", 0)) and tensor.numel() < getattr(tensor, "ds_numel", 0)
+    return bool(tensor.numel() < vars(tensor).get("ds_numel", 0))
+
+
+def _has_plain_shape(tensor: Tensor) -> bool:
+    """A nested tensor and a lazy weight have none, and one that is being compiled has symbols."""
+    if tensor.is_nested or is_a(tensor, UninitializedTensorMixin):
+        return False
+    return all(type(length) is int for length in tensor.shape)
 
 
 def _operands(statements: list[Statement], names: dict[int, str]) -> list[Operand]:
     operands: dict[int, Operand] = {}
     for variable, tensor in (each for statement in statements for each in statement.tensors()):
+        if not _has_plain_shape(tensor):
+            continue
         operand: Operand = {
             "name": names.get(id(tensor)) or plain_names([variable])[0],
             "dtype": type_name(tensor),
@@ -170,9 +213,32 @@ def _operands(statements: list[Statement], names: dict[int, str]) -> list[Operan
             "shape": list(tensor.shape),
             "is_weight": isinstance(tensor, nn.Parameter),
             "is_partitioned": _is_partitioned(tensor),
+            "is_gathered": _is_zeros(tensor) and not _is_partitioned(tensor),
+            "oddities": oddities_of(tensor),
         }
         operands.setdefault(id(tensor), operand)
     return list(operands.values())[:MOST_NAMED]
+
+
+def _arguments_of(frame: FrameType) -> list[Any]:
+    code = frame.f_code
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return [frame.f_locals.get(name) for name in names]
+
+
+def _containers(statement: Statement, handed_in: list[Any]) -> list[Container]:
+    containers: dict[str, Container] = {}
+    for variable, value in statement.looked_into():
+        kinds: tuple[Any, ...] = (dict, list, tuple)
+        kind = next((each for each in kinds if is_a(value, each)), None)
+        if kind or value is None:
+            containers[variable] = {
+                "name": plain_names([variable])[0],
+                "kind": kind.__name__ if kind else "None",
+                "length": kind.__len__(value) if kind else None,
+                "is_handed_in": bool(kind) and any(value is each for each in handed_in),
+            }
+    return list(containers.values())[:MOST_NAMED]
 
 
 def _dtype_of(engine: Any) -> str:
@@ -182,18 +248,22 @@ def _dtype_of(engine: Any) -> str:
     return "bfloat16" if getattr(engine, "bfloat16_enabled", bool)() else "float32"
 
 
-def _missing(error: BaseException, message: str) -> Missing | None:
+def _missing(error: BaseException, message: str, frames: list[FrameType]) -> Missing | None:
     """Python says what was asked of what, for an attribute and for an import."""
     if isinstance(error, AttributeError) and error.name and error.obj is not None:
-        if isinstance(error.obj, ModuleType):
-            home = name = error.obj.__name__
+        # A name that no code spells out was made of data, as in `getattr(config, word)`.
+        codes = [frame.f_code for frame in frames]
+        if not any(error.name in code.co_names or error.name in code.co_consts for code in codes):
+            return None
+        if is_a(error.obj, ModuleType):
+            home = name = str(_names_of(error.obj).get("__name__"))
         else:
-            kind = error.obj if isinstance(error.obj, type) else type(error.obj)
+            kind = error.obj if is_a(error.obj, type) else type(error.obj)
             home = kind.__module__
             name = kind.__name__
         return {"name": plain_names([error.name])[0], "owner": _code(home.partition(".")[0], name)}
     if isinstance(error, ImportError) and error.name and (found := _UNKNOWN_IMPORT.match(message)):
-        return {"name": found[1], "owner": _code(error.name.partition(".")[0], error.name)}
+        return {"name": plain_names([found[1]])[0], "owner": _code(error.name.partition(".")[0], error.name)}
     if isinstance(error, TypeError) and (found := _UNKNOWN_ARGUMENT.match(message)):
         return {"name": plain_names([found[2]])[0], "owner": _code(_home_of(found[1]), found[1])}
     return None
@@ -204,8 +274,9 @@ def _home_of(function: str) -> str:
     outermost = function.partition(".")[0]
     homes = set()
     for name, module in list(sys.modules.items()):
-        member = getattr(module, "__dict__", {}).get(outermost)
-        if callable(member) and getattr(member, "__module__", None) == name:
+        member = _names_of(module).get(outermost)
+        is_code = is_a(member, type) or is_a(member, FunctionType)
+        if is_code and member.__module__ == name:
             homes.add(name.partition(".")[0])
     return homes.pop() if len(homes) == 1 else SCRIPT
 
@@ -221,19 +292,21 @@ def _has_detached_loss(frames: list[FrameType]) -> bool:
 def _late_weights(engine: Any) -> list[str]:
     if engine.zero_optimization_stage() != 3:
         return []
-    late = [name for name, weight in engine.module.named_parameters() if not hasattr(weight, "ds_id")]
+    members = members_of(engine.module).values()
+    late = [name for name, member in members if is_a(member, Tensor) and not _is_zeros(member)]
     return plain_names(late[:MOST_NAMED])
 
 
 def _unreduced_weights(running: list[nn.Module], message: str) -> list[str]:
     """DDP's message numbers the weights that it reduces, in the model's order."""
     found = _UNREDUCED.search(message)
-    wrapper = next((module for module in running if isinstance(module, DistributedDataParallel)), None)
+    wrapper = next((module for module in running if is_a(module, DistributedDataParallel)), None)
     if not found or wrapper is None:
         return []
     reduced = [
         name
-        for name, weight in wrapper.module.named_parameters()
-        if weight.requires_grad and name not in wrapper.parameters_to_ignore
+        for name, weight in members_of(wrapper.module).values()
+        if is_a(weight, Tensor) and weight.requires_grad and name not in wrapper.parameters_to_ignore
     ]
-    return plain_names(reduced[int(number)] for number in found[1].split()[:MOST_NAMED])
+    numbers = map(int, found[1].split()[:MOST_NAMED])
+    return plain_names(reduced[number] for number in numbers if number < len(reduced))

@@ -72,6 +72,7 @@ class Watcher:
         """FSDP's objects that hold a weight in its sharded and its gathered form."""
         self.engine_calls = 0
         """Of DeepSpeed's methods that are running. What happens outside them is the script's doing."""
+        self.latest_config: dict[str, Any] | None = None
         self.memory: MemoryProbe | None = None
         self.has_trained_aside = False
         self._writer, self.updates, self._said = Writer(start_folder), 0, set[str]()
@@ -180,8 +181,11 @@ class Watcher:
                 or "RANK" in os.environ
             )
             if is_rank and isinstance(error, Exception):
-                self._finish()
-                self.write(errors.describe(error, list(self.engines), list(self.journal.modules)))
+                # What the error has broken may break this too, and the error is worth more.
+                with suppress(Exception):
+                    self._finish()
+                modules = list(self.journal.modules)
+                self.write(errors.describe(error, list(self.engines), modules, self.latest_config))
 
     def note_exit_code(self, code: object) -> None:
         """In another thread, `sys.exit` ends only that thread."""

@@ -30,6 +30,7 @@ class Reason(Enum):
     OTHER_MODELS = "unequal models"
     OTHER_PASS = "unequal passes"
     OTHER_GRADIENTS = "unequal gradients"
+    MORE_ROUNDS = "unequal loops"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Parting:
     """This is the side that the reason is about."""
     modules: tuple[str, ...] = ()
     """This is the module that was skipped, or the two that the sides run in each other's place."""
+    rounds: tuple[int, ...] = ()
+    """This is how often `odd` and the other side have issued the collective that `odd` repeats."""
 
 
 @dataclass(frozen=True)
@@ -196,8 +199,11 @@ def _explained(parting: Parting) -> Parting:
             reason = reason_of(odd, rest)
             if reason:
                 return replace(parting, reason=reason, odd=odd)
-    by_modules = _with_modules(parting)
-    return by_modules if by_modules.reason else _with_passes(parting)
+    for with_reason in (_with_modules, _with_passes, _with_rounds):
+        explained = with_reason(parting)
+        if explained.reason:
+            return explained
+    return parting
 
 
 def _of_stopping(odd: Side, rest: Side) -> Reason | None:
@@ -299,6 +305,32 @@ def _with_passes(parting: Parting) -> Parting:
         if odd.activity in ("backward", "update"):
             return replace(parting, reason=Reason.OTHER_GRADIENTS, odd=odd)
     return parting
+
+
+def _with_rounds(parting: Parting) -> Parting:
+    """One side issues again what both have just issued from the same line, while the other has gone on."""
+    one, other = parting.sides
+    for odd, rest in ((one, other), (other, one)):
+        repeated = odd.collective
+        # An engine issues many collectives that look alike from one line, unless they name their weight.
+        if not repeated or (repeated.site.is_engines and not repeated.weight):
+            continue
+        ours = _times_in_last_pass(odd.history, repeated)
+        theirs = _times_in_last_pass(rest.history, repeated)
+        if ours > theirs > 0:
+            return replace(parting, reason=Reason.MORE_ROUNDS, odd=odd, rounds=(ours, theirs))
+    return parting
+
+
+def _times_in_last_pass(history: list[Collective], sought: Collective) -> int:
+    times = 0
+    for each in reversed(history):
+        if each.step != sought.step:
+            break
+        times += (each.site, each.operation, each.weight) == (sought.site, sought.operation, sought.weight)
+        if any(name.startswith(PASS_MARK) for name in each.modules):
+            break
+    return times
 
 
 def _passes_begun(side: Side, step: int) -> int:

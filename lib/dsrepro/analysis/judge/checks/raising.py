@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from dsrepro.contract.journal import PASS_MARK
-from dsrepro.contract.scene import SCRIPT, Operand, Scene
+from dsrepro.contract.scene import SCRIPT, Oddity, Operand, Scene
 from dsrepro.values.journal import Journal
 
 DEEPSPEED = "deepspeed"
@@ -20,6 +20,7 @@ class Reason(Enum):
     EMPTY_TENSOR = "empty tensor under ZeRO-3"
     OTHER_DTYPE = "unequal types"
     OTHER_DEVICE = "unequal devices"
+    ODD_TENSOR = "unusual tensor"
     DETACHED_LOSS = "loss without a gradient"
     LATE_WEIGHT = "weight added after initialize"
     UNREDUCED = "unused weights under DDP"
@@ -64,7 +65,18 @@ def explain(scene: Scene, journal: Journal) -> Explained | None:
     if not is_deepspeeds:
         found = found or _of_partitions(scene)
     found = found or _of_empty_size(scene) or _of_types(scene) or _of_devices(scene)
+    if not found and odd_operand(scene):
+        found = Explained(Reason.ODD_TENSOR, scene)
     return found or (_within_deepspeed(scene, journal) if is_deepspeeds else None)
+
+
+def odd_operand(scene: Scene) -> tuple[Operand, Oddity] | None:
+    """This is a tensor of the failing statement that is unusual in the way that the message speaks of."""
+    for operand in scene["operands"]:
+        for oddity in operand.get("oddities", []):
+            if oddity in scene.get("shown_oddities", []):
+                return operand, oddity
+    return None
 
 
 def _of_versions(scene: Scene) -> Explained | None:
