@@ -56,7 +56,9 @@ def results_of(recording: Recording) -> Results:
     table = finding.table
     scripts = [own.header["script"] for own in recording.ranks.values() if own.header]
     watches = [name for script in scripts if script for name in script.get("watches", [])]
-    raised = [each for own in recording.ranks.values() for each in own.raised]
+    rows = [each for own in recording.ranks.values() for each in own.raised]
+    # A rank whose collective fails has only lost another.
+    raised = [each for each in rows if each["raised_in"] != "collective"]
     return Results(
         watches=[*dict.fromkeys([recording.manifest.get("watch"), *watches])],
         verdict=finding.verdict,  # type: ignore[arg-type]
