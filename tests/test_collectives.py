@@ -31,7 +31,7 @@ PARTINGS = {
     "classes 2": (1, "unequal models", "tensors of other sizes"),
     "bad_batch 3": (3, "unequal passes", "rank 1 began another forward pass"),
     "term 2": (3, "unequal gradients", "a term of the loss that only some ranks have"),
-    "chunks 3": (3, "unequal loops", "gathered head.weight more often than the others (3 times against 2"),
+    "chunks 3": (4, "unequal loops", "gathered head.weight more often than the others (3 times against 2"),
     "batches 2": (4, "unequal batches", "rank 1 ran out of batches"),
     "batches ddp barrier": (4, "unequal batches", "rank 1 ran out of batches"),
 }

@@ -43,11 +43,7 @@ class Model(nn.Module):
             hidden = hidden.detach() + 0 * hidden if is_right else hidden.detach()
         for number in order:
             hidden = self.experts[number](hidden).tanh()
-        output = self.head(hidden)
-        if slip == "chunks":
-            for _ in range(3 if is_unlike or is_right else 2):
-                look_at(self.head.weight)
-        return output
+        return self.head(hidden)
 
 
 def look_at(weight):
@@ -90,6 +86,9 @@ def after_step_3(loss):
     if slip == "evaluation":
         for _ in range(2 if is_odd and not is_right else 3):
             write_a_sample()
+    if slip == "chunks":
+        for _ in range(3 if is_odd or is_right else 2):
+            look_at(model.module.head.weight)
     if slip == "log" and (rank == 0 or is_right):
         log(loss)
     if slip == "gather":

@@ -39,6 +39,14 @@ class Model(nn.Module):
         return self.head(hidden)
 
 
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(4)
+        angles = torch.rand(4, device="meta")
+        self.register_buffer("table", torch.zeros(4, device="cpu").copy_(angles))
+
+
 torch.manual_seed(0)
 model = Model()
 optimizer = torch.optim.AdamW(model.parameters())
@@ -53,7 +61,7 @@ else:
     config["zero_optimization"] = zero | {"stage": int(stage)}
     if slip == "meta" and stage == "3":
         with torch.device("meta"), deepspeed.zero.Init(config_dict_or_path=config):
-            Model()
+            Rotary()
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
 torch.manual_seed(1 + dist.get_rank())
@@ -77,6 +85,9 @@ for step in (1, 2, 3):
     if now == "argument":
         deepspeed.initialize(model=model, ds_config=config)
     if now == "inference":
+        # This partitions them again, as a front end does that copies the weights out.
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            pass
         with torch.inference_mode():
             engine(tokens)
     if now == "state":

@@ -197,9 +197,8 @@ def _of_code(code: Code) -> str:
 def _of_operand(operand: Operand, shows_device: bool) -> str:
     size = "x".join(map(str, operand["shape"])) or "one number"
     facts = [operand["dtype"], "partitioned" if operand["is_partitioned"] else size]
-    facts += [_ODDITIES[oddity][0] for oddity in operand.get("oddities", [])]
-    if operand.get("is_gathered"):
-        facts.append("gathered by ZeRO-3")
+    # Many tensors are not contiguous, so that is said only where it is the cause.
+    facts += [_ODDITIES[oddity][0] for oddity in operand.get("oddities", []) if oddity != "strided"]
     if shows_device and "meta" not in operand.get("oddities", []):
         facts.append(f"on {operand['device']}")
     return f"{operand['name']} ({', '.join(facts)})"

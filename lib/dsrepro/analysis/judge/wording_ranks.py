@@ -85,7 +85,7 @@ _REASONS = {
         "Freeze the same weights on every rank.",
     ),
     Reason.MORE_ROUNDS: (
-        "{odd} {repeated} more often than the others ({rounds} in one pass){lines}",
+        "{odd} {repeated} more often than the others ({rounds}){lines}",
         "Look there for a loop whose length depends on the rank's own data. Let every rank go round as often "
         "as the one that needs most, or take the collective out of the loop.",
     ),

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import UninitializedTensorMixin
 
 from dsrepro.contract.journal import PASS_MARK
 from dsrepro.contract.scene import MOST_NAMED, SCRIPT, Code, Container, Missing, Operand, Scene
@@ -196,7 +195,7 @@ def _is_partitioned(tensor: Tensor) -> bool:
 
 def _has_plain_shape(tensor: Tensor) -> bool:
     """A nested tensor and a lazy weight have none, and one that is being compiled has symbols."""
-    if tensor.is_nested or is_a(tensor, UninitializedTensorMixin):
+    if tensor.is_nested or type(tensor) in (nn.UninitializedParameter, nn.UninitializedBuffer):
         return False
     return all(type(length) is int for length in tensor.shape)
 

@@ -199,7 +199,7 @@ def _explained(parting: Parting) -> Parting:
             reason = reason_of(odd, rest)
             if reason:
                 return replace(parting, reason=reason, odd=odd)
-    for with_reason in (_with_modules, _with_passes, _with_rounds):
+    for with_reason in (_with_rounds, _with_modules, _with_passes):
         explained = with_reason(parting)
         if explained.reason:
             return explained
@@ -312,11 +312,14 @@ def _with_rounds(parting: Parting) -> Parting:
     one, other = parting.sides
     for odd, rest in ((one, other), (other, one)):
         repeated = odd.collective
+        # A loop that calls modules is better told by those.
+        if not repeated or repeated.modules or not rest.collective:
+            continue
         # An engine issues many collectives that look alike from one line, unless they name their weight.
-        if not repeated or (repeated.site.is_engines and not repeated.weight):
+        if repeated.site.is_engines and not repeated.weight:
             continue
         ours = _times_in_last_pass(odd.history, repeated)
-        theirs = _times_in_last_pass(rest.history, repeated)
+        theirs = _times_in_last_pass(rest.history[:-1], repeated)
         if ours > theirs > 0:
             return replace(parting, reason=Reason.MORE_ROUNDS, odd=odd, rounds=(ours, theirs))
     return parting
