@@ -46,6 +46,11 @@ class Model(nn.Module):
         return self.head(hidden)
 
 
+def look_at(weight):
+    with deepspeed.zero.GatheredParameters([weight]):
+        weight.detach().sum()
+
+
 def write_a_sample():
     with torch.no_grad():
         model(inputs[:1])
@@ -81,6 +86,9 @@ def after_step_3(loss):
     if slip == "evaluation":
         for _ in range(2 if is_odd and not is_right else 3):
             write_a_sample()
+    if slip == "chunks":
+        for _ in range(3 if is_odd or is_right else 2):
+            look_at(model.module.head.weight)
     if slip == "log" and (rank == 0 or is_right):
         log(loss)
     if slip == "gather":
