@@ -70,6 +70,38 @@ def under_deepspeed(name, stage, settings="{}"):
         engine.step()
 
 
+class Averaging(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.01})
+
+    def take_in(self):
+        for weight in self.param_groups[0]["params"]:
+            average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+            average.lerp_(weight.grad, 0.1)
+
+    def step(self):
+        if sys.argv[2] == "in_time":
+            self.take_in()
+        for weight, state in self.state.items():
+            weight.data.sub_(state["average"].sign(), alpha=0.01)
+
+
+def overflowing(when):
+    """The gradient of step 29 overflows. It is averaged `early`, or `in_time` once the scaler has seen it."""
+    model = classifier()
+    optimizer = Averaging(model.parameters())
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(1, 31):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model)).backward()
+        if step == 29:
+            model[0].weight.grad[0, 0] = torch.inf
+        if when == "early":
+            optimizer.take_in()
+        scaler.step(optimizer)
+        scaler.update()
+
+
 def gan(slip=""):
     generator = spread(classifier())
     critic = spread(nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1)))

@@ -353,6 +353,13 @@ class Trace(TypedDict):
     """This says what the first value was, if the module that made it computes in fp16."""
 
 
+class SpoiltState(TypedDict):
+    """A part of the optimizer's state that a skipped step did not leave as it was."""
+
+    name: str
+    is_finite: bool
+
+
 class Step(TypedDict):
     row: Literal["step"]
     step: int
@@ -365,6 +372,7 @@ class Step(TypedDict):
     loss_scale: float
     skipped: bool
     has_finite_weights: bool
+    spoilt_state: NotRequired[SpoiltState]
     sample: tuple[float, float] | None
     """The totals of a few elements of the weights that other ranks should hold alike."""
     non_finite: Literal["loss", "gradient", "update", "buffer"] | None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from dsrepro.analysis.causes import gradient, muon, optimizer, schedule, state
+from dsrepro.analysis.causes import gradient, muon, optimizer, schedule, skips, state
 from dsrepro.analysis.causes.known import upstream_link
 from dsrepro.analysis.causes.suspect import Suspect, Train
 from dsrepro.analysis.judge.assessment import Assessment, assess, departing, departures, measurements
@@ -51,7 +51,7 @@ def explain(finding: Finding, train: Train) -> Finding:
         for each in accepted
         if not departing(last) & each.quantities
     ]
-    causes = causes or _wrong_export(finding)
+    causes = [*_of_skipped_steps(finding.records[0]), *(causes or _wrong_export(finding))]
     sentences = [cause.sentence for cause in causes]
     if accepted and causes and (rest := departing(last) - leaves):
         sentences.append(f"A difference in the {' and '.join(sorted(rest))} remains unexplained.")
@@ -69,6 +69,12 @@ def explain(finding: Finding, train: Train) -> Finding:
         divergence=divergence,
         records=[*finding.records, *ran],
     )
+
+
+def _of_skipped_steps(record: Record) -> Iterator[Cause]:
+    for each in skips.suspects(assess(record)):
+        link = upstream_link(each.kind, each.tags, record.provenance.get("deepspeed", ""), record.settings)
+        yield Cause.seen(each.kind, each.what, f"The cause is that {each.what}.{resemblance(link)}", link)
 
 
 def _wrong_export(finding: Finding) -> list[Cause]:

@@ -75,6 +75,7 @@ class Assessment:
 def assess_run(run: Joined, mirrors: list[Mirror], last_step: float = np.inf) -> Assessment:
     """With `mirrors`, the checks expect those faults of the engine."""
     assessment = Assessment(names=run.names, run=run, mirrors=mirrors)
+    assessment.rows += [row for row in update.state_in_skipped_steps(run.recording) if row.step <= last_step]
     if run.setup.beyond or not run.is_whole:
         return assessment
     # A run that stops being finite is judged like any other.

@@ -36,6 +36,7 @@ _QUANTITIES: dict[str, tuple[Name, str]] = {
     "nested scaling": ("gradient", "reduced gradient"),
     "scheduler steps": ("update", "learning rate"),
     "learning rate": ("update", "learning rate"),
+    "state in a skipped step": ("update", "optimizer state"),
     "optimizer state": ("update", "optimizer state"),
     "dropped weights": ("update", "update"),
     "unheld weights": ("update", "update"),
@@ -48,6 +49,7 @@ _QUANTITIES: dict[str, tuple[Name, str]] = {
 CHECK_OF = {quantity: check for quantity, (check, _) in _QUANTITIES.items()}
 STAGES = {quantity: stage for quantity, (_, stage) in _QUANTITIES.items()}
 GRADIENT = frozenset({"norm before clipping", "gradient", "gradient scale"})
+SKIPPED_STATE = "state in a skipped step"
 UPDATE = frozenset({"optimizer state", "update"})
 
 

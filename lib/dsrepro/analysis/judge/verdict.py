@@ -158,11 +158,20 @@ def with_non_finite(finding: Finding, assessment: Assessment, lost: NonFinite, l
             spoilt if each.name == "update" and each.result != "failed" else each for each in finding.checks
         ]
         finding = replace(finding, checks=checks)
+    if finding.verdict == "differs" and _follows_lost_state(assessment, lost):
+        # Where it shows and what a loss scale can do then would only lead away from the cause.
+        return replace(finding, summary=f"{finding.summary} Later, {lead}.", non_finite=lost)
     if finding.verdict == "differs":
         return replace(finding, summary=f"{said} {finding.summary}", non_finite=lost)
     if finding.verdict == "agrees":
         said += f" Each update that could be compared ({len(_updates(assessment))}) matches within rounding."
     return replace(finding, verdict="inconclusive", summary=said, non_finite=lost, origin=None)
+
+
+def _follows_lost_state(assessment: Assessment, lost: NonFinite) -> bool:
+    return any(
+        row.fault == update.SkipFault.LOST_STATE and row.step < lost.step for row in assessment.departures
+    )
 
 
 def with_caveats(summary: str, caveats: list[str]) -> str:

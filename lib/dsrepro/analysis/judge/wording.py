@@ -8,7 +8,7 @@ from dsrepro.analysis.judge.assessment import Assessment
 from dsrepro.analysis.judge.checks import update
 from dsrepro.analysis.judge.checks.ending import Ending, Kind
 from dsrepro.analysis.judge.joined import Joined
-from dsrepro.analysis.judge.measurement import Measurement
+from dsrepro.analysis.judge.measurement import SKIPPED_STATE, Measurement
 from dsrepro.analysis.judge.setup import precision_of
 from dsrepro.contract.units import AGREES_UP_TO
 from dsrepro.contract.witness import Split
@@ -35,6 +35,8 @@ NOTHING_TRAINS = (
 NO_DESCENT = "an update that cannot be shown to be gradient descent, with or without momentum"
 NO_STEP_OF_ANOTHER = "an optimizer whose weights get gradients, and which takes no step"
 _FITTED = "Each move fits descent along the gradients so far. Its length is taken as it is."
+_STATE_IS_MOVED = "A skipped step must leave the optimizer's state as it was."
+_STATE_IS_LOST = "The overflow has got into that state, and lowering the loss scale does not take it out."
 _UNKNOWN = "Nothing was run again, so it is not known whose fault that is."
 
 # A tensor's name goes in place of the braces.
@@ -135,6 +137,9 @@ def describe(row: Measurement) -> str:
     if quantity == "skipped step":
         # The first stored runs hold the words themselves.
         return next((words for fault, words in _SKIPS.items() if fault == row.fault), row.fault or "")
+    if quantity == SKIPPED_STATE:
+        result = "is no longer finite" if row.fault == update.SkipFault.LOST_STATE else "has changed"
+        return f"the update is skipped for overflow, and yet the optimizer's {row.tensor} {result}"
     if quantity == "replicas":
         return f"the ranks' weights part{f', most in {row.tensor}' if row.tensor else ''}"
     if quantity == "norm before clipping" and row.relative > 0.05:  # Then the reference's is an estimate.
@@ -168,6 +173,9 @@ def of_departures(found: list[Measurement]) -> str:
     ][:1]
     if first.quantity == "weights between steps":
         sentences.append("Something other than the optimizer changes it, as pruning or clamping would.")
+    for row in (each for each in found if each.quantity == SKIPPED_STATE):
+        sentences += [] if row is first else [f"At step {row.step}, {describe(row)}."]
+        sentences.append(_STATE_IS_LOST if row.fault == update.SkipFault.LOST_STATE else _STATE_IS_MOVED)
     slips = {row.quantity: row for row in reversed(found) if row.quantity in ADVICE}
     for row in reversed(slips.values()):
         sentences += [] if row is first else [f"From step {row.step}, {describe(row)}."]
@@ -294,6 +302,8 @@ def scope(name: Name, assessment: Assessment) -> str:
 def why_not(name: Name, assessment: Assessment) -> str:
     """This says why a check was not made, in a run of which some steps were judged."""
     run = assessment.run
+    if run and run.setup.beyond:
+        return cannot_follow(run.setup.beyond)
     if name == "loading":
         return "No checkpoint was loaded."
     if name == "data":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from dsrepro.analysis.causes import clipping, optimizer, schedule, weighting
+from dsrepro.analysis.causes import clipping, optimizer, schedule, skips, weighting
 from dsrepro.analysis.causes.accounting import Account
 from dsrepro.analysis.causes.explain import last_step_to_fit, peel
 from dsrepro.analysis.causes.known import upstream_link
@@ -43,7 +43,8 @@ def causes_in(assessment: Assessment) -> list[Cause]:
     seen = [
         Suspect(SEEN[quantity][0], describe(row), frozenset(), Mirror()) for quantity, row in firsts.items()
     ]
-    return [_consistent_with(each, assessment.joined) for each in [*reversed(seen), *_fitted(assessment)]]
+    suspects = [*reversed(seen), *skips.suspects(assessment), *_fitted(assessment)]
+    return [_consistent_with(each, assessment.joined) for each in suspects]
 
 
 def _fitted(assessment: Assessment) -> list[Suspect]:

@@ -8,7 +8,7 @@ from dsrepro.analysis.judge.assessment import Assessment, assess_run
 from dsrepro.analysis.judge.between_ranks import with_collectives
 from dsrepro.analysis.judge.checks import collectives, ending, gradient, raising
 from dsrepro.analysis.judge.joined import Joined
-from dsrepro.analysis.judge.measurement import CHECK_OF, GRADIENT, STAGES, UPDATE
+from dsrepro.analysis.judge.measurement import CHECK_OF, GRADIENT, SKIPPED_STATE, STAGES, UPDATE
 from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, with_ending, with_non_finite
 from dsrepro.analysis.watching.causes import SEEN, causes_in
 from dsrepro.analysis.watching.doubts import with_doubts
@@ -165,7 +165,7 @@ def _of_steps(run: Joined) -> Finding:
     recording = run.recording
     assessment = assess_run(run, [])
     finding = Finding(QUESTION, "cannot_test", "")
-    if run.is_whole and not run.setup.beyond:
+    if assessment.departures or (run.is_whole and not run.setup.beyond):
         finding = verdict_on(
             assessment, bool(run.setup.recipe.clipping), len(recording.ranks), run.setup.doubtful_keys
         )
@@ -239,6 +239,9 @@ def _with_origin(finding: Finding, assessment: Assessment) -> Finding:
     run = assessment.joined
     first = assessment.departures[0]
     row = run.recording.steps[first.step][0]
+    if first.quantity == SKIPPED_STATE:
+        is_engines = run.header["engine"] == "deepspeed" and not run.recording.saw("edits_update", first.step)
+        return replace(finding, origin="deepspeed" if is_engines else None)
     if first.quantity in SEEN:
         # What a checkpoint held may be what is unlike.
         was_loaded = (

@@ -44,6 +44,7 @@ from dsrepro.worker.recorder.sketches import (
     totals_of,
     whole_sketch,
 )
+from dsrepro.worker.recorder.skips import SkipGuard
 from dsrepro.worker.recorder.terms import MicroGradient, coarsest, terms_of
 from dsrepro.worker.transfers import Later, Reading, to_device
 
@@ -103,6 +104,7 @@ class Recorder:
         self.grid = Grid(header["sizes"], header["resolution"])
         self.reads_tensors = True
         """A driver turns this off where it cannot tell what the tensors mean. Every step is then cheap."""
+        self.skips = SkipGuard(subject.optimizer)
         self._subject = subject
         self._header = header
         self._peaks = peaks
@@ -124,6 +126,7 @@ class Recorder:
             self._whole_until = number + 1
         depth = Depth.WHOLE if number <= self._whole_until else depth_of(number, self._header["resolution"])
         self.step = OpenStep(number, depth if self.reads_tensors else Depth.CHEAP, was_loaded, Counts([]))
+        self.skips.begin_step(is_whole=self.step.depth == Depth.WHOLE)
         if self.step.depth:
             self.step.before = self._read_state()
             self.step.counts = self._masters.read_counts()
@@ -156,6 +159,8 @@ class Recorder:
         step.after = self._read_state() if step.depth else None
         step.sample = self._read_sample()
         step.master_totals = self._masters.read_totals() if is_skipped else None
+        if is_skipped and self.reads_tensors:
+            self.skips.read_ahead()
         self._peaks.settle()
 
     def given_norm(self) -> float:
@@ -195,6 +200,9 @@ class Recorder:
             "script": None,
         }
         row["trace"] = self._trace(row, lost_weights)
+        spoilt = self.skips.end_step(skipped and self.reads_tensors, is_finite=not row["non_finite"])
+        if spoilt:
+            row["spoilt_state"] = spoilt
         self._left = detail["after"] if detail else None
         self._updates += not skipped
         return row

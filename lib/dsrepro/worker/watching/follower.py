@@ -220,6 +220,8 @@ class Follower:
         told_norm = None if told is None else Reading.of(told)
         next_scale = Reading.of(self.trainee.loss_scale) if engine else None
         was_skipped = Reading.of(skipped)
+        if self.trainee.asked.was_loaded:
+            self._recorder.skips.forget()  # The script went back to a checkpoint within this step.
         self._recorder.read_outcome(is_skipped=skipped is True)
 
         # Nothing more is read after this, so the first value that is asked for is the step's one wait.

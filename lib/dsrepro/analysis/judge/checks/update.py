@@ -11,7 +11,7 @@ import numpy as np
 
 from dsrepro.analysis.judge import torch_optimizers
 from dsrepro.analysis.judge.joined import Joined, JoinedStep, Picks
-from dsrepro.analysis.judge.measurement import Measurement, exact, ratios, worst_tensor
+from dsrepro.analysis.judge.measurement import SKIPPED_STATE, Measurement, exact, ratios, worst_tensor
 from dsrepro.contract import formulas
 from dsrepro.contract.grid import FIRST_STEPS
 from dsrepro.contract.recording import TorchOptimizer, unpack
@@ -32,6 +32,8 @@ class SkipFault(StrEnum):
     NEEDLESS = "needless"
     MOVED_WEIGHTS = "moved weights"
     APPLIED_OVERFLOW = "applied overflow"
+    LOST_STATE = "lost state"
+    MOVED_STATE = "moved state"
 
 
 @dataclass(frozen=True)
@@ -314,6 +316,19 @@ def skipped(run: Joined, step: JoinedStep, may_have_overflowed: bool) -> Measure
     elif run.setup.recipe.precision == "fp16" and is_spoilt and not step.skipped:
         fault = SkipFault.APPLIED_OVERFLOW
     return exact(step.number, "skipped step", bool(fault), fault=fault)
+
+
+def state_in_skipped_steps(recording: Recording) -> Iterator[Measurement]:
+    """This holds for any optimizer. The state's name stands in the place of a tensor's."""
+    firsts: dict[SkipFault, Measurement] = {}
+    for number, rows in recording.steps.items():
+        for spoilt in (row["spoilt_state"] for row in rows if "spoilt_state" in row):
+            fault = SkipFault.MOVED_STATE if spoilt["is_finite"] else SkipFault.LOST_STATE
+            firsts.setdefault(fault, exact(number, SKIPPED_STATE, True, fault=fault, tensor=spoilt["name"]))
+    # Where both come about, the state that is not finite is what ends the training.
+    worst = firsts.get(SkipFault.LOST_STATE) or firsts.get(SkipFault.MOVED_STATE)
+    if worst:
+        yield worst
 
 
 def later_learning_rates(run: Joined) -> Iterator[Measurement]:
