@@ -16,11 +16,13 @@ _IN_FP16 = {
     "nan": "That module computes in fp16, whose range ends at 65,504. That may be why: try bf16 or fp32.",
 }
 
+STATE = "optimizer's state"
 # In the order of a step. The held-out data is scored after it.
 QUANTITIES = {
     "loss": "forward",
     "gradient": "backward",
     "update": "update",
+    STATE: "update",
     "buffer": "forward",
     "evaluation loss": "forward",
 }
@@ -154,6 +156,8 @@ def in_steps(
             yield NonFinite(row["step"], row["non_finite"], rank, row["trace"], row["loss_scale"])
         elif has_overflowed and (row["step"] in incurable or row["loss_scale"] <= 1):
             yield NonFinite(row["step"], "gradient", rank, row["trace"])
+        elif "spoilt_state" in row and not row["spoilt_state"]["is_finite"]:
+            yield NonFinite(row["step"], STATE, rank)
 
 
 def _recorded(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:

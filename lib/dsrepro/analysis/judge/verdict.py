@@ -18,7 +18,7 @@ from dsrepro.system.privacy import scrub_foreign
 from dsrepro.system.wording import counted
 from dsrepro.values.checks import NAMES, Check, Name, with_check
 from dsrepro.values.finding import Finding, unfinished
-from dsrepro.values.non_finite import NonFinite, first_in_reference
+from dsrepro.values.non_finite import STATE, NonFinite, first_in_reference
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
 
@@ -158,20 +158,13 @@ def with_non_finite(finding: Finding, assessment: Assessment, lost: NonFinite, l
             spoilt if each.name == "update" and each.result != "failed" else each for each in finding.checks
         ]
         finding = replace(finding, checks=checks)
-    if finding.verdict == "differs" and _follows_lost_state(assessment, lost):
-        # Where it shows and what a loss scale can do then would only lead away from the cause.
-        return replace(finding, summary=f"{finding.summary} Later, {lead}.", non_finite=lost)
+    if finding.verdict == "differs" and lost.quantity == STATE:
+        return replace(finding, non_finite=lost)  # The check of skipped steps has told it already.
     if finding.verdict == "differs":
         return replace(finding, summary=f"{said} {finding.summary}", non_finite=lost)
     if finding.verdict == "agrees":
         said += f" Each update that could be compared ({len(_updates(assessment))}) matches within rounding."
     return replace(finding, verdict="inconclusive", summary=said, non_finite=lost, origin=None)
-
-
-def _follows_lost_state(assessment: Assessment, lost: NonFinite) -> bool:
-    return any(
-        row.fault == update.SkipFault.LOST_STATE and row.step < lost.step for row in assessment.departures
-    )
 
 
 def with_caveats(summary: str, caveats: list[str]) -> str:
