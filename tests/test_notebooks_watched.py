@@ -48,6 +48,25 @@ def test_643_the_model_overflows_fp16_with_or_without_deepspeed(tmp_path):
     assert re.fullmatch(r"Train in bf16.* train in fp32\.", result["next_action"])
 
 
+@pytest.mark.long
+def test_8432_one_overflow_poisons_muons_momentum(tmp_path):
+    _, result = report(tmp_path, 8432, {"width": 64, "steps": 24})
+    assert result["verdict"] == "reproduced", result["headline"]
+    # The scale is halved from 2**16 to 1 after one step of grace, and the next overflow ends the run.
+    assert measured(result, "skip every step") == "Yes: 18 of 18 steps skipped"
+    overflows, _ = numbers_in(measured(result, "only those steps skipped"))
+    assert 1 <= overflows <= 3
+    assert_told_alike(result, 18, overflows)
+    assert numbers_in(measured(result, "fit into fp16"))[0] < 10
+    assert numbers_in(measured(result, "NaN in the momentum")) == [18, 18, 24 - overflows, 24]
+    assert answer(result, "low first loss scale") == "No"
+    # 0.19.7 keeps its momentum finite, but divides Muon's update by the loss scale.
+    assert answer(result, "fp16 on 0.19.7") == "No"
+    assert numbers_in(measured(result, "fp16 on 0.19.7"))[-1] < 0.1
+    assert numbers_in(measured(result, f"fp16 on {own_release()}"))[-1] > 1
+    assert result["next_action"].startswith(f"Upgrade to 0.19.8, or to {own_release()}. To stay on 0.19.6")
+
+
 @pytest.mark.front_ends
 def test_4932_zero_init_spoils_the_tables_past_256_and_raises_the_loss(tmp_path):
     _, result = report(tmp_path, 4932, {"ranks": 1, "tokens": 1024, "steps": 1})
