@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from dsrepro import compare
-from dsrepro.analysis.judge.checks.raising import Reason, explain
+from dsrepro.analysis.judge.checks.raising import Explained, Reason, explain
+from dsrepro.analysis.judge.wording_raising import cause_of
 from dsrepro.values.journal import Journal
 from dsrepro.worker.recorder.stack import frames_from, site_of
 from dsrepro.worker.watching import errors
@@ -97,6 +98,13 @@ def scene_in(function):
 )
 def test_a_slip_in_plain_pytorch_is_not_put_on_deepspeed_or_on_versions(slip):
     assert explain(scene_in(slip), Journal()) is None
+
+
+@pytest.mark.parametrize(("stage", "may_be_left_out"), [(None, False), (2, True)])
+def test_a_refused_call_may_be_left_out_only_once_there_is_an_engine(stage, may_be_left_out):
+    scene = scene_in(lambda: 1 / 0) | {"stage": stage}
+    _, advice = cause_of(Explained(Reason.REFUSED, scene))
+    assert ("Leave that call out" in advice) is may_be_left_out
 
 
 def test_reading_a_statement_runs_none_of_the_scripts_code():

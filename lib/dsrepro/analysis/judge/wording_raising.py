@@ -150,6 +150,9 @@ def cause_of(explained: Explained) -> tuple[str, str]:
     missing = scene["missing"]
     caller = scene["caller"]
     other_call = "Leave that call out, or change the setting that the error's message names."
+    if scene["stage"] is None:
+        # With no engine yet, the call is one such as `initialize`, which cannot be left out.
+        other_call = "Change the setting that the error's message names."
     if caller["package"] != SCRIPT:
         other_call = f"Change the setting that the error's message names, or try a newer {caller['package']}."
     fields = {
