@@ -23,6 +23,7 @@ TRACEBACK = """Traceback (most recent call last):
   File "train.py", line 9, in <module>
     engine.backward(loss)
 RuntimeError: The size of tensor a (0) must match the size of tensor b (64)"""
+OF_CUDA = TRACEBACK.partition("RuntimeError")[0] + "RuntimeError: CUDA error: an illegal memory access"
 
 
 def watchdog(rank=0, number=77, operation="_ALLGATHER_BASE", elements=64):
@@ -149,7 +150,7 @@ def test_a_habit_that_brings_the_pasted_error_on_is_found_and_so_is_what_removes
     [
         # The thread names no release, so ours may not be theirs.
         ("It hangs when one GPU has no image", [watchdog()], "partly_reproduced", "one rank skips a module"),
-        ("It crashes in the backward pass", [TRACEBACK], "cannot_test", "does not meet the reporter's error"),
+        ("It crashes in the backward pass", [OF_CUDA], "cannot_test", "does not meet the reporter's error"),
     ],
 )
 def test_a_complaint_is_answered_by_its_own_experiment(tmp_path, title, blocks, verdict, words):
@@ -159,3 +160,14 @@ def test_a_complaint_is_answered_by_its_own_experiment(tmp_path, title, blocks, 
     result = result_in(tmp_path / "reports/triage")
     assert (result["verdict"], words in result["headline"]) == (verdict, True), result["headline"]
     assert "stands in for the reporter's" in result["headline"]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_an_error_that_only_a_habit_brings_on_is_partly_reproduced(tmp_path):
+    path = thread(tmp_path, "It crashes in the backward pass", TRACEBACK)
+    dsrepro("report", "triage", "-p", f"thread={path}", "--device", "cpu", cwd=tmp_path)
+    result = result_in(tmp_path / "reports/triage")
+    assert result["verdict"] == "partly_reproduced"
+    assert "given two backward passes for one forward pass" in result["headline"]
+    assert "The paste does not show that the reporter's script has that" in result["headline"]
