@@ -116,8 +116,10 @@ def test_ranks_that_part_under_zero_3_end_the_same_warm_and_cold(tmp_path):
         assert [cause.kind for cause in finding.causes] == ["skipped module"]
         assert "at second_vision.0, with one all_gather of 408 float32" in finding.summary
         assert (finding.ending[1].how, finding.ending[1].error) == ("aborted", "SIGABRT")
-    # Whether rank 0 issues one more collective before it learns of the abort is a race.
-    assert [rank.calls for rank in warm.ending] == [rank.calls for rank in cold.ending]
+    assert warm.ending[1].calls == cold.ending[1].calls
+    # Whether rank 0 issues one more collective before it learns of the abort is a race, which decides its
+    # innermost call.
+    assert warm.ending[0].calls[:-1] == cold.ending[0].calls[:-1]
 
 
 def test_a_fork_is_the_python_that_torchrun_would_have_started(probe, tmp_path):
