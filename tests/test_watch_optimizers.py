@@ -56,6 +56,7 @@ OTHERS = {
     "1:gan stale": ("differs", "optimizer 2 (RMSprop"),
     "1:gan leak": ("inconclusive", "another optimizer has taken a step"),
     "1:gan no_step": ("cannot_test", "takes no step"),
+    "1:second_is_cut_off": ("inconclusive", "never get a gradient"),
     "1:in_turns": ("cannot_test", "two optimizers that hold the same weights"),
     "1:lbfgs - stale": ("differs", "gradients are not cleared"),
     "1:by_hand stale": ("differs", "gradients are not cleared"),

@@ -130,6 +130,22 @@ def two_parts():
     train(model, torch.optim.Adagrad(model[0].parameters()), torch.optim.SGD(model[2].parameters(), 0.1))
 
 
+def second_is_cut_off():
+    """Only the last layer of the second optimizer's model ever gets a gradient."""
+    first = classifier()
+    body = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8))
+    head = nn.Linear(8, 1)
+    of_first = torch.optim.Adam(first.parameters())
+    of_second = torch.optim.Adam([*body.parameters(), *head.parameters()])
+    for _ in range(6):
+        of_first.zero_grad()
+        loss_of(first).backward()
+        of_first.step()
+        of_second.zero_grad()
+        head(body(batch()[0][:, :4]).detach()).square().mean().backward()
+        of_second.step()
+
+
 def folds():
     for _ in range(3):
         model = classifier()

@@ -82,7 +82,9 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
     finding = replace(finding, checks=finding.checks or unmade(wording.NO_STEP))
     finding = with_saving(with_loading(finding, recording), recording)
     finding = _with_end(finding, recording, ended)
-    return with_doubts(finding, run) if run else finding
+    for own in filter(None, runs.values()):
+        finding = with_doubts(finding, own)
+    return finding
 
 
 def _obstacles(run: Joined, finding: Finding, is_explained: bool) -> list[str]:
