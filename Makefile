@@ -40,7 +40,7 @@ test-slow: $(READY)
 scorecard: $(READY)
 	$(BIN)/python benchmarks/scorecard.py
 
-# ONLY takes cases of benchmarks/threads, or a set of them: first or fresh.
+# ONLY takes cases of benchmarks/threads, or a set of them: first, fresh or third.
 threads: $(READY)
 	$(BIN)/python benchmarks/thread_scorecard.py $(ONLY)
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from dsrepro.system.errors import BadInput, unknown
 
 THREADS = Path(__file__).resolve().parent / "threads"
-SETS = ("first", "fresh")
+SETS = ("first", "fresh", "third")
 Grade = Literal["cause", "right", "refused", "wrong"]
 
 
@@ -38,7 +38,7 @@ class Thread(BaseModel):
     name: str
     """This is the folder's name, and no key of the file."""
     link: str = Field(pattern=r"^https://github\.com/[\w.-]+/[\w.-]+/(issues|pull|discussions)/\d+$")
-    set: Literal["first", "fresh"]
+    set: Literal["first", "fresh", "third"]
     complaint: Literal["loss", "nan", "hang", "crash", "checkpoint", "memory", "speed"]
     cause: str
     origin: Literal["deepspeed", "front_end", "script", "config"]
