@@ -61,6 +61,7 @@ OTHERS = {
     "1:lbfgs - stale": ("differs", "gradients are not cleared"),
     "1:by_hand stale": ("differs", "gradients are not cleared"),
     "1:by_hand uphill": NO_DESCENT,
+    "1:by_hand turns_uphill": NO_DESCENT,
     "1:by_hand sign": NO_DESCENT,
     "1:by_hand forgetful": NO_DESCENT,
     "1:hogwild": ("cannot_test", "the same weights in shared memory"),

@@ -183,7 +183,7 @@ def lbfgs(search="", slip=""):
 def by_hand(how="plain"):
     model = spread(classifier())
     velocities = [torch.zeros_like(weight) for weight in model.parameters()]
-    for _ in range(40):
+    for step in range(40):
         for _ in range(2):
             loss_of(model).backward()
         if how != "stale":
@@ -192,6 +192,7 @@ def by_hand(how="plain"):
             directions = {
                 "momentum": velocity.mul_(0.9).add_(weight.grad + 0.01 * weight.data),
                 "uphill": -weight.grad,
+                "turns_uphill": weight.grad if step < 3 else -weight.grad,
                 "sign": weight.grad.sign() / 10,
                 "forgetful": weight.grad * (number != 1),
             }

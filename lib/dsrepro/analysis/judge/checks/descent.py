@@ -91,7 +91,9 @@ def _fit(run: Joined, step: JoinedStep, gradients: list[np.ndarray], has_decay: 
     moved = {"engine": float(np.linalg.norm(move)), "reference": float(np.linalg.norm(fitted))}
     row = worst_tensor(step.number, "update", run.names, norms(move - fitted), units, norms(fitted), **moved)
     is_sharp = bool(AGREES_UP_TO * np.linalg.norm(units) < COARSEST_SHARE * row.engine)
-    goes_down = len(gradients) > 1 or factors[0] < 0
+    # A line search may step back, and curvature may outweigh the newest gradient. Momentum does neither.
+    may_turn = len(gradients) > 1 and run.header["settings"].get("optimizer") == "LBFGS"
+    goes_down = may_turn or factors[0] < 0
     decays_a_little = not has_decay or abs(factors[-1]) < MOST_DECAY
     is_descent = not is_sharp or (goes_down and decays_a_little)
     return Fit(row, bool(row.units <= AGREES_UP_TO and is_descent), is_sharp)
