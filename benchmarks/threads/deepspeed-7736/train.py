@@ -7,6 +7,7 @@ from torch import nn
 CONFIG = {
     "train_micro_batch_size_per_gpu": 8,
     "gradient_clipping": 0,
+    "fp16": {"enabled": True, "initial_scale_power": 0},
     "optimizer": {
         "type": "OneBitLamb",
         "params": {"lr": 1e-2, "freeze_step": 3, "comm_backend_name": "nccl"},
@@ -28,13 +29,17 @@ class Model(nn.Module):
 
 torch.manual_seed(0)
 model = Model()
-engine, *_ = deepspeed.initialize(model=model, model_parameters=list(model.parameters()), config=CONFIG)
+groups = [{"params": [*model.body.parameters(), *model.head.parameters()]}, {"params": [model.extra_head]}]
+engine, *_ = deepspeed.initialize(model=model, model_parameters=groups, config=CONFIG)
 torch.manual_seed(1 + engine.global_rank)
 losses = []
-for _ in range(8):
-    inputs = torch.randn(8, 16)
-    loss = nn.functional.cross_entropy(engine(inputs), inputs[:, :4].argmax(1))
-    losses.append(round(loss.item(), 4))
-    engine.backward(loss)
-    engine.step()
-print(f"RESULT losses {losses}")
+try:
+    for _ in range(8):
+        inputs = torch.randn(8, 16)
+        loss = nn.functional.cross_entropy(engine(inputs.half()).float(), inputs[:, :4].argmax(1))
+        losses.append(round(loss.item(), 4))
+        engine.backward(loss)
+        engine.step()
+finally:
+    masters = torch.cat([each.flatten() for each in engine.optimizer.param_groups[0]["params"]])
+    print(f"RESULT losses {losses}, and {masters.isnan().sum()} of {len(masters)} master weights are NaN")
