@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 CONFIG = {
-    "train_batch_size": 8,
+    "train_micro_batch_size_per_gpu": 32,
     "bf16": {"enabled": True},
     "zero_optimization": {
         "stage": 2,
@@ -25,12 +25,12 @@ engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters
 
 torch.manual_seed(1 + engine.global_rank)
 losses = []
-for _ in range(12):
-    inputs = torch.randn(engine.train_micro_batch_size_per_gpu(), 32)
+for _ in range(16):
+    inputs = torch.randn(32, 32)
     labels = (inputs @ teacher).argmax(-1)
     loss = nn.functional.cross_entropy(engine(inputs.bfloat16()).float(), labels)
     engine.backward(loss)
     engine.step()
     losses.append(f"{loss.item():.3f}")
-if engine.global_rank == 0:
-    print(f"RESULT losses: {', '.join(losses)}")
+total = sum(parameter.double().sum().item() for parameter in model.parameters())
+print(f"RESULT rank {engine.global_rank}: weights sum to {total:.6f}. Losses: {', '.join(losses)}")
