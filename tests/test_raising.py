@@ -32,13 +32,16 @@ CAUSES = {
     "detached 2": (Reason.DETACHED_LOSS, "does not depend on any weight that trains"),
     "no_sync 2": (Reason.REFUSED, "DeepSpeedEngine.no_sync that the script makes"),
     "lacking 2": (Reason.LACKING, "asks for `train`, which DeepSpeedZeroOptimizer of deepspeed"),
+    "bare 2": (Reason.WRONG_OBJECT, "on a bare module, and only DeepSpeed's engine has that"),
+    "config 2": (Reason.WRONG_OBJECT, "which is DeepSpeed's and hides the model's"),
+    "config ddp": (Reason.WRONG_OBJECT, "looks for `config` on DDP's wrapper"),
     "argument 2": (Reason.LACKING, "asks for `ds_config`, which initialize of deepspeed"),
 }
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    cases = [*CAUSES, "skip ddp", "shape 3", "secret 3", "state 2", "meta 2"]
+    cases = [*CAUSES, "skip ddp", "shape 3", "secret 3", "state 2", "meta 2", "groups 2"]
     return record_all(tmp_path_factory.mktemp("runs"), {case: f"raises.py {case}" for case in cases})
 
 
@@ -61,6 +64,11 @@ class TestWatched:
         assert finding.causes == []
         assert "in the module head (Linear)" in finding.summary
         assert "input (bfloat16, 4x5)" in finding.summary
+
+    def test_an_error_in_a_scheduler_has_the_lengths_that_it_zips(self, runs):
+        summary = compare(runs["groups 2"]).summary
+        assert "It failed in torch's LambdaLR.step" in summary
+        assert "param_groups (a list of 2) and values (a list of 1)" in summary
 
     def test_the_scripts_own_error_gets_no_cause_and_its_message_is_not_kept(self, runs):
         finding = compare(runs["secret 3"])

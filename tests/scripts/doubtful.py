@@ -100,6 +100,20 @@ def engine_with(**config):
     return deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG | config)[0]
 
 
+def scheduled(how):
+    model = TinyGPT()
+    own = torch.optim.AdamW(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(own, 0.5)
+    config = CONFIG | {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}}
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    for _ in range(4):
+        engine.backward(loss_of(engine))
+        engine.step()
+        scheduler.step()
+        if how == "halved":
+            engine.optimizer.param_groups[0]["lr"] = scheduler.get_last_lr()[0] / 2
+
+
 def counted(accumulation, passes, calls, divisor):
     engine = engine_with(gradient_accumulation_steps=int(accumulation), zero_optimization={"stage": 0})
     for _ in range(4):

@@ -4,6 +4,7 @@ ENGINE is a ZeRO stage or `ddp`.
 """
 
 import sys
+from types import SimpleNamespace
 
 import deepspeed
 import torch
@@ -20,6 +21,7 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(8, 16)
         self.extra = nn.Linear(16, 16)
         self.head = nn.Linear(16, 8)
+        self.config = SimpleNamespace(width=16)
         if slip == "inference":
             self.scale = nn.Parameter(torch.ones(16))
 
@@ -82,6 +84,14 @@ for step in (1, 2, 3):
         engine.no_sync().__enter__()
     if now == "lacking":
         engine.optimizer.train()
+    if now == "bare":
+        model.save_16bit_model("saved")
+    if now == "config":
+        print(engine.config.width)
+    if now == "groups":
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+        optimizer.param_groups.append({})
+        scheduler.step()
     if now == "argument":
         deepspeed.initialize(model=model, ds_config=config)
     if now == "inference":

@@ -332,6 +332,8 @@ class ScriptStep(TypedDict):
     passes: Passes | None
     schedule_position: NotRequired[int | None]
     """This is the count of the engine's scheduler, or else of the script's, as the update began."""
+    scheduled_lr: NotRequired[float]
+    """This is the first rate in the optimizer that this scheduler was given, if the update has another."""
     miscount: NotRequired[Miscount]
     clips: NotRequired[list[Clip]]
 

@@ -14,6 +14,8 @@ META_DEVICE = 'torch.device("meta")'
 
 Oddity = Literal["inference", "meta", "freed", "sparse", "strided"]
 """These are the ways in which a tensor can be out of the ordinary."""
+Holder = Literal["engine", "wrapped model", "model's config"]
+"""These are the objects that get mixed up with another once a model is wrapped."""
 
 
 class Operand(TypedDict):
@@ -33,7 +35,7 @@ class Operand(TypedDict):
 
 
 class Container(TypedDict):
-    """A dict, a list, a tuple or None, which the failing statement looks into."""
+    """A dict, a list, a tuple or None, which the failing statement looks into or zips."""
 
     name: str
     kind: str
@@ -71,6 +73,8 @@ class Missing(TypedDict):
 
     name: str
     owner: Code
+    held_by: NotRequired[Holder]
+    """This object does have it, and so is the one that was meant."""
 
 
 class Scene(TypedDict):
@@ -110,6 +114,8 @@ class Scene(TypedDict):
     """These have been called since the journal's last line."""
     shown_oddities: NotRequired[list[Oddity]]
     """These are the ones that the message speaks of."""
+    of_torch: NotRequired[str]
+    """This method of an optimizer or a scheduler of torch's failed, on its caller's behalf."""
     containers: NotRequired[list[Container]]
     contexts: NotRequired[list[Context]]
     """The outermost comes first."""

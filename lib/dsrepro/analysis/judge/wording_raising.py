@@ -1,8 +1,18 @@
 """Words where a rank raised its error, and why."""
 
-from dsrepro.analysis.judge.checks.raising import Explained, Reason, odd_operand
+from dsrepro.analysis.judge.checks.raising import DEEPSPEED, Explained, Reason, odd_operand
 from dsrepro.analysis.judge.wording_ranks import DOING, innermost_of
-from dsrepro.contract.scene import META_DEVICE, SCRIPT, ZERO_INIT, Code, Container, Oddity, Operand, Scene
+from dsrepro.contract.scene import (
+    META_DEVICE,
+    SCRIPT,
+    ZERO_INIT,
+    Code,
+    Container,
+    Holder,
+    Oddity,
+    Operand,
+    Scene,
+)
 from dsrepro.system.wording import joined_by_and
 
 _GATHER = (
@@ -25,6 +35,18 @@ _ODDITIES: dict[Oddity, tuple[str, str]] = {
     ),
     "sparse": ("sparse", "Make it dense, or use an operation that takes sparse tensors."),
     "strided": ("not contiguous", "Transposing and slicing make those. Call contiguous() on it first."),
+}
+# Each has what was asked in its place, and what to change.
+_HOLDERS: dict[Holder, tuple[str, str]] = {
+    "engine": (
+        "a bare module, and only DeepSpeed's engine has that",
+        "Pass the engine that deepspeed.initialize returned, and not its model or a part of that.",
+    ),
+    "wrapped model": ("DDP's wrapper, and only the model inside has that", "Ask the wrapper's `module`."),
+    "model's config": (
+        "the engine's `config`, which is DeepSpeed's and hides the model's",
+        "Ask `engine.module.config`, or read it before the model is wrapped.",
+    ),
 }
 # Each has a clause on what happened, and what to change.
 _REASONS = {
@@ -72,6 +94,7 @@ _REASONS = {
         "Run the same modules in every pass, as with LayerDrop off. Or make their parent one of ZeRO-3's "
         "leaf modules, or try a newer DeepSpeed.",
     ),
+    Reason.WRONG_OBJECT: ("{raiser} looks for `{lacking}` on {asked}", "{for_holder}"),
     Reason.LACKING: (
         "{raiser} asks for `{lacking}`, which {owner} does not have",
         "{other_versions}",
@@ -94,6 +117,10 @@ def _of_scene(scene: Scene) -> str:
     """This says where it was, whatever the cause."""
     places = [DOING.get(scene["activity"]), scene["module"] and f"in the module {scene['module']}"]
     said = f"It was {', '.join(filter(None, [*places, innermost_of(scene['calls'])]))}."
+    if scene.get("of_torch"):
+        said += f" It failed in torch's {scene['of_torch']}."
+    elif scene["raiser"]["package"] not in (SCRIPT, DEEPSPEED):
+        said += f" It failed in {_of_code(scene['raiser'])}."
     if scene["operands"]:
         shows_devices = len({each["device"] for each in scene["operands"]}) > 1
         operands = [_of_operand(each, shows_devices) for each in scene["operands"]]
@@ -171,6 +198,8 @@ def cause_of(explained: Explained) -> tuple[str, str]:
         "other_call": other_call,
         **_of_odd_tensor(scene),
     }
+    if missing and "held_by" in missing:
+        fields["asked"], fields["for_holder"] = _HOLDERS[missing["held_by"]]
     clause, advice = _REASONS[explained.reason]
     return clause.format(**fields), advice.format(**fields)
 

@@ -6,6 +6,7 @@ A run with such a doubt is not said to agree, since its reporter would take that
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,6 +25,7 @@ LABEL_SHIFT = "label shift"
 NO_GRADIENT = "no gradient"
 BATCH = "batch size"
 VOID_CLIPPING = "void clipping"
+VOID_SCHEDULE = "void schedule"
 # A gradient that was clipped in 16 bits is within this of its limit.
 CLIPPING_SLACK = 0.05
 # Some unused weights are ordinary, such as a pooler's.
@@ -79,6 +81,7 @@ def _doubts(run: Joined) -> Iterator[Doubt]:
     yield from _of_precision(run)
     yield from _of_labels(run)
     yield from _of_batch(run)
+    yield from _of_schedule(run)
     # Ranks that each hold a slice of the model or of a sample share the loss in their own way.
     if run.is_whole and not run.setup.beyond:
         yield from _of_loss_factor(run)
@@ -188,6 +191,26 @@ def _holds_another_batch(step: ScriptStep) -> bool:
     cross_entropy = (passes["cross_entropy"] or 0) / max(step["scored"], 1)
     factor = sum(passes["losses"]) / cross_entropy if cross_entropy else None
     return accumulation > 1 or not (miscount["is_averaged"] or wording.is_a_mean_times(factor, 1))
+
+
+def _of_schedule(run: Joined) -> Iterator[Doubt]:
+    """A script may copy a schedule's rate across, or scale it. Then the update's rate moves as well."""
+    steps = [rows[0] for rows in run.recording.steps.values()]
+    for earlier, later in pairwise(steps):
+        before = earlier["script"].get("scheduled_lr") if earlier["script"] else None
+        after = later["script"].get("scheduled_lr") if later["script"] else None
+        if before is None or after is None or before == after or earlier["lr"] != later["lr"]:
+            continue
+        what = (
+            f"the scheduler sets the rates of other parameter groups than those that are updated: in step "
+            f"{later['step']} it has {after:.3g}, while the update stays at {later['lr']:.3g}"
+        )
+        advice = (
+            "Build the scheduler on the optimizer that is stepped. Under DeepSpeed that is engine.optimizer, "
+            "which an optimizer in the config replaces. Loading an optimizer's state makes its groups anew."
+        )
+        yield Doubt(VOID_SCHEDULE, "update", what, advice)
+        return
 
 
 def _of_clipping(run: Joined) -> Iterator[Doubt]:

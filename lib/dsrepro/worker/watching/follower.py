@@ -41,7 +41,7 @@ from dsrepro.worker.watching.loads import Loads
 from dsrepro.worker.watching.outline import Outline
 from dsrepro.worker.watching.passes import Backward, Pass, Passes, describe_passes, passes_of
 from dsrepro.worker.watching.scaling import Scaling
-from dsrepro.worker.watching.trainee import CannotFollow, Trainee, schedule_position
+from dsrepro.worker.watching.trainee import CannotFollow, Trainee, schedule_position, scheduled_rate
 from dsrepro.worker.watching.writer import Sink
 
 
@@ -65,6 +65,7 @@ class ScriptsStep:
     lr: float = math.nan
     began_update: Moment | None = None
     schedule_position: int | None = None
+    scheduled_lr: float | None = None
     goes_by_count: bool = False
     """Whether the engine found the step's end by counting, and was not told it."""
 
@@ -191,6 +192,7 @@ class Follower:
         step.lr = float(np.ravel([math.nan if rates[0] is None else rates[0]])[0])
         scheduler = getattr(self.trainee.engine, "lr_scheduler", None) or self.scheduler
         step.schedule_position = schedule_position(scheduler)
+        step.scheduled_lr = scheduled_rate(scheduler)
         step.untrained = self.trainee.untrained()
         step.actions.update(self._ways_of_calling(passes_of(step.backwards)))
         self.note_edits()
@@ -447,6 +449,8 @@ class Follower:
             "passes": passes,
             "schedule_position": step.schedule_position,
         }
+        if step.scheduled_lr is not None and step.scheduled_lr != step.lr:
+            described["scheduled_lr"] = float(step.scheduled_lr)
         miscount = self._miscount(step)
         if miscount:
             described["miscount"] = miscount

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dsrepro.contract.journal import PASS_MARK
-from dsrepro.contract.scene import MOST_NAMED, SCRIPT, Code, Container, Missing, Operand, Scene
+from dsrepro.contract.scene import MOST_NAMED, SCRIPT, Code, Container, Holder, Missing, Operand, Scene
 from dsrepro.worker.measures import tensors_in, type_name
 from dsrepro.worker.probes.calls import is_wrapper
 from dsrepro.worker.recorder.stack import is_in_library, site_of
 from dsrepro.worker.watching.circumstances import contexts_around, oddities_in, oddities_of
 from dsrepro.worker.watching.plain_values import plain_names
-from dsrepro.worker.watching.statement import Statement, is_a, members_of
+from dsrepro.worker.watching.statement import Statement, has_attribute, is_a, members_of
 
 # These only carry out an operation for their caller.
 PLUMBING = ("torch.", "deepspeed.runtime.zero.linear.", "deepspeed.utils.nvtx.")
@@ -90,14 +90,15 @@ def _scene_of(error: BaseException, engines: list[Any], latest_modules: list[str
         "shows_empty_size": bool(_EMPTY_SIZE.search(message)),
         "shows_device": "device" in message,
         "shows_time_out": bool(re.search(r"(?i)timed? ?out", message)),
-        "missing": _missing(error, message, frames),
+        "missing": _missing(error, message, frames, engines),
         "refused_by": statements[0].attributes()[:MOST_NAMED] if is_refusal else None,
         "has_detached_loss": _has_detached_loss(frames),
         "late_weights": [] if engine is None else _late_weights(engine),
         "unreduced_weights": _unreduced_weights(running, message),
         "latest_modules": [_plain_module(name) for name in latest_modules if name],
         "shown_oddities": oddities_in(message),
-        "containers": _containers(statements[0], _arguments_of(frames[entry])),
+        "of_torch": _method_of_torch(frames[raiser + 1 :]),
+        "containers": _containers([statements[0], statements[-1]], _arguments_of(frames[entry])),
         "contexts": contexts_around(places),
         "is_born_partitioned": not has_engine and any(map(_is_zeros, weights)),
     }
@@ -225,9 +226,17 @@ def _arguments_of(frame: FrameType) -> list[Any]:
     return [frame.f_locals.get(name) for name in names]
 
 
-def _containers(statement: Statement, handed_in: list[Any]) -> list[Container]:
+def _method_of_torch(frames: list[FrameType]) -> str:
+    """Other code of torch's is named by the module or the tensors that it works on."""
+    for frame in frames:
+        if _module_of(frame).startswith("torch.optim.") and _owner(frame) is not None:
+            return plain_names([f"{type(_owner(frame)).__name__}.{frame.f_code.co_name}"])[0]
+    return ""
+
+
+def _containers(statements: list[Statement], handed_in: list[Any]) -> list[Container]:
     containers: dict[str, Container] = {}
-    for variable, value in statement.looked_into():
+    for variable, value in (each for statement in statements for each in statement.looked_into()):
         kinds: tuple[Any, ...] = (dict, list, tuple)
         kind = next((each for each in kinds if is_a(value, each)), None)
         if kind or value is None:
@@ -247,7 +256,9 @@ def _dtype_of(engine: Any) -> str:
     return "bfloat16" if getattr(engine, "bfloat16_enabled", bool)() else "float32"
 
 
-def _missing(error: BaseException, message: str, frames: list[FrameType]) -> Missing | None:
+def _missing(
+    error: BaseException, message: str, frames: list[FrameType], engines: list[Any]
+) -> Missing | None:
     """Python says what was asked of what, for an attribute and for an import."""
     if isinstance(error, AttributeError) and error.name and error.obj is not None:
         # A name that no code spells out was made of data, as in `getattr(config, word)`.
@@ -260,11 +271,31 @@ def _missing(error: BaseException, message: str, frames: list[FrameType]) -> Mis
             kind = error.obj if is_a(error.obj, type) else type(error.obj)
             home = kind.__module__
             name = kind.__name__
-        return {"name": plain_names([error.name])[0], "owner": _code(home.partition(".")[0], name)}
+        missing: Missing = {
+            "name": plain_names([error.name])[0],
+            "owner": _code(home.partition(".")[0], name),
+        }
+        holder = _holder_of(error.name, error.obj, engines)
+        if holder:
+            missing["held_by"] = holder
+        return missing
     if isinstance(error, ImportError) and error.name and (found := _UNKNOWN_IMPORT.match(message)):
         return {"name": plain_names([found[1]])[0], "owner": _code(error.name.partition(".")[0], error.name)}
     if isinstance(error, TypeError) and (found := _UNKNOWN_ARGUMENT.match(message)):
         return {"name": plain_names([found[2]])[0], "owner": _code(_home_of(found[1]), found[1])}
+    return None
+
+
+def _holder_of(name: str, asked: object, engines: list[Any]) -> Holder | None:
+    """A wrapper and its model mostly go by one variable, so one is easily asked for what the other has."""
+    if is_a(asked, DistributedDataParallel):
+        return "wrapped model" if has_attribute(vars(asked)["_modules"]["module"], name) else None
+    for engine in engines:
+        model = engine.module
+        if asked is vars(engine).get("config") and has_attribute(model, "config"):
+            return "model's config"
+        if is_a(asked, nn.Module) and id(asked) in members_of(model) and has_attribute(engine, name):
+            return "engine"
     return None
 
 

@@ -39,6 +39,13 @@ def members_of(model: nn.Module) -> dict[int, tuple[str, Any]]:
     return found
 
 
+def has_attribute(owner: object, name: str) -> bool:
+    """`hasattr` would run a property, and an engine would ask its model."""
+    if inspect.getattr_static(owner, name, _UNKNOWN) is not _UNKNOWN:
+        return True
+    return is_a(owner, nn.Module) and name in _own_members(owner)
+
+
 class Statement:
     """It is empty where the source cannot be read."""
 
@@ -74,15 +81,20 @@ class Statement:
         return is_off or any(self._value_of(each) is not True for each in switches)
 
     def looked_into(self) -> Iterator[tuple[str, Any]]:
-        """These are what it takes an item of, and any None that it takes an attribute of."""
+        """These are what it takes an item of or zips, and any None that it takes an attribute of."""
         for node in (node for part in self._parts for node in ast.walk(part)):
-            if not isinstance(node, ast.Subscript | ast.Attribute):
-                continue
-            owner = node.value
-            value = self._value_of(owner)
-            is_read = value is None or isinstance(node, ast.Subscript)
-            if is_read and isinstance(owner, ast.Name | ast.Attribute):
-                yield owner.id if isinstance(owner, ast.Name) else owner.attr, value
+            for owner in self._looked_into_by(node):
+                if isinstance(owner, ast.Name | ast.Attribute):
+                    yield owner.id if isinstance(owner, ast.Name) else owner.attr, self._value_of(owner)
+
+    def _looked_into_by(self, node: ast.AST) -> list[ast.expr]:
+        if isinstance(node, ast.Subscript):
+            return [node.value]
+        if isinstance(node, ast.Attribute) and self._value_of(node.value) is None:
+            return [node.value]
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "zip":
+            return node.args
+        return []
 
     def attributes(self) -> list[str]:
         nodes = [node for part in self._parts for node in ast.walk(part)]
@@ -144,16 +156,19 @@ def _statements_at(outer: ast.AST, line: int) -> Iterator[ast.stmt]:
 def _attribute(owner: Any, name: str) -> Any:
     if not is_a(owner, nn.Module):
         return inspect.getattr_static(owner, name, _UNKNOWN)
-    # ZeRO-3 gathers a weight that is looked up in a module's `_parameters`, so its lookup is passed over.
-    members = {
-        key: value for kind in ("_parameters", "_buffers", "_modules") for key, value in _of(owner, kind)
-    }
+    members = _own_members(owner)
     if name in members:
         return members[name]
     # An engine hands on what it does not have to its model.
     if name not in vars(owner) and "module" in members:
         return _attribute(members["module"], name)
     return vars(owner).get(name, _UNKNOWN)
+
+
+def _own_members(module: nn.Module) -> dict[str, Any]:
+    """ZeRO-3 gathers a weight that is looked up in a module's `_parameters`, so its lookup is passed over."""
+    kinds = ("_parameters", "_buffers", "_modules")
+    return {key: value for kind in kinds for key, value in _of(module, kind)}
 
 
 def _of(module: nn.Module, kind: str) -> Any:

@@ -285,6 +285,13 @@ def schedule_position(scheduler: Any) -> int | None:
     return position if type(position) is int else None
 
 
+def scheduled_rate(scheduler: Any) -> float | None:
+    """Reading a rate that is kept on the device would wait for it."""
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    rate = groups[0].get("lr") if groups else None
+    return rate if isinstance(rate, float) else None
+
+
 def of_engine(engine: Any, asked: Asked, optimizers: Iterable[torch.optim.Optimizer]) -> Trainee:
     roots = {"": unwrapped(engine.module)}
     return Trainee("deepspeed", roots, inner_optimizer(engine), asked, engine, all_optimizers=optimizers)

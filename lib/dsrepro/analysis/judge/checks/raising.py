@@ -25,6 +25,7 @@ class Reason(Enum):
     LATE_WEIGHT = "weight added after initialize"
     UNREDUCED = "unused weights under DDP"
     OTHER_PATH = "modules change between passes"
+    WRONG_OBJECT = "wrapper and model mixed up"
     LACKING = "missing in that version"
     REFUSED = "refused by DeepSpeed"
 
@@ -36,7 +37,13 @@ _OF_THE_SCRIPT = (
     Reason.LATE_WEIGHT,
     Reason.UNREDUCED,
 )
-_OF_THE_RAISER = (Reason.NOT_GATHERED, Reason.OTHER_DTYPE, Reason.OTHER_DEVICE, Reason.LACKING)
+_OF_THE_RAISER = (
+    Reason.NOT_GATHERED,
+    Reason.OTHER_DTYPE,
+    Reason.OTHER_DEVICE,
+    Reason.WRONG_OBJECT,
+    Reason.LACKING,
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,8 @@ def explain(scene: Scene, journal: Journal) -> Explained | None:
         return Explained(Reason.UNREDUCED, scene, tuple(scene["unreduced_weights"]))
     if scene["has_detached_loss"]:
         return Explained(Reason.DETACHED_LOSS, scene)
+    if scene["missing"] and "held_by" in scene["missing"]:
+        return Explained(Reason.WRONG_OBJECT, scene)
     is_deepspeeds = scene["raiser"]["package"] == DEEPSPEED
     found = _of_versions(scene)
     # DeepSpeed's own statements work on partitioned weights and on both types all the time.
