@@ -27,6 +27,7 @@ PARTINGS = {
     "evaluation 3": (4, "unequal evaluation", "rank 1 evaluated fewer batches"),
     "log ddp": (4, "collective on one rank", "only rank 0 issued a collective, in log"),
     "gather ddp": (4, "unequal sizes", "in gather_predictions"),
+    "types ddp": (4, "unequal types in a collective", "tensors of unequal types"),
     "groups ddp": (4, "order of groups", "different groups"),
     "classes 2": (1, "unequal models", "tensors of other sizes"),
     "bad_batch 3": (3, "unequal passes", "rank 1 began another forward pass"),

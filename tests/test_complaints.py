@@ -65,6 +65,8 @@ def thread(tmp_path, title, *blocks):
         ("The loss is NaN in bf16", [], "nan"),
         ("ZeRO-3 takes more memory than ZeRO-2", [], "memory"),
         ("The new release is slower", [], "speed"),
+        ("On two GPUs the model learns much more slowly", [], "loss"),
+        ("Slow convergence with ZeRO-2", [], "loss"),
         ("Offload trains the model wrongly\n\nIts weights change slowly.", [], "loss"),
         ("ZeRO-3 saves only part of the model", [], "checkpoint"),
         ("My loss is 0", [logged(7.2, 0.0, 0.0)], "nan"),

@@ -93,6 +93,8 @@ def after_step_3(loss):
         log(loss)
     if slip == "gather":
         gather_predictions(5 if is_odd and not is_right else 7)
+    if slip == "types":
+        dist.all_reduce(torch.ones(2, device=device, dtype=torch.int32 if is_odd and not is_right else None))
     if slip == "llama":
         generate()
     if slip == "groups":

@@ -42,6 +42,10 @@ _TOPICS = {
     "fewer ranks": r"universal|(?:different|fewer|another) (?:number of )?(?:gpus|world)",
 }
 _PATTERNS = {topic: re.compile(pattern) for topic, pattern in _TOPICS.items()}
+# What learns slowly needs more steps, and each of those may be as fast as ever.
+_PACE_OF_LEARNING = re.compile(
+    r"\b(?:learns?|converg\w+) (?:\w+ ){0,2}(?:slow\w*|faster)|\bslow\w* converg\w+"
+)
 # Settings, code and logs are no sentences, also where they stand outside a code block.
 _NO_SENTENCE = re.compile(
     r"""^\s*(?:[\[{}"']|File |Traceback|\w+ ?[:=] ?\S*$|\d{2,4}[-/:]\d\d)| --\w|["']: | \.{3,} |    \S"""
@@ -70,7 +74,7 @@ class Topics:
             or not _SENTENCE.search(text)
         ):
             return
-        lowered = text.lower()
+        lowered = _PACE_OF_LEARNING.sub("converges", text.lower())
         spoken_of = {topic for topic, pattern in _PATTERNS.items() if pattern.search(lowered)}
         self.sentences.update(spoken_of)
         if not self._has_title:

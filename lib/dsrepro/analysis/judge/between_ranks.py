@@ -40,5 +40,5 @@ def with_collectives(finding: Finding, compared: Compared, ending: str | None) -
         else finding.non_finite,
         cause=causes[0].sentence if causes else None,
         causes=causes,
-        origin="your_code" if causes else None,
+        origin=parting.origin,
     )

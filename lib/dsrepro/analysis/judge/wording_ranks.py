@@ -61,6 +61,10 @@ _REASONS = {
         "the ranks gave tensors of unequal sizes to one collective{where}",
         "Pad them to the same size first, as for unequal numbers of tokens.",
     ),
+    Reason.UNEQUAL_TYPES: (
+        "the ranks gave tensors of unequal types to one collective, {within}, so what arrives is misread",
+        "Cast them to one type first. If DeepSpeed made the tensors, try a newer release.",
+    ),
     Reason.CALLS_ALONE: (
         "only {odd} issued a collective{where}",
         "Issue it on every rank, after the same number of batches.",
@@ -134,6 +138,7 @@ def cause_of(parting: Parting) -> tuple[str, str]:
     fields = {
         "odd": ranks_named(parting.odd.ranks),
         "where": where,
+        "within": innermost_of(calls),
         "modules": modules,
         "repeated": f"gathered {weight}" if weight else "issued a collective",
         "rounds": " times against ".join(map(str, parting.rounds)),

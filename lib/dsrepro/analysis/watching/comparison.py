@@ -26,6 +26,7 @@ _STAGES_OF_DOUBT = {
     doubts.LABEL_SHIFT: ("batch", "loss"),
     doubts.BATCH: ("batch",),
     doubts.VOID_CLIPPING: ("clipping",),
+    doubts.VOID_SCHEDULE: ("learning rate",),
     doubts.LOSS_FACTOR: ("loss", "reduced gradient"),
 }
 _CURVES = {"learning rate": ("lr", "learning rate"), "reduced gradient": ("grad_norm", "gradient norm")}
@@ -179,6 +180,9 @@ def _parted(found: Comparison, partings: list[Parting], measured: dict[str, Meas
         label, cause = doubted[0]
         said = f"Consistent with this: in {label}, {cause.what}."
         return replace(found, cause=said, causes=[cause], origin="your_code")
+    pace = ratios.of_schedules(measured) if first.stage == "learning rate" else ""
+    if pace:
+        return replace(found, cause=f"Consistent with this: {pace}")
     schedulers = {label: own.scheduler for label, own in measured.items()}
     if first.stage == "learning rate" and len(set(schedulers.values())) > 1:
         label, name = next((label, name) for label, name in schedulers.items() if name)

@@ -1,12 +1,16 @@
-"""Says what the ratio between two runs' losses or norms equals, and which of the two is off."""
+"""Says what the ratio between two runs' losses, norms or schedules equals, and which of the two is off."""
 
 import math
+from itertools import permutations
 
 from dsrepro.analysis.causes.suspect import notable_factors
 from dsrepro.analysis.judge.wording import SAME_FACTOR, is_a_mean_times
 from dsrepro.analysis.watching.parting import Parting
 from dsrepro.system.wording import joined_by_and
 from dsrepro.values.results import Measured
+
+# With fewer, two schedules could fit each other by chance.
+LEAST_RATES = 3
 
 
 def explained(parting: Parting, runs: dict[str, Measured], at_fault: str | None) -> str:
@@ -34,3 +38,28 @@ def explained(parting: Parting, runs: dict[str, Measured], at_fault: str | None)
         if is_a_mean_times(runs[label].loss_factor, off_by):
             return f"{equals} {label} is off: its loss is {value:.6g} times too {size} for a mean."
     return f"{equals} Which of the two is off is not known."
+
+
+def of_schedules(runs: dict[str, Measured]) -> str:
+    """This is empty unless one run goes through the other's learning rates at another pace, or earlier."""
+    rates = {label: {point.step: point.lr for point in run.points} for label, run in runs.items()}
+    for fast, slow in permutations(runs):
+        if _follows(rates[fast], rates[slow], pace=1, lead=1):
+            return f"the schedule in {fast} is one step ahead of that in {slow}."
+        for run in runs.values():
+            for pace, factors in notable_factors(run.ranks, run.accumulation, 1).items():
+                is_whole = pace > 1 and pace == int(pace)
+                if is_whole and _follows(rates[fast], rates[slow], int(pace), lead=0):
+                    return (
+                        f"the schedule in {fast} moves {pace:g} times as fast as in {slow}, which equals "
+                        f"{joined_by_and(factors)}. See how often each steps its scheduler for an update, "
+                        "and give the schedule the length that fits."
+                    )
+    return ""
+
+
+def _follows(fast: dict[int, float], slow: dict[int, float], pace: int, lead: int) -> bool:
+    places = {step: 1 + lead + pace * (step - 1) for step in fast}
+    pairs = [(fast[step], slow[place]) for step, place in places.items() if place in slow]
+    are_equal = all(math.isclose(one, other, rel_tol=1e-6) for one, other in pairs)
+    return are_equal and len(set(pairs)) >= LEAST_RATES

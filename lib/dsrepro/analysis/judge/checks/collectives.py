@@ -9,6 +9,7 @@ from dsrepro.values.journal import Collective, Journal
 from dsrepro.values.record import Record
 
 _TRAINING = ("forward", "backward", "update")
+_PIPELINE_CALLS = (".train_batch", ".eval_batch")
 
 
 class Reason(Enum):
@@ -24,6 +25,7 @@ class Reason(Enum):
     FEWER_CALLS = "unequal calls"
     OTHER_MODULES = "other modules"
     UNEQUAL_SIZES = "unequal sizes"
+    UNEQUAL_TYPES = "unequal types in a collective"
     CALLS_ALONE = "collective on one rank"
     OTHER_ORDER = "order of groups"
     LEFT_EARLY = "early exit"
@@ -67,6 +69,13 @@ class Parting:
     """This is the module that was skipped, or the two that the sides run in each other's place."""
     rounds: tuple[int, ...] = ()
     """This is how often `odd` and the other side have issued the collective that `odd` repeats."""
+
+    @property
+    def origin(self) -> str | None:
+        """The type of what an engine sends may be its own choice, or may follow from the script's tensors."""
+        collective = self.odd.collective if self.odd else None
+        is_engines_type = self.reason == Reason.UNEQUAL_TYPES and collective and collective.site.is_engines
+        return "your_code" if self.reason and not is_engines_type else None
 
 
 @dataclass(frozen=True)
@@ -194,11 +203,13 @@ class _InGroup:
 
 def _explained(parting: Parting) -> Parting:
     one, other = parting.sides
-    for reason_of in (_of_stopping, _of_one_ranks_work, _of_script):
+    for reason_of in (_of_stopping, _of_one_ranks_work, _of_types, _of_script):
         for odd, rest in ((one, other), (other, one)):
             reason = reason_of(odd, rest)
             if reason:
                 return replace(parting, reason=reason, odd=odd)
+    if _are_other_stages(one, other):
+        return parting
     for with_reason in (_with_rounds, _with_modules, _with_passes):
         explained = with_reason(parting)
         if explained.reason:
@@ -229,6 +240,31 @@ def _of_one_ranks_work(odd: Side, rest: Side) -> Reason | None:
         "generating": Reason.EVALUATES_ALONE,
     }
     return reasons.get(odd.activity) if odd.activity != rest.activity else None
+
+
+def _of_types(odd: Side, rest: Side) -> Reason | None:
+    """Within a pass, an engine's like collectives may be for other modules, which is then the cause."""
+    ours = odd.collective
+    theirs = rest.collective
+    if not ours or not theirs or ours.site != theirs.site or ours.operation.dtype == theirs.operation.dtype:
+        return None
+    if ours.site.is_engines and not _are_other_stages(odd, rest):
+        return None
+    is_otherwise_equal = ours.operation._replace(dtype="") == theirs.operation._replace(dtype="")
+    return Reason.UNEQUAL_TYPES if is_otherwise_equal else None
+
+
+def _are_other_stages(one: Side, other: Side) -> bool:
+    """The stages of a pipeline are meant to run other modules, and in other turns."""
+    calls = [call for each in one.history for call in each.site.calls]
+    if not any(call.startswith("deepspeed.") and call.endswith(_PIPELINE_CALLS) for call in calls):
+        return False
+    return _first_module(one) != _first_module(other)
+
+
+def _first_module(side: Side) -> str:
+    called = (name for each in side.history for name in each.modules)
+    return next((name for name in called if not name.startswith(PASS_MARK)), "")
 
 
 def _of_script(odd: Side, rest: Side) -> Reason | None:
