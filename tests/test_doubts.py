@@ -12,6 +12,7 @@ pytestmark = pytest.mark.xdist_group("doubts")
 TOKENS = torch.arange(24).view(2, 12)
 CORRECT = ["shifted 1", "drawn whole", "drawn gathered", "drawn twice", "accelerated within"]
 CORRECT += ["counted 1 2 1 2", "clipped norm 1", "clipped norm 1e9", "fused", "scheduled halved"]
+CORRECT += ["term unused 2", "term unused 3", "term growing 2"]
 # Each has its verdict, and words of its summary.
 SLIPS = {
     "shifted 0": ("inconclusive", "labels are not shifted"),
@@ -29,6 +30,7 @@ SLIPS = {
     "clipped value 1e-4": ("inconclusive", "clip_grad_value_ at 0.0001 does nothing"),
     "accelerated within 0.01": ("inconclusive", "step 1's gradient reaches the optimizer with a norm"),
     "scheduled elsewhere": ("inconclusive", "it has 0.0025, while the update stays at 0.01"),
+    "term zero 2": ("inconclusive", "goes into the loss with a factor of zero"),
     "accelerated outside": ("differs", "each micro-batch gets an update of its own"),
     "accelerated unheard": ("differs", "other micro-batches than those with which accelerate ends a step"),
 }

@@ -100,6 +100,27 @@ def engine_with(**config):
     return deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG | config)[0]
 
 
+class WithTerm(TinyGPT):
+    def forward(self, tokens):
+        logits = super().forward(tokens)
+        return logits, logits.square().mean()
+
+
+def term(factor, stage):
+    model = WithTerm()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    config = ZERO_3 if stage == "3" else CONFIG
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    for step in range(3):
+        tokens = torch.randint(32, (4, 12), generator=data)
+        logits, auxiliary = engine(tokens)
+        loss = cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+        if factor != "unused":
+            loss = loss + {"zero": 0, "growing": step / 10}[factor] * auxiliary
+        engine.backward(loss)
+        engine.step()
+
+
 def scheduled(how):
     model = TinyGPT()
     own = torch.optim.AdamW(model.parameters(), 0.01)

@@ -272,6 +272,8 @@ class Passes(TypedDict):
     """Whether Trainer had `num_items_in_batch`, and so takes the step's losses to add up to a mean."""
     ignores_label_count: NotRequired[bool]
     """Whether Trainer had `num_items_in_batch`, and the model was not given it."""
+    has_void_term: NotRequired[bool]
+    """Whether a single number that the model gave went into each loss with a factor of zero."""
     batch: int
     input_type: str
     """It is `derived` for floats that another module may have made, and that may differ by rounding."""

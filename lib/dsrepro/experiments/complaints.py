@@ -41,7 +41,6 @@ LEAST_GROWTH = 1024
 IN_OUR_SCRIPT = "In a small script that stands in for the reporter's"
 WATCH_IT = "Run your command under `dsrepro watch`, and attach the recording."
 ONLY_A_LEAD = "That is only a lead: it may come from what was assumed, and is not shown to be the cause."
-WHAT_IT_SHOWS = "It names the module and the tensors that the error is about, and their state."
 # By topic, these are the slip that data/scripts/unlike_ranks.py makes, and words for it.
 _SLIPS = {
     "skipped module": ("skip", "one rank skips a module"),
@@ -163,9 +162,7 @@ def _of_nan(paste: Paste, theirs: Finding, today: Finding) -> Answer:
     said = "It stays finite here, but a NaN mostly depends on the model and the data."
     if theirs.verdict != "agrees":
         said = f"No NaN was seen. {reading.sentence(theirs)}"
-    return Answer(
-        question, None, said, theirs, advice=f"{WATCH_IT} It names the module in which the NaN is born."
-    )
+    return Answer(question, None, said, theirs, advice=how_to_watch("nan"))
 
 
 def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
@@ -188,7 +185,7 @@ def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
     said = f"On {where}, this set-up does not meet the reporter's error."
     if theirs.verdict != "agrees":
         said += f" {reading.sentence(theirs)}"
-    return Answer(question, None, said, theirs, advice=f"{WATCH_IT} {WHAT_IT_SHOWS}")
+    return Answer(question, None, said, theirs, advice=how_to_watch("crash"))
 
 
 def _of_their_error(
@@ -369,7 +366,7 @@ def _of_growth(run: Run) -> Answer | None:
         "Does its memory grow from step to step?",
         True,
         f"On a small model, this set-up's {growth[0]}.",
-        advice=f"{WATCH_IT} Add --memory.",
+        advice=how_to_watch("memory"),
         doubt="It may be another leak than the reporter's.",
     )
 
@@ -383,7 +380,7 @@ def _of_memory(paste: Paste, beside: Beside) -> Answer:
         return Answer(question, None, said, advice=advice)
     is_over = prediction.verdict == "does_not_fit" and bool(paste.of_kind(out_of_memory.KIND))
     said = prediction.summary.partition(". ")[0].rstrip(".") + "."
-    advice = f"{WATCH_IT} Add --memory."
+    advice = how_to_watch("memory")
     if prediction.verdict == "does_not_fit" and prediction.cheapest:
         advice = (
             f"Try {joined_by_and(list(prediction.cheapest.changes))}, the cheapest change that was found."

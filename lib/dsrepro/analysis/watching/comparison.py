@@ -27,6 +27,7 @@ _STAGES_OF_DOUBT = {
     doubts.BATCH: ("batch",),
     doubts.VOID_CLIPPING: ("clipping",),
     doubts.VOID_SCHEDULE: ("learning rate",),
+    doubts.VOID_TERM: ("loss", "reduced gradient"),
     doubts.LOSS_FACTOR: ("loss", "reduced gradient"),
 }
 _CURVES = {"learning rate": ("lr", "learning rate"), "reduced gradient": ("grad_norm", "gradient norm")}

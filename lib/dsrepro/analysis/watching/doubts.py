@@ -26,6 +26,7 @@ NO_GRADIENT = "no gradient"
 BATCH = "batch size"
 VOID_CLIPPING = "void clipping"
 VOID_SCHEDULE = "void schedule"
+VOID_TERM = "void term"
 # A gradient that was clipped in 16 bits is within this of its limit.
 CLIPPING_SLACK = 0.05
 # Some unused weights are ordinary, such as a pooler's.
@@ -86,7 +87,8 @@ def _doubts(run: Joined) -> Iterator[Doubt]:
     if run.is_whole and not run.setup.beyond:
         yield from _of_loss_factor(run)
         yield from _of_clipping(run)
-    yield from _of_gradients(run)
+    # Where nothing is learnt, every term is void.
+    yield from list(_of_gradients(run)) or _of_terms(run)
 
 
 def _of_initial_weights(run: Joined) -> Iterator[Doubt]:
@@ -324,6 +326,20 @@ def _of_gradients(run: Joined) -> Iterator[Doubt]:
         what = "the gradient is exactly zero in every step that was read, so nothing is learnt"
         advice = "Look for a factor or a mask of zero in the loss, and for terms that cancel."
         yield Doubt(NO_GRADIENT, "gradient", what, advice)
+
+
+def _of_terms(run: Joined) -> Iterator[Doubt]:
+    """A factor may grow from zero, or be zero only on a rank that has no data for its term."""
+    passes = [own for ranks in run.recording.passes.values() for own in ranks]
+    if len(run.recording.passes) > 1 and all(own.get("has_void_term") for own in passes):
+        what = (
+            "a term that the model gives, such as an auxiliary loss, goes into the loss with a factor of "
+            "zero in every step that was read"
+        )
+        advice = "See where its coefficient is read."
+        if run.header["engine"] == "deepspeed":
+            advice += " The engine's `config` is DeepSpeed's, and the model's is `engine.module.config`."
+        yield Doubt(VOID_TERM, "gradient", what, advice)
 
 
 def _first_of(names: list[str]) -> str:

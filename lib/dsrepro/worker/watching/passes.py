@@ -220,6 +220,8 @@ def describe_passes(
         "clipping": clipping,
         "schedule_positions": schedule_positions,
     }
+    if all(each.scaling.has_void_term() for each in backwards):
+        described["has_void_term"] = True
     shifts = [each for each in map(_label_shifts, backwards) if each is not None]
     if shifts:
         described["label_shifts"] = sorted(set.intersection(*shifts))

@@ -42,6 +42,8 @@ class Crossing:
     eps: float = 0.0
     """Of the type that those were measured in."""
     was_crossed: bool = False
+    factor: Reading | None = None
+    """An output that is a single number is a term of the loss, and its gradient is its factor there."""
 
 
 def before_engines_hooks(outputs: Any, on_gradient: Callable[[Crossing], None]) -> None:
@@ -50,6 +52,8 @@ def before_engines_hooks(outputs: Any, on_gradient: Callable[[Crossing], None]) 
     def enter(crossing: Crossing, gradient: Tensor | None) -> None:
         if gradient is not None:
             crossing.was_crossed, crossing.entered = True, gradient if crossing.is_the_engines else None
+            if not gradient.ndim and gradient.is_floating_point():
+                crossing.factor = Reading.of(gradient)
             on_gradient(crossing)
 
     for output, crossings in _with_crossings(outputs):
@@ -91,6 +95,7 @@ class Scaling:
     crossings: list[Crossing] = field(default_factory=list)
     routes: list[tuple[Crossing, ...]] = field(default_factory=list)
     """For each way from the loss to a weight, these are the outputs that it passes."""
+    factors_of_terms: list[Reading] = field(default_factory=list)
     seeds_eps: float = 0.0
     hooks_eps: float = 0.0
     """These are of the coarsest types that the factors were measured in."""
@@ -104,10 +109,14 @@ class Scaling:
     def end(self, roots: list[Tensor]) -> None:
         """While the graph is there. Only a hook that replaced a gradient makes this walk it."""
         hooked = [each for each in self.crossings if each.sizes]
+        self.factors_of_terms = [each.factor for each in self.crossings if each.factor]
         self.crossings = []
         if hooked and roots:
             self.routes = list(set(_routes(roots)))
             self.hooks_eps = max(each.eps for each in hooked)
+
+    def has_void_term(self) -> bool:
+        return any(each.number() == 0 for each in self.factors_of_terms)
 
     def evenness(self) -> Evenness:
         paths = self._paths()
