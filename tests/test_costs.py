@@ -1,6 +1,7 @@
 """What holds memory, where time goes, and what became of saved shards. None of it starts a process."""
 
 import json
+import re
 import sys
 import time
 import weakref
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from dsrepro.analysis.watching.costs import _larger_of, _slower_of, with_time
-from dsrepro.analysis.watching.memory import _ways_down
+from dsrepro.analysis.watching.memory import _of_gathering, _ways_down
 from dsrepro.display.terminal import as_text
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory
@@ -124,6 +125,72 @@ def test_a_higher_peak_on_the_host_is_told_with_its_line():
     assert peak.startswith("Host memory peaks at 150 MiB in new, at start-up")
     assert "100 MiB more of other from loading.py:7 (convert)" in made_by
     assert not _larger_of({"old": started_with(512), "new": started_with(9000)})
+
+
+def with_phases(gathered=(), **weights):
+    """Each phase's peak is so many MiB of weights, from one line."""
+    spans = []
+    peaks = []
+    for phase, mebibytes in weights.items():
+        size = mebibytes << 20
+        sizes = {"device_peak": size, "host_peak": 0, "device_end": 0, "host_end": 0}
+        spans.append({"step": 1, "phase": phase, "counters": None, **sizes})
+        line = {"file": "zero.py", "line": 7, "function": "gather", "kind": "weights", "bytes": size}
+        peaks.append({"phase": phase, "side": "device", "kinds": {"weights": size}, "lines": [line]})
+    return Memory([{"spans": spans, "peaks": peaks, "change": None, "gathered": list(gathered)}])
+
+
+def test_a_phase_that_differs_is_told_although_the_peaks_are_equal():
+    old = with_phases(forward=100, backward=140, step=220)
+    assert _larger_of({"old": old, "new": with_phases(forward=115, backward=200, step=220)}) == [
+        "Memory in the backward pass reaches 200 MiB in new, and 140 MiB in old.",
+        "It then holds 60 MiB more of weights from zero.py:7 (gather).",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("phases", "sentences"),
+    [
+        ({"start": 8, "backward": 140, "step": 220}, 0),
+        ({"start": 1, "backward": 153, "step": 220}, 0),
+        ({"start": 1, "backward": 140, "step": 220, "evaluation": 200}, 0),
+        ({"start": 51, "backward": 190, "step": 270}, 2),
+        ({"start": 1, "backward": 240, "step": 250}, 4),
+    ],
+    ids=["small beside the peak", "small for the phase", "one run's only", "all raised", "raised far more"],
+)
+def test_a_phase_is_told_only_if_it_adds_something(phases, sentences):
+    old = with_phases(start=1, backward=140, step=220)
+    assert len(_larger_of({"old": old, "new": with_phases(**phases)})) == sentences
+
+
+def gathering(mebibytes, **more):
+    sizes = {"bytes": mebibytes << 20, "model_bytes": 80 << 20, "explained_bytes": 10 << 20}
+    return sizes | {"activity": "backward", "is_by_hand": False, "calls": [], "recomputes": False} | more
+
+
+def test_only_the_largest_gathering_of_each_kind_that_is_well_beyond_the_limits_is_told():
+    assert not with_phases([gathering(14)], step=100).over_gathered
+    by_hand = gathering(80, is_by_hand=True)
+    memory = with_phases([gathering(20), by_hand, gathering(40)], step=100)
+    assert memory.over_gathered == [by_hand, gathering(40)]
+    (said,) = _larger_of({"old": with_phases(step=100), "new": memory})
+    assert said.startswith("In new, ZeRO-3 has 80 MiB of weights gathered at once")
+    measured = SimpleNamespace(engine="deepspeed", settings={"ZeRO stage": 3, "zero.Init": "yes"})
+    assert "stage3_max_live_parameters" in _ways_down(with_phases(step=100), measured)[0]
+    assert not _ways_down(memory, measured)
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ({}, "50% of the model, in the backward pass. .* did not release them.* need no gradient"),
+        ({"recomputes": True}, "did not release them.* use_reentrant"),
+        ({"is_by_hand": True, "activity": "saving", "calls": ["a", "b"]}, "while saving. .* in a > b. "),
+    ],
+)
+def test_a_gathering_is_told_with_its_phase_and_its_caller(more, words):
+    assert re.search(words, _of_gathering(gathering(40, **more)))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -98,6 +99,30 @@ def test_watch_finds_a_scripts_leak_and_the_recording_keeps_it(tmp_path):
     results = json.loads(text)
     results["memory"]["0"][0]["spans"] = []
     file.write_bytes(gzip.compress(json.dumps(results).encode()))
+    with pytest.raises(BadInput, match="its memory is past a limit"):
+        compare(tmp_path / "kept")
+
+
+@pytest.mark.slow
+def test_watch_tells_of_gathered_weights_only_where_the_limits_do_not_explain_them(tmp_path):
+    command = [sys.executable, *TORCHRUN.split(), SCRIPTS / "gathering.py"]
+    found = watch(command, out=tmp_path / "kept", memory=True)
+    assert found.verdict != "crashed", found.summary
+    # The script's models are told apart by their number of layers.
+    layer = 4 * 32 * 32
+    records = [record for stretch in found.memory.stretches for record in stretch.get("gathered", [])]
+    beyond = [each for each in records if each["bytes"] > each["explained_bytes"]]
+    assert {each["model_bytes"] // layer for each in records} == {12, 13, 14, 15, 16}
+    assert {each["model_bytes"] // layer for each in beyond} == {15, 16}
+    by_hand, fetched = found.memory.over_gathered
+    assert (by_hand["bytes"], by_hand["is_by_hand"]) == (16 * layer, True)
+    assert by_hand["calls"][-1].startswith("gather_whole (gathering.py, line")
+    assert (fetched["bytes"], fetched["is_by_hand"], fetched["activity"]) == (15 * layer, False, "forward")
+    assert "64 KiB of weights gathered at once, 100% of the model" in found.summary
+
+    file = tmp_path / "kept/results.json.gz"
+    text = gzip.decompress(file.read_bytes()).decode()
+    file.write_bytes(gzip.compress(re.sub(r'"model_bytes": ?\d+', '"model_bytes": 0', text).encode()))
     with pytest.raises(BadInput, match="its memory is past a limit"):
         compare(tmp_path / "kept")
 

@@ -4,6 +4,8 @@ from typing import Literal, get_args
 
 from typing_extensions import NotRequired, TypedDict
 
+from dsrepro.contract.journal import Activity
+
 Phase = Literal["start", "forward", "backward", "step", "evaluation", "save"]
 # Where a tensor could be called two things, the earlier holds.
 Kind = Literal["weights", "master weights", "moments", "buckets", "gradients", "activations", "other"]
@@ -96,6 +98,21 @@ class LeftOver(TypedDict):
     holder: str | None
 
 
+class Gathered(TypedDict):
+    """The most of one ZeRO-3 model that was gathered at once so far, by hand or by DeepSpeed's fetching."""
+
+    bytes: int
+    model_bytes: int
+    explained_bytes: int
+    """The config's limits, the persistent weights and the layers in use account for this much."""
+    activity: Activity
+    is_by_hand: bool
+    calls: list[str]
+    """These asked for it by hand, the outer first."""
+    recomputes: bool
+    """Whether weights were fetched under gradient checkpointing."""
+
+
 class Stretch(TypedDict):
     spans: list[Span]
     peaks: list[Peak]
@@ -106,3 +123,4 @@ class Stretch(TypedDict):
     """Only the last stretch of a hollow run has it."""
     holders: NotRequired[list[Holder]]
     left_over: NotRequired[LeftOver]
+    gathered: NotRequired[list[Gathered]]

@@ -6,7 +6,7 @@ The judge relies on this, so an error that it raises later is its own and not th
 import numpy as np
 
 from dsrepro.contract.grid import FEWEST_UNTHINNED, MOST_BLOCKS, MOST_PICKS, WIDEST_ROW, Grid
-from dsrepro.contract.memory import KINDS, PHASES, Stretch
+from dsrepro.contract.memory import KINDS, PHASES, Gathered, Stretch
 from dsrepro.contract.recording import (
     MOST_MICRO_BATCHES,
     MOST_PLACES,
@@ -70,13 +70,20 @@ def is_sound_header(header: Header, rank: int) -> bool:
 def is_sound_memory(stretch: Stretch) -> bool:
     lines = [*(line for peak in stretch["peaks"] for line in peak["lines"]), *(stretch["change"] or [])]
     sizes = [span[key] for span in stretch["spans"] for key in ("device_peak", "host_peak")]
+    gathered = stretch.get("gathered", [])
     return (
         0 < len(stretch["spans"]) <= 2 * len(PHASES)
         and max(len(lines), len(stretch["timeline"])) <= MOST_MOMENTS
         and all(len(moment["device"]) == len(KINDS) for moment in stretch["timeline"])
         and all(len(line["file"] + line["function"]) <= 2 * LONGEST_TEXT for line in lines)
         and all(abs(size) < 1 << 60 for size in [*sizes, *(line["bytes"] for line in lines)])
+        and all(map(_is_sound_gathered, gathered))
     )
+
+
+def _is_sound_gathered(gathered: Gathered) -> bool:
+    sizes = (gathered["bytes"], gathered["model_bytes"], gathered["explained_bytes"])
+    return all(0 < size < 1 << 60 for size in sizes) and len(" ".join(gathered["calls"])) <= LONGEST_TEXT
 
 
 def is_sound_time(row: TimeUse) -> bool:

@@ -14,6 +14,7 @@ from dsrepro.contract.memory import (
     KINDS,
     PHASES,
     Allocated,
+    Gathered,
     Holder,
     LeftOver,
     Outlook,
@@ -28,6 +29,8 @@ from dsrepro.values.place import Place
 LINE_COLUMNS = ["file", "line", "function", "kind", "bytes"]
 _SIZES = ["device_peak", "host_peak", "device_end", "host_end"]
 _COUNTERS = ["allocated", "most_allocated", "most_reserved"]
+# What the limits explain is an estimate, so only what is well beyond it counts.
+WELL_BEYOND = 1.5
 _IN_A_GRAPH = "autograd's graph, as when a loss or an output is kept without detach()"
 
 
@@ -113,6 +116,16 @@ class Memory:
         ]
         return sorted(rising, key=lambda each: -each.bytes_per_step)
 
+    @cached_property
+    def over_gathered(self) -> list[Gathered]:
+        """The most that was gathered by hand, and by DeepSpeed, if ZeRO-3's limits do not explain it."""
+        records = [record for each in self.stretches for record in each.get("gathered", [])]
+        beyond = [each for each in records if each["bytes"] > WELL_BEYOND * each["explained_bytes"]]
+        largest: dict[bool, Gathered] = {}
+        for each in sorted(beyond, key=lambda each: -each["bytes"]):
+            largest.setdefault(each["is_by_hand"], each)
+        return list(largest.values())
+
     @property
     def left_over(self) -> LeftOver | None:
         return self.stretches[-1].get("left_over") if self.stretches else None
@@ -147,6 +160,7 @@ class Memory:
                 | {"side": each.side, "bytes_per_step": each.bytes_per_step, "holder": each.holder}
                 for each in self.growth
             ],
+            "over_gathered": self.over_gathered,
             "counters": self.counters,
         }
 

@@ -6,8 +6,8 @@ import pandas as pd
 
 from dsrepro.analysis.memory import WHEN, rises
 from dsrepro.analysis.watching.comparison import Comparison
-from dsrepro.analysis.watching.memory import host_matters
-from dsrepro.contract.memory import Side
+from dsrepro.analysis.watching.memory import gathering_in_words, host_matters
+from dsrepro.contract.memory import SIDES, Side
 from dsrepro.system.wording import in_bytes, joined_by_and
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory
@@ -22,6 +22,8 @@ MOST_NAMED = 3
 # Two commands were timed at different moments, so a smaller gap says nothing.
 SLOWER_FROM = 1.25
 LARGER_FROM = 1.1
+# A phase's gap must be this much of the whole run's peak, or it could never decide what fits.
+LEAST_PHASE_SHARE = 0.05
 _PHASES = {
     "forward_ms": "in the forward pass",
     "backward_ms": "in the backward pass",
@@ -87,29 +89,65 @@ def _larger_of(memories: dict[str, Memory]) -> list[str]:
         for label, own in memories.items()
         if own.growth and not any(other.growth for other in memories.values() if other is not own)
     ]
-    return [*said, *_higher_peak(memories, "device"), *_higher_peak(memories, "host")]
+    said += [
+        f"In {label}, {gathering_in_words(own.over_gathered[0])}, which its limits do not explain."
+        for label, own in memories.items()
+        if own.over_gathered
+    ]
+    for side in SIDES:
+        if side == "device" or any(map(host_matters, memories.values())):
+            said += _higher_peaks(memories, side)
+    return said
 
 
-def _higher_peak(memories: dict[str, Memory], side: Side) -> list[str]:
-    peaks = {label: own.device_peak if side == "device" else own.host_peak for label, own in memories.items()}
-    small, large = sorted(peaks, key=peaks.__getitem__)
-    gap = peaks[large] - peaks[small]
-    if peaks[large] <= LARGER_FROM * peaks[small] or (side == "host" and not host_matters(memories[large])):
-        return []
-    phase = memories[large].peak_phase(side)
-    said = (
-        f"{'Memory' if side == 'device' else 'Host memory'} peaks at {in_bytes(peaks[large])} in {large}, "
-        f"{WHEN[phase]}, and at {in_bytes(peaks[small])} in {small}."
+def _higher_peaks(memories: dict[str, Memory], side: Side) -> list[str]:
+    """A phase that is not the highest here may be the one that runs out with a larger model or batch."""
+    by_phase = pd.DataFrame({label: own.phases[f"{side}_peak"] for label, own in memories.items()})
+    peaks = by_phase.max()
+    small = str(peaks.idxmin())
+    large = str(peaks.idxmax())
+    name = "Memory" if side == "device" else "Host memory"
+    said = []
+    least_gap = LEAST_PHASE_SHARE * peaks[large]
+    if peaks[large] > LARGER_FROM * peaks[small]:
+        phase = memories[large].peak_phase(side)
+        gap = peaks[large] - peaks[small]
+        said.append(
+            f"{name} peaks at {in_bytes(peaks[large])} in {large}, {WHEN[phase]}, "
+            f"and at {in_bytes(peaks[small])} in {small}."
+        )
+        said += _held_more(memories[small], memories[large], phase, side, gap)
+        # What raises the peak usually raises the other phases by as much, which is not worth telling twice.
+        least_gap = 2 * gap
+        by_phase = by_phase.drop(phase)
+
+    shared = by_phase.dropna()
+    lowest = shared.min(axis="columns")
+    gaps = shared.max(axis="columns") - lowest
+    gaps = gaps[(gaps > least_gap) & (gaps > (LARGER_FROM - 1) * lowest)]
+    if gaps.empty:
+        return said
+    phase = str(gaps.idxmax())
+    peaks = shared.loc[phase]
+    small = str(peaks.idxmin())
+    large = str(peaks.idxmax())
+    said.append(
+        f"{name} {WHEN[phase]} reaches {in_bytes(peaks[large])} in {large}, "
+        f"and {in_bytes(peaks[small])} in {small}."
     )
+    return said + _held_more(memories[small], memories[large], phase, side, gaps[phase])
+
+
+def _held_more(smaller: Memory, larger: Memory, phase: str, side: Side, gap: float) -> list[str]:
     # What one function holds less and another just as much more has only moved, as between releases.
-    moved = {size for _, _, size in rises(memories[large], memories[small], phase, side)}
-    risen = [each for each in rises(memories[small], memories[large], phase, side) if each[2] not in moved]
+    moved = {size for _, _, size in rises(larger, smaller, phase, side)}
+    risen = [each for each in rises(smaller, larger, phase, side) if each[2] not in moved]
     parts = [
         f"{in_bytes(size)} more of {kind} from {place}"
         for place, kind, size in risen[:MOST_NAMED]
         if size > LEAST_SHARE * gap
     ]
-    return [said, f"It then holds {joined_by_and(parts)}."] if parts else [said]
+    return [f"It then holds {joined_by_and(parts)}."] if parts else []
 
 
 def _times(measured: Measured) -> pd.DataFrame | None:

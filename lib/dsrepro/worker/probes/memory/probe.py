@@ -19,6 +19,7 @@ from dsrepro.contract.memory import Assumption, Counters, Outlook, Phase, Stretc
 from dsrepro.worker.probes.calls import around_modules, is_wrapper, wrap
 from dsrepro.worker.probes.memory import kinds, sides
 from dsrepro.worker.probes.memory.blocks import Blocks, Mark
+from dsrepro.worker.probes.memory.gathers import Gathers
 from dsrepro.worker.probes.memory.leaks import Leaks
 from dsrepro.worker.probes.memory.reserve import EMPTY_CACHE, Request, most_reserved
 from dsrepro.worker.probes.memory.tally import Tally
@@ -40,6 +41,7 @@ class MemoryProbe:
         self._most_steps = most_steps
         self.blocks, self._tally = Blocks(has_accelerator), Tally()
         self._leaks = Leaks(self.blocks)
+        self._gathers = Gathers(self.blocks)
         self._has_accelerator, self._hand_over = has_accelerator, hand_over
         self._step, self._has_updated, self._depth = 0, True, 0
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -64,6 +66,9 @@ class MemoryProbe:
             setattr(engine, name, self._as_phase(_ENGINE_PHASES[name], vars(engine)[name]))
         wrap(engine, "__init__", self._build_engine)
         wrap(engine, "destroy", self._destroy_engine)
+        # The oldest releases have no ZeRO-3.
+        if hasattr(deepspeed, "zero"):
+            self._gathers.follow(deepspeed.zero.Init)
         if self._has_accelerator:
             return
         accelerator = sides.name_the_device(self.blocks)
@@ -103,6 +108,9 @@ class MemoryProbe:
         count = max(place for place, event in enumerate(events) if isinstance(event, Mark)) + 1
         taken, events[:count] = events[:count], []
         stretch = self._tally.add(taken, is_whole_step)
+        gathered = self._gathers.take_records()
+        if gathered:
+            stretch["gathered"] = gathered
         # The search meets every kind of object that a script has, and must never end its training.
         with suppress(Exception):
             self._add_leaks(stretch, is_last=not is_whole_step)
@@ -119,6 +127,8 @@ class MemoryProbe:
     def _build_engine(self, build: Callable[..., None], engine: Any, *given: Any, **named: Any) -> None:
         build(engine, *given, **named)
         self._leaks.note_engine(engine)
+        with suppress(Exception):
+            self._gathers.note_engine(engine)
 
     def _destroy_engine(self, destroy: Callable[..., None], engine: Any, *given: Any, **named: Any) -> None:
         self._leaks.note_destroyed(engine)
