@@ -26,6 +26,7 @@ from dsrepro.worker.measures import tensors_in
 from dsrepro.worker.probes.calls import Shortcut, is_wrapper
 from dsrepro.worker.probes.memory.probe import MemoryProbe
 from dsrepro.worker.recorder.journal import Journal
+from dsrepro.worker.recorder.stack import site_of
 from dsrepro.worker.watching import errors, scaling, writer
 from dsrepro.worker.watching import trainee as trainees
 from dsrepro.worker.watching.by_hand import ByHand
@@ -130,6 +131,7 @@ class Watcher:
                 self.write({"row": "memory", "stretch": stretch})
 
         self.memory = MemoryProbe(has_accelerator, hand_over, most_steps=THINNED_FROM)
+        self.memory.count_gathers(site_of)
         self.memory.start()
 
     def stop(self, error: Exception) -> None:

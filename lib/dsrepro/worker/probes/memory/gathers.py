@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,17 +14,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from dsrepro.contract.journal import Activity
+from dsrepro.contract.journal import Activity, Site
 from dsrepro.contract.memory import Gathered
 from dsrepro.worker.probes.calls import argument, wrap
 from dsrepro.worker.probes.memory.blocks import Blocks
-from dsrepro.worker.recorder.stack import frames_from, site_of
 
 _ZERO = "deepspeed.runtime.zero."
 _FETCHERS = (f"{_ZERO}partitioned_param_coordinator", f"{_ZERO}parameter_offload", f"{_ZERO}stage3")
 _PLUMBING = (_ZERO, "deepspeed.utils.", "torch.", "dsrepro.")
 _CHECKPOINTING = ("torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing")
 CALLS_KEPT = 2
+SiteOf = Callable[[list[FrameType]], Site]
 
 
 @dataclass
@@ -39,8 +40,9 @@ class Account:
 
 
 class Gathers:
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, blocks: Blocks, site_of: SiteOf) -> None:
         self._blocks = blocks
+        self._site_of = site_of
         # Weights go by DeepSpeed's own number, which it never gives out twice.
         self._accounts: dict[int, Account] = {}
         self._gathered: dict[int, tuple[bool, int]] = {}
@@ -83,7 +85,7 @@ class Gathers:
 
     def _count(self, weights: list[Any]) -> None:
         # A list with this frame in it would be a cycle, and keep every caller's tensors alive.
-        frames = frames_from(sys._getframe(1))
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         callers = _outside_zero(frames)
         is_by_hand = not _has_module(frames[: len(frames) - len(callers)], _FETCHERS)
         risen = {}
@@ -110,7 +112,7 @@ class Gathers:
                 block.call("weights")
 
     def _record(self, account: Account, is_by_hand: bool, callers: list[FrameType]) -> Gathered:
-        site = site_of(callers)
+        site = self._site_of(callers)
         activity: Activity = site.activity
         if torch._C._current_graph_task_id() >= 0:
             # On a GPU the backward pass has a thread of its own, whose stack does not show it.

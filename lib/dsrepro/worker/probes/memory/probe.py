@@ -19,7 +19,7 @@ from dsrepro.contract.memory import Assumption, Counters, Outlook, Phase, Stretc
 from dsrepro.worker.probes.calls import around_modules, is_wrapper, wrap
 from dsrepro.worker.probes.memory import kinds, sides
 from dsrepro.worker.probes.memory.blocks import Blocks, Mark
-from dsrepro.worker.probes.memory.gathers import Gathers
+from dsrepro.worker.probes.memory.gathers import Gathers, SiteOf
 from dsrepro.worker.probes.memory.leaks import Leaks
 from dsrepro.worker.probes.memory.reserve import EMPTY_CACHE, Request, most_reserved
 from dsrepro.worker.probes.memory.tally import Tally
@@ -41,7 +41,7 @@ class MemoryProbe:
         self._most_steps = most_steps
         self.blocks, self._tally = Blocks(has_accelerator), Tally()
         self._leaks = Leaks(self.blocks)
-        self._gathers = Gathers(self.blocks)
+        self._gathers: Gathers | None = None
         self._has_accelerator, self._hand_over = has_accelerator, hand_over
         self._step, self._has_updated, self._depth = 0, True, 0
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -57,6 +57,10 @@ class MemoryProbe:
         register_optimizer_step_post_hook(lambda optimizer, *given: self._name_all())
         self.blocks.__enter__()
 
+    def count_gathers(self, site_of: SiteOf) -> None:
+        """This comes before `follow_deepspeed`. `site_of` names the calls that frames stand for."""
+        self._gathers = Gathers(self.blocks, site_of)
+
     def follow_deepspeed(self, deepspeed: Any, capacity: int | None = None) -> None:
         """Its engine works before autograd's backward begins, and around the optimizer's step."""
         # A dispatch mode imports this at its first operator, which fails within an older zero.Init.
@@ -67,7 +71,7 @@ class MemoryProbe:
         wrap(engine, "__init__", self._build_engine)
         wrap(engine, "destroy", self._destroy_engine)
         # The oldest releases have no ZeRO-3.
-        if hasattr(deepspeed, "zero"):
+        if self._gathers and hasattr(deepspeed, "zero"):
             self._gathers.follow(deepspeed.zero.Init)
         if self._has_accelerator:
             return
@@ -108,7 +112,7 @@ class MemoryProbe:
         count = max(place for place, event in enumerate(events) if isinstance(event, Mark)) + 1
         taken, events[:count] = events[:count], []
         stretch = self._tally.add(taken, is_whole_step)
-        gathered = self._gathers.take_records()
+        gathered = self._gathers.take_records() if self._gathers else []
         if gathered:
             stretch["gathered"] = gathered
         # The search meets every kind of object that a script has, and must never end its training.
@@ -127,8 +131,9 @@ class MemoryProbe:
     def _build_engine(self, build: Callable[..., None], engine: Any, *given: Any, **named: Any) -> None:
         build(engine, *given, **named)
         self._leaks.note_engine(engine)
-        with suppress(Exception):
-            self._gathers.note_engine(engine)
+        if self._gathers:
+            with suppress(Exception):
+                self._gathers.note_engine(engine)
 
     def _destroy_engine(self, destroy: Callable[..., None], engine: Any, *given: Any, **named: Any) -> None:
         self._leaks.note_destroyed(engine)
