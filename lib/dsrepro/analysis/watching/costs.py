@@ -108,7 +108,7 @@ def _higher_peaks(memories: dict[str, Memory], side: Side) -> list[str]:
     large = str(peaks.idxmax())
     name = "Memory" if side == "device" else "Host memory"
     said = []
-    least_gap = LEAST_PHASE_SHARE * peaks[large]
+    least_gap = LEAST_PHASE_SHARE * max(peaks[large], *(own.device_peak for own in memories.values()))
     if peaks[large] > LARGER_FROM * peaks[small]:
         phase = memories[large].peak_phase(side)
         gap = peaks[large] - peaks[small]
