@@ -52,7 +52,7 @@ def of_schedules(runs: dict[str, Measured]) -> str:
                 if is_whole and _follows(rates[fast], rates[slow], int(pace), lead=0):
                     return (
                         f"the schedule in {fast} moves {pace:g} times as fast as in {slow}, which equals "
-                        f"{joined_by_and(factors)}. See how often each steps its scheduler for an update, "
+                        f"{joined_by_and(list(map(str, factors)))}. See how often each steps its scheduler, "
                         "and give the schedule the length that fits."
                     )
     return ""
