@@ -16,7 +16,7 @@ from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract import memory
 from dsrepro.contract.scene import Scene, SetUp
-from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Removed, Saved
+from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Refusal, Removed, Saved
 
 NO_GRADIENT = -1.0
 """This stands in place of the norm of a tensor that a backward pass did not reach."""
@@ -425,6 +425,7 @@ class Raised(TypedDict):
     raised_in: Literal["script", "model", "initialize", "engine", "loss_scaler", "collective", "memory"]
     scene: NotRequired[Scene]
     set_up: NotRequired[SetUp]
+    refusal: NotRequired[Refusal]
 
 
 class Exited(TypedDict):

@@ -43,6 +43,8 @@ class HeldTensor(TypedDict):
     """These are the other names of a tied weight."""
     is_trained: bool
     copies: list[Picked]
+    is_buffer: NotRequired[bool]
+    """Only persistent buffers are held."""
 
 
 class Held(TypedDict):
@@ -51,6 +53,8 @@ class Held(TypedDict):
     row: Literal["held"]
     updates: int
     tensors: dict[str, HeldTensor]
+    is_state_dict: NotRequired[bool]
+    """Whether the model's state dict has all these names, since nothing overrides it or hooks into it."""
 
 
 class SavedTensor(TypedDict):
@@ -71,6 +75,10 @@ class Saved(TypedDict):
     tensors: dict[str, SavedTensor]
     read: list[int]
     """For an export, these are the fingerprints of the checkpoint that it was made from."""
+    omits_frozen: NotRequired[bool]
+    """Whether the script gave `exclude_frozen_parameters`."""
+    is_declined: NotRequired[bool]
+    """Whether the function returned without writing a file."""
 
 
 class Removed(TypedDict):
@@ -90,6 +98,7 @@ class Checkpointed(TypedDict):
     masters: list[int]
     moments: list[int]
     written: list[int]
+    omits_frozen: NotRequired[bool]
 
 
 class Misplaced(TypedDict):
@@ -121,6 +130,15 @@ class Loaded(TypedDict):
     """The run goes on after so many updates. It is 0 if the script asked for the weights alone."""
     lr: NotRequired[float]
     """This is the first group's, as the optimizer's state was loaded."""
+    ignored_sizes: NotRequired[bool]
+    """Whether `from_pretrained` lost most weights under ZeRO-3, when told to ignore mismatched sizes."""
+
+
+class Refusal(TypedDict):
+    """`load_state_dict` raised its error with these tensors empty on one side, and whole on the other."""
+
+    reason: Literal["empty file", "partitioned model"]
+    tensors: list[str]
 
 
 @lru_cache(maxsize=1024)

@@ -13,7 +13,7 @@ from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, wit
 from dsrepro.analysis.watching.causes import SEEN, causes_in
 from dsrepro.analysis.watching.doubts import with_doubts
 from dsrepro.analysis.watching.several import as_one
-from dsrepro.analysis.watching.with_files import with_loading, with_saving
+from dsrepro.analysis.watching.with_files import of_refusal, with_loading, with_refusal, with_saving
 from dsrepro.contract.journal import Stall
 from dsrepro.contract.recording import Action
 from dsrepro.values.checks import Check, RankEnding, with_check
@@ -102,12 +102,15 @@ def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> F
     parting = compared.parting
     explained = None
     # Where the ranks have parted, an error is only the effect of that.
-    if ended.scene and not parting:
+    refusal = None if parting else ended.refusal
+    if ended.scene and not parting and not refusal:
         explained = raising.explain(ended.scene, recording.journals.get(ended.ranks[0], Journal()))
     # The recorder may have seen the script's mistake before DeepSpeed raised an error over it.
     is_scripts = bool(ended.scene) and (finding.verdict, finding.origin) == ("cannot_test", "your_code")
     origin = "your_code" if is_scripts else ended.origin
-    said = wording.of_ending(ended, bool(explained or is_scripts or (parting and parting.reason)))
+    said = wording.of_ending(ended, bool(explained or refusal or is_scripts or (parting and parting.reason)))
+    if refusal:
+        said += f" {of_refusal(refusal)}"
     if ended.scene:
         said += f" {wording_raising.of_error(ended.scene, explained)}"
     if ended.kind in _ERRORS_OF_GLOO and not parting:
@@ -121,7 +124,9 @@ def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> F
         finding = replace(finding, verdict=ended.verdict, summary=f"{said} {so_far}".strip(), origin=origin)
         if explained:
             finding = _with_cause_of_error(finding, explained)
-    elif explained:
+        elif refusal:
+            finding = with_refusal(finding, refusal)
+    elif explained or refusal:
         # The error is what the reader came for, though the verdict is that of the earlier step.
         finding = replace(finding, summary=f"{said} Apart from that: {finding.summary}")
     elif ended.kind not in (ending.Kind.FINISHED, ending.Kind.TOOK_ITS_STEPS):

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dsrepro.analysis.judge.checks import saving
+from dsrepro.analysis.judge.checks.raising import Reason
 from dsrepro.analysis.judge.checks.resuming import restart_after
 from dsrepro.analysis.judge.checks.saving import Outcome, Save
 from dsrepro.analysis.judge.wording import listed_steps
 from dsrepro.analysis.watching.causes import link_for
-from dsrepro.contract.weights import PICKS, Copy, Loaded
+from dsrepro.contract.weights import PICKS, Copy, Loaded, Refusal
 from dsrepro.system.wording import counted, joined_by_and
 from dsrepro.values.checks import Check, Name, with_check
 from dsrepro.values.finding import Cause, Finding, resemblance
@@ -25,6 +26,10 @@ _SAVES = {
         "Under ZeRO-3 a rank holds only its part. Set stage3_gather_16bit_weights_on_model_save, and call "
         "trainer.save_model or engine.save_16bit_model on every rank.",
     ),
+    Outcome.CUT: (
+        "{by} wrote only a part of each of {tensors}",
+        "A rank's own shards are no model. Gather the weights on every rank, and save those.",
+    ),
     Outcome.WRONG: ("{by} wrote other values than were trained{of}", "Do not use what it wrote."),
     Outcome.BLANK: ("{by} wrote zeros or NaN in place of {tensors}", "Save the trained model's own tensors."),
     Outcome.UNTRAINED: (
@@ -34,6 +39,24 @@ _SAVES = {
     Outcome.INCOMPLETE: (
         "{by} left out {tensors}",
         "What it wrote cannot stand alone. With peft, name each other trained module in modules_to_save.",
+    ),
+    Outcome.NAMES_LACKING: (
+        "{by} left out {tensors}, which the model's state dict has as other names of tied weights, or as "
+        "buffers",
+        "A strict load of it fails, and any other leaves those as they were unless they are tied there too. "
+        "Upgrade DeepSpeed, or add those keys to what it gives.",
+    ),
+    Outcome.MISNAMED: (
+        "{by} wrote {tensors} under keys with the name of a wrapper, such as DDP or torch.compile",
+        "A model without that wrapper does not load them. Save the state dict of the unwrapped model.",
+    ),
+    Outcome.DECLINED: (
+        "{by} wrote nothing, and the model was not saved in any other way",
+        "Under ZeRO-3 it needs stage3_gather_16bit_weights_on_model_save.",
+    ),
+    Outcome.NO_BUFFERS: (
+        "{by} wrote every weight, but left out {tensors}, which training has changed too",
+        "Unless that is meant, save the buffers as well, as state_dict does and named_parameters does not.",
     ),
     Outcome.NO_OPTIMIZER: (
         "{by} left out the optimizer's state",
@@ -54,6 +77,7 @@ _SAVES = {
     ),
     Outcome.PARTIAL: ("{by} wrote nothing under the names of {tensors}", "That is taken to be meant."),
 }
+_LEAVING_OUT = (Outcome.INCOMPLETE, Outcome.NAMES_LACKING, Outcome.NO_BUFFERS, Outcome.PARTIAL)
 _COPIES: dict[Copy, tuple[str, str]] = {
     "model": ("{tensors} did not get what {by} had for {them}", ""),
     "master": (
@@ -67,6 +91,28 @@ _COPIES: dict[Copy, tuple[str, str]] = {
     ),
 }
 _WITH_MODIFIER_RANK = "Under ZeRO-3, load inside zero.GatheredParameters with modifier_rank=0."
+_WITHOUT_IGNORING = (
+    "It was given ignore_mismatched_sizes, and under ZeRO-3 every weight is empty as it loads, so each seems "
+    "mismatched and is dropped. Leave that argument out, or upgrade transformers."
+)
+# Each has the kind of cause, a clause on what is wrong, what to change, and the origin.
+_REFUSALS = {
+    "partitioned model": (
+        Reason.EMPTY_TENSOR.value,
+        "load_state_dict was given whole weights for {tensors}, where the model has a tensor of size 0 since "
+        "ZeRO-3 has partitioned it",
+        "Resume with engine.load_checkpoint from what engine.save_checkpoint wrote. Or load before "
+        "deepspeed.initialize, and under zero.Init inside zero.GatheredParameters with modifier_rank=0.",
+        "your_code",
+    ),
+    "empty file": (
+        "empty tensors loaded",
+        "load_state_dict was given empty tensors for {tensors}, as a state dict taken under ZeRO-3 has",
+        "The values are not in it. Convert that run's checkpoint with zero_to_fp32.py, or save with "
+        "engine.save_16bit_model.",
+        None,
+    ),
+}
 _KEEP_THE_SCHEDULER = (
     "Unless a new schedule is meant, save and load the scheduler's state. DeepSpeed does so only for one "
     "that deepspeed.initialize was given."
@@ -118,6 +164,9 @@ def with_loading(finding: Finding, recording: Recording) -> Finding:
     halfway = [row for row in rows if row["optimizer"] == "left out" and row.get("updates")]
     if halfway and finding.verdict == "agrees":
         return _resumed_halfway(finding, halfway[0])
+    in_vain = [row for row in rows if row["fits_nothing"] and row["new"]]
+    if in_vain and finding.verdict == "agrees":
+        return _loaded_in_vain(finding, in_vain[0])
     return _with_caveats(finding, list(dict.fromkeys(_caveats(rows, recording))))
 
 
@@ -133,6 +182,36 @@ def _resumed_halfway(finding: Finding, load: Loaded) -> Finding:
     return replace(finding, verdict="inconclusive", summary=summary, checks=checks)
 
 
+def _loaded_in_vain(finding: Finding, load: Loaded) -> Finding:
+    """This is how an adapter is lost beside a base model that arrives. But that load may be a mere try."""
+    said = (
+        f"Before step {load['step']}, one load had no key that fits the model, and nothing was loaded into "
+        f"{_some(load['new'])}. Unless those are meant to be new, check that file's keys."
+    )
+    checks = with_check(finding.checks, Check("loading", "not_run", "One load had no key that fits."))
+    summary = f"{said} The training itself shows no difference."
+    return replace(finding, verdict="inconclusive", summary=summary, checks=checks)
+
+
+def of_refusal(refusal: Refusal) -> str:
+    advice = _REFUSALS[refusal["reason"]][2]
+    return f"The cause is that {_clause_of(refusal)}. {advice}"
+
+
+def with_refusal(finding: Finding, refusal: Refusal) -> Finding:
+    """The run has crashed in a load, for a reason that its sizes show."""
+    kind, _, _, origin = _REFUSALS[refusal["reason"]]
+    clause = _clause_of(refusal)
+    cause = Cause.seen(kind, clause, f"The cause is that {clause}.")
+    checks = with_check(finding.checks, Check("loading", "failed", f"{clause}."))
+    finding = replace(finding, verdict="crashed", checks=checks)
+    return replace(finding, cause=cause.sentence, causes=[cause], origin=origin)
+
+
+def _clause_of(refusal: Refusal) -> str:
+    return _REFUSALS[refusal["reason"]][1].format(tensors=_some(refusal["tensors"]))
+
+
 def with_saving(finding: Finding, recording: Recording) -> Finding:
     saves = saving.saves_in(recording)
     worst = saving.deciding(saves)
@@ -145,9 +224,7 @@ def with_saving(finding: Finding, recording: Recording) -> Finding:
         return replace(finding, checks=with_check(finding.checks, check))
 
     clause, advice = _SAVES[worst.outcome]
-    tensors = _some(
-        worst.tensors, worst.compared if worst.outcome not in (Outcome.INCOMPLETE, Outcome.PARTIAL) else 0
-    )
+    tensors = _some(worst.tensors, 0 if worst.outcome in _LEAVING_OUT else worst.compared)
     clause = clause.format(by=worst.by, tensors=tensors, of=f" for {tensors}" if tensors else "")
     when = f"After step {worst.updates}"
     if worst.outcome in saving.FAULTS:
@@ -163,7 +240,7 @@ def with_saving(finding: Finding, recording: Recording) -> Finding:
         return _failed(finding, fault, recording, leads=finding.verdict != "differs")
     said = f"{when}, {clause}. {advice}"
     finding = replace(finding, checks=with_check(finding.checks, Check("saving", "not_run", said)))
-    if worst.outcome == Outcome.OTHER and finding.verdict == "agrees":
+    if worst.outcome in saving.DOUBTS and finding.verdict == "agrees":
         return replace(
             finding, verdict="inconclusive", summary=f"{said} The training itself shows no difference."
         )
@@ -226,6 +303,8 @@ def _faults_of(row: Loaded, recording: Recording) -> Iterator[Fault]:
             advice = advice if copy == "secondary" else ""
         elif copy == "model" and row["by"] == ["load_state_dict"]:
             advice = _WITH_MODIFIER_RANK
+        elif copy == "model" and row.get("ignored_sizes"):
+            advice = _WITHOUT_IGNORING
         elif copy != "master":
             origin = None
         clause = clause.format(by=by, tensors=_some(names), them="it" if len(names) == 1 else "them")

@@ -66,6 +66,7 @@ def _wait_for_imports(armed: Armed) -> None:
         "torch": armed.after_torch,
         "torch._dynamo": armed.after_dynamo,
         "deepspeed": armed.after_deepspeed,
+        "deepspeed.utils.zero_to_fp32": armed.after_exporter,
         "torch.distributed.fsdp": armed.after_fsdp,
         "safetensors.torch": armed.after_safetensors,
         "transformers.modeling_utils": armed.after_transformers,
@@ -158,6 +159,10 @@ class Armed:
         compiler = getattr(sys.modules["torch"], "compiler", None)
         if self._order["records"] and self._order["memory"] and compiler and hasattr(compiler, "set_stance"):
             compiler.set_stance("force_eager")
+
+    def after_exporter(self) -> None:
+        if self._files:
+            self._files.tap_exporter()
 
     def after_safetensors(self) -> None:
         if self._files:

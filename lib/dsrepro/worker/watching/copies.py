@@ -145,6 +145,14 @@ def optimizer_tensors(trainee: Trainee) -> tuple[dict[str, Tensor], list[Tensor]
     return {name: holder for holder, name in reversed(names.items()) if is_readable(holder)}, moments
 
 
+def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """For each buffer that a state dict has, this gives its key, its module and its attribute."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, buffer in module._buffers.items():
+            if buffer is not None and attribute not in module._non_persistent_buffers_set:
+                yield f"{path}.{attribute}".lstrip("."), module, attribute
+
+
 def all_tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value

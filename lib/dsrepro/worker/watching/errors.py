@@ -10,6 +10,7 @@ from dsrepro.contract.recording import Raised
 from dsrepro.worker.provenance import PACKAGES
 from dsrepro.worker.watching.header import FRONT_ENDS
 from dsrepro.worker.watching.plain_values import plain_names
+from dsrepro.worker.watching.refusals import refusal_in
 from dsrepro.worker.watching.scene import PLUMBING, message_of, scene_of, version_of
 
 _TRAINING = (
@@ -60,4 +61,8 @@ def describe(
     # The objects in the frames may be half built, and the error is worth more than its scene.
     with suppress(Exception):
         raised["scene"] = scene_of(error, engines, latest_modules)
+    with suppress(Exception):
+        refusal = refusal_in(error)
+        if refusal:
+            raised["refusal"] = refusal
     return raised

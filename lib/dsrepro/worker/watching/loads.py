@@ -23,6 +23,7 @@ from dsrepro.worker.watching.copies import (
     fingerprints,
     is_readable,
     optimizer_tensors,
+    persistent_buffers,
     picks_of,
     stale_among,
 )
@@ -69,6 +70,11 @@ class Loads:
         self._resumed: weakref.WeakKeyDictionary[Any, tuple[int, float]] = weakref.WeakKeyDictionary()
         """For each optimizer, these are the updates so far and the learning rate that came with them."""
         self._unfit: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._ignoring_sizes: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._missed_buffers: weakref.WeakKeyDictionary[nn.Module, dict[str, Picks]] = (
+            weakref.WeakKeyDictionary()
+        )
+        """These are the buffers that `from_pretrained` did not fill, with what each held just after it."""
         self._by: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
     def after_state_dict(self, model: nn.Module, state: Mapping[str, Any], unused: list[str]) -> None:
@@ -80,6 +86,8 @@ class Loads:
             names = Names(slots)
             keys = {name: key for key in unused if (name := names.of(key))} | keys
         sources = self._keep(model, "load_state_dict", slots, state, keys)
+        if state and slots and not keys and len(unused) == len(state):
+            self._unfit.add(model)
         # A copy into an ordinary parameter cannot fail, and a hook may convert the values on purpose.
         doubtful = {name: slots[name].weight for name in sources if not _is_ordinary(slots[name].weight)}
         for name, copies in copies_of(doubtful, []).items():
@@ -87,7 +95,7 @@ class Loads:
         for name, source in sources.items():
             source.is_misnamed = keys[name] != name
 
-    def after_pretrained(self, model: nn.Module, state: Mapping[str, Any]) -> None:
+    def after_pretrained(self, model: nn.Module, state: Mapping[str, Any], ignores_sizes: bool) -> None:
         """`state` is what the files hold."""
         conversions = getattr(model, "_weight_conversions", None) or []
         if getattr(model, "hf_quantizer", None) or any(
@@ -103,12 +111,20 @@ class Loads:
         renamed = {key: state[key] for key in state.keys() - set(keys.values())}
         keys |= _paired_by_value({name: slots[name] for name in slots.keys() - keys.keys()}, renamed)
         sources = self._keep(model, "from_pretrained", slots, state, keys)
+        if state and slots and not keys:
+            self._unfit.add(model)
         for name, copies in copies_of({name: slots[name].weight for name in sources}, []).items():
             if "model" in copies and not copies["model"].equals(sources[name].picks):
                 sources[name].missed = copies["model"]
         # A base model's own prefix is expected. With any other, transformers only prints a warning.
         for name, source in sources.items():
             source.is_misnamed = bool(source.missed) and keys[name].startswith(("module.", "_orig_mod."))
+        missed = [
+            name for name in sources if sources[name].missed and hasattr(slots[name].weight, "ds_tensor")
+        ]
+        if ignores_sizes and len(missed) > len(sources) / 2:
+            self._ignoring_sizes.add(model)
+        self._note_missed_buffers(model, state)
 
     def maybe_loaded(self, model: nn.Module) -> list[Tensor]:
         """These are all its weights, unless the files could be compared and so show which are new."""
@@ -132,6 +148,7 @@ class Loads:
         engine = trainee.engine
         report = self._report
         self._sources.clear()
+        self._missed_buffers.clear()
         self._by[engine.module] = "load_checkpoint"
         report["optimizer"] = "not judged" if wants_optimizer else "left out"
         if trainee.obstacle():
@@ -181,6 +198,7 @@ class Loads:
             {by for module, by in self._by.items() if not modules.isdisjoint(module.modules())}
         )
         report["fits_nothing"] = not self._unfit.isdisjoint(trainee.roots.values())
+        report["ignored_sizes"] = any(not modules.isdisjoint(each.modules()) for each in self._ignoring_sizes)
         if report["by"]:
             self._judge_weights(trainee, report)
         loaded_count = self._counts.get(trainee.optimizer)
@@ -203,8 +221,34 @@ class Loads:
         elif any(sources):
             for (name, own), source in zip(copies.items(), sources, strict=True):
                 _sort_into(report, name, own, source, trainee)
+        report["lost"] += [Misplaced(name=name, copy="model") for name in self._lost_buffers(trainee)]
         for key in ("lost", "misnamed", "changed", "new"):
             del report[key][MOST_LISTED:]
+
+    def _note_missed_buffers(self, model: nn.Module, state: Mapping[str, Any]) -> None:
+        """Under ZeRO-3 transformers loads by a way of its own, which has passed buffers over."""
+        places = {name: (module, attribute) for name, module, attribute in persistent_buffers(model)}
+        names = Names(places)
+        keys = {name: key for key in state if (name := names.of(key))}
+        keys |= {name: name for name in places if name in state}
+        for name, key in keys.items():
+            given = state[key]
+            module, attribute = places[name]
+            buffer = getattr(module, attribute)
+            if is_readable(given) and is_readable(buffer) and given.shape == buffer.shape:
+                wanted, found = picks_of([Stretch.whole(given), Stretch.whole(buffer)])
+                if not found.equals(wanted):
+                    self._missed_buffers.setdefault(module, {})[attribute] = found
+
+    def _lost_buffers(self, trainee: Trainee) -> list[str]:
+        """A script may have filled such a buffer itself since."""
+        lost = []
+        for prefix, root in trainee.roots.items():
+            for name, module, attribute in persistent_buffers(root):
+                missed = self._missed_buffers.get(module, {}).get(attribute)
+                if missed and picks_of([Stretch.whole(getattr(module, attribute))])[0].equals(missed):
+                    lost.append(prefix + name)
+        return plain_names(lost)
 
     def _keep(
         self,
@@ -216,8 +260,6 @@ class Loads:
     ) -> dict[str, Source]:
         """`keys` are those of `state`, by the name of the parameter that each is meant for."""
         self._by[model] = by
-        if state and slots and not keys:
-            self._unfit.add(model)
         fitting = {
             name: state[key]
             for name, key in keys.items()

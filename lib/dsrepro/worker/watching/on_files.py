@@ -18,7 +18,7 @@ from dsrepro.worker.probes.calls import argument, wrap
 from dsrepro.worker.watching import trainee as trainees
 from dsrepro.worker.watching.copies import all_tensors_in, fingerprints, is_readable
 from dsrepro.worker.watching.loads import Loads, fingerprints_of_weights
-from dsrepro.worker.watching.saves import Saves
+from dsrepro.worker.watching.saves import OMITS_FROZEN, Saves
 from dsrepro.worker.watching.trainee import Trainee
 from dsrepro.worker.watching.watcher import Watcher
 
@@ -59,7 +59,12 @@ class FileTaps:
         engine = import_module("deepspeed.runtime.engine").DeepSpeedEngine
         wrap(engine, "load_checkpoint", self._load_checkpoint)
         wrap(engine, "save_checkpoint", self._save_checkpoint)
+        wrap(engine, "save_16bit_model", self._save_16bit_model)
         wrap(engine, "_zero3_consolidated_16bit_state_dict", self._gather)
+
+    def tap_exporter(self) -> None:
+        exporter = sys.modules["deepspeed.utils.zero_to_fp32"]
+        wrap(exporter, "get_fp32_state_dict_from_zero_checkpoint", self._convert)
 
     @property
     def _loads(self) -> Loads:
@@ -112,8 +117,24 @@ class FileTaps:
             self._saves.written = None
         trainee = self._trainee
         if trainee and trainee.engine is engine and not trainee.obstacle():
-            self._aside(lambda: self._saves.after_checkpoint(trainee, self._watcher.updates, written))
+            omits_frozen = bool(argument(given, named, 4, OMITS_FROZEN))
+            updates = self._watcher.updates
+            self._aside(lambda: self._saves.after_checkpoint(trainee, updates, written, omits_frozen))
         return saved
+
+    def _save_16bit_model(self, save: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
+        has_saved = save(engine, *given, **named)
+        trainee = self._trainee
+        if has_saved is False and trainee and trainee.engine is engine:
+            self._aside(lambda: self._saves.after_declining(self._watcher.updates))
+        return has_saved
+
+    def _convert(self, convert: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        self._saves.before_converting()
+        state = convert(*given, **named)
+        omits_frozen = bool(argument(given, named, 2, OMITS_FROZEN))
+        self._aside(lambda: self._saves.after_converting(state, omits_frozen))
+        return state
 
     def _gather(self, gather: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
         """Only rank 0 goes on to write, but its file must hold the parts of the others too."""
@@ -209,7 +230,8 @@ class FileTaps:
             self._files = outer
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if not self._trainee:
-            self._aside(lambda: self._loads.after_pretrained(model, _mapped(files)))
+            ignores_sizes = bool(named.get("ignore_mismatched_sizes"))
+            self._aside(lambda: self._loads.after_pretrained(model, _mapped(files), ignores_sizes))
         self._aside(lambda: self._watcher.lost_draws.after_loading(model, self._loads.maybe_loaded(model)))
         return loaded
 

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from dsrepro.contract.folder import Manifest
 from dsrepro.contract.journal import Pulse, Stall
 from dsrepro.contract.scene import SCRIPT, Scene
+from dsrepro.contract.weights import Refusal
 from dsrepro.values.checks import How, RankEnding, Result
 from dsrepro.values.record import Record
 from dsrepro.values.recording import RankRecording, Recording
@@ -65,6 +66,7 @@ class Ending:
     """This is a signal, an exit code, the length of a stall, or the class of what was raised."""
     place: str = ""
     scene: Scene | None = None
+    refusal: Refusal | None = None
 
     @property
     def result(self) -> Result:
@@ -101,7 +103,9 @@ def of_command(recording: Recording) -> Ending:
             kind = _RAISED[raised["raised_in"]]
             # These two are about the whole run, and not about the statement that met them.
             scene = None if kind in (Kind.AT_LOWEST_SCALE, Kind.OUT_OF_MEMORY) else raised.get("scene")
-            return Ending(kind, steps, (rank,), raised["error"], raised["place"], scene)
+            return Ending(
+                kind, steps, (rank,), raised["error"], raised["place"], scene, raised.get("refusal")
+            )
     code = manifest["exit_code"] or 0
     stall = stall_of(recording)
     if stall:

@@ -1,8 +1,10 @@
 """The check `saving`: does what was written hold the trained weights?"""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
 import numpy as np
 
@@ -15,22 +17,28 @@ NEAR_THE_WAY = 1.5
 
 
 class Outcome(Enum):
-    """Each value is the kind of a cause. The first seven fail the check."""
+    """Each value is the kind of a cause. Those before `OTHER` fail the check."""
 
     EMPTY = "empty tensors"
+    CUT = "parts of tensors saved"
     WRONG = "wrong export"
     BLANK = "blank tensors"
     UNTRAINED = "untrained weights saved"
     INCOMPLETE = "tensors not saved"
+    NAMES_LACKING = "names not saved"
+    MISNAMED = "keys with a wrapper's name"
+    DECLINED = "nothing saved"
     NO_OPTIMIZER = "optimizer not saved"
     REMOVED = "shards removed"
     OTHER = "other weights saved"
+    NO_BUFFERS = "buffers not saved"
     EARLIER = "earlier weights saved"
     PARTIAL = "part of the model saved"
     RIGHT = "right"
 
 
-FAULTS = tuple(Outcome)[:7]
+FAULTS = tuple(Outcome)[: list(Outcome).index(Outcome.OTHER)]
+DOUBTS = (Outcome.OTHER, Outcome.NO_BUFFERS)
 
 
 @dataclass(frozen=True)
@@ -51,18 +59,32 @@ def saves_in(recording: Recording) -> list[Save]:
     ranks = recording.ranks.values()
     held = [row for own in ranks for row in own.held]
     checkpoints = [row for own in ranks for row in own.checkpointed]
-    files = [row for own in ranks for row in own.saved]
+    calls = [row for own in ranks for row in own.saved]
+    files = [row for row in calls if not row.get("is_declined")]
     files += _exports(recording.exports, checkpoints)
     initial = _Model([row for row in held if not row["updates"]])
-    saves = []
-    for updates in sorted({row["updates"] for row in [*files, *checkpoints]}):
+    steps = sorted({row["updates"] for row in [*files, *checkpoints]})
+    # A script may fall back on another way to save, as Trainer does.
+    saves = [
+        Save(row["updates"], row["by"], False, Outcome.DECLINED)
+        for row in calls
+        if row.get("is_declined") and row["updates"] > max(steps, default=-1)
+    ]
+    for updates in steps:
         model = _Model([row for row in held if row["updates"] == updates])
         own = [row for row in files if row["updates"] == updates]
         of_step = [_of_file(row, model, initial) for row in own]
         of_step += _of_checkpoint([row for row in checkpoints if row["updates"] == updates])
         has_checkpoint = any(save.by == "save_checkpoint" for save in of_step)
         saves += [save for save in of_step if save.compared or save.outcome != Outcome.RIGHT]
-        saves += _left_out(own, model, has_checkpoint)
+        for by in dict.fromkeys(row["by"] for row in own):
+            of_saver = [row for row in own if row["by"] == by]
+            if of_saver[0]["is_deepspeeds"]:
+                saves += _left_out_by_deepspeed(of_saver, model)
+            elif not _is_covered_by_checkpoint(of_saver, model, has_checkpoint):
+                # Snapshots of the weights alone are common, so only the last save needs the buffers.
+                moved = model.buffers_moved_since(initial) if updates == steps[-1] else []
+                saves += _left_out_by_script(of_saver[0], own, model, moved)
     for removed in filter(None, (own.removed for own in ranks)):
         saves.append(Save(removed["updates"], "save_pretrained", False, Outcome.REMOVED))
     return saves
@@ -85,19 +107,82 @@ class _Model:
         for name, tensor in (each for row in rows for each in row["tensors"].items()):
             self.tensors[name] = tensor
             self.copies.setdefault(name, []).extend(tensor["copies"])
+        self.is_state_dict = all(row.get("is_state_dict") for row in rows)
         self._first_name = {
             alias: name for name, own in self.tensors.items() for alias in (name, *own["aliases"])
         }
         self._names = Names(self._first_name)
 
     def paired(self, row: Saved) -> dict[str, str]:
-        """This gives each key's parameter, where both have the same size or the saved tensor has none."""
-        found = {key: self._first_name[name] for key in row["tensors"] if (name := self._names.of(key))}
+        """This gives each key's tensor, where both have the same size or the saved one has none."""
         return {
             key: name
-            for key, name in found.items()
+            for key, name in self.named(row).items()
             if row["tensors"][key]["size"] in (0, self.tensors[name]["size"])
         }
+
+    def named(self, row: Saved) -> dict[str, str]:
+        """This gives the tensor that each key stands for, under its first name."""
+        found = {key: self._first_name[name] for key in row["tensors"] if (name := self._names.of(key))}
+        # A script's saver may have names of its own, as peft has for a trained prompt.
+        if not row["is_deepspeeds"]:
+            found |= self._by_value(row, found)
+        return found
+
+    def lacking_names(self, rows: list[Saved], tensors: list[str]) -> list[str]:
+        """These are the names of those tensors, tied ones too, that no key stands for."""
+        saved = {self._names.of(key) for row in rows for key in row["tensors"]}
+        names = [each for name in tensors for each in (name, *self.tensors[name]["aliases"])]
+        return [name for name in names if self._names.of(name) not in saved]
+
+    def buffers_moved_since(self, initial: "_Model") -> list[str]:
+        """Such a buffer is learned too, as the running statistics of a batch norm are."""
+        return [
+            name
+            for name, tensor in self.tensors.items()
+            if tensor.get("is_buffer")
+            and name in initial.copies
+            and any(copy not in initial.copies[name] for copy in self.copies[name])
+        ]
+
+    def _by_value(self, row: Saved, found: dict[str, str]) -> dict[str, str]:
+        taken = set(found.values())
+        left = [name for name, each in self.tensors.items() if each["is_trained"] and name not in taken]
+        pairs = {}
+        for key, saved in row["tensors"].items():
+            picked = saved["picked"]
+            if key in found or not picked:
+                continue
+            values = unpack(picked["values"])
+            alike = (
+                name
+                for name in left
+                if self.tensors[name]["size"] == saved["size"] and self._begins_like(name, values)
+            )
+            name = next((name for name in alike if self._has_values(name, picked)), None)
+            if name:
+                pairs[key] = name
+                left.remove(name)
+        return pairs
+
+    def _begins_like(self, name: str, saved: np.ndarray) -> bool:
+        """This is a quick first look, since a saver may rename each of a thousand tensors of one size."""
+        place, value = self._first_picks.get(name, (len(saved), 0.0))
+        return place < len(saved) and math.isclose(saved[place], value, rel_tol=0.02, abs_tol=1e-6)
+
+    @cached_property
+    def _first_picks(self) -> dict[str, tuple[int, float]]:
+        return {
+            name: (copy["first"], float(value))
+            for name, copies in self.copies.items()
+            for copy in copies
+            for value in unpack(copy["values"])[:1]
+        }
+
+    def _has_values(self, name: str, picked: Picked) -> bool:
+        values, is_equal = self.beside(name, picked)
+        is_known = ~np.isnan(values)
+        return bool(values[is_known].any() and is_equal[is_known].all())
 
     def beside(self, name: str, picked: Picked) -> tuple[np.ndarray, np.ndarray]:
         """For each saved value, this has the model's or NaN, and whether any copy equals it."""
@@ -116,9 +201,10 @@ def _exports(exports: list[Saved], checkpoints: list[Checkpointed]) -> Iterator[
     """An export is of the checkpoint whose master weights it has read. One of another run's is left out."""
     for export in exports:
         read = set(export["read"])
-        alike = [row["updates"] for row in checkpoints if any(row["masters"]) and set(row["masters"]) <= read]
+        alike = [row for row in checkpoints if any(row["masters"]) and set(row["masters"]) <= read]
         if alike:
-            yield export | {"updates": alike[-1]}
+            omits_frozen = any(row.get("omits_frozen") for row in (export, alike[-1]))
+            yield export | {"updates": alike[-1]["updates"], "omits_frozen": omits_frozen}
 
 
 def _of_file(row: Saved, model: _Model, initial: _Model) -> Save:
@@ -130,6 +216,12 @@ def _of_file(row: Saved, model: _Model, initial: _Model) -> Save:
     ]
     if empty:
         return Save(row["updates"], row["by"], row["is_deepspeeds"], Outcome.EMPTY, empty, len(paired))
+
+    # Whoever loads what such a function wrote has no say in its sizes and keys.
+    if row["is_meant_whole"] and not row["is_deepspeeds"]:
+        for outcome, wrong in ((Outcome.CUT, _cut(row, model)), (Outcome.MISNAMED, _wrapped(paired))):
+            if wrong:
+                return Save(row["updates"], row["by"], False, outcome, wrong, len(row["tensors"]))
 
     unlike: dict[str, Picked] = {}
     compared = 0
@@ -145,6 +237,26 @@ def _of_file(row: Saved, model: _Model, initial: _Model) -> Save:
     if unlike:
         outcome = Outcome.WRONG if row["is_deepspeeds"] else _what_else(unlike, model, initial)
     return Save(row["updates"], row["by"], row["is_deepspeeds"], outcome, list(unlike), compared)
+
+
+def _cut(row: Saved, model: _Model) -> list[str]:
+    """A script may trim the padding of a vocabulary, but hardly most tensors."""
+    trained = {key: name for key, name in model.named(row).items() if model.tensors[name]["is_trained"]}
+    smaller = [
+        name
+        for key, name in trained.items()
+        if row["tensors"][key]["picked"] and row["tensors"][key]["size"] < model.tensors[name]["size"]
+    ]
+    return smaller if len(smaller) > max(2, len(trained) / 2) else []
+
+
+def _wrapped(paired: dict[str, str]) -> list[str]:
+    """These keys tell of torch.compile or DDP, which the model that is to load them will be without."""
+    return [
+        key
+        for key, name in paired.items()
+        if "_orig_mod" in key.split(".") or (key.startswith("module.") and not name.startswith("module."))
+    ]
 
 
 def _what_else(unlike: dict[str, Picked], model: _Model, initial: _Model) -> Outcome:
@@ -164,35 +276,58 @@ def _what_else(unlike: dict[str, Picked], model: _Model, initial: _Model) -> Out
     return Outcome.EARLIER if max(distances) < NEAR_THE_WAY * way else Outcome.OTHER
 
 
-def _left_out(rows: list[Saved], model: _Model, has_checkpoint: bool) -> Iterator[Save]:
-    """A model may be cut into several files, so this takes all of one step's together."""
-    for by in dict.fromkeys(row["by"] for row in rows):
-        own = [row for row in rows if row["by"] == by]
-        first = own[0]
-        # Beside a checkpoint, Trainer writes a file with no tensors on purpose.
-        together = own if first["is_deepspeeds"] else rows
-        pairs = [model.paired(row) for row in together]
-        saved = {name for paired in pairs for name in paired.values()}
-        is_export = bool(first["read"]) and first["is_meant_whole"]
-        lacking = [
-            name
-            for name, each in model.tensors.items()
-            if name not in saved and each["size"] and (each["is_trained"] or is_export)
-        ]
-        has_strange_keys = any(
-            len(paired) < _floats_in(row) for row, paired in zip(together, pairs, strict=True)
-        )
-        if not lacking or (has_checkpoint and not first["is_deepspeeds"]):
-            continue
-        is_fault = first["is_meant_whole"] and (first["is_deepspeeds"] or not has_strange_keys)
-        yield Save(
-            first["updates"],
-            by,
-            first["is_deepspeeds"],
-            Outcome.INCOMPLETE if is_fault else Outcome.PARTIAL,
-            lacking,
-            len(saved),
-        )
+def _left_out_by_deepspeed(rows: list[Saved], model: _Model) -> Iterator[Save]:
+    """Its exports promise a state dict that loads strictly. One may be cut into several files."""
+    first = rows[0]
+    saved = {name for row in rows for name in model.paired(row).values()}
+    named = {name for row in rows for name in model.named(row).values()}
+    omits_frozen = not first["is_meant_whole"] or all(row.get("omits_frozen") for row in rows)
+    # The exporter takes frozen weights from the model itself, whatever its state dict has.
+    has_frozen = not omits_frozen and (bool(first["read"]) or model.is_state_dict)
+    due = [
+        name
+        for name, each in model.tensors.items()
+        if each["size"] and (each["is_trained"] or each.get("is_buffer") or has_frozen)
+    ]
+    weights = [name for name in due if not model.tensors[name].get("is_buffer")]
+    lacking = [
+        name for name in weights if name not in (saved if model.tensors[name]["is_trained"] else named)
+    ]
+    outcome = Outcome.INCOMPLETE
+    if not lacking and model.is_state_dict:
+        lacking = model.lacking_names(rows, due)
+        outcome = Outcome.NAMES_LACKING
+    if lacking:
+        yield Save(first["updates"], first["by"], True, outcome, lacking, len(saved))
+
+
+def _is_covered_by_checkpoint(rows: list[Saved], model: _Model, has_checkpoint: bool) -> bool:
+    """Beside a checkpoint a script may save any part, and Trainer writes a model with no tensors."""
+    return has_checkpoint and not any(row["is_meant_whole"] and model.paired(row) for row in rows)
+
+
+def _left_out_by_script(first: Saved, rows: list[Saved], model: _Model, moved: list[str]) -> Iterator[Save]:
+    """A model may be cut into several files, so `rows` are all of the step that `first` is of."""
+    pairs = [model.paired(row) for row in rows]
+    saved = {name for paired in pairs for name in paired.values()}
+    weights = [name for name, each in model.tensors.items() if each["size"] and not each.get("is_buffer")]
+    lacking = [name for name in weights if name not in saved and model.tensors[name]["is_trained"]]
+    has_strange_keys = any(len(paired) < _floats_in(row) for row, paired in zip(rows, pairs, strict=True))
+    outcome = Outcome.PARTIAL
+    if lacking and first["is_meant_whole"] and not has_strange_keys:
+        outcome = Outcome.INCOMPLETE
+    elif not lacking and model.is_state_dict and not has_strange_keys:
+        has_every_weight = saved.issuperset(weights)
+        lacking = [name for name in moved if name not in saved]
+        if lacking and has_every_weight:
+            outcome = Outcome.NO_BUFFERS
+        elif has_every_weight and all(row["by"] == "torch.save" for row in rows):
+            # Other savers drop the names of tied weights, and their loaders tie them again.
+            lacking = model.lacking_names(
+                rows, [name for name, each in model.tensors.items() if each["size"]]
+            )
+    if lacking:
+        yield Save(first["updates"], first["by"], False, outcome, lacking, len(saved))
 
 
 def _floats_in(row: Saved) -> int:
