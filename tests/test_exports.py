@@ -28,11 +28,21 @@ RIGHT = [
     *("converted 3", "converted 2 twice mended", "export 2 omit", "16bit 3", "16bit 2 omit"),
     *("declined 3 checkpoint", "safetensors 2", "pretrained 2", "renamed 2"),
 ]
+IN_CI = [
+    *("converted 2 twice", "converted 2 twice mended", "export 2 omit", "16bit 3", "declined 3"),
+    *("wrapped 2", "renamed 2", "parameters 2", "reload 3"),
+]
+
+
+def marked(cases):
+    return [pytest.param(case, marks=[] if case in IN_CI else [pytest.mark.long]) for case in cases]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, device):
-    named = {case: f"exports.py {case}" for case in [*FAULTS, *DOUBTS, *RIGHT]}
+def runs(request, tmp_path_factory, device):
+    """Only the cases that were selected are recorded."""
+    selected = [item for item in request.session.items if item.cls is TestWatched]
+    named = {case: f"exports.py {case}" for case in (item.callspec.params["case"] for item in selected)}
     return record_all(tmp_path_factory.mktemp("runs"), named, device=device)
 
 
@@ -43,7 +53,7 @@ def saving(finding):
 @pytest.mark.slow
 @pytest.mark.xdist_group("exports")
 class TestWatched:
-    @pytest.mark.parametrize("case", FAULTS)
+    @pytest.mark.parametrize("case", marked(FAULTS))
     def test_a_file_that_cannot_be_loaded_has_its_cause_and_origin(self, runs, case):
         verdict, kind, origin, words = FAULTS[case]
         finding = compare(runs[case])
@@ -51,14 +61,14 @@ class TestWatched:
         assert [cause.kind for cause in finding.causes] == [kind]
         assert words in finding.summary
 
-    @pytest.mark.parametrize("case", DOUBTS)
+    @pytest.mark.parametrize("case", marked(DOUBTS))
     def test_what_may_be_meant_is_told_and_does_not_pass(self, runs, case):
         verdict, words = DOUBTS[case]
         finding = compare(runs[case])
         assert (finding.verdict, saving(finding)) == (verdict, "not_run"), finding.summary
         assert words in finding.summary
 
-    @pytest.mark.parametrize("case", RIGHT)
+    @pytest.mark.parametrize("case", marked(RIGHT))
     def test_a_saver_that_rightly_drops_or_changes_names_passes(self, runs, case):
         finding = compare(runs[case])
         assert (finding.verdict, saving(finding)) == ("agrees", "passed"), finding.summary

@@ -75,15 +75,16 @@ def saves_in(recording: Recording) -> list[Save]:
         own = [row for row in files if row["updates"] == updates]
         of_step = [_of_file(row, model, initial) for row in own]
         of_step += _of_checkpoint([row for row in checkpoints if row["updates"] == updates])
+        is_last = updates == steps[-1]
         has_checkpoint = any(save.by == "save_checkpoint" for save in of_step)
         saves += [save for save in of_step if save.compared or save.outcome != Outcome.RIGHT]
         for by in dict.fromkeys(row["by"] for row in own):
             of_saver = [row for row in own if row["by"] == by]
             if of_saver[0]["is_deepspeeds"]:
                 saves += _left_out_by_deepspeed(of_saver, model)
-            elif not _is_covered_by_checkpoint(of_saver, model, has_checkpoint):
+            elif not (has_checkpoint and _is_mere_extra(of_saver, model, is_last)):
                 # Snapshots of the weights alone are common, so only the last save needs the buffers.
-                moved = model.buffers_moved_since(initial) if updates == steps[-1] else []
+                moved = model.buffers_moved_since(initial) if is_last else []
                 saves += _left_out_by_script(of_saver[0], own, model, moved)
     for removed in filter(None, (own.removed for own in ranks)):
         saves.append(Save(removed["updates"], "save_pretrained", False, Outcome.REMOVED))
@@ -301,9 +302,9 @@ def _left_out_by_deepspeed(rows: list[Saved], model: _Model) -> Iterator[Save]:
         yield Save(first["updates"], first["by"], True, outcome, lacking, len(saved))
 
 
-def _is_covered_by_checkpoint(rows: list[Saved], model: _Model, has_checkpoint: bool) -> bool:
-    """Beside a checkpoint a script may save any part, and Trainer writes a model with no tensors."""
-    return has_checkpoint and not any(row["is_meant_whole"] and model.paired(row) for row in rows)
+def _is_mere_extra(rows: list[Saved], model: _Model, is_last: bool) -> bool:
+    """Beside a checkpoint only the final model must be whole. Trainer writes one with no tensors at all."""
+    return not (is_last and any(row["is_meant_whole"] and model.paired(row) for row in rows))
 
 
 def _left_out_by_script(first: Saved, rows: list[Saved], model: _Model, moved: list[str]) -> Iterator[Save]:
