@@ -44,7 +44,7 @@ _SAVES = {
         "{by} left out {tensors}, which the model's state dict has as other names of tied weights, or as "
         "buffers",
         "A strict load of it fails, and any other leaves those as they were unless they are tied there too. "
-        "Upgrade DeepSpeed, or add those keys to what it gives.",
+        "Add those keys to what it gives, or try a newer DeepSpeed.",
     ),
     Outcome.MISNAMED: (
         "{by} wrote {tensors} under keys with the name of a wrapper, such as DDP or torch.compile",
@@ -93,7 +93,7 @@ _COPIES: dict[Copy, tuple[str, str]] = {
 _WITH_MODIFIER_RANK = "Under ZeRO-3, load inside zero.GatheredParameters with modifier_rank=0."
 _WITHOUT_IGNORING = (
     "It was given ignore_mismatched_sizes, and under ZeRO-3 every weight is empty as it loads, so each seems "
-    "mismatched and is dropped. Leave that argument out, or upgrade transformers."
+    "mismatched and is dropped. Leave that argument out."
 )
 # Each has the kind of cause, a clause on what is wrong, what to change, and the origin.
 _REFUSALS = {
