@@ -168,3 +168,11 @@ def test_the_table_joins_neighbours_that_fail_alike_and_gives_pips_reason(monkey
 
 def test_the_table_says_that_the_control_passes():
     assert release_table.release_table(["0.18.3"], "cpu")["control"].tolist() == ["passes"]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_norm_that_is_kept_with_the_loss_scale_is_no_fault_of_the_gradient():
+    finding = check(BASE.with_config(FP16 | {"gradient_clipping": 0.1}, release="0.6.1"))
+    assert [cause.kind for cause in finding.causes] == ["early step"]
+    assert not finding.has_failed("gradient")

@@ -74,8 +74,10 @@ def _candidates(account: Account) -> Iterator[Candidate]:
         and not math.isclose(told, size, rel_tol=8 * margin)
     ):
         factor = simplest(value := (limit / scale - 1e-6) / size, margin * value, account.notable)
-        words, tags = by_factor(factor, account.notable)
-        yield Candidate(f"the norm for clipping is {words}", tags, Clipped(limit, factor))
+        # With a factor of 1 the clipping is right, and only the norm that the engine tells is off.
+        if factor != 1:
+            words, tags = by_factor(factor, account.notable)
+            yield Candidate(f"the norm for clipping is {words}", tags, Clipped(limit, factor))
     # Any shrunken gradient has some norm, but people choose round limits.
     elif used == float(f"{used:.2g}"):
         asked = f"the config asks for {limit:g}" if limit else "the reference does not clip"

@@ -46,10 +46,13 @@ def is_partitioned(wrapper: Any) -> bool:
 
 
 def keeps_scaled_norm(wrapper: Any) -> bool:
-    """This one clips rightly, but in some releases keeps the norm with the loss scale in it."""
-    return type(wrapper).__name__ == "FP16_UnfusedOptimizer" and contains(
-        "runtime/fp16/unfused_optimizer.py", "self._global_grad_norm = get_global_norm("
-    )
+    """Such a wrapper clips rightly, but keeps the norm with the loss scale in it.
+
+    The unfused one for fp16 does so to this day, and up to 0.6.1 they all did.
+    """
+    package, _, module = type(wrapper).__module__.partition(".")
+    file = f"{module.replace('.', '/')}.py"
+    return package == "deepspeed" and contains(file, "self._global_grad_norm = get_global_norm(")
 
 
 def find_shards(wrapper: Any, parameters: Mapping[str, Tensor]) -> list[Shard]:

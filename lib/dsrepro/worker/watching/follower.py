@@ -404,8 +404,11 @@ class Follower:
         norm = told.number()
         if not norm >= 0:
             return math.nan  # ZeRO gives -1 for a norm that is not finite.
-        is_scaled = keeps_scaled_norm(getattr(self.trainee.engine, "optimizer", None))
-        return norm / loss_scale if is_scaled else norm
+        return norm / loss_scale if self._keeps_scaled_norm else norm
+
+    @cached_property
+    def _keeps_scaled_norm(self) -> bool:
+        return keeps_scaled_norm(getattr(self.trainee.engine, "optimizer", None))
 
     @cached_property
     def _holds_all_masters(self) -> bool:
