@@ -13,7 +13,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
-from playwright.sync_api import sync_playwright
 
 from dsrepro import own_release, plots
 from dsrepro.analysis.causes.known import known_defects, known_releases
@@ -33,6 +32,8 @@ each_report = pytest.mark.parametrize("folder", OF_ISSUES, ids=lambda folder: fo
 
 @contextmanager
 def opened(chromium, file):
+    from playwright.sync_api import sync_playwright  # A machine set up from a pack has none.
+
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(**chromium).new_page()
         page.goto(file.as_uri())
