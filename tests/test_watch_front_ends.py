@@ -33,7 +33,7 @@ LAUNCHES = {
 FRONT_ENDS = {
     "TRL's SFT": ("trl", f"python {TORCHRUN} {{scripts}}/trainer.py SFT {{model}} --deepspeed zero2.json"),
     "TRL's DPO": ("trl", f"python {TORCHRUN} {{scripts}}/trainer.py DPO {{model}} --deepspeed zero2.json"),
-    "Lightning": ("trl", "python {scripts}/with_lightning.py deepspeed"),
+    "Lightning": ("trl", "python {scripts}/with_lightning.py deepspeed mended"),
     "LLaMA-Factory": ("factory", "env FORCE_TORCHRUN=1 NPROC_PER_NODE=2 llamafactory-cli train factory.yaml"),
 }
 PACKAGES = {
@@ -150,6 +150,14 @@ def test_a_front_end_in_an_environment_without_dsrepro(name, model, environment,
 def test_lightning_over_ddp_runs_its_passes_inside_the_optimizers_step(environment):
     finding = watched(f"{environment('trl')}/python {{scripts}}/with_lightning.py ddp")
     assert (finding.verdict, finding.records[0].settings["clipping"]) == ("agrees", 0.5), finding.summary
+
+
+@pytest.mark.front_ends
+@pytest.mark.xdist_group("trl")
+def test_lightning_and_deepspeed_both_divide_by_the_accumulation(environment):
+    finding = watched(f"{environment('trl')}/python {{scripts}}/with_lightning.py deepspeed")
+    assert finding.verdict == "inconclusive"
+    assert "the gradient is 3 times too small" in finding.summary
 
 
 @pytest.mark.front_ends

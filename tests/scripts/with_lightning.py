@@ -1,4 +1,7 @@
-"""Lightning, which starts its second rank itself: python with_lightning.py ddp|deepspeed"""
+"""Lightning, which starts its second rank itself: python with_lightning.py ddp|deepspeed [mended]
+
+Lightning and DeepSpeed each divide the loss by the accumulation. With `mended`, one division is undone.
+"""
 
 import sys
 
@@ -8,6 +11,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+ACCUMULATION = 3
+
 
 class Classifier(lightning.LightningModule):
     def __init__(self):
@@ -15,7 +20,8 @@ class Classifier(lightning.LightningModule):
         self.layers = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 10))
 
     def training_step(self, batch, index):
-        return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+        loss = nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+        return loss * ACCUMULATION if "mended" in sys.argv else loss
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
@@ -32,7 +38,7 @@ lightning.Trainer(
     devices=2,
     strategy=strategy,
     max_epochs=1,
-    accumulate_grad_batches=3,
+    accumulate_grad_batches=ACCUMULATION,
     gradient_clip_val=0.5,
     **quiet,
 ).fit(Classifier(), loader)
