@@ -181,6 +181,14 @@ def terminate_rank_1(training):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+def terminate_rank_1_unseen(training):
+    """The agent is held up, as on a busy machine, until rank 0 has failed for want of its peer."""
+    if training.rank == 1:
+        subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {os.getppid()}"])
+        os.kill(os.getppid(), signal.SIGSTOP)
+    terminate_rank_1(training)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -188,6 +196,7 @@ def terminate_rank_1(training):
         (exhaust_rank_1, "Rank 1: RuntimeError"),
         (kill_rank_1_at_step_3, "Rank 1 was killed by SIGKILL"),
         (terminate_rank_1, "Rank 1 was killed by SIGTERM"),
+        (terminate_rank_1_unseen, "Rank 1 was killed by SIGTERM"),
     ],
 )
 def test_the_rank_that_fails_is_named_and_its_run_is_not_stored(fault, message):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed.elastic import multiprocessing, rendezvous
-from torch.distributed.elastic.agent.server.api import WorkerSpec
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
 from dsrepro.contract.job import Job, Placement, read_order
@@ -91,6 +91,21 @@ class Prearranged(rendezvous.RendezvousHandler):
         return True
 
 
+class Agent(LocalElasticAgent):
+    """It stops the other ranks with SIGTERM when one fails, so it notes which had ended before that."""
+
+    ended: list[Any]
+
+    @property
+    def processes(self) -> list[Any]:
+        context: Any = self._pcontext
+        return list(context._pc.processes)
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        self.ended = [process for process in self.processes if not process.is_alive()]
+        return super()._monitor_workers(worker_group)
+
+
 def run_agent(folder: Path) -> None:
     """Runs a job on this machine."""
     job, placement = read_order(folder)
@@ -160,11 +175,12 @@ def _launch(folder: Path, job: Job, gpus: list[str], meeting: Meeting, run: Call
     logs: dict[str, Any] = {"log_dir": str(folder / f"elastic{meeting.node}")}
     if hasattr(multiprocessing, "DefaultLogsSpecs"):  # From torch 2.3.
         logs = {"logs_specs": multiprocessing.DefaultLogsSpecs(**logs)}
-    agent: Any = LocalElasticAgent(spec, start_method="spawn" if has_started() else "fork", **logs)
+    agent = Agent(spec, start_method="spawn" if has_started() else "fork", **logs)
     result = agent.run()
     # The result has only the failure that was seen first, which may be a rank that lost its killed peer.
-    for rank, process in enumerate(agent._pcontext._pc.processes, sum(shares[: meeting.node])):
-        stopped_by_agent = process.exitcode == -signal.SIGTERM and rank not in result.failures
+    for rank, process in enumerate(agent.processes, sum(shares[: meeting.node])):
+        has_ended_first = rank in result.failures or process in agent.ended
+        stopped_by_agent = process.exitcode == -signal.SIGTERM and not has_ended_first
         if (process.exitcode or 0) < 0 and not stopped_by_agent:
             write_json(folder / "killed", [rank, signal.Signals(-process.exitcode).name])
             break
