@@ -20,17 +20,16 @@ from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from dsrepro.contract.folder import MANIFEST, PRIVATE, Order
-from dsrepro.launch.command import POLL_SECONDS, new_manifest, start_folder
+from dsrepro.contract.folder import MANIFEST, PRIVATE, WatchOrder
+from dsrepro.launch.command import DEFAULT_SECONDS, POLL_SECONDS, StallWatch, new_manifest, start_folder
 from dsrepro.launch.machine import devices
 from dsrepro.launch.releases.install import install
-from dsrepro.launch.stalls import DEFAULT_SECONDS, StallWatch
-from dsrepro.values.journal import read_pulses
+from dsrepro.values.recording import read_pulses
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
 START_SECONDS = 120
 UNWATCHED = "unwatched"
-ORDER: Order = {
+ORDER: WatchOrder = {
     "steps": None,
     "release": None,
     "ends_with": None,

@@ -14,8 +14,8 @@ from dsrepro.analysis.cards import LEAST_CONTEXT, Card
 from dsrepro.analysis.memory import Prediction
 from dsrepro.config.keys import lookup
 from dsrepro.contract.memory import GIB
-from dsrepro.datasets.architectures import for_building
 from dsrepro.display.markdown import markdown_table
+from dsrepro.downloads import for_building
 
 DATA = json.loads((Path(__file__).parents[1] / "data/gpu_readings.json").read_text())
 COLUMNS = ["source", "model and GPUs", "set-up", "reading", "read", "predicted", "verdict", "estimator"]

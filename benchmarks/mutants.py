@@ -24,13 +24,12 @@ import numpy as np
 
 from correct import draw
 from dsrepro import Record, Run, check, check_each, compare
-from dsrepro.analysis.where.ranking import steps_by_line
+from dsrepro.analysis.where import steps_by_line
 from dsrepro.experiments.audit.parts import CONFIG, parts_of
 from dsrepro.experiments.runs import attempt
 from dsrepro.experiments.script import LIMITS
 from dsrepro.launch.planning import plan
-from dsrepro.launch.releases.edited import EditedCopy, edited_copy
-from dsrepro.launch.releases.install import install
+from dsrepro.launch.releases.install import EditedCopy, edited_copy, install
 from dsrepro.launch.runner import run_all
 from mutations import Mutation, mutations_of
 from under_watch import record_runs

@@ -10,8 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dsrepro import Run, bisect, train
-from dsrepro.experiments.real_size import hollow_run
-from dsrepro.experiments.weighing import measured, weigh, weigh_each
+from dsrepro.experiments.real_size import hollow_run, measured, weigh, weigh_each
 from dsrepro.launch.machine import devices
 from dsrepro.system.wording import counted
 from measuring import Results, dsrepro
@@ -83,7 +82,7 @@ def config_of(zero: dict[str, Any], precision: str = "bf16") -> dict[str, Any]:
 
 
 def as_on_a_gpu(training: Any) -> Iterator[None]:
-    from dsrepro.worker.hollow.gpu_kernels import use_gpu_kernels
+    from dsrepro.worker.hollow import use_gpu_kernels
 
     use_gpu_kernels(training.job)
     yield

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 
-from dsrepro.worker.operators import tensors_among
+from dsrepro.worker.probes.calls import tensors_among
 
 NAME = "second"
 HOST = torch.device("cpu")

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from dsrepro.analysis.judge.checks.streams import identity, races_in
 from dsrepro.experiments.runs import attempt, attempt_each
-from dsrepro.launch.releases.edited import EditedCopy, edited_copy
-from dsrepro.launch.releases.install import install
+from dsrepro.launch.releases.install import EditedCopy, edited_copy, install
 from stream_setups import SETUPS
 
 RELEASE = "0.20.4"

@@ -35,12 +35,12 @@ from pathlib import Path
 from typing import get_args
 
 from dsrepro import compare
-from dsrepro.contract.folder import Order
+from dsrepro.contract.folder import WatchOrder
 from dsrepro.display import terminal
 from dsrepro.launch.command import start_folder
+from dsrepro.launch.releases.index import pip
 from dsrepro.launch.releases.install import install
-from dsrepro.launch.releases.pip import pip
-from dsrepro.system import digests
+from dsrepro.system import files
 from dsrepro.system.cache import cache_folder, made_once
 from dsrepro.system.errors import BadInput
 from thread_cases import SETS, THREADS, Grade, Thread, Variant, chosen
@@ -205,7 +205,7 @@ def start_up(is_patched: bool, release: str | None) -> Iterator[Path]:
     if not is_patched:
         yield THREADS
         return
-    order: Order = {
+    order: WatchOrder = {
         "steps": None,
         "release": release,
         "ends_with": None,
@@ -231,7 +231,7 @@ def packages_of(variant: Variant) -> list[Path]:
     def make(folder: Path) -> None:
         pip("install", "--no-deps", "--target", str(folder), *variant.packages, cwd=folder.parent)
 
-    name = f"thread-packages.{digests.of_value(sorted(variant.packages))[:12]}"
+    name = f"thread-packages.{files.of_value(sorted(variant.packages))[:12]}"
     return [made_once(cache_folder("releases") / name, make)]
 
 

@@ -18,13 +18,13 @@ import torch
 import transformers
 
 from dsrepro.worker.probes.calls import wrap
-from dsrepro.worker.recorder.journal import Journal
+from dsrepro.worker.recorder.journal import JournalWriter
 from dsrepro.worker.watching import follower, loads, on_files, passes
 
 REPEATS = 7
 CHECKS = [
-    (Journal, "enter"),
-    (Journal, "_note"),
+    (JournalWriter, "enter"),
+    (JournalWriter, "_note"),
     (on_files.FileTaps, "_aside"),
     (on_files, "fingerprints_of_weights"),
     (follower.Follower, "_read_stale"),

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from dsrepro import BadInput, Run, check, check_each
-from dsrepro.contract.ways import BACKWARD
+from dsrepro.contract.job import BACKWARD
 from dsrepro.experiments.audit.groups import draft, group
-from dsrepro.experiments.audit.needs import needed_levels
 from dsrepro.experiments.audit.pairs import Combinations, pairs_in
 from dsrepro.experiments.audit.parts import CONFIG, parts_of
+from dsrepro.experiments.audit.survey import needed_levels
 from mutations import mutations_of
 from support import BASE, stage
 

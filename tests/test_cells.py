@@ -14,9 +14,9 @@ import torch
 
 from dsrepro import BadInput, Workload, train
 from dsrepro.launch.planning import plan
-from dsrepro.launch.source import find_code
-from dsrepro.publish.execution import execute
+from dsrepro.launch.sending.source import find_code
 from dsrepro.publish.kernels import Kernel
+from dsrepro.publish.one_report import execute
 from dsrepro.publish.parameters import read_notebook
 from support import PLAIN, write_notebook
 

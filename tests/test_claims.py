@@ -8,11 +8,10 @@ import pytest
 from dsrepro import BadInput, Finding, Study, changed_lines, plots, train
 from dsrepro.publish import summary
 from dsrepro.publish.index import index_page
-from dsrepro.publish.parameters import FIRST_TYPES, declared, read_notebook
-from dsrepro.publish.pasted import STAND_IN, leave_out_pasted
+from dsrepro.publish.parameters import FIRST_TYPES, STAND_IN, declared, leave_out_pasted, read_notebook
 from dsrepro.system.wording import estimate, rounded
-from dsrepro.values.commit import TRACKER
 from dsrepro.values.finding import Cause, resemblance
+from dsrepro.values.release_name import TRACKER
 from support import PLAIN, assert_can_be_posted, word_counts
 
 REPOSITORY = Path(__file__).parents[1]

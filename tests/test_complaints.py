@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dsrepro import read, train
-from dsrepro.experiments import complaints, pasted_error
+from dsrepro.experiments import complaints, pasted_runs
 from dsrepro.experiments.triage.complaint import complaint_in, remarks_on_watchdog, run_for
 from dsrepro.experiments.triage.setup import prepare
 from dsrepro.intake.failures import words_of
@@ -141,9 +141,9 @@ def test_a_habit_that_brings_the_pasted_error_on_is_found_and_so_is_what_removes
     error = "AssertionError: no_sync context manager is incompatible with gradient partitioning logic"
     (tmp_path / "thread.md").write_text(f"It crashes\n\n```\n{json.dumps(config)}\n```\n\n{error}")
     paste = read(tmp_path / "thread.md")
-    met = pasted_error.meet(train(prepare(paste, device="cpu", steps=3).run), paste)
+    met = pasted_runs.meet(train(prepare(paste, device="cpu", steps=3).run), paste)
     assert met.habit == "no_sync() between updates"
-    assert pasted_error.cures(met, paste) == ["no accumulation", "ZeRO stage 1"]
+    assert pasted_runs.cures(met, paste) == ["no accumulation", "ZeRO stage 1"]
 
 
 @pytest.mark.slow

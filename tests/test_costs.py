@@ -11,17 +11,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsrepro.analysis.watching.costs import _larger_of, _slower_of, with_time
-from dsrepro.analysis.watching.memory import _of_gathering, _ways_down
+from dsrepro.analysis.watching.costs import _larger_of, _of_gathering, _slower_of, _ways_down, with_time
 from dsrepro.display.terminal import as_text
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory
-from dsrepro.values.results import Point
-from dsrepro.worker.probes.memory.holders import holder_of
-from dsrepro.worker.recorder.journal import Journal
+from dsrepro.values.watched import Point
+from dsrepro.worker.probes.memory.leaks import holder_of
+from dsrepro.worker.recorder.journal import JournalWriter
 from dsrepro.worker.recorder.stack import frames_from
-from dsrepro.worker.watching.sampling import Sampler, place_of
 from dsrepro.worker.watching.saves import Saves
+from dsrepro.worker.watching.threads import StackSampler, place_of
 
 TABLE = {}
 
@@ -59,7 +58,7 @@ def test_the_sampler_names_the_line_that_takes_the_time():
     def load_batch():
         time.sleep(0.4)
 
-    sampler = Sampler()
+    sampler = StackSampler()
     load_batch()
     sampler.end_step()
     row = sampler.finish()
@@ -87,7 +86,7 @@ def test_time_within_a_tap_of_the_journal_is_the_scripts(tmp_path):
     def slow_backward():
         return place_of(frames_from(sys._getframe()))
 
-    journal = Journal(tmp_path, lambda: 1, lambda: False)
+    journal = JournalWriter(tmp_path, lambda: 1, lambda: False)
     assert journal._backward(slow_backward).startswith("slow_backward (test_costs.py")
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from dsrepro import BadInput, bisect, check, check_each, sweep, train
-from dsrepro.experiments.differences import releases_compared
+from dsrepro.experiments.switching import releases_compared
 from dsrepro.launch.planning import plan
-from dsrepro.worker.rounding import nudging_weights
+from dsrepro.worker.hooks import nudging_weights
 from support import BASE, CONFIG, stage
 
 BF16 = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}

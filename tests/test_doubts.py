@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dsrepro import compare
-from dsrepro.worker.watching.batches import Batch
+from dsrepro.worker.watching.passes import HashedBatch
 from forked import record_all
 
 pytestmark = pytest.mark.xdist_group("doubts")
@@ -57,7 +57,7 @@ def runs(tmp_path_factory):
     ],
 )
 def test_labels_are_found_among_the_tokens(labels, shifts):
-    assert Batch(((TOKENS,), {})).shifts_of(np.asarray(labels).ravel()) == shifts
+    assert HashedBatch(((TOKENS,), {})).shifts_of(np.asarray(labels).ravel()) == shifts
 
 
 @pytest.mark.slow

@@ -11,11 +11,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from dsrepro.publish.edits import unedited_in
 from dsrepro.publish.folder import write_report
 from dsrepro.publish.index import index_page
 from dsrepro.publish.topics import recordings_topic, release_topic, thread_topic
-from dsrepro.publish.workspace import workspace_in
+from dsrepro.publish.workspace import unedited_in, workspace_in
 from support import FILES, dsrepro, result_in
 
 TESTS = Path(__file__).parent

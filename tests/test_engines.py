@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dsrepro import BadInput, check, time_steps, train
-from dsrepro.datasets.forms import funsd, generated_forms
-from dsrepro.worker.lamb import Lamb
+from dsrepro.forms import funsd, generated_forms
+from dsrepro.worker.plain_optimizers import Lamb
 from support import BASE, PLAIN, stage
 
 PIPELINE = stage(0, pipeline_stages=2, workload="llama", steps=2)
@@ -106,11 +106,11 @@ def test_entity_f1_needs_the_whole_entity():
 def test_an_archive_in_funsds_layout_gives_the_same_forms(tmp_path):
     import shutil
 
-    from dsrepro.system import digests
+    from dsrepro.system import files
 
     shutil.copytree(generated_forms(), tmp_path / "packed/dataset")
     archive = shutil.make_archive(tmp_path / "dataset", "zip", tmp_path / "packed")
-    assert digests.of_path(funsd(archive)) == digests.of_path(generated_forms())
+    assert files.of_path(funsd(archive)) == files.of_path(generated_forms())
     (tmp_path / "cut.zip").write_bytes((tmp_path / "dataset.zip").read_bytes()[:999])
     with pytest.raises(BadInput, match="not a whole zip"):
         funsd(tmp_path / "cut.zip")

@@ -14,10 +14,9 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from dsrepro import time_steps, train
-from dsrepro.datasets import downloads
+from dsrepro import downloads, time_steps, train
 from dsrepro.launch.servers import server_link
-from dsrepro.publish.schedule import room_for_notebooks
+from dsrepro.publish.build import room_for_notebooks
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import DiskFull, DownloadFailed
 from support import BASE, FILES, PLAIN, dsrepro, result_in, write_notebook

@@ -13,7 +13,7 @@ import pytest
 import dsrepro
 from dsrepro import Arms, BadInput, Finding, Record, Run, compare, new_notebook, stored
 from dsrepro.display import terminal
-from dsrepro.values.located import Located
+from dsrepro.values.finding import Located
 from support import CONFIG
 from support import dsrepro as command
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from bs4 import BeautifulSoup
 
-from dsrepro.publish import fitting
+from dsrepro.publish import pages
 
-STYLE = Path(fitting.__file__).with_name("templates") / "style.css"
+STYLE = Path(pages.__file__).with_name("templates") / "style.css"
 PLACE = "runtime/engine.py:3630 (<b>allreduce_bucket</b>)"
 LINE_OF_EACH_LETTER = """cell => {
     const texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT), range = new Range(), tops = [];
@@ -25,7 +25,7 @@ def test_a_long_word_breaks_but_never_inside_a_number(chromium):
 
     table = BeautifulSoup("<table><tr><td></td></tr></table>", "html.parser")
     table.td.string = PLACE
-    fitting.fit_tables(table)
+    pages.fit_tables(table)
     number = slice(PLACE.index("3630"), PLACE.index(" "))
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(**chromium).new_page()

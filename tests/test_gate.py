@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dsrepro import BadInput, Finding, bisect, check, check_each
-from dsrepro.experiments.audit.junit import junit
+from dsrepro.experiments.audit.groups import junit
 from dsrepro.launch.releases.install import install
 from support import BASE, CONFIG, dsrepro, result_in, stage
 

@@ -11,7 +11,7 @@ import torch
 
 from dsrepro import compare, watch
 from dsrepro.launch.machine import devices
-from dsrepro.values.notes import SHARED_GPUS
+from dsrepro.values.record import SHARED_GPUS
 from private_slurm import free_port
 
 pytestmark = pytest.mark.gpu

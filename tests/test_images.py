@@ -6,7 +6,7 @@ from PIL import Image
 
 from caltech_sample import md5_of, write_archive, write_folder
 from dsrepro import BadInput
-from dsrepro.datasets.images import caltech256, pack
+from dsrepro.images import caltech256, pack
 from dsrepro.system.errors import DownloadFailed
 
 

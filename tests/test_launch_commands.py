@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dsrepro import BadInput, read
-from dsrepro.experiments.triage.thread import read_thread
+from dsrepro.experiments.triage.setup import read_thread
 from dsrepro.intake.launch_commands import SHELL_STOPS
 from dsrepro.intake.paste import read_text
 

@@ -15,14 +15,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from dsrepro import BadInput, check, releases_between, reported
-from dsrepro.datasets.downloads import pretrained, resnet_weights
-from dsrepro.packing import wheels
-from dsrepro.packing.gather import gather
+from dsrepro.downloads import pretrained, resnet_weights
+from dsrepro.packing import gather as gathering
+from dsrepro.packing.gather import gather, needs_of
 from dsrepro.packing.logbook import Logbook
-from dsrepro.packing.needs import needs_of
 from dsrepro.publish.catalog import find_notebooks
 from dsrepro.system.errors import DownloadFailed
-from dsrepro.system.pack import Pack
+from dsrepro.system.folders import Pack
 from support import BASE, assert_report_is_whole, dsrepro, result_in, write_notebook
 
 REPOSITORY = Path(__file__).parents[1]
@@ -93,7 +92,7 @@ def stock_python(folder):
     """Links to our torch and the other stock packages with what they require, and nothing else."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     (packages,) = folder.glob("lib/*/site-packages")
-    waiting, seen, entries = list(map(Requirement, wheels.STOCK)), set(), set()
+    waiting, seen, entries = list(map(Requirement, gathering.STOCK)), set(), set()
     while waiting:
         requirement = waiting.pop()
         if (key := (canonicalize_name(requirement.name), *sorted(requirement.extras))) not in seen:
@@ -113,7 +112,7 @@ OFFLINE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh
 NOTEBOOK = """
 import pandas as pd
 from dsrepro import Run, Study, check, plots, releases_between
-from dsrepro.datasets.downloads import resnet_weights
+from dsrepro.downloads import resnet_weights
 
 study = Study(1, "Offline")
 config = {"train_batch_size": 8, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}}

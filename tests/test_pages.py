@@ -16,8 +16,8 @@ from bs4 import BeautifulSoup
 
 from dsrepro import own_release, plots
 from dsrepro.analysis.causes.known import known_defects, known_releases
-from dsrepro.publish.entry import entry_in
 from dsrepro.publish.index import SYMPTOMS, index_page
+from dsrepro.publish.pages import entry_in
 from support import assert_self_contained, dsrepro, result_in, write_notebook
 
 REPOSITORY = Path(__file__).parents[1]

@@ -2,11 +2,11 @@
 
 import pytest
 
-from dsrepro.analysis.judge.checks.collectives import Reason, compare
-from dsrepro.contract.journal import PASS_MARK, Group, Operation, Site
-from dsrepro.values.journal import Collective, Journal
+from dsrepro.analysis.judge.checks.collectives import MismatchReason, compare
+from dsrepro.contract.journal import PASS_MARK, Operation, ProcessGroup, Site
+from dsrepro.values.recording import Collective, Journal
 
-GROUP = Group("0", (0, 1), "gloo")
+GROUP = ProcessGroup("0", (0, 1), "gloo")
 
 
 def journal(module, size, dtype, call):
@@ -19,9 +19,9 @@ def journal(module, size, dtype, call):
 @pytest.mark.parametrize(
     ("call", "size", "dtype", "reason", "origin"),
     [
-        ("deepspeed.PipelineEngine.train_batch", 2, "bfloat16", Reason.UNEQUAL_TYPES, None),
+        ("deepspeed.PipelineEngine.train_batch", 2, "bfloat16", MismatchReason.UNEQUAL_TYPES, None),
         ("deepspeed.PipelineEngine.train_batch", 3, "float32", None, None),
-        ("deepspeed.DeepSpeedEngine.step", 3, "float32", Reason.OTHER_MODULES, "your_code"),
+        ("deepspeed.DeepSpeedEngine.step", 3, "float32", MismatchReason.OTHER_MODULES, "your_code"),
     ],
 )
 def test_other_modules_are_a_cause_only_outside_a_pipeline(call, size, dtype, reason, origin):

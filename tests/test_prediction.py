@@ -6,9 +6,8 @@ import pytest
 
 from dsrepro import BadInput, bisect, memory, train
 from dsrepro.config.keys import BATCH_KEYS
-from dsrepro.experiments.real_size import hollow_run, real_size
-from dsrepro.experiments.savings import savings
-from dsrepro.experiments.weighing import weigh
+from dsrepro.experiments.predicting import savings
+from dsrepro.experiments.real_size import hollow_run, real_size, weigh
 from predicting import LLAMA_7B, SMALL_BUCKETS, SMALL_MODELS, ZEROS, as_on_a_gpu, config_of
 from support import assert_self_contained, awkward, dsrepro, result_in, stage
 from test_memory_logs import BACKWARD, traceback

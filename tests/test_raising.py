@@ -9,33 +9,33 @@ import torch
 from torch import nn
 
 from dsrepro import compare
-from dsrepro.analysis.judge.checks.raising import Explained, Reason, explain
+from dsrepro.analysis.judge.checks.raising import ErrorReason, ExplainedError, explain
 from dsrepro.analysis.judge.wording_raising import cause_of
-from dsrepro.values.journal import Journal
+from dsrepro.values.recording import Journal
 from dsrepro.worker.recorder.stack import frames_from, site_of
 from dsrepro.worker.watching import errors
+from dsrepro.worker.watching.errors import scene_of
+from dsrepro.worker.watching.frames import FailingStatement
 from dsrepro.worker.watching.on_torch import _uncaught
-from dsrepro.worker.watching.scene import scene_of
-from dsrepro.worker.watching.statement import Statement
 from forked import record_all
 
 # The kind of cause, and words of the summary.
 CAUSES = {
-    "weight 3": (Reason.NOT_GATHERED, "embedding.weight is used while ZeRO-3 has it partitioned"),
-    "second_model 3": (Reason.NO_ENGINE, "no engine holds its model"),
-    "load 3": (Reason.EMPTY_TENSOR, "a tensor of size 0"),
-    "late 3": (Reason.LATE_WEIGHT, "head.bias came into the model after"),
-    "float 2": (Reason.OTHER_DTYPE, "input (float32, 4x16)"),
-    "device 2": (Reason.OTHER_DEVICE, "elsewhere (float32, 4x16, on the meta device)"),
-    "inference 3": (Reason.ODD_TENSOR, "ZeRO-3 gathered it in an earlier pass under inference mode"),
-    "meta 3": (Reason.ODD_TENSOR, 'built under both torch.device("meta") and zero.Init'),
-    "detached 2": (Reason.DETACHED_LOSS, "does not depend on any weight that trains"),
-    "no_sync 2": (Reason.REFUSED, "DeepSpeedEngine.no_sync that the script makes"),
-    "lacking 2": (Reason.LACKING, "asks for `train`, which DeepSpeedZeroOptimizer of deepspeed"),
-    "bare 2": (Reason.WRONG_OBJECT, "on a bare module, and only DeepSpeed's engine has that"),
-    "config 2": (Reason.WRONG_OBJECT, "which is DeepSpeed's and hides the model's"),
-    "config ddp": (Reason.WRONG_OBJECT, "looks for `config` on DDP's wrapper"),
-    "argument 2": (Reason.LACKING, "asks for `ds_config`, which initialize of deepspeed"),
+    "weight 3": (ErrorReason.NOT_GATHERED, "embedding.weight is used while ZeRO-3 has it partitioned"),
+    "second_model 3": (ErrorReason.NO_ENGINE, "no engine holds its model"),
+    "load 3": (ErrorReason.EMPTY_TENSOR, "a tensor of size 0"),
+    "late 3": (ErrorReason.LATE_WEIGHT, "head.bias came into the model after"),
+    "float 2": (ErrorReason.OTHER_DTYPE, "input (float32, 4x16)"),
+    "device 2": (ErrorReason.OTHER_DEVICE, "elsewhere (float32, 4x16, on the meta device)"),
+    "inference 3": (ErrorReason.ODD_TENSOR, "ZeRO-3 gathered it in an earlier pass under inference mode"),
+    "meta 3": (ErrorReason.ODD_TENSOR, 'built under both torch.device("meta") and zero.Init'),
+    "detached 2": (ErrorReason.DETACHED_LOSS, "does not depend on any weight that trains"),
+    "no_sync 2": (ErrorReason.REFUSED, "DeepSpeedEngine.no_sync that the script makes"),
+    "lacking 2": (ErrorReason.LACKING, "asks for `train`, which DeepSpeedZeroOptimizer of deepspeed"),
+    "bare 2": (ErrorReason.WRONG_OBJECT, "on a bare module, and only DeepSpeed's engine has that"),
+    "config 2": (ErrorReason.WRONG_OBJECT, "which is DeepSpeed's and hides the model's"),
+    "config ddp": (ErrorReason.WRONG_OBJECT, "looks for `config` on DDP's wrapper"),
+    "argument 2": (ErrorReason.LACKING, "asks for `ds_config`, which initialize of deepspeed"),
 }
 
 
@@ -111,7 +111,7 @@ def test_a_slip_in_plain_pytorch_is_not_put_on_deepspeed_or_on_versions(slip):
 @pytest.mark.parametrize(("stage", "may_be_left_out"), [(None, False), (2, True)])
 def test_a_refused_call_may_be_left_out_only_once_there_is_an_engine(stage, may_be_left_out):
     scene = scene_in(lambda: 1 / 0) | {"stage": stage}
-    _, advice = cause_of(Explained(Reason.REFUSED, scene))
+    _, advice = cause_of(ExplainedError(ErrorReason.REFUSED, scene))
     assert ("Leave that call out" in advice) is may_be_left_out
 
 
@@ -124,7 +124,7 @@ def test_reading_a_statement_runs_none_of_the_scripts_code():
             raise AssertionError("It was run.")
 
     holder = Holder()
-    statement = Statement(sys._getframe(), sys._getframe().f_lineno + 1)
+    statement = FailingStatement(sys._getframe(), sys._getframe().f_lineno + 1)
     assert holder or holder.plain + holder.computed + holder.plain.dtype
     assert [name for name, _ in statement.tensors()] == ["plain"]
 
@@ -146,7 +146,7 @@ def test_an_unusual_tensor_is_a_cause_only_if_the_error_is_about_that():
     with torch.inference_mode():
         kept = torch.ones(2)
     weight = torch.ones(2, requires_grad=True)
-    assert explain(scene_in(lambda: weight * kept), Journal()).reason == Reason.ODD_TENSOR
+    assert explain(scene_in(lambda: weight * kept), Journal()).reason == ErrorReason.ODD_TENSOR
     scene = scene_in(lambda: kept + torch.ones(3))
     assert scene["operands"][0]["oddities"] == ["inference"]
     assert explain(scene, Journal()) is None

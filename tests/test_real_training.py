@@ -6,8 +6,8 @@ import torch
 from dsrepro import BadInput, train
 from dsrepro.config.recipe import read_recipe
 from dsrepro.config.schedules import learning_rate
-from dsrepro.worker import muon
-from dsrepro.worker.mirrors import clip_after_orthogonalizing
+from dsrepro.worker import plain_optimizers
+from dsrepro.worker.hooks import clip_after_orthogonalizing
 from support import BASE, CONFIG
 
 TAGGER = BASE.with_config({"gradient_accumulation_steps": 2, "gradient_clipping": 0.5}, workload="tagger")
@@ -254,7 +254,9 @@ def test_zero_clips_muons_update_in_place_of_its_gradient():
 
 @pytest.mark.parametrize("shape", [(48, 16), (16, 48), (8, 3, 3, 3)])
 def test_muon_brings_singular_values_near_1(shape):
-    update = muon.orthogonalized(torch.randn(shape, generator=torch.Generator().manual_seed(0))).flatten(1)
+    update = plain_optimizers.orthogonalized(
+        torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    ).flatten(1)
     values = torch.linalg.svdvals(update) / max(1, update.shape[0] / update.shape[1]) ** 0.5
     assert 0.6 < values.min() <= values.max() < 1.3
 
@@ -263,10 +265,13 @@ def test_muons_gap_passes_rounding_and_catches_a_half_that_was_not_averaged():
     generator = torch.Generator().manual_seed(0)
     first, second = torch.randn(2, 64, 4, generator=generator) @ torch.randn(2, 4, 64, generator=generator)
     mean = (first + second) / 2
-    right, rounded = muon.orthogonalized(mean), muon.orthogonalized(mean.bfloat16())
+    right, rounded = plain_optimizers.orthogonalized(mean), plain_optimizers.orthogonalized(mean.bfloat16())
     assert (rounded - right).norm() > 0.1 * right.norm()
-    assert muon.gap(rounded, right, mean) < 0.01
-    assert muon.gap(muon.orthogonalized(torch.cat([mean[:32], first[32:]])), right, mean) > 0.2
+    assert plain_optimizers.gap(rounded, right, mean) < 0.01
+    assert (
+        plain_optimizers.gap(plain_optimizers.orthogonalized(torch.cat([mean[:32], first[32:]])), right, mean)
+        > 0.2
+    )
 
 
 def test_a_muon_setting_that_the_reference_lacks_is_named():

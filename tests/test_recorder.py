@@ -6,8 +6,8 @@ import torch
 from cases import DEFECTS
 from dsrepro import check, train
 from dsrepro.analysis.judge.assessment import departures
-from dsrepro.contract.engines import ENGINES
 from dsrepro.contract.grid import Blocks, Grid, lean_resolution
+from dsrepro.contract.job import ENGINES
 from dsrepro.contract.recording import NO_GRADIENT, unpack
 from dsrepro.worker.recorder.sketches import sketch, sketch_of_all
 from dsrepro.worker.recorder.terms import MicroGradient, terms_of

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dsrepro import BadInput, compare
-from dsrepro.cli import watching as cli
+from dsrepro.cli import commands as cli
 from dsrepro.display import markdown, terminal
 from dsrepro.experiments import watching
 

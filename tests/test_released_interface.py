@@ -1,7 +1,6 @@
-"""Every name, argument, flag and notebook parameter of the first release is still accepted.
+"""Every name, argument, flag and notebook parameter that the first release documented is still accepted.
 
-`released/interface.json` was written from that release, and is never edited. `...` is a default that is
-no literal.
+`released/interface.json` was written from that release. `...` is a default that is no literal.
 """
 
 import ast

@@ -10,10 +10,10 @@ import time
 import pytest
 
 from dsrepro import BadInput, check, control, mirror_early_step, train
-from dsrepro.config.defaults import Defaults, read_defaults
-from dsrepro.experiments import release_table
+from dsrepro.config.traps import Defaults, read_defaults
+from dsrepro.experiments import searching
+from dsrepro.launch.releases.index import NotInstalled, PipFailed
 from dsrepro.launch.releases.install import install
-from dsrepro.launch.releases.pip import NotInstalled, PipFailed
 from dsrepro.system.cache import cache_folder
 from dsrepro.worker import patches
 from support import BASE, stage
@@ -59,8 +59,8 @@ def lose_cuda_type_names(training):
 
 @pytest.mark.slow
 def test_a_gap_in_the_patches_is_not_reported_as_a_defect():
-    from dsrepro.analysis.control import control_run, guarded, judge_control
     from dsrepro.analysis.judge.verdict import judge
+    from dsrepro.analysis.origin import control_run, guarded, judge_control
 
     run = stage(0, release="0.3.15", hooks=[lose_cuda_type_names])
     assert check(run).verdict == "inconclusive", "the neighbour has the same gap"
@@ -159,15 +159,15 @@ def test_the_table_joins_neighbours_that_fail_alike_and_gives_pips_reason(monkey
     def refuse(release):
         raise NotInstalled("It is not in the pack.") if release == "0.1.2" else PipFailed("No file. Sorry.")
 
-    monkeypatch.setattr(release_table, "install", refuse)
-    assert release_table.release_table(["0.1.0", "0.1.1", "0.1.2"]).to_numpy().tolist() == [
+    monkeypatch.setattr(searching, "install", refuse)
+    assert searching.release_table(["0.1.0", "0.1.1", "0.1.2"]).to_numpy().tolist() == [
         ["0.1.0 to 0.1.1", 2, "fails: could not be installed: No file", ""],
         ["0.1.2", 1, "fails: could not be installed", ""],
     ]
 
 
 def test_the_table_says_that_the_control_passes():
-    assert release_table.release_table(["0.18.3"], "cpu")["control"].tolist() == ["passes"]
+    assert searching.release_table(["0.18.3"], "cpu")["control"].tolist() == ["passes"]
 
 
 @pytest.mark.slow

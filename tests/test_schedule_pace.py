@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dsrepro.analysis.watching.ratios import of_schedules
+from dsrepro.analysis.watching.comparison import of_schedules
 
 
 def run_with(rates):

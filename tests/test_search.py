@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from dsrepro import BadInput, bisect, check, releases_between, sweep
-from dsrepro.analysis.search import Criterion, Reading, bisect_over, sweep_over
+from dsrepro.analysis.search import Criterion, ReleaseAnswer, bisect_over, sweep_over
+from dsrepro.launch.releases.checkout import InstalledRelease
 from dsrepro.launch.releases.install import install
-from dsrepro.launch.releases.order import Built
 from support import BASE, CONFIG, dsrepro, stage
 
 
@@ -19,7 +19,7 @@ def over(marks, search=bisect_over):
 
     def read(release):
         asked.append(release)
-        return Reading(release, {"g": "agrees", "b": "differs", "-": None}[marks[int(release[4:])]], "")
+        return ReleaseAnswer(release, {"g": "agrees", "b": "differs", "-": None}[marks[int(release[4:])]], "")
 
     judge = Criterion(
         "?",
@@ -134,12 +134,12 @@ def clone(tmp_path_factory):
 
 def test_commits_are_ordered_by_ancestry_and_other_sources_by_version(clone):
     folder, commits = clone
-    first = Built(f"{folder}@{commits[0]}", folder / "deepspeed")
-    last = Built(f"{folder}@{commits[-1]}", folder / "deepspeed")
+    first = InstalledRelease(f"{folder}@{commits[0]}", folder / "deepspeed")
+    last = InstalledRelease(f"{folder}@{commits[-1]}", folder / "deepspeed")
     assert first.is_older_than(last)
     assert not last.is_older_than(first)
-    assert last.is_older_than(Built("0.18.2", install("0.18.2") / "deepspeed"))
-    same_version = Built("0.4.0", install("0.4.0") / "deepspeed")
+    assert last.is_older_than(InstalledRelease("0.18.2", install("0.18.2") / "deepspeed"))
+    same_version = InstalledRelease("0.4.0", install("0.4.0") / "deepspeed")
     assert not last.is_older_than(same_version)
     assert not same_version.is_older_than(last)
 

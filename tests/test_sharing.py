@@ -12,9 +12,9 @@ from dsrepro.launch import store
 from dsrepro.launch.machine import devices
 from dsrepro.launch.planning import plan
 from dsrepro.launch.servers.agent import gpu_variables
-from dsrepro.launch.slots import Slots, Taken
+from dsrepro.launch.slots import Slots, TakenSlots
 from dsrepro.system import shared_gpu
-from dsrepro.values.notes import SHARED_GPUS
+from dsrepro.values.record import SHARED_GPUS
 from support import BASE, PLAIN, stage
 
 SMALL = {"seconds": 1, "peak_memory": 1e6}
@@ -22,7 +22,7 @@ SMALL = {"seconds": 1, "peak_memory": 1e6}
 
 def tell(slots, run, seconds, peak_memory, ran_out=False):
     status, raw = ("crashed", []) if ran_out else ("finished", [{"peak_memory": peak_memory}])
-    slots.give_back(Taken(0), planned(run), Record(run, status, raw=raw, ran_out=ran_out), seconds)
+    slots.give_back(TakenSlots(0), planned(run), Record(run, status, raw=raw, ran_out=ran_out), seconds)
 
 
 def planned(run):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsrepro import check, compare
-from dsrepro.worker.recorder.skips import SkipGuard
+from dsrepro.worker.recorder.recorder import SkipGuard
 from forked import record_all
 from support import BASE
 

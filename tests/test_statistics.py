@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsrepro import Arms, Record, compare_seeds
-from dsrepro.analysis.timing import judge_ratios
+from dsrepro.analysis.statistics import judge_ratios
 from dsrepro.worker import measures
 from support import BASE
 

@@ -13,12 +13,12 @@ from dsrepro.cli.commands import app
 from dsrepro.launch import per_call, reuse, store
 from dsrepro.launch.machine import environment
 from dsrepro.launch.planning import plan
-from dsrepro.publish.execution import execute
 from dsrepro.publish.kernels import Kernel
+from dsrepro.publish.one_report import execute
 from dsrepro.publish.parameters import read_notebook
 from dsrepro.system.cache import cache_folder
-from dsrepro.values.notes import PARTLY_FROM_STORE
-from dsrepro.worker.mirrors import in_mode, mirror_early_step
+from dsrepro.values.record import PARTLY_FROM_STORE
+from dsrepro.worker.hooks import in_mode, mirror_early_step
 from support import BASE, CONFIG, PLAIN, dsrepro, write_notebook
 
 WORKLOAD = """

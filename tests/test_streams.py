@@ -10,8 +10,7 @@ from dsrepro.experiments.audit.groups import draft, group
 from dsrepro.experiments.streams import on_streams
 from dsrepro.experiments.triage import logs
 from dsrepro.experiments.triage.complaint import complaint_in
-from dsrepro.launch.releases.edited import edited_copy
-from dsrepro.launch.releases.install import install
+from dsrepro.launch.releases.install import edited_copy, install
 from support import dsrepro, result_in
 
 REFILL = "reduce_independent_p_g_buckets_and_remove_grads"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsrepro import BadInput, Run, Workload, check, train
-from dsrepro.launch.releases.packages import interpreter_with
+from dsrepro.launch.releases.install import interpreter_with
 from support import BASE
 
 AUTO = {
@@ -176,7 +176,7 @@ def test_no_argument_is_passed_over_in_silence():
 def test_every_keyword_of_training_arguments_is_known():
     from transformers import TrainingArguments
 
-    from dsrepro.config import argument_names as names
+    from dsrepro.config import arguments as names
 
     known = {*names.Followed.model_fields, *names.NEWER_NAMES, *names.LEFT_OUT, *names.NOT_FOLLOWED}
     keywords = {name for name, field in TrainingArguments.__dataclass_fields__.items() if field.init}

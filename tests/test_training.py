@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dsrepro import BadInput, Workload, measure_noise, time_steps, train
-from dsrepro.analysis.fairness import fairness
+from dsrepro.analysis.statistics import fairness
 from support import BASE, PLAIN, stage
 
 
@@ -52,7 +52,7 @@ def test_fairness_separates_what_is_shared_from_what_differs(engines):
 
 
 def test_the_reference_is_a_textbook_loop():
-    from dsrepro.worker.loop.sampler import Sampler
+    from dsrepro.worker.loop.training import Sampler
     from dsrepro.workloads.mlp import mlp
 
     torch.manual_seed(0)

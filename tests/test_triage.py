@@ -10,7 +10,7 @@ import pytest
 from dsrepro import BadInput, check, make_reports, read
 from dsrepro.experiments.triage import advice, logs, reading
 from dsrepro.experiments.triage.setup import config_to_check, prepare
-from dsrepro.packing import wheels
+from dsrepro.packing import gather
 from support import CONFIG, assert_self_contained, dsrepro, result_in
 
 PASTES = Path(__file__).parent / "pastes"
@@ -202,7 +202,7 @@ def test_a_paste_with_no_config_gives_questions(tmp_path):
 
 
 def test_a_machine_set_up_from_a_pack_needs_no_widgets():
-    assert [line for line in wheels.requirements() if line.startswith(("ipywidgets", "jupyterlab"))] == []
+    assert [line for line in gather.requirements() if line.startswith(("ipywidgets", "jupyterlab"))] == []
     code = (
         "import sys; sys.modules['ipywidgets'] = None\n"
         "from dsrepro.studies.paste_box import given_or_pasted, show_paste_box\n"

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from dsrepro import make_reports
-from dsrepro.datasets import downloads
+from dsrepro import downloads, make_reports
 from dsrepro.launch import setbacks
 from dsrepro.launch.machine import devices, environment
 from dsrepro.launch.planning import plan
-from dsrepro.publish import schedule
+from dsrepro.publish import build
 from dsrepro.publish.parameters import read_notebook
 from dsrepro.publish.up_to_date import Inputs
 from support import BASE, result_in, write_notebook
@@ -170,7 +169,7 @@ def test_the_longest_is_made_first_and_one_never_made_counts_as_long():
     for name, seconds in {"short": 5, "long": 50}.items():
         Path("out", name).mkdir(parents=True)
         Path("out", name, "result.json").write_text(json.dumps({"provenance": {"seconds": seconds}}))
-    assert schedule.longest_first(["short", "long", "new"], Path("out")) == ["new", "long", "short"]
+    assert build.longest_first(["short", "long", "new"], Path("out")) == ["new", "long", "short"]
 
 
 @pytest.mark.parametrize(
@@ -187,5 +186,5 @@ def test_the_longest_is_made_first_and_one_never_made_counts_as_long():
 def test_as_many_run_at_once_as_there_is_room_for(monkeypatch, cores, gigabytes, gpus, device, room):
     monkeypatch.setattr(devices, "cores", lambda: cores)
     monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("0", "H100", 80)] * gpus)
-    monkeypatch.setattr(schedule, "usable_memory", lambda: gigabytes * 1e9)
-    assert schedule.room_for_notebooks(device) == room
+    monkeypatch.setattr(build, "usable_memory", lambda: gigabytes * 1e9)
+    assert build.room_for_notebooks(device) == room

@@ -12,10 +12,9 @@ import psutil
 import pytest
 
 from dsrepro import BadInput
-from dsrepro.packing import itinerary, visit
-from dsrepro.packing.itinerary import Step
-from dsrepro.packing.logbook import Entry, Logbook, State
-from dsrepro.packing.visit import Visit
+from dsrepro.packing import visit
+from dsrepro.packing.logbook import Logbook, LogbookEntry, StepState
+from dsrepro.packing.visit import Visit, VisitStep
 
 TESTS = """
 import os, pathlib, time, pytest
@@ -62,7 +61,7 @@ def book(tmp_path):
 
 
 def shell(name, script):
-    return Step(name, ["sh", "-c", script])
+    return VisitStep(name, ["sh", "-c", script])
 
 
 def go(book, steps, seconds=300):
@@ -77,7 +76,7 @@ def states_in(book):
 def logged_pytest(book, *more):
     plugin = ["-p", "dsrepro.packing.logged_tests", f"--logbook={book.folder}"]
     bare = ["env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest", "-p", "xdist.plugin"]
-    return Step(itinerary.TEST_STEPS[0], [*bare, *plugin, *more])
+    return VisitStep(visit.TEST_STEPS[0], [*bare, *plugin, *more])
 
 
 def test_a_visit_that_is_stopped_goes_on_where_it_was(book, tmp_path):
@@ -117,7 +116,7 @@ def test_a_step_that_hangs_takes_half_a_job_and_is_repeated_only_if_asked(book):
 
 
 def test_what_a_killed_job_left_is_taken_up(book):
-    book.note(Entry("was running", State.RUNNING, at=0))
+    book.note(LogbookEntry("was running", StepState.RUNNING, at=0))
     with book.steps.open("a") as stream:
         stream.write('\n{"step": "cut sh')
     assert go(book, [shell("was running", "true")]) == {"was running": "passed"}
@@ -136,7 +135,7 @@ def test_reports_are_kept_and_one_that_could_not_test_does_not_pass(book):
 
 
 @pytest.mark.parametrize(
-    "flags", [[], ["--numprocesses=2", *itinerary.SIDE_BY_SIDE]], ids=["alone", "with xdist"]
+    "flags", [[], ["--numprocesses=2", *visit.SIDE_BY_SIDE]], ids=["alone", "with xdist"]
 )
 def test_each_test_is_a_step_of_its_own(book, tmp_path, flags):
     (tmp_path / "test_some.py").write_text(TESTS)

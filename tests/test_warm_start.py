@@ -26,7 +26,7 @@ import numpy
 import torch
 
 seen = {
-    "is_warm": "dsrepro.launch.warm.fork" in sys.modules,
+    "is_warm": "dsrepro.launch.warm.messages" in sys.modules,
     "draws": [torch.rand(1).item(), numpy.random.rand()],
     "python": [__name__, __file__, sys.argv, sys.path[0], os.getcwd(), torch.get_num_threads()],
     "variables": [os.environ["WORLD_SIZE"], os.environ.get("PYTHON_EXEC"), os.environ.get("SETTING")],

@@ -8,8 +8,8 @@ import pytest
 
 from dsrepro import BadInput, bisect, check, control, read, sweep, train
 from dsrepro.config import keys
-from dsrepro.config.defaults import Defaults
 from dsrepro.config.recipe import read_recipe
+from dsrepro.config.traps import Defaults
 from dsrepro.experiments.triage.setup import config_to_check, prepare
 from support import BASE, CONFIG, awkward, stage
 

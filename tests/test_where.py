@@ -7,10 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsrepro.analysis.where.hunks import Source, hunks_between, hunks_in, undone
-from dsrepro.analysis.where.narrowing import MOST_EXPERIMENTS, narrowed
-from dsrepro.analysis.where.ranking import Evidence, ranked
-from dsrepro.analysis.where.statements import statements_in
+from dsrepro.analysis.where import (
+    MOST_EXPERIMENTS,
+    Evidence,
+    SourceFile,
+    hunks_between,
+    hunks_in,
+    narrowed,
+    ranked,
+    statements_in,
+    undone,
+)
 from dsrepro.launch.releases.install import install
 
 GOOD = '''LIMIT = 1.0
@@ -37,7 +44,7 @@ def hunks(*edits, good=GOOD):
     for old, new in edits:
         assert old in bad
         bad = bad.replace(old, new)
-    return list(hunks_in("a.py", Source(good), Source(bad)))
+    return list(hunks_in("a.py", SourceFile(good), SourceFile(bad)))
 
 
 def places(changes, good, bad, frames=(), mentioned=()):

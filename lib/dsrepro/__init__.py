@@ -1,10 +1,7 @@
 """Reproduce reported DeepSpeed training issues, and write reports fit to attach."""
 
-import sys
 from importlib import import_module
 from typing import Any
-
-from dsrepro.system import short_names
 
 __version__ = "0.1.0"
 
@@ -19,23 +16,23 @@ _HOMES = {
     "WatchedScript": "experiments.watched_script",
     "Words": "studies.words",
     "Workload": "workloads",
-    "attribute_time": "experiments.attributing",
+    "attribute_time": "experiments.runs",
     "bisect": "experiments.searching",
-    "changed_lines": "experiments.excerpts",
+    "changed_lines": "experiments.locating",
     "check": "experiments.checking",
     "check_each": "experiments.checking",
-    "check_parameters": "studies.edited_parameters",
+    "check_parameters": "studies.cells",
     "compare": "experiments.watching",
-    "compare_seeds": "analysis.seeds",
+    "compare_seeds": "analysis.statistics",
     "control": "experiments.replaying",
-    "count_work": "experiments.counting",
+    "count_work": "experiments.runs",
     "doctor": "launch.machine.machine_check",
     "export_checkpoint": "experiments.exporting",
     "make_reports": "publish.build",
     "measure_noise": "experiments.runs",
     "memory": "experiments.predicting",
     "memory_of_each": "experiments.predicting",
-    "mirror_early_step": "worker.mirrors",
+    "mirror_early_step": "worker.hooks",
     "model_loss": "workloads",
     "new_notebook": "publish.catalog",
     "own_release": "values.release_name",
@@ -51,13 +48,12 @@ _HOMES = {
     "watch": "experiments.watching",
 }
 __all__ = [*_HOMES, "plots"]
-sys.meta_path.insert(0, short_names.ShortNames())
 
 
 def __getattr__(name: str) -> Any:
     if name == "plots":
         return import_module("dsrepro.display.plots")
-    if name in short_names.HOMES:
+    if name in ("downloads", "forms", "images"):
         return import_module(f"dsrepro.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'dsrepro' has no attribute {name!r}")

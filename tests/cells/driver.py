@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from dsrepro import BadInput
-from dsrepro.launch.source import find_code
+from dsrepro.launch.sending.source import find_code
 from dsrepro.worker.loop.training import load
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import second_device
 from dsrepro.contract import grid
-from dsrepro.worker.watching import outline
+from dsrepro.worker.probes import peaks
 
 parser = argparse.ArgumentParser()
 parser.add_argument("waits", type=Path)
@@ -26,9 +26,9 @@ ACCUMULATION = 2
 grid.FIRST_STEPS = 6
 STEPS = 7
 # And this has step 7 trace the small model in outline.
-outline.SMALLEST_LIMIT = 2
-outline.SHARE_OF_A_STEP = 0
-outline.STEPS_KEPT = 1
+peaks.SMALLEST_LIMIT = 2
+peaks.SHARE_OF_A_STEP = 0
+peaks.STEPS_KEPT = 1
 device = second_device.install()
 
 

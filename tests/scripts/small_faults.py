@@ -224,9 +224,9 @@ def compiled():
 
 def deep(fault):
     """A model with too many modules to trace them all in each fast step. One goes wrong in step 40."""
-    from dsrepro.worker.watching import outline
+    from dsrepro.worker.probes import peaks
 
-    outline.SHARE_OF_A_STEP = 0  # However busy the machine is, these steps count as fast.
+    peaks.SHARE_OF_A_STEP = 0  # However busy the machine is, these steps count as fast.
     step = 0
 
     class Inner(nn.Module):

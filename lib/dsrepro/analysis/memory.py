@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from dsrepro.analysis.attribution.counts import collectives_of
 from dsrepro.analysis.cards import Need
-from dsrepro.analysis.collectives import collectives_of
 from dsrepro.contract.memory import LeftOver, Side
 from dsrepro.system.wording import counted, in_bytes
 from dsrepro.values.finding import Finding

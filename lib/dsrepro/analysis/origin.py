@@ -1,19 +1,163 @@
 """Whose fault a crash or a difference is. Only what other runs cannot account for is put on DeepSpeed."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from dsrepro.analysis.crashes import error_of
-from dsrepro.analysis.judge.assessment import departing, departures
+from packaging.version import Version
+
+from dsrepro.analysis.judge.assessment import departing, departures, measurements
+from dsrepro.analysis.judge.checks.streams import new_races, races_in
 from dsrepro.analysis.judge.measurement import Measurement
+from dsrepro.analysis.judge.verdict import judge
 from dsrepro.analysis.judge.wording import describe
 from dsrepro.config.recipe import read_recipe
-from dsrepro.launch.source import built_in_workloads
+from dsrepro.launch.sending.source import built_in_workloads
 from dsrepro.system.errors import BadInput
 from dsrepro.values.finding import Finding
 from dsrepro.values.record import Record
+from dsrepro.values.release_name import is_version, own_release, short_name
 from dsrepro.values.run import Run
+
+# MERGED: (was crashes.py) Tells whether two crashes are the same one.
+
+
+_FRAME = re.compile(r'File "[^"]*/deepspeed/([^"]+)", line (\d+)')
+
+
+def frames_of(record: Record) -> list[tuple[str, int]]:
+    """DeepSpeed's, innermost first."""
+    return [(file, int(line)) for file, line in reversed(_FRAME.findall(record.traceback or ""))]
+
+
+def crash_of(record: Record) -> str:
+    """Within one release. A message may name a tensor or be empty, so the line and the type stand for it."""
+    if frames := frames_of(record):
+        return f"{frames[0]} {message_of(record).partition(':')[0]}"
+    return error_of(record)
+
+
+def error_of(record: Record) -> str:
+    """A crash's message, without the rank and the sizes, which change with the set-up."""
+    return without_sizes(message_of(record))[:120].rstrip(".")
+
+
+def message_of(record: Record) -> str:
+    """The same whichever rank failed first."""
+    return record.raised or record.error or ""
+
+
+def without_sizes(text: str) -> str:
+    return re.sub(r"\d+", "N", " ".join(text.split()))
+
+
+# MERGED: (was control.py) Guards a verdict on another release or interpreter, where a compatibility gap can
+# MERGED: imitate a defect.
+
+
+QUESTION = "Does the simplest training, stage 0 with SGD in fp32, match plain PyTorch?"
+_CONFIG = {
+    "train_micro_batch_size_per_gpu": 4,
+    "gradient_clipping": 0.0,
+    "optimizer": {"type": "SGD", "params": {"lr": 0.1}},
+}
+_STEPS = 3
+_MAPPING = "map_cuda_to_cpu"
+# Releases that need the same mapping, and whose ZeRO stages agree with the reference under it.
+_NEIGHBOURS = ("0.4.0", "0.7.7", "0.8.0")
+
+
+def needs_control(run: Run) -> bool:
+    return bool(run.release or run.python)
+
+
+def control_run(run: Run) -> Run:
+    same = {name: getattr(run, name) for name in ("release", "python", "ranks", "device", "time_limit")}
+    return Run(config=_CONFIG, steps=_STEPS, replay=_STEPS, **same)
+
+
+def judge_control(record: Record) -> Finding:
+    finding = judge(record)
+    if finding.verdict in ("agrees", "cannot_test"):
+        return Finding(QUESTION, finding.verdict, finding.summary, records=[record], origin=finding.origin)
+    outcome = "crashes" if finding.verdict == "crashed" else "does not agree with plain PyTorch"
+    release = short_name(record.run.release, record.run.python)
+    summary = (
+        f"Even the simplest training (stage 0, SGD, fp32) {outcome} on {release} here, so no result on it "
+        f"can be trusted. {finding.summary}"
+    )
+    return Finding(QUESTION, "cannot_test", summary, records=[record])
+
+
+def guarded(finding: Finding, control: Finding) -> Finding:
+    records = [*finding.records, *control.records]
+    if control.verdict == "agrees" or finding.verdict == "cannot_test":
+        return replace(finding, records=records)
+    return Finding(finding.question, "cannot_test", control.summary, records=records, origin=control.origin)
+
+
+def cross_checked(finding: Finding, train: Callable[[Run], Record]) -> Finding:
+    """Where CUDA was mapped to the CPU, a fault counts only once it is shown not to be the mapping's."""
+    record = finding.records[0]
+    # Of the causes, only this one is read from the engine's own state, which the mapping does not touch.
+    shown = [(cause.kind, cause.shown_both_ways) for cause in finding.causes] == [("early step", True)]
+    if _MAPPING not in record.patches or finding.verdict not in ("differs", "crashed") or shown:
+        return finding
+    unmapped = train(record.run.but(release=None, python=None))
+    if unmapped.status == record.status and _symptoms(record) <= _symptoms(unmapped):
+        summary = f"{finding.summary} {own_release()}, which needs no mapping to the CPU, does the same."
+        return replace(finding, summary=summary, records=[*finding.records, unmapped])
+    neighbour = train(record.run.but(release=_neighbour(record.run.release)))
+    records, name = [*finding.records, neighbour], neighbour.run.release
+    if neighbour.finished and _symptoms(record) - _symptoms(neighbour):
+        summary = f"{finding.summary} {name} does not do this under the same patches."
+        return replace(finding, summary=summary, records=records)
+    summary = f"{finding.summary} Running {name} did not rule out that mapping CUDA to the CPU causes this."
+    return Finding(finding.question, "inconclusive", summary, table=finding.table, records=records)
+
+
+def _neighbour(release: str | None) -> str:
+    own = Version(release) if release and is_version(release) else Version("0")
+    return next((each for each in _NEIGHBOURS if Version(each) > own), _NEIGHBOURS[-2])
+
+
+def _symptoms(record: Record) -> set[str]:
+    if record.finished:
+        return departing(record)
+    return {message_of(record)}
+
+
+# MERGED: (was novelty.py) What one DeepSpeed gets wrong that another does not.
+
+
+# A defect that both have gives errors of one size, but for rounding.
+WORSE = 2
+
+
+def new_departures(base: Record, head: Record) -> list[Measurement]:
+    """Those that are over twice as large as any error of that quantity on the base."""
+    if not head.run.replay:
+        return []
+    worst: dict[str, float] = {}
+    for row in measurements(base):
+        worst[row.quantity] = max(worst.get(row.quantity, 0), row.units)
+    return [row for row in departures(head) if row.units > WORSE * worst.get(row.quantity, 0)]
+
+
+def adds_nothing(base: Record, head: Record) -> bool:
+    """Both are replays of one run, or have its streams. A head that ran out has shown nothing."""
+    if new_races(races_in(base), races_in(head)):
+        return False
+    if head.finished and base.finished:
+        return not new_departures(base, head) and (not head.non_finite or bool(base.non_finite))
+    both_raise = base.status == head.status == "crashed" and not (base.ran_out or head.ran_out)
+    return both_raise and error_of(base) == error_of(head)
+
+
+# MERGED: (was origin.py) Whose fault a crash or a difference is. Only what other runs cannot account for is
+# MERGED: put on DeepSpeed.
+
 
 Attempt = Callable[[Run], Record]
 

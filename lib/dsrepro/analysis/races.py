@@ -5,7 +5,7 @@ from dataclasses import replace
 from dsrepro.analysis.causes.known import upstream_link
 from dsrepro.analysis.judge.checks.streams import seen_in
 from dsrepro.analysis.judge.wording import listed_steps, not_checked
-from dsrepro.contract.streams import Race, StreamsSeen, Use
+from dsrepro.contract.probes import Race, StreamsSeen, Use
 from dsrepro.system.wording import joined_by_and
 from dsrepro.values.checks import Check, with_check
 from dsrepro.values.finding import STREAM_RACE, Cause, Finding, resemblance

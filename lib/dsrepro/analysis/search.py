@@ -7,17 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from dsrepro.values.commit import Commit
-from dsrepro.values.finding import Finding
-from dsrepro.values.located import Explanation, Located
+from dsrepro.values.finding import Explanation, Finding, Located
 from dsrepro.values.record import Record
-from dsrepro.values.release_name import short_name
+from dsrepro.values.release_name import Commit, short_name
 
 Releases = Sequence[str | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class ReleaseAnswer:
     """One release's answer: a verdict, a count or a ratio. None means that it gave none."""
 
     release: str | None
@@ -58,29 +56,29 @@ class Criterion:
     """What a search follows, and how it compares two answers."""
 
     question: str
-    read: Callable[[Releases], Iterable[Reading]]
-    is_bad: Callable[[Reading, Reading, Reading], bool | None]
+    read: Callable[[Releases], Iterable[ReleaseAnswer]]
+    is_bad: Callable[[ReleaseAnswer, ReleaseAnswer, ReleaseAnswer], bool | None]
     """Of a reading, given the good and the bad end. None skips it."""
-    differ: Callable[[Reading, Reading], bool]
-    wrong_way: Callable[[Reading, Reading], bool] = lambda good, bad: False
+    differ: Callable[[ReleaseAnswer, ReleaseAnswer], bool]
+    wrong_way: Callable[[ReleaseAnswer, ReleaseAnswer], bool] = lambda good, bad: False
     in_words: Callable[[float], str] = "{:,.10g}".format
     """A number with its unit."""
-    explain: Callable[[Reading, Reading], Explanation] | None = None
+    explain: Callable[[ReleaseAnswer, ReleaseAnswer], Explanation] | None = None
     """Of two readings that differ, in the order of the search. It may make more runs."""
-    contrast: Callable[[Reading, Reading], tuple[str, str]] | None = None
+    contrast: Callable[[ReleaseAnswer, ReleaseAnswer], tuple[str, str]] | None = None
     """Words for each side of a change, where the answers alone would not show it."""
-    remark: Callable[[Reading, Reading], str] = lambda one, other: ""
+    remark: Callable[[ReleaseAnswer, ReleaseAnswer], str] = lambda one, other: ""
     """It says what was seen between two readings, whether they differ or not."""
 
-    def shown(self, reading: Reading) -> str:
+    def shown(self, reading: ReleaseAnswer) -> str:
         answer = reading.answer
         return self.in_words(answer) if isinstance(answer, float) else answer or "no answer"
 
-    def named(self, reading: Reading, words: str | None = None) -> str:
+    def named(self, reading: ReleaseAnswer, words: str | None = None) -> str:
         symptoms = f" in {', '.join(reading.symptoms)}" if reading.symptoms else ""
         return f"{reading.name} ({words or self.shown(reading)}{symptoms})"
 
-    def change(self, one: Reading, other: Reading, joint: str) -> str:
+    def change(self, one: ReleaseAnswer, other: ReleaseAnswer, joint: str) -> str:
         words = self.contrast(one, other) if self.contrast else (None, None)
         return f"{self.named(one, words[0])} {joint} {self.named(other, words[1])}"
 
@@ -133,7 +131,9 @@ def sweep_over(releases: Releases, criterion: Criterion) -> Search:
     return _search(criterion, verdict, summary, readings, changes, skipped=skipped)
 
 
-def _problem_with_ends(good: Reading, bad: Reading, criterion: Criterion) -> tuple[str, str] | None:
+def _problem_with_ends(
+    good: ReleaseAnswer, bad: ReleaseAnswer, criterion: Criterion
+) -> tuple[str, str] | None:
     for end in (good, bad):
         if end.answer is None:
             return "cannot_test", f"The end {end.name} gives no answer, so choose another. {end.detail}"
@@ -150,8 +150,8 @@ def _search(
     criterion: Criterion,
     verdict: str,
     summary: str,
-    readings: list[Reading],
-    changes: Sequence[tuple[Reading, Reading]] = (),
+    readings: list[ReleaseAnswer],
+    changes: Sequence[tuple[ReleaseAnswer, ReleaseAnswer]] = (),
     **found: Any,
 ) -> Search:
     explained = [criterion.explain(*pair) for pair in changes] if criterion.explain else []

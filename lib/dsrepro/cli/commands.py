@@ -6,17 +6,17 @@ import os
 import signal
 import sys
 from dataclasses import replace
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dsrepro.cli.cache import cache_commands
-from dsrepro.cli.errors import BAD_INPUT, NO_ANSWER, NO_REPORT, explained
-from dsrepro.cli.memory import memory
-from dsrepro.cli.pack import pack
 from dsrepro.cli.shared import (
+    BAD_INPUT,
     DEVICE_HELP,
+    NO_ANSWER,
+    NO_REPORT,
     AsJson,
     Checkpointing,
     ConfigFile,
@@ -39,14 +39,152 @@ from dsrepro.cli.shared import (
     Tokens,
     Workload,
     end_with,
+    explained,
     say,
     show,
 )
-from dsrepro.cli.watching import compare, watch
+from dsrepro.cli.upkeep import cache_commands, pack
 from dsrepro.system.errors import BadInput
 
 if TYPE_CHECKING:
     from dsrepro.values.finding import Finding
+
+
+# MERGED: (was watching.py) The commands `watch` and `compare`.
+
+
+def watch(
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    steps: Annotated[int | None, typer.Option(help="End the command after so many optimizer steps.")] = None,
+    release: Release = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for the recording. Default: named by the time.")
+    ] = None,
+    memory: Annotated[
+        bool,
+        typer.Option(
+            "--memory", help="Also say where memory goes. It slows steps and turns torch.compile off."
+        ),
+    ] = False,
+    stall: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="With no progress for so long, say where each rank is. Default: 300."
+        ),
+    ] = None,
+    end_on_stall: Annotated[
+        bool, typer.Option("--end-on-stall", help="Also end the command then, so that it frees its GPUs.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run your own training command as it is, record it, and judge it."""
+    from dsrepro.experiments import watching
+
+    with explained(as_json=as_json):
+        folder = watching.new_folder(out)
+        output = sys.stderr if as_json else None
+        manifest = watching.record(command or [], folder, steps, release, output, memory, stall, end_on_stall)
+        code = manifest["exit_code"]
+        say(f"The recording is in {folder}.", err=True)
+        finding = watching.judged(folder)
+    if code and finding.verdict == "agrees":
+        # Its steps were right until Ctrl-C, but `dsrepro watch ... && next` must not go on.
+        show(finding, as_json)
+        raise typer.Exit(code if code > 0 else 128 - code)
+    end_with(finding, as_json)
+
+
+def compare(
+    first: Annotated[Path, typer.Argument(help="A folder that watch wrote.")],
+    second: Annotated[
+        Path | None, typer.Argument(help="Another. Without it, the first is judged by itself.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where two recordings first part."""
+    from dsrepro.experiments import watching
+
+    with explained(as_json=as_json):
+        finding = watching.compare(first, second)
+    end_with(finding, as_json)
+
+
+# MERGED: (was memory.py) The command `memory`.
+
+
+class EngineName(str, Enum):
+    deepspeed = "deepspeed"
+    fsdp = "fsdp"
+    ddp = "ddp"
+
+
+def memory(
+    config: ConfigFile,
+    model: ModelName = None,
+    workload: Annotated[str | None, typer.Option(help="In place of a model, as for check.")] = None,
+    ranks: Ranks = None,
+    tokens: Tokens = None,
+    micro_batch: Annotated[int | None, typer.Option(help="Default: the config's.")] = None,
+    precision: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Default: the config's.")] = None,
+    checkpointing: Checkpointing = False,
+    lora: Annotated[int, typer.Option(metavar="RANK", help="Train adapters on all linear layers.")] = 0,
+    bits: Annotated[int | None, typer.Option(help="4, with --lora, is QLoRA.")] = None,
+    image_tokens: Annotated[int | None, typer.Option(help="So many of --tokens are images'.")] = None,
+    freeze_vision: Annotated[bool, typer.Option("--freeze-vision", help="Leave the vision tower.")] = False,
+    attention: Annotated[str | None, typer.Option(help="sdpa, flash, math or eager.")] = None,
+    optimizer: Annotated[
+        str | None, typer.Option(help="The script's AdamW, if the config has none: fused, foreach, unfused.")
+    ] = None,
+    engine: Annotated[EngineName, typer.Option(help="fsdp is FSDP2.")] = EngineName.deepspeed,
+    release: Release = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="CARD", help="Does it fit this card? A100-40GB, T4, or a size: 40.")
+    ] = None,
+    gpu_gb: Annotated[
+        float | None, typer.Option(help="As --gpu, for a size alone: a name's GB (40), or GiB (39.39).")
+    ] = None,
+    collectives: Annotated[bool, typer.Option("--collectives", help="Count those of a step.")] = False,
+    line: Line = None,
+    python: Python = None,
+    time_limit: TimeLimit = None,
+    fresh: Fresh = False,
+    as_json: AsJson = False,
+) -> None:
+    """Predict what the highest rank needs at real size, with no GPU and no weights."""
+    from dsrepro.experiments import predicting
+
+    given = {
+        "model": model,
+        "workload": workload,
+        "ranks": ranks,
+        "tokens": tokens,
+        "micro_batch": micro_batch,
+        "precision": precision,
+        "checkpointing": checkpointing,
+        "lora": lora,
+        "bits": bits,
+        "image_tokens": image_tokens,
+        "freeze_vision": freeze_vision,
+        "attention": attention,
+        "optimizer": optimizer,
+        "engine": engine.value,
+        "release": release,
+        "gpu": gpu,
+        "gpu_gb": gpu_gb,
+        "count": collectives,
+        "line": line,
+        "python": python,
+        "time_limit": time_limit,
+    }
+    with explained(as_json=as_json):
+        stated: dict = {name: value for name, value in given.items() if value is not None}
+        finding = predicting.memory(config, **stated)
+    end_with(finding, as_json)
+
+
+# MERGED: (was commands.py) The `dsrepro` command. Each command imports what it needs, so that `--help` is
+# MERGED: quick.
+
 
 app = typer.Typer(
     help="Reproduce reported DeepSpeed training issues.",
@@ -247,8 +385,7 @@ def releases(
 ) -> None:
     """Install each release, run the control on it, and print a Markdown table."""
     from dsrepro.display.markdown import markdown_table
-    from dsrepro.experiments.release_table import release_table
-    from dsrepro.experiments.searching import releases_between
+    from dsrepro.experiments.searching import release_table, releases_between
     from dsrepro.launch.releases.index import published
 
     table = release_table(releases_between(first or published()[0], last), device.value)

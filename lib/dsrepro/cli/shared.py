@@ -3,16 +3,24 @@
 import json
 import os
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dsrepro.system.errors import BadInput, PlainError, writing_to
 from dsrepro.system.wording import spelled_out
 
 if TYPE_CHECKING:
     from dsrepro.values.finding import Finding
+
+
+# MERGED: (was shared.py) The options that several commands take, and how commands print.
+
 
 EXIT_CODES = {"agrees": 0, "differs": 1, "crashed": 1, "inconclusive": 3, "cannot_test": 3}
 EXIT_CODES |= {"predicted": 0, "fits": 0, "may_fit": 0, "does_not_fit": 1}
@@ -89,3 +97,52 @@ def show(finding: "Finding", as_json: bool) -> None:
 def end_with(finding: "Finding", as_json: bool) -> None:
     show(finding, as_json)
     raise typer.Exit(EXIT_CODES[finding.verdict])
+
+
+# MERGED: (was errors.py) How a command ends when it has no answer: with a message, and an exit code that is
+# MERGED: no verdict.
+
+
+NO_REPORT, BAD_INPUT, NO_ANSWER = 1, 2, 3
+DEBUG = "DSREPRO_DEBUG"
+
+
+@contextmanager
+def explained(exit_code: int = NO_ANSWER, as_json: bool = False) -> Iterator[None]:
+    try:
+        with writing_to("the output or the cache"):
+            yield
+    except BadInput as error:
+        say(f"Error: {error}", err=True)
+        sys.exit(BAD_INPUT)
+    except Exception as error:
+        if os.environ.get(DEBUG):
+            traceback.print_exc()
+        message, origin = _described(error)
+        say(f"Error: {message}", err=True)
+        if as_json:
+            print(json.dumps(_as_object(message, origin)))
+        sys.exit(exit_code)
+
+
+def _described(error: Exception) -> tuple[str, str]:
+    if isinstance(error, PlainError):
+        return str(error), "machine"
+    if isinstance(error, OSError | MemoryError):
+        return f"This machine stopped dsrepro. {type(error).__name__}: {error}", "machine"
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"dsrepro itself failed, which says nothing about DeepSpeed. {type(error).__name__}: {error} "
+        f"({Path(place.filename).name}, line {place.lineno}). {DEBUG}=1 shows the traceback.",
+        "dsrepro",
+    )
+
+
+def _as_object(message: str, origin: str) -> dict[str, object]:
+    from dsrepro.display import terminal
+    from dsrepro.system.privacy import scrub
+    from dsrepro.values.finding import Finding
+
+    return terminal.as_object(
+        Finding("Could the command finish?", "cannot_test", scrub(message), origin=origin)
+    )

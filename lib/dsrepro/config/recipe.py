@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsrepro.config import keys, sections
-from dsrepro.config.defaults import Defaults
-from dsrepro.config.sections import Config, Named, parse
-from dsrepro.config.traps import CLIPS_FROM, DOCUMENTED_CLIPPING, OWN_WARMUP_MAX_LR_FROM
+from dsrepro.config.sections import ConfigSections, TypeAndParams, parse
+from dsrepro.config.traps import CLIPS_FROM, DOCUMENTED_CLIPPING, OWN_WARMUP_MAX_LR_FROM, Defaults
 from dsrepro.contract.job import Recipe
 from dsrepro.system.errors import BadInput, unknown
 
@@ -67,7 +66,7 @@ def read_recipe(
             f'"auto" is filled in by Trainer or accelerate, not by DeepSpeed. Give the values that were '
             f"used for: {', '.join(auto)}. A Run can also take Trainer's own, as arguments={{...}}."
         )
-    config = parse(Config, values)
+    config = parse(ConfigSections, values)
     remarks = Remarks(list(keys.notes(values)), keys.beyond_reference(values))
     micro_batch, accumulation = _batch(config, ranks, remarks)
     precision = _precision(config)
@@ -91,7 +90,7 @@ def read_recipe(
     return recipe, remarks
 
 
-def _batch(config: Config, ranks: int, remarks: Remarks) -> tuple[int, int]:
+def _batch(config: ConfigSections, ranks: int, remarks: Remarks) -> tuple[int, int]:
     total, micro = config.train_batch_size, config.train_micro_batch_size_per_gpu
     accumulation = config.gradient_accumulation_steps
     if total is None:
@@ -122,7 +121,7 @@ def _batch(config: Config, ranks: int, remarks: Remarks) -> tuple[int, int]:
     return micro, total // known
 
 
-def _precision(config: Config) -> str:
+def _precision(config: ConfigSections) -> str:
     bf16 = config.bf16.enabled or config.bfloat16.enabled
     if bf16 and config.fp16.enabled:
         raise BadInput("The config enables both bf16 and fp16. Turn one off.")
@@ -138,7 +137,7 @@ def _dtype(spelling: str | None) -> str | None:
     return _SPELLINGS.get(name, name)
 
 
-def _clipping(config: Config, defaults: Defaults, remarks: Remarks) -> float:
+def _clipping(config: ConfigSections, defaults: Defaults, remarks: Remarks) -> float:
     if config.gradient_clipping is not None:
         return max(0.0, config.gradient_clipping)
     if defaults.clipping != DOCUMENTED_CLIPPING:
@@ -159,7 +158,7 @@ def _loss_scaling(section: sections.Fp16) -> dict[str, Any]:
     return _declared(section)
 
 
-def _optimizer(section: Named | None, remarks: Remarks) -> tuple[str, dict[str, Any]]:
+def _optimizer(section: TypeAndParams | None, remarks: Remarks) -> tuple[str, dict[str, Any]]:
     if section is None:
         remarks.notes.append(NO_OPTIMIZER)
         return "AdamW", {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01}
@@ -184,7 +183,7 @@ def _optimizer(section: Named | None, remarks: Remarks) -> tuple[str, dict[str, 
     return name, {"lr": given.lr, "betas": given.betas, "eps": given.eps, "weight_decay": decay or 0.0}
 
 
-def _scheduler(section: Named, remarks: Remarks) -> dict[str, Any]:
+def _scheduler(section: TypeAndParams, remarks: Remarks) -> dict[str, Any]:
     if section.type not in sections.SCHEDULERS:
         remarks.unmirrored.append(f"scheduler {section.type}")
         return {}
@@ -195,7 +194,7 @@ def _scheduler(section: Named, remarks: Remarks) -> dict[str, Any]:
     return _declared(given)
 
 
-def _remark_on_schedule(section: Named, recipe: Recipe, defaults: Defaults, remarks: Remarks) -> None:
+def _remark_on_schedule(section: TypeAndParams, recipe: Recipe, defaults: Defaults, remarks: Remarks) -> None:
     settings, asked = recipe.scheduler_settings, recipe.optimizer_settings["lr"]
     if settings["last_batch_iteration"] >= 0:
         remarks.caveats.append(

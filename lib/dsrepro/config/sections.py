@@ -32,7 +32,7 @@ class Section(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
 
-class Named(Section):
+class TypeAndParams(Section):
     type: str
     params: dict[str, Any] = {}
 
@@ -60,14 +60,14 @@ class DataTypes(Section):
     buffer_dtype: str | None = None
 
 
-class Config(Section):
+class ConfigSections(Section):
     train_batch_size: Count | None = None
     train_micro_batch_size_per_gpu: Count | None = None
     gradient_accumulation_steps: Count | None = None
     gradient_clipping: float | None = None
     communication_data_type: str | None = None
-    optimizer: Named | None = None
-    scheduler: Named | None = None
+    optimizer: TypeAndParams | None = None
+    scheduler: TypeAndParams | None = None
     bf16: Bf16 = Bf16()
     bfloat16: Bf16 = Bf16()
     fp16: Fp16 = Fp16()
@@ -87,14 +87,14 @@ class Adam(Moments):
     torch_adam: bool = False
 
 
-class Lamb(Moments):
+class LambSettings(Moments):
     weight_decay: Amount = 0
     bias_correction: bool = True
     min_coeff: Amount = 0.01
     max_coeff: Amount = 10
 
 
-class Muon(Moments):
+class MuonSettings(Moments):
     # DeepSpeed does not document the first two. They are those of Muon's own definition.
     betas: Betas = [0.9, 0.95]
     eps: Amount = 1e-10
@@ -149,7 +149,13 @@ class LRRangeTest(Schedule):
     lr_range_test_staircase: bool = False
 
 
-OPTIMIZERS: dict[str, type[Section]] = {"adam": Adam, "adamw": Adam, "lamb": Lamb, "muon": Muon, "sgd": Sgd}
+OPTIMIZERS: dict[str, type[Section]] = {
+    "adam": Adam,
+    "adamw": Adam,
+    "lamb": LambSettings,
+    "muon": MuonSettings,
+    "sgd": Sgd,
+}
 SCHEDULERS: dict[str, type[Section]] = {
     kind.__name__: kind for kind in (WarmupLR, WarmupDecayLR, WarmupCosineLR, LRRangeTest)
 }

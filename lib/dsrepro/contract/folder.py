@@ -25,7 +25,7 @@ FORKED_PREFIX = "forked-"
 """So does each process that was forked from a server, for as long as it lives."""
 
 
-class Order(TypedDict):
+class WatchOrder(TypedDict):
     """What the ranks are told. It lies beside their `sitecustomize`, and is deleted with it."""
 
     steps: int | None

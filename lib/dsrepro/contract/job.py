@@ -7,8 +7,88 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dsrepro.contract.engines import ENGINES, Abilities
 from dsrepro.system.files import write_json
+
+# A DeepSpeed config, or one section of it. Its keys are DeepSpeed's, so it stays a dict.
+Config = dict[str, Any]
+
+# MERGED: (was engines.py) What each engine can do. No other file tests an engine's name.
+
+
+REFERENCE = "pytorch"
+PLAIN_DEEPSPEED = "deepspeed"
+
+
+@dataclass(frozen=True)
+class Abilities:
+    module: str
+    """In `worker/loop/engines`."""
+    deepspeed: bool = False
+    distributed: bool = True
+    """Otherwise one process stands for all ranks."""
+    pipeline_module: str | None = None
+    tensor_parallel_module: str | None = None
+    sequence_parallel_module: str | None = None
+    resumes: bool = False
+    shards_weights: bool = False
+    """Whether each rank keeps only a part of the weights, whatever the config says."""
+    front_end: bool = False
+    """Whether another library calls DeepSpeed."""
+    trainer: bool = False
+    """Whether Hugging Face's Trainer owns the loop."""
+    imports: tuple[str, ...] = ()
+    """Slow statements that are safe to run before a fork."""
+
+
+_TRAINER = ("from transformers import Trainer",)
+ENGINES = {
+    REFERENCE: Abilities("reference", distributed=False, pipeline_module="reference", resumes=True),
+    "ddp": Abilities("ddp"),
+    "fsdp": Abilities("fsdp", shards_weights=True, imports=("import torch.distributed.fsdp",)),
+    PLAIN_DEEPSPEED: Abilities(
+        "deepspeed",
+        deepspeed=True,
+        pipeline_module="pipeline",
+        tensor_parallel_module="tensor_parallel",
+        sequence_parallel_module="sequence_parallel",
+        resumes=True,
+    ),
+    "accelerate": Abilities(
+        "accelerate",
+        deepspeed=True,
+        front_end=True,
+        imports=("import accelerate", "import transformers.integrations.deepspeed"),
+    ),
+    "trainer": Abilities("trainer", trainer=True, imports=_TRAINER),
+    "trainer_deepspeed": Abilities(
+        "trainer_deepspeed", deepspeed=True, front_end=True, trainer=True, imports=_TRAINER
+    ),
+}
+
+
+# MERGED: (was ways.py) How a run may drive backward, and what it may resume from.
+
+
+# Each with the text by which a release's engine.py shows that it has it.
+BACKWARD = {
+    "engine": "def backward(",
+    "loss": "def scale(",
+    "divided": "scale_wrt_gas",
+    "twice": "retain_graph",
+    "boundary": "def set_gradient_accumulation_boundary(",
+    "no_sync": "def no_sync(",
+    "coalesced": "def coalesce_grad_reduction(",
+}
+RESUME_FROM = {
+    "checkpoint": "def load_checkpoint(",
+    "fp32 export": "zero_to_fp32",
+    "16-bit export": "def save_16bit_model(",
+    "fewer ranks": "load_universal_checkpoint",
+}
+
+
+# MERGED: (was job.py) What the ranks are told: a run with every default and name resolved, as plain data.
+
 
 # Keys whose "auto" only a rank can fill in, from the model's hidden size.
 SIZED_BY_THE_MODEL = (

@@ -31,7 +31,7 @@ Activity = Literal[
 ]
 
 
-class Group(NamedTuple):
+class ProcessGroup(NamedTuple):
     name: str
     members: tuple[int, ...]
     backend: str
@@ -59,7 +59,7 @@ class Site(NamedTuple):
     """Whether it is in the code of DeepSpeed, DDP or FSDP, and not of the script or its trainer."""
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     """A line of a journal. `group`, `operation`, `site`, `weight` and `modules` are numbers of values.
 
     An earlier line of the same file gives each of those values, as {"number": value}.

@@ -113,7 +113,7 @@ class Gathered(TypedDict):
     """Whether weights were fetched under gradient checkpointing."""
 
 
-class Stretch(TypedDict):
+class StepMemory(TypedDict):
     spans: list[Span]
     peaks: list[Peak]
     timeline: list[Moment]

@@ -15,7 +15,7 @@ import numpy as np
 from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract import memory
-from dsrepro.contract.scene import Scene, SetUp
+from dsrepro.contract.failure import Scene, SetUp
 from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Refusal, Removed, Saved
 
 NO_GRADIENT = -1.0
@@ -392,7 +392,7 @@ class Unfollowed(TypedDict):
     origin: Literal["dsrepro", "your_code", "machine"]
 
 
-class OfAnother(TypedDict):
+class OtherOptimizerLine(TypedDict):
     """In plain PyTorch, each optimizer after the first has lines of its own, as if it were another run."""
 
     row: Literal["another"]
@@ -438,7 +438,7 @@ class Exited(TypedDict):
 
 class MemoryUse(TypedDict):
     row: Literal["memory"]
-    stretch: memory.Stretch
+    stretch: memory.StepMemory
 
 
 class TimeUse(TypedDict):
@@ -453,7 +453,7 @@ Row = (
     Header
     | Step
     | Unfollowed
-    | OfAnother
+    | OtherOptimizerLine
     | Aside
     | Idle
     | Raised

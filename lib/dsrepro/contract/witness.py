@@ -7,14 +7,14 @@ from dsrepro.contract.recording import Buffer, Forward, Packed, Picks, Term
 WITNESS_FILE = "witness.json"
 
 
-class Group(TypedDict):
+class ParameterGroup(TypedDict):
     """What one parameter group's next update should use."""
 
     lr: float
     settings: dict[str, Any]
 
 
-class Backward(TypedDict):
+class WitnessPasses(TypedDict):
     """The second model's passes, from the engine's weights."""
 
     buffers: dict[str, Buffer]
@@ -40,8 +40,8 @@ class Orthogonalized(TypedDict):
 
 class Expected(TypedDict):
     samples: list[list[int]]
-    groups: list[Group]
-    backward: Backward | None
+    groups: list[ParameterGroup]
+    backward: WitnessPasses | None
     after: Picks | None
     """Where the judge has no formula for the optimizer, this is the second model's own update."""
     orthogonalized: Orthogonalized | None
@@ -53,7 +53,7 @@ class Split(TypedDict):
     """There is one for each of the first steps."""
 
 
-class Testimony(TypedDict):
+class WitnessResult(TypedDict):
     absence: str | None
     """Why the second model ran no forward pass."""
     steps: list[Expected]
@@ -68,16 +68,16 @@ class Testimony(TypedDict):
     """How many times the model's own loss Trainer's is, if that is not about 1."""
 
 
-class Told(TypedDict):
+class WitnessFile(TypedDict):
     """This is what WITNESS_FILE holds."""
 
-    testimony: Testimony
+    witnessed: WitnessResult
     patches: dict[str, str]
     ran_out: bool
     """Whether it ran out of memory, which it might not another time."""
 
 
-def empty_testimony(clipping: float, absence: str | None = None) -> Testimony:
+def empty_witness_result(clipping: float, absence: str | None = None) -> WitnessResult:
     return {
         "absence": absence,
         "steps": [],

@@ -8,13 +8,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from dsrepro.analysis.memory import WHEN, Prediction
-from dsrepro.contract.memory import KINDS
-from dsrepro.display import sketch
+from dsrepro.contract.memory import GIB, KINDS
+from dsrepro.display import text_figures
 from dsrepro.display.chart import Chart, canvas, nothing_to_draw
 from dsrepro.system.errors import BadInput
-from dsrepro.system.wording import in_bytes
+from dsrepro.system.wording import in_bytes, rounded
 from dsrepro.values.memory import Memory
 from dsrepro.values.record import Arms, Record
+
+# MERGED: (was memory_plots.py) Where memory goes through start-up and the first steps.
+
 
 Measured = Record | Memory | Prediction
 # The first step makes the moments, and the second is like all that follow.
@@ -57,7 +60,7 @@ def memory(arms: Mapping[str, Measured] | Arms) -> Chart:
     peaks = {arm: each.device_peak for arm, each in drawn.items()}
     labels = [f"{in_bytes(each.device_peak)} {WHEN[each.peak_phase()]}" for each in drawn.values()]
     left_out = [arm for arm in given if arm not in drawn]
-    return Chart(figure, _caption(len(drawn), predicted, left_out), sketch.bars(peaks, labels))
+    return Chart(figure, _caption(len(drawn), predicted, left_out), text_figures.bars(peaks, labels))
 
 
 def _is_predicted(measured: Measured) -> bool:
@@ -104,3 +107,39 @@ def _parts(moments: pd.DataFrame) -> Iterator[tuple[str, int, float, bool]]:
         for place, (name, rows) in enumerate(groupby(together.get(each, each) for each in step["phase"])):
             width = 2.4 if name in together.values() else 1.2 if name in ("forward", "backward") else 0.9
             yield _SHORT.get(name, name), len(list(rows)), width, place == 0
+
+
+# MERGED: (was card_plot.py) The figure that holds predictions of memory against a card.
+
+
+def on_card(
+    predictions: Mapping[str, Prediction], caption: str, reported: Mapping[str, float | None] | None = None
+) -> Chart:
+    """Each prediction's tensors and the allocator's reserve, beside the card's size and `reported` GiB.
+
+    A reading of None is a run that ran out of memory.
+    """
+    needs = {name: each.need for name, each in predictions.items() if each.need}
+    if not needs or len(needs) < len(predictions):
+        raise BadInput("on_card takes what memory_of_each gave, and each set-up must have been predicted.")
+    tensors = {name: need.tensors / GIB for name, need in needs.items()}
+    labels = [rounded(size, 3) for size in tensors.values()]
+    reserved = [need.reserved / GIB for need in needs.values()]
+    card = next(iter(predictions.values())).records[0].run.gpu_gb
+    readings = {name: size for name, size in (reported or {}).items() if name in needs}
+    with canvas(height=1.9 + 0.36 * len(needs)) as (figure, axes):
+        axes.barh(list(needs), reserved, color="#c3ccd5", label="reserved for them, predicted")
+        drawn = axes.barh(list(needs), list(tensors.values()), color="#33424f", label="tensors, predicted")
+        axes.bar_label(drawn, labels, label_type="center", color="white")
+        if card:
+            axes.axvline(card, color="#222222", linestyle="--", linewidth=1.2, label="the card")
+        read = {name: size for name, size in readings.items() if size is not None}
+        if read:
+            axes.plot(list(read.values()), list(read), "D", color="#c4302b", label="reported reading")
+        lost = [name for name, size in readings.items() if size is None]
+        if lost and card:
+            axes.plot([card] * len(lost), lost, "X", color="#c4302b", ms=11, label="reported out of memory")
+        axes.set(xlabel="GiB on one GPU", ylim=(len(needs) - 0.4, -0.6))
+        axes.grid(axis="y", visible=False)
+        figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return Chart(figure, caption, text_figures.bars(tensors, labels))

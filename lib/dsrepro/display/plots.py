@@ -14,18 +14,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from dsrepro.analysis.noise import Noise, loss_gap
-from dsrepro.analysis.timing import WARM_UP, Timing
+from dsrepro.analysis.statistics import WARM_UP, Noise, Timing, loss_gap
 from dsrepro.analysis.watching.comparison import Comparison
-from dsrepro.contract.streams import Race
-from dsrepro.contract.units import AGREES_UP_TO, DIFFERS_FROM
-from dsrepro.display import sketch
-from dsrepro.display.attribution import attribution
-from dsrepro.display.card_plot import on_card
+from dsrepro.contract.arithmetic import AGREES_UP_TO, DIFFERS_FROM
+from dsrepro.contract.probes import Race
+from dsrepro.display import text_figures
+from dsrepro.display.cause_plots import attribution, loss_gaps, overflows
 from dsrepro.display.chart import Chart, canvas, colours, nothing_to_draw
-from dsrepro.display.loss_gaps import loss_gaps
-from dsrepro.display.memory_plots import memory
-from dsrepro.display.overflow_plot import overflows
+from dsrepro.display.memory_plots import memory, on_card
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import estimate, rounded
 from dsrepro.values.finding import Finding
@@ -88,7 +84,7 @@ def loss(arms: Arms, noise: Noise | None = None) -> Chart:
             caption += f" Below, each set-up's distance from {baseline}. {_about(noise)}"
         caption += _mark_non_finite(top, first, x)
         _legend(figure)
-    return Chart(figure, caption, sketch.curves(first.steps, x, "loss"))
+    return Chart(figure, caption, text_figures.curves(first.steps, x, "loss"))
 
 
 def gaps(distances: Mapping[str, pd.Series], band: pd.Series, label: str, caption: str) -> Chart:
@@ -122,7 +118,7 @@ def accuracy(arms: Arms, name: str = "accuracy") -> Chart:
         _lines(axes, scores, x, "accuracy", xlabel, f"{name} (%)")
         caption += _mark_non_finite(axes, arms, x)
         _legend(figure)
-    return Chart(figure, caption, sketch.curves(scores, x, "accuracy"))
+    return Chart(figure, caption, text_figures.curves(scores, x, "accuracy"))
 
 
 def lines(frame: pd.DataFrame, x: str, y: str, xlabel: str, ylabel: str, caption: str) -> Chart:
@@ -130,7 +126,7 @@ def lines(frame: pd.DataFrame, x: str, y: str, xlabel: str, ylabel: str, caption
     with canvas(height=4) as (figure, axes):
         _lines(axes, frame, x, y, xlabel, ylabel)
         _legend(figure)
-    return Chart(figure, caption, sketch.curves(frame, x, y))
+    return Chart(figure, caption, text_figures.curves(frame, x, y))
 
 
 def parting(found: Finding) -> Chart:
@@ -182,7 +178,7 @@ def phases(
         axes.set(xlabel=label, xlim=(0, (1.6 if ends else 1.1) * totals.max()), ylim=(len(times) - 0.4, -0.6))
         axes.grid(axis="y", visible=False)
         _legend(figure)
-    return Chart(figure, caption, sketch.bars(totals.to_dict(), written))
+    return Chart(figure, caption, text_figures.bars(totals.to_dict(), written))
 
 
 def intervals(
@@ -212,7 +208,7 @@ def intervals(
     values |= {arm: 0.0 for arm, each in findings.items() if each.verdict == "agrees"}
     values = values if reported is None else {"reported": reported} | values
     labels = told | {arm: _middle(each) for arm, each in findings.items()}
-    return Chart(figure, caption, sketch.bars(values, list(labels.values())))
+    return Chart(figure, caption, text_figures.bars(values, list(labels.values())))
 
 
 def _middle(finding: Finding) -> str:
@@ -234,7 +230,7 @@ def bars(values: Mapping[str, float | None], label: str, caption: str) -> Chart:
         axes.set(xlabel=label, ylim=(len(values) - 0.4, -0.6))
         axes.margins(x=0.12)
         axes.grid(axis="y", visible=False)
-    return Chart(figure, caption, sketch.bars(values, labels))
+    return Chart(figure, caption, text_figures.bars(values, labels))
 
 
 def grid(
@@ -259,7 +255,7 @@ def grid(
         [_joined(name), *(each.replace("_", " ") if isinstance(each, str) else "" for each in row)]
         for name, row in first_lines.iterrows()
     ]
-    return Chart(figure, caption, sketch.table(["", *map(_joined, verdicts.columns)], rows))
+    return Chart(figure, caption, text_figures.table(["", *map(_joined, verdicts.columns)], rows))
 
 
 def divergence(finding: Finding) -> Chart:
@@ -303,7 +299,7 @@ def races(found: Sequence[Race]) -> Chart:
         axes.grid(visible=False)
     rows = [[use.stream, f"{use.place} ({use.function})"] for use in (race.first, race.second)]
     caption = "Two uses of one buffer that a GPU may run at the same time. The lengths are not measured."
-    return Chart(figure, caption, sketch.table(["stream", "use"], rows))
+    return Chart(figure, caption, text_figures.table(["stream", "use"], rows))
 
 
 def setups(table: pd.DataFrame, verdicts: Sequence[str], caption: str) -> Chart:
@@ -347,7 +343,7 @@ def outcomes(arms: Arms) -> Chart:
         axes.set(xlabel="runs that finished", xlim=(0, max(map(len, arms.records.values()))))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.invert_yaxis()
-    in_text = sketch.bars(finished, list(map(str, finished.values())))
+    in_text = text_figures.bars(finished, list(map(str, finished.values())))
     return Chart(figure, "How many runs of each set-up finished.", in_text)
 
 

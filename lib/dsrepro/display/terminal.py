@@ -3,13 +3,10 @@
 import math
 from typing import Any
 
-from dsrepro.contract.units import AGREES_UP_TO
-from dsrepro.values.checks import RESULTS, RankEnding
-from dsrepro.values.divergence import Divergence
-from dsrepro.values.finding import Finding
-from dsrepro.values.located import Located
-from dsrepro.values.notes import CpuNote, PatchNote
-from dsrepro.values.record import provenance_of
+from dsrepro.contract.arithmetic import AGREES_UP_TO
+from dsrepro.values.checks import RESULTS, Divergence, RankEnding
+from dsrepro.values.finding import Finding, Located
+from dsrepro.values.record import CpuNote, PatchNote, provenance_of
 
 FORMAT = 1
 _CELL_WIDTH = 100

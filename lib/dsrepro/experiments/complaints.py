@@ -13,7 +13,7 @@ from dsrepro.analysis.judge import wording_ranks
 from dsrepro.analysis.judge.checks.streams import races_in
 from dsrepro.display import plots
 from dsrepro.display.chart import Chart
-from dsrepro.experiments import pasted_error
+from dsrepro.experiments import pasted_runs
 from dsrepro.experiments.checking import check
 from dsrepro.experiments.pasted_memory import Beside
 from dsrepro.experiments.runs import attempt, time_steps
@@ -24,7 +24,7 @@ from dsrepro.experiments.triage.case import case_in
 from dsrepro.experiments.triage.choice import other_releases, releases_named
 from dsrepro.experiments.triage.complaint import Complaint
 from dsrepro.experiments.watching import watch
-from dsrepro.intake import failures, out_of_memory
+from dsrepro.intake import failures
 from dsrepro.intake.paste import Paste
 from dsrepro.launch.warm.scripts import script_command
 from dsrepro.system.wording import joined_by_and
@@ -168,7 +168,7 @@ def _of_nan(paste: Paste, theirs: Finding, today: Finding) -> Answer:
 def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
     where = reading.release_of(theirs)
     question = f"On {where}, does it raise the reporter's error?"
-    met = pasted_error.meet(theirs.records[0], paste)
+    met = pasted_runs.meet(theirs.records[0], paste)
     if met:
         return _of_their_error(question, met, paste, theirs, today)
     if theirs.verdict == "crashed" and not paste.of_kind(failures.TRACEBACK):
@@ -189,7 +189,7 @@ def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
 
 
 def _of_their_error(
-    question: str, met: pasted_error.Met, paste: Paste, theirs: Finding, today: Finding
+    question: str, met: pasted_runs.Met, paste: Paste, theirs: Finding, today: Finding
 ) -> Answer:
     where = reading.release_of(theirs)
     said = f"On {where}, this set-up raises the reporter's own {met.error}"
@@ -199,10 +199,10 @@ def _of_their_error(
         doubt = "The paste does not show that the reporter's script has that."
         theirs = check(met.record.run)
         today = check(met.record.run.but(release=None, python=None))
-    cures = pasted_error.cures(met, paste)
+    cures = pasted_runs.cures(met, paste)
     advice = f"It goes away with {', or with '.join(cures)}." if cures else ""
     searched: list[Finding] = []
-    if pasted_error.goes_with_our_release(met):
+    if pasted_runs.goes_with_our_release(met):
         fix, searched = _fix_of(theirs, today)
         advice = f"{fix} {advice}".strip()
     elif today.verdict == "crashed" and today.origin == "deepspeed" and reading.release_of(today) != where:
@@ -378,7 +378,7 @@ def _of_memory(paste: Paste, beside: Beside) -> Answer:
         said = "Memory depends on the model, and none was given, so it was not predicted."
         advice = f"{how_to_watch('memory')} For a prediction, run this again with -p model= and its name."
         return Answer(question, None, said, advice=advice)
-    is_over = prediction.verdict == "does_not_fit" and bool(paste.of_kind(out_of_memory.KIND))
+    is_over = prediction.verdict == "does_not_fit" and bool(paste.of_kind(failures.KIND))
     said = prediction.summary.partition(". ")[0].rstrip(".") + "."
     advice = how_to_watch("memory")
     if prediction.verdict == "does_not_fit" and prediction.cheapest:

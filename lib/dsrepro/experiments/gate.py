@@ -7,30 +7,27 @@ from typing import Any
 from dsrepro.analysis import races
 from dsrepro.analysis.attribution.finding import has_counts
 from dsrepro.analysis.attribution.rises import counted_rises, places_of
-from dsrepro.analysis.crashes import frames_of
-from dsrepro.analysis.difference.checks import with_the_parting
 from dsrepro.analysis.difference.comparison import Quantity, numbers_match
 from dsrepro.analysis.difference.finding import (
-    Compared,
+    DifferenceFinding,
     asked_run,
     failed_record,
     only_races,
     parted_comparison,
     parting_of,
+    releases_of,
+    table_of,
+    with_the_parting,
 )
-from dsrepro.analysis.difference.words import releases_of, table_of
 from dsrepro.analysis.judge.checks.streams import new_races, races_in
-from dsrepro.analysis.novelty import WORSE, adds_nothing, new_departures
-from dsrepro.experiments.attributing import traced
-from dsrepro.experiments.differences import releases_compared, said_of_releases
+from dsrepro.analysis.origin import WORSE, adds_nothing, frames_of, new_departures
+from dsrepro.experiments.judges import rise_in_memory
 from dsrepro.experiments.locating import locate
-from dsrepro.experiments.memory_judge import rise_in_memory
 from dsrepro.experiments.real_size import hollow_run
 from dsrepro.experiments.replaying import control, unguarded
-from dsrepro.experiments.runs import Name, attempt, train_separately
-from dsrepro.experiments.switching import checked
-from dsrepro.values.finding import Finding
-from dsrepro.values.located import Explanation, Located
+from dsrepro.experiments.runs import Name, attempt, traced, train_separately
+from dsrepro.experiments.switching import checked, releases_compared, said_of_releases
+from dsrepro.values.finding import Explanation, Finding, Located
 from dsrepro.values.record import Record
 from dsrepro.values.release_name import short_name
 from dsrepro.values.run import Run
@@ -95,7 +92,7 @@ def _held_against(head: Finding, on_base: Record, base: str) -> Located:
     sentence = said_of_releases(ours, on_base, comparison)
     if not (comparison and comparison.parting):
         return _located(head, summary=f"{head.summary} {sentence}")
-    return Compared(
+    return DifferenceFinding(
         QUESTION,
         "differs",
         sentence,

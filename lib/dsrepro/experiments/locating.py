@@ -1,27 +1,41 @@
 """Finds the change between a good and a bad DeepSpeed that makes the difference, by undoing it."""
 
 import ast
+import difflib
 import linecache
 import re
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsrepro.analysis.crashes import frames_of
-from dsrepro.analysis.difference.comparison import Comparison, Quantity
+from dsrepro.analysis.difference.comparison import Quantity, RunDifference
 from dsrepro.analysis.judge.checks.streams import new_races, races_in
 from dsrepro.analysis.judge.measurement import STAGES
-from dsrepro.analysis.novelty import adds_nothing, new_departures
-from dsrepro.analysis.where.hunks import Hunk, hunks_between, undone
-from dsrepro.analysis.where.narrowing import narrowed
-from dsrepro.analysis.where.ranking import Candidate, Evidence, Steps, ranked, steps_by_line
+from dsrepro.analysis.origin import adds_nothing, frames_of, new_departures
+from dsrepro.analysis.where import (
+    Evidence,
+    Hunk,
+    RankedHunk,
+    Steps,
+    hunks_between,
+    narrowed,
+    ranked,
+    steps_by_line,
+    undone,
+)
 from dsrepro.experiments.runs import attempt
 from dsrepro.launch.planning import plan
-from dsrepro.launch.releases.edited import edited_copy
-from dsrepro.launch.releases.order import Built
-from dsrepro.values.excerpt import Excerpt
-from dsrepro.values.located import Explanation
+from dsrepro.launch.releases.checkout import InstalledRelease
+from dsrepro.launch.releases.install import edited_copy, install
+from dsrepro.system.errors import BadInput
+from dsrepro.values.finding import Explanation
+from dsrepro.values.place import Excerpt
 from dsrepro.values.record import Record
-from dsrepro.values.release_name import short_name
+from dsrepro.values.release_name import normal_release, short_name
+
+# MERGED: (was locating.py) Finds the change between a good and a bad DeepSpeed that makes the difference,
+# MERGED: by undoing it.
+
 
 MOST_PLACES, MOST_IN_A_CHANGE, MOST_SHOWN, MOST_FILES = 10, 3, 3, 3
 _STAGES_OF_PARTINGS = {
@@ -38,7 +52,7 @@ class _Fault:
 
     good: Record
     bad: Record
-    parted: Comparison | None
+    parted: RunDifference | None
 
     def is_in(self, record: Record) -> bool:
         if not self.parted:
@@ -55,7 +69,7 @@ class _Fault:
         return again.steps >= self.parted.steps and not again.doubt
 
 
-def locate(good: Record, bad: Record, parted: Comparison | None = None) -> Explanation:
+def locate(good: Record, bad: Record, parted: RunDifference | None = None) -> Explanation:
     """Both are of one run, and `bad` departs or crashes where `good` does not.
 
     If the fault is that `bad` parts from another run, `parted` is that comparison.
@@ -77,12 +91,14 @@ def locate(good: Record, bad: Record, parted: Comparison | None = None) -> Expla
     else:
         places = [place for each in cure for place in each.places[:MOST_IN_A_CHANGE]]
     places += [each.places[0] for each in candidates]
-    is_fix = Built(bad.run.release, packages[1]).is_older_than(Built(good.run.release, packages[0]))
+    is_fix = InstalledRelease(bad.run.release, packages[1]).is_older_than(
+        InstalledRelease(good.run.release, packages[0])
+    )
     excerpts = [_excerpt(each, good, bad, is_fix) for each in cure] if len(cure) <= MOST_SHOWN else []
     return Explanation(_sentence(candidates, cure), list(dict.fromkeys(places))[:MOST_PLACES], excerpts)
 
 
-def _excerpt(change: Candidate, good: Record, bad: Record, is_fix: bool) -> Excerpt:
+def _excerpt(change: RankedHunk, good: Record, bad: Record, is_fix: bool) -> Excerpt:
     """A diff runs from the older source to the newer, so a fix begins with the bad one."""
     good_name = f"the good {short_name(good.run.release, good.run.python)}"
     bad_name = f"the bad {short_name(bad.run.release, bad.run.python)}"
@@ -95,7 +111,7 @@ def _excerpt(change: Candidate, good: Record, bad: Record, is_fix: bool) -> Exce
 
 
 def _evidence(
-    good: Record, bad: Record, parted: Comparison | None, good_package: Path, bad_package: Path
+    good: Record, bad: Record, parted: RunDifference | None, good_package: Path, bad_package: Path
 ) -> Evidence:
     last = bad.failed_step or bad.run.steps
     stage = None
@@ -128,7 +144,7 @@ def _names_in(package: Path, lines: Steps) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", text))
 
 
-def _cure(candidates: list[Candidate], hunks: list[Hunk], fault: _Fault, package: Path) -> list[Candidate]:
+def _cure(candidates: list[RankedHunk], hunks: list[Hunk], fault: _Fault, package: Path) -> list[RankedHunk]:
     with edited_copy(package) as copy:
 
         def without(changes: list[Hunk]) -> Record | None:
@@ -149,7 +165,7 @@ def _cure(candidates: list[Candidate], hunks: list[Hunk], fault: _Fault, package
         if not restored and not keeps_the_fault([]):
             return []
 
-        def cures(chosen: list[Candidate]) -> bool:
+        def cures(chosen: list[RankedHunk]) -> bool:
             record = without([*restored, *(each.hunk for each in chosen)])
             return bool(record and fault.is_gone_from(record))
 
@@ -157,7 +173,7 @@ def _cure(candidates: list[Candidate], hunks: list[Hunk], fault: _Fault, package
         return narrowed(left, _groups(left), cures)
 
 
-def _groups(candidates: list[Candidate]) -> list[list[Candidate]]:
+def _groups(candidates: list[RankedHunk]) -> list[list[RankedHunk]]:
     """Each of the likeliest files, then all. New imports and constants stay, as other code may need them."""
     undoable = [each for each in candidates if each.hunk.old or each.hunk.new[0].function]
     files = list(dict.fromkeys(each.hunk.file for each in undoable))[:MOST_FILES]
@@ -173,7 +189,7 @@ def _compiles(text: str) -> bool:
     return True
 
 
-def _sentence(candidates: list[Candidate], cure: list[Candidate]) -> str:
+def _sentence(candidates: list[RankedHunk], cure: list[RankedHunk]) -> str:
     reached = f"The run reaches {len(candidates)} change{'s' if len(candidates) > 1 else ''} in the source."
     if not cure:
         return f"{reached} None was confirmed by undoing it. The likeliest is at {candidates[0].places[0]}."
@@ -181,3 +197,57 @@ def _sentence(candidates: list[Candidate], cure: list[Candidate]) -> str:
         return f"{reached} Undoing the one at {cure[0].places[0]} removes the difference."
     first = f"The likeliest is at {cure[0].places[0]}."
     return f"{reached} Undoing {len(cure)} of them together removes the difference. {first}"
+
+
+# MERGED: (was excerpts.py) The lines of one of DeepSpeed's functions that changed between two releases.
+
+
+def changed_lines(file: str, function: str, before: str, after: str, around: int | None = None) -> Excerpt:
+    """Shows how a function changed from the older release to the newer, in whichever order they are given.
+
+    `file` is a path within the `deepspeed` package. A release that lacks the function has no lines.
+    With `around`, only so many unchanged lines are kept on each side of a change.
+    """
+    if around is not None and (type(around) is not int or around < 0):
+        raise BadInput(f"around is a number of lines, not {around!r:.60}.")
+    older = _built(before)
+    newer = _built(after)
+    if newer.is_older_than(older):
+        older, newer = newer, older
+    _, old = _function_in(older, file, function)
+    line, new = _function_in(newer, file, function)
+    diff = [each for each in difflib.ndiff(old, new) if not each.startswith("?")] if old != new else []
+    if around is not None:
+        diff = _near_changes(diff, around)
+    place = f"deepspeed/{file}, line {line}" if new else f"deepspeed/{file}"
+    title = f"{function} from {short_name(older.release)} to {short_name(newer.release)} ({place}):"
+    return Excerpt(title, "\n".join(diff))
+
+
+def _built(release: str) -> InstalledRelease:
+    release = normal_release(release)
+    return InstalledRelease(release, install(release) / "deepspeed")
+
+
+def _function_in(built: InstalledRelease, file: str, function: str) -> tuple[int, list[str]]:
+    try:
+        source = (built.package / file).read_text(encoding="utf-8")
+    except OSError:
+        raise BadInput(f"DeepSpeed {short_name(built.release)} has no file {file}.") from None
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef) and node.name == function:
+            lines = source.splitlines()[node.lineno - 1 : node.end_lineno]
+            return node.lineno, textwrap.dedent("\n".join(lines)).splitlines()
+    return 0, []
+
+
+def _near_changes(diff: list[str], around: int) -> list[str]:
+    """A row of dots stands for the lines that are left out between two changes."""
+    changed = [index for index, row in enumerate(diff) if row.startswith(("-", "+"))]
+    near = [index for index in range(len(diff)) if any(abs(index - each) <= around for each in changed)]
+    kept: list[str] = []
+    for index in near:
+        if kept and index - 1 not in near:
+            kept.append("  ...")
+        kept.append(diff[index])
+    return kept

@@ -1,23 +1,113 @@
 """The reporter's config and model at their real size, beside what their logs say of memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from dsrepro.analysis.cards import Card
 from dsrepro.analysis.memory import WHEN, Prediction
 from dsrepro.contract.job import SIZED_BY_THE_MODEL
 from dsrepro.contract.memory import GIB
 from dsrepro.experiments.predicting import memory, memory_of_failed_run
-from dsrepro.experiments.triage import memory_readings
 from dsrepro.experiments.triage.adapt import Adapter
 from dsrepro.experiments.triage.case import Case, case_or_assumed
-from dsrepro.experiments.triage.memory_readings import Reading
-from dsrepro.experiments.triage.request import Request
-from dsrepro.intake import model_names
+from dsrepro.experiments.triage.launches import TrainerRequest
+from dsrepro.intake import engine_logs, failures, mentions
+from dsrepro.intake.failures import OutOfMemory
+from dsrepro.intake.items import Item
 from dsrepro.intake.paste import Paste
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import joined_by_and
 from dsrepro.values.memory import Memory
+
+# MERGED: (was memory_readings.py) What a paste says of memory. All of it is reported, and none measured
+# MERGED: here.
+
+
+MOST_ITEMS = 4
+# A context and NCCL's buffers take a GiB or two, and some reserve is always idle.
+_MUCH_OUTSIDE_GIB, _MUCH_IDLE = 4, 0.1
+
+
+@dataclass(frozen=True)
+class MemoryReading:
+    """Of what torch had allocated. Its reserve is never compared, as no prediction sees it."""
+
+    line: int
+    phase: str | None
+    """None for the whole run."""
+    moment: Literal["peak", "end", "failure"]
+    gib: float
+
+
+def messages(paste: Paste) -> dict[int, OutOfMemory]:
+    """By line. Those that say most come first."""
+    found = {item.line: OutOfMemory(**item.values) for item in paste.of_kind(failures.KIND)}
+    return dict(sorted(found.items(), key=lambda each: (not each[1].capacity_gib, not each[1].phase)))
+
+
+def ran_out(paste: Paste) -> bool:
+    return any(item.kind in (failures.KIND, failures.MENTION) for item in paste.items)
+
+
+def speaks_of_memory(paste: Paste) -> bool:
+    """Most releases print start-up's lines unasked, so only later ones show an interest."""
+    moments = {moment for item in _logs(paste) for moment in item.values.get("moment", [])}
+    return ran_out(paste) or bool(moments - {engine_logs.IN_START, engine_logs.AFTER_START})
+
+
+def memory_readings(paste: Paste) -> list[MemoryReading]:
+    found = [
+        MemoryReading(line, message.phase, "failure", message.needed_gib)
+        for line, message in list(messages(paste).items())[:MOST_ITEMS]
+        if message.needed_gib is not None
+    ]
+    for item in _logs(paste)[:MOST_ITEMS]:
+        for phase in engine_logs.PHASES:
+            sizes = item.values.get(phase, {})
+            if "peak_gib" in sizes:
+                found.append(MemoryReading(item.line, phase, "peak", sizes["peak_gib"]))
+            if "end_gib" in sizes:
+                found.append(MemoryReading(item.line, phase, "end", sizes["end_gib"]))
+    # Lines of `see_memory_usage` in the steps reset the counter that the throughput line prints.
+    if not any(each.moment == "end" and each.phase != "start" for each in found):
+        for item in paste.of_kind("throughput_log")[:MOST_ITEMS]:
+            if peak := max(filter(None, item.values.get("max_mem_gb", [])), default=None):
+                found.append(MemoryReading(item.line, None, "peak", peak))
+    return found
+
+
+def memory_remarks(paste: Paste) -> Iterator[str]:
+    for line, message in list(messages(paste).items())[:MOST_ITEMS]:
+        if message.allocated_gib is None or message.tried_gib is None or not message.capacity_gib:
+            continue
+        yield (
+            f"At line {line}, torch had allocated {message.allocated_gib:.3g} GiB of a card of "
+            f"{message.capacity_gib:.4g}, and was refused {message.tried_gib:.3g} more"
+            + (f", {WHEN[message.phase]}." if message.phase else ".")
+        )
+        if message.reserved_gib is None or message.free_gib is None:
+            continue
+        outside = message.capacity_gib - message.free_gib - message.reserved_gib
+        if outside > _MUCH_OUTSIDE_GIB:
+            yield (
+                f"At line {line}, {outside:.3g} GiB of the card was outside this rank's torch. Another "
+                "process may hold it."
+            )
+        idle = message.reserved_gib - message.allocated_gib
+        if idle > max(message.tried_gib, _MUCH_IDLE * message.capacity_gib):
+            yield (
+                f"At line {line}, {idle:.3g} GiB was reserved but idle, which is more than was asked for. "
+                "That points to fragmentation: try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+            )
+
+
+def _logs(paste: Paste) -> list[Item]:
+    return paste.of_kind(engine_logs.KIND)
+
+
+# MERGED: (was pasted_memory.py) The reporter's config and model at their real size, beside what their logs
+# MERGED: say of memory.
 
 
 @dataclass(frozen=True)
@@ -37,14 +127,14 @@ def predict(
 ) -> Beside:
     """Only a `model` that the caller names is fetched, and never one that the paste names."""
     case = case_or_assumed(paste, line)
-    readings = memory_readings.readings(paste)
-    said = list(memory_readings.remarks(paste))
+    readings = memory_readings(paste)
+    said = list(memory_remarks(paste))
     if model is None:
-        return Beside(None, [*said, _ask_for_model(paste)] if memory_readings.speaks_of_memory(paste) else [])
+        return Beside(None, [*said, _ask_for_model(paste)] if speaks_of_memory(paste) else [])
     if not case.configs:
         return Beside(None, [*said, "No prediction was made, since there is no config to run."])
     settings, assumed = _settings(case, tokens)
-    predictor = memory_of_failed_run if memory_readings.ran_out(paste) else memory
+    predictor = memory_of_failed_run if ran_out(paste) else memory
     try:
         card = Card.named(gpu) if gpu else _their_card(paste, assumed)
         prediction = predictor(_config(case), model=model, release=release, gpu=card, **settings)
@@ -62,7 +152,7 @@ def predict(
 
 def _their_card(paste: Paste, assumed: list[str]) -> Card | None:
     """A message's capacity gives the size. A name gives the attention kernel, and otherwise the size too."""
-    capacities = [each.capacity_gib for each in memory_readings.messages(paste).values() if each.capacity_gib]
+    capacities = [each.capacity_gib for each in messages(paste).values() if each.capacity_gib]
     # "A100" and "A100 80G" are one card.
     sized = {mention.name for mention in paste.cards if mention.gb}
     named = {each: Card.mentioned(each) for each in paste.cards if each.gb or each.name not in sized}
@@ -82,11 +172,11 @@ def _their_card(paste: Paste, assumed: list[str]) -> Card | None:
 
 
 def _stated(paste: Paste, key: str) -> list[Any]:
-    return [value for item in paste.of_kind(model_names.KIND) for value in item.values[key]]
+    return [value for item in paste.of_kind(mentions.KIND) for value in item.values[key]]
 
 
 def _ask_for_model(paste: Paste) -> str:
-    names = [name for name in _stated(paste, "name") if model_names.is_hub_name(name)]
+    names = [name for name in _stated(paste, "name") if mentions.is_hub_name(name)]
     return f"To set a prediction beside this, run it again with -p model={names[0] if names else 'NAME'}."
 
 
@@ -122,7 +212,7 @@ def _settings(case: Case, tokens: int | None) -> tuple[dict[str, Any], list[str]
     return settings, assumed
 
 
-def _asked_of_trainer(request: Request, assumed: list[str]) -> dict[str, Any]:
+def _asked_of_trainer(request: TrainerRequest, assumed: list[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if request.bits:
         settings["bits"] = request.bits
@@ -137,7 +227,7 @@ def _asked_of_trainer(request: Request, assumed: list[str]) -> dict[str, Any]:
     return settings
 
 
-def _compared(reading: Reading, predicted: Memory) -> str:
+def _compared(reading: MemoryReading, predicted: Memory) -> str:
     phase, when = reading.phase, WHEN[reading.phase] if reading.phase else "in all"
     reported = {
         "peak": f"peaked at {reading.gib:.3g} GiB {when}",

@@ -3,22 +3,29 @@
 import dataclasses
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dsrepro.analysis.cards import Card
+from dsrepro.analysis.cards import Card, Need, need_of, zero_stage
 from dsrepro.config import keys
 from dsrepro.config.recipe import read_recipe
 from dsrepro.contract.job import SIZED_BY_THE_MODEL
-from dsrepro.datasets.architectures import Model, model_config
+from dsrepro.contract.memory import Assumption
+from dsrepro.downloads import Model, model_config
 from dsrepro.experiments import unstated
+from dsrepro.experiments.runs import train
 from dsrepro.experiments.subject import Subject
 from dsrepro.experiments.triage.adapt import Adapter
 from dsrepro.experiments.triage.setup import USUAL_RANKS, config_to_check
-from dsrepro.experiments.unstated import ModelSettings, Told
+from dsrepro.experiments.unstated import Assumptions, ModelSettings
 from dsrepro.system.errors import BadInput
+from dsrepro.values.memory import Memory
+from dsrepro.values.record import Record
 from dsrepro.values.run import Run
+
+# MERGED: (was real_size.py) The hollow run that stands for a config and a model at their real size.
+
 
 ARCHITECTURE = "architecture"
 # The first step makes the moments, and ZeRO-3 prefetches from the second.
@@ -31,7 +38,7 @@ _OF_THE_MODEL = [each.name for each in dataclasses.fields(ModelSettings)]
 class RealSize:
     run: Run
     card: Card | None
-    told: Told
+    told: Assumptions
 
 
 def real_size(
@@ -54,7 +61,7 @@ def real_size(
         raise BadInput("Give gpu or gpu_gb, not both.")
     card = gpu if gpu is None or isinstance(gpu, Card) else Card.named(gpu)
     described = None if model is None else model_config(model)
-    told = Told()
+    told = Assumptions()
     config = _config_of(subject, line, micro_batch, fields.get("precision"), described is not None, told)
     # A Run that says "auto" has Trainer's arguments, and they decide.
     if described is not None and not isinstance(subject, Run):
@@ -111,7 +118,7 @@ def _config_of(
     micro_batch: int | None,
     precision: str | None,
     has_model: bool,
-    told: Told,
+    told: Assumptions,
 ) -> dict[str, Any]:
     """With a model, the only "auto" that are left are those that the model decides."""
     if isinstance(subject, Run):
@@ -156,7 +163,7 @@ def _run_of(subject: Subject, config: dict[str, Any], micro_batch: int | None, f
     return Run(config=config, ranks=ranks, **hollow).but(**fields)
 
 
-def _with_kernels(run: Run, card: Card | None, attention: str | None, told: Told) -> Run:
+def _with_kernels(run: Run, card: Card | None, attention: str | None, told: Assumptions) -> Run:
     is_bf16 = read_recipe(run.full_config(), run.ranks)[0].precision == "bf16"
     if card and card.has_flash is False and is_bf16:
         told.notes.append("This card is older than Ampere and has no bf16, so Trainer refuses it. Use fp16.")
@@ -174,3 +181,95 @@ def _implied_ranks(config: Mapping[str, Any]) -> int:
     if type(total) is type(micro) is type(accumulation) is int and total >= micro * accumulation > 0:
         return total // (micro * accumulation)
     return USUAL_RANKS
+
+
+# MERGED: (was weighing.py) Runs a hollow run as each rank that can be the highest, and gives what it needs
+# MERGED: of a card.
+
+
+# The first micro-batch, one in the middle and the last each have a path of their own.
+MOST_MICRO_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Weighed:
+    record: Record
+    """This is the highest rank's, or that of a rank that failed."""
+    by_rank: dict[int, Memory]
+    """It is empty if a rank failed."""
+    need: Need | None = None
+
+    @property
+    def memory(self) -> Memory | None:
+        return self.by_rank.get(self.record.run.hollow_rank)
+
+    @property
+    def assumptions(self) -> list[Assumption]:
+        outlook = self.memory.outlook if self.memory else None
+        return outlook["assumptions"] if outlook else []
+
+
+def weigh(run: Run, card: Card | None) -> Weighed:
+    return weigh_each({"run": (run, card)})["run"]
+
+
+def weigh_each(runs: Mapping[str, tuple[Run, Card | None]]) -> dict[str, Weighed]:
+    """All that is known to be needed runs side by side."""
+    arms = {
+        f"{name}, rank {rank}": (name, _shortened(run).but(hollow_rank=rank))
+        for name, (run, _) in runs.items()
+        for rank in _ranks_to_run(run)
+    }
+    trained = train({arm: run for arm, (_, run) in arms.items()})
+    records: dict[str, list[Record]] = {name: [] for name in runs}
+    for arm, (name, _) in arms.items():
+        records[name].append(trained[arm])
+    return {name: _weighed(records[name], card) for name, (_, card) in runs.items()}
+
+
+def measured(run: Run) -> Record:
+    return train(_shortened(run))
+
+
+def memory_of(record: Record) -> Memory | None:
+    return record.memory if record.finished and not record.steps["skipped"].any() else None
+
+
+def why_not_measured(record: Record) -> str:
+    return record.problem or "A step was skipped as an overflow, so the optimizer's memory is missing."
+
+
+def _ranks_to_run(run: Run) -> list[int]:
+    """Under ZeRO-1 and 2 the last rank's gradients come first, while the activations are at their highest."""
+    owns_other_tensors = zero_stage(run) in (1, 2) and run.ranks > 1
+    return [0, run.ranks - 1] if owns_other_tensors else [0]
+
+
+def _weighed(records: list[Record], card: Card | None) -> Weighed:
+    first = memory_of(records[0])
+    owner = first.outlook["rank_of_largest_piece"] if first and first.outlook else None
+    if owner is not None and owner not in [record.run.hollow_rank for record in records]:
+        records = [*records, train(records[0].run.but(hollow_rank=owner))]
+    by_rank = {}
+    for record in records:
+        memory = memory_of(record)
+        if memory is None:
+            return Weighed(record, {})
+        by_rank[record.run.hollow_rank] = memory
+    highest = max(records, key=lambda record: by_rank[record.run.hollow_rank].device_peak)
+    need = need_of(list(by_rank.values()), highest.run)
+    weighed = Weighed(highest, by_rank, need)
+    is_over = card is not None and need.verdict_on(card) == "does_not_fit"
+    if is_over and "math for grouped queries" in weighed.assumptions:
+        # The fallback depends on their releases, so it must not be all that rules the card out.
+        fused = memory_of(train(highest.run.but(kernels="fused")))
+        doubtful = max(0, need.tensors - fused.device_peak) if fused else 0
+        return replace(weighed, need=replace(need, doubtful=doubtful))
+    return weighed
+
+
+def _shortened(run: Run) -> Run:
+    recipe = read_recipe(run.full_config(), run.ranks)[0]
+    if recipe.accumulation > MOST_MICRO_BATCHES and not run.count:
+        return with_batch(run, recipe.micro_batch, MOST_MICRO_BATCHES)
+    return run

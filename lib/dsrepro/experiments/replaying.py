@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from dsrepro.analysis import origin
-from dsrepro.analysis.control import control_run, cross_checked, guarded, judge_control, needs_control
 from dsrepro.analysis.judge.verdict import beside_uninterrupted, judge, shares_its_nan, with_checks
+from dsrepro.analysis.origin import control_run, cross_checked, guarded, judge_control, needs_control
 from dsrepro.experiments.runs import Name, attempt, train, train_separately
 from dsrepro.experiments.subject import MOST_STEPS
 from dsrepro.values.finding import Finding

@@ -7,11 +7,11 @@ from html import escape
 
 from packaging.version import Version
 
-from dsrepro.analysis.crashes import error_of, without_sizes
 from dsrepro.analysis.difference.finding import only_races
 from dsrepro.analysis.judge.assessment import departing, departures
 from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
 from dsrepro.analysis.judge.verdict import judge
+from dsrepro.analysis.origin import error_of, without_sizes
 from dsrepro.analysis.shrink import simplifications, smallest
 from dsrepro.experiments.checking import check
 from dsrepro.experiments.runs import attempt

@@ -12,9 +12,8 @@ from jinja2 import Environment, StrictUndefined
 
 from dsrepro.config.keys import lookup
 from dsrepro.config.schedules import learning_rate
-from dsrepro.contract.engines import PLAIN_DEEPSPEED
-from dsrepro.contract.job import Code, Job
-from dsrepro.contract.units import TORCH_NAMES
+from dsrepro.contract.arithmetic import TORCH_NAMES
+from dsrepro.contract.job import PLAIN_DEEPSPEED, Code, Job
 from dsrepro.system.privacy import scrub
 from dsrepro.values.record import Record
 from dsrepro.workloads import Workload

@@ -2,23 +2,35 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
+import pandas as pd
+
+from dsrepro.analysis.judge.verdict import judge
 from dsrepro.analysis.memory import UNSEEN
+from dsrepro.analysis.origin import control_run, message_of
 from dsrepro.analysis.search import Search, bisect_over, sweep_over
 from dsrepro.experiments.judges import CallsOf, Measure, criterion_for
 from dsrepro.experiments.real_size import hollow_run
+from dsrepro.experiments.runs import train
 from dsrepro.experiments.subject import MOST_STEPS, Subject, as_run
 from dsrepro.experiments.triage.complaint import complaint_in, run_for
 from dsrepro.experiments.triage.setup import prepare
 from dsrepro.intake.paste import read
 from dsrepro.launch.releases import checkout, index
+from dsrepro.launch.releases.index import NotInstalled, PipFailed
+from dsrepro.launch.releases.install import install
 from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
 from dsrepro.values.release_name import is_version, normal_release
 from dsrepro.values.run import Run
+
+# MERGED: (was searching.py) `bisect` and `sweep`: where along DeepSpeed's releases, or a clone's commits,
+# MERGED: does an answer change?
+
 
 Folder = str | PathLike[str]
 
@@ -115,3 +127,42 @@ def _run_for(judge: str | Measure, subject: Subject, fields: dict[str, Any]) -> 
     device = subject.device if isinstance(subject, Run) else "auto"
     real: dict[str, Any] = {"hollow": False, "device": device}
     return hollow_run(subject, **real | fields)
+
+
+# MERGED: (was release_table.py) `releases`: which releases can be tested on this machine, and why the
+# MERGED: others cannot.
+
+
+_ANY = Run(config={"train_micro_batch_size_per_gpu": 1}, ranks=2)
+_REASON_LIMIT = 150
+
+
+@as_one_call
+def release_table(releases: Iterable[str], device: str = "auto") -> pd.DataFrame:
+    """A row for each stretch of neighbouring releases with the same outcome and patches."""
+    outcomes = [(release, *_control_on(release, device)) for release in releases]
+    rows = []
+    for outcome, stretch in groupby(outcomes, key=lambda each: each[1:]):
+        names = [name for name, *_ in stretch]
+        rows.append((" to ".join(dict.fromkeys([names[0], names[-1]])), len(names), *outcome))
+    return pd.DataFrame(rows, columns=["releases", "count", "control", "patches"])
+
+
+def _control_on(release: str, device: str) -> tuple[str, str]:
+    """How the control ends, and the patches that it took."""
+    try:
+        install(release)
+    except PipFailed as error:
+        return _fails(f"could not be installed: {error.reason}"), ""
+    except NotInstalled:
+        return _fails("could not be installed"), ""
+    record = train(control_run(_ANY.but(release=release, device=device)))
+    finding, patches = judge(record), ", ".join(record.patches)
+    if finding.verdict == "agrees":
+        return "passes", patches
+    return _fails(message_of(record) if finding.verdict == "crashed" else finding.summary), patches
+
+
+def _fails(reason: str) -> str:
+    first_sentence = reason.partition(". ")[0]
+    return f"fails: {first_sentence[:_REASON_LIMIT]}"

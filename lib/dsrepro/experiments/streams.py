@@ -6,8 +6,7 @@ from dataclasses import replace
 from dsrepro.analysis import races
 from dsrepro.analysis.judge.checks.streams import has_work_in_flight, overlaps, races_in, seen_in
 from dsrepro.config.keys import assign, lookup
-from dsrepro.contract.engines import PLAIN_DEEPSPEED
-from dsrepro.contract.job import SIZED_BY_THE_MODEL
+from dsrepro.contract.job import PLAIN_DEEPSPEED, SIZED_BY_THE_MODEL
 from dsrepro.experiments.runs import Name, attempt, attempt_each
 from dsrepro.experiments.triage.adapt import SMALL_BUCKET
 from dsrepro.system.errors import BadInput

@@ -9,7 +9,7 @@ from typing import Any
 from dsrepro.analysis.cards import Card
 from dsrepro.config import keys
 from dsrepro.contract.job import SIZED_BY_THE_MODEL, sized_by_width
-from dsrepro.datasets.architectures import for_building, precision_of, width_of
+from dsrepro.downloads import for_building, precision_of, width_of
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.run import Run
 
@@ -32,7 +32,7 @@ _PRECISION_KEYS = {"bf16.enabled": "bf16", "bfloat16.enabled": "bf16", "fp16.ena
 
 
 @dataclass
-class Told:
+class Assumptions:
     """What the reader must be told of a set-up."""
 
     assumed: list[str] = field(default_factory=list)
@@ -69,7 +69,7 @@ class ModelSettings:
                 f"Of quantized weights, only those of 4 bits are predicted, not {self.bits!r:.40}."
             )
 
-    def options_for(self, model: Mapping[str, Any], told: Told) -> dict[str, Any]:
+    def options_for(self, model: Mapping[str, Any], told: Assumptions) -> dict[str, Any]:
         """These are the options of the workload `architecture`."""
         tokens = self.tokens or _usual_length(model, told)
         options = {
@@ -88,7 +88,7 @@ class ModelSettings:
             raise BadInput("image_tokens and freeze_vision go with a model that has a vision_config.")
         return options
 
-    def _quantized(self, model: Mapping[str, Any], told: Told) -> str | None:
+    def _quantized(self, model: Mapping[str, Any], told: Assumptions) -> str | None:
         saved = model.get("quantization_config")
         if not saved and not self.bits:
             return None
@@ -109,7 +109,7 @@ class ModelSettings:
         )
         return "double" if is_double else "single"
 
-    def _vision(self, tokens: int, told: Told) -> dict[str, Any]:
+    def _vision(self, tokens: int, told: Assumptions) -> dict[str, Any]:
         image_tokens = self.image_tokens
         if image_tokens is None:
             image_tokens = min(USUAL_IMAGE_TOKENS, tokens // 2)
@@ -122,7 +122,7 @@ class ModelSettings:
 
 
 def with_batch_and_precision(
-    config: dict[str, Any], model: Mapping[str, Any], card: Card | None, told: Told
+    config: dict[str, Any], model: Mapping[str, Any], card: Card | None, told: Assumptions
 ) -> dict[str, Any]:
     """Trainer fills these "auto" in from its arguments, which a config alone does not give."""
     config = deepcopy(config)
@@ -143,7 +143,9 @@ def with_batch_and_precision(
     return config
 
 
-def with_bucket_sizes(config: dict[str, Any], model: Mapping[str, Any] | None, told: Told) -> dict[str, Any]:
+def with_bucket_sizes(
+    config: dict[str, Any], model: Mapping[str, Any] | None, told: Assumptions
+) -> dict[str, Any]:
     """Fills in the "auto" that Trainer works out from the model's width."""
     left = [key for key in SIZED_BY_THE_MODEL if keys.lookup(config, key) == "auto"]
     if not left:
@@ -158,7 +160,7 @@ def with_bucket_sizes(config: dict[str, Any], model: Mapping[str, Any] | None, t
     return config
 
 
-def with_sizes_unquoted(config: dict[str, Any], told: Told) -> dict[str, Any]:
+def with_sizes_unquoted(config: dict[str, Any], told: Assumptions) -> dict[str, Any]:
     """DeepSpeed refuses a size such as "5e8". What it means is plain, so its memory can still be told."""
     config = deepcopy(config)
     keys.read_numbers(config)
@@ -177,7 +179,7 @@ def with_sizes_unquoted(config: dict[str, Any], told: Told) -> dict[str, Any]:
     return config
 
 
-def with_optimizer(run: Run, optimizer: str | None, has_model: bool, told: Told) -> Run:
+def with_optimizer(run: Run, optimizer: str | None, has_model: bool, told: Assumptions) -> Run:
     """A config without one leaves the optimizer to the script, and the kernel decides the step's peak."""
     if optimizer is not None and (not isinstance(optimizer, str) or optimizer not in OPTIMIZERS):
         raise unknown("optimizer", optimizer, OPTIMIZERS)
@@ -208,7 +210,7 @@ def _usual_precision(saved: str | None, allowed: set[str], card: Card | None) ->
     return saved if saved and saved in allowed else min(allowed)
 
 
-def _usual_length(model: Mapping[str, Any], told: Told) -> int:
+def _usual_length(model: Mapping[str, Any], told: Assumptions) -> int:
     text = model["text_config"] if isinstance(model.get("text_config"), dict) else model
     longest = text.get("max_position_embeddings") or text.get("n_positions")
     tokens = min(longest, USUAL_TOKENS) if type(longest) is int and longest > 0 else USUAL_TOKENS

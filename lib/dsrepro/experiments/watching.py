@@ -17,30 +17,27 @@ from typing import IO, Any
 
 import numpy as np
 
-from dsrepro.analysis.watching.comparison import compare_findings
-from dsrepro.analysis.watching.costs import with_costs, with_time
-from dsrepro.analysis.watching.memory import with_memory
+from dsrepro.analysis.watching.comparison import compare_findings, with_set_ups
+from dsrepro.analysis.watching.costs import with_costs, with_memory, with_time
 from dsrepro.analysis.watching.results import results_of
-from dsrepro.analysis.watching.set_ups import with_set_ups
 from dsrepro.analysis.watching.verdict import tell_of_stall
 from dsrepro.contract.folder import MANIFEST, PRIVATE, RESULTS, Manifest
-from dsrepro.display import sketch
+from dsrepro.display import text_figures
 from dsrepro.experiments.replaying import divergence_html
 from dsrepro.intake.recordings import open_recording, open_results, rank_files
 from dsrepro.launch import command as commands
 from dsrepro.launch import setbacks
+from dsrepro.launch.command import DEFAULT_SECONDS
 from dsrepro.launch.machine import machine_lock
+from dsrepro.launch.releases.index import NotInstalled
 from dsrepro.launch.releases.install import install
-from dsrepro.launch.releases.pip import NotInstalled
-from dsrepro.launch.stalls import DEFAULT_SECONDS
 from dsrepro.system.errors import BadInput, MachineFault, writing_to
 from dsrepro.system.files import written_whole
 from dsrepro.system.wording import spelled_out
 from dsrepro.values.finding import Finding
-from dsrepro.values.journal import read_journals
+from dsrepro.values.recording import read_journals
 from dsrepro.values.release_name import normal_release, short_name
-from dsrepro.values.results import Results
-from dsrepro.values.watched import finding_in
+from dsrepro.values.watched import Results, finding_in
 
 Folder = str | PathLike[str]
 NOT_TO_ATTACH = (
@@ -192,7 +189,7 @@ def compare(first: Folder, second: Folder | None = None) -> Finding:
         return found
     name, curves = found.curves()
     return replace(
-        found, sketch=f"The {name}, by step:\n{sketch.curves(curves, 'step', name)}", draw=_curves_html
+        found, sketch=f"The {name}, by step:\n{text_figures.curves(curves, 'step', name)}", draw=_curves_html
     )
 
 

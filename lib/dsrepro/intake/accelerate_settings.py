@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import yaml
 
-from dsrepro.intake.items import Item
+from dsrepro.intake import lines
+from dsrepro.intake.items import Found, Item
+
+# MERGED: (was accelerate_settings.py) What accelerate's settings mean. It loads them as YAML, and converts
+# MERGED: each from an environment variable.
+
 
 RIVALS = {"FSDP": "an FSDP", "MEGATRON_LM": "a Megatron-LM"}
 _LONGEST_VALUE = 300
 
 
-class Entry(NamedTuple):
+class SettingLine(NamedTuple):
     line: int
     text: str
 
@@ -51,7 +57,7 @@ KEYS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def item_from(entries: dict[str, Entry], line: int, problem: tuple[str, str] | None) -> Item:
+def item_from(entries: dict[str, SettingLine], line: int, problem: tuple[str, str] | None) -> Item:
     settings: dict[str, Any] = dict.fromkeys(KEYS)
     for key, entry in entries.items():
         try:
@@ -121,3 +127,210 @@ def _converted(key: str, text: str) -> Any:
     if value is None or (str(value).lower() == "none" and KEYS[key] is not _device):
         return None
     return KEYS[key](str(value))
+
+
+# MERGED: (was accelerate_yaml.py) Reads accelerate's YAML, and the same settings as `accelerate env` lists
+# MERGED: them.
+
+
+FIRST_KEYS = (
+    *("compute_environment", "deepspeed_config", "distributed_type", "mixed_precision"),
+    *("num_processes", "num_machines"),
+)
+_STARTS = re.compile(rf"(?<![\w\"'])(?:{'|'.join(FIRST_KEYS)}) ?: *(?=[\w'\"{{$]|$)", re.ASCII)
+# These can go on with a file after other text. Trainer's YAML has the first two too, but not indented.
+_RESUMES = re.compile(
+    r"(?:\s+gradient_(?:accumulation_steps|clipping)|\s*zero_stage|\s*offload_(?:optimizer|param)_device) ?:"
+)
+_GARBLED = re.compile(rf"[\s*-]*(?:{'|'.join(KEYS)})(?:[ =;]+[^ =;]+)?")
+_ENTRY = re.compile(r"""[\s*\ufffd-]*["']?(\w+)["']?[ \t]{0,40}:(.*)""")
+_INLINE = re.compile(r"""(?:^|[{,])\s*['"]?(\w+)['"]?: ?([^,{}]+)""")
+_TELLING = {"compute_environment", "distributed_type", "zero_stage"}
+_IN_A_SENTENCE = re.compile(r"[A-Za-z,] `?\w+: *[\w'\"]+`?[,.]? +[A-Za-z]+\b(?!:)")
+_IN_A_CHINESE_SENTENCE = re.compile(r"[^\W\x00-\x7f] ?`?(?a:\w+: *[\w'\"]+)`?,? ?[^\W\x00-\x7f]")
+_ALSO_TRAINERS = ("gradient_accumulation_steps", "fp16")
+_ONLY_TRAINERS = ("model_name_or_path", "base_model", "per_device_train_batch_size")
+_LONGEST_LINE, _MOST_STRAY_LINES = 2000, 3
+
+
+@dataclass
+class _File:
+    line: int
+    first_key: str
+    after_gap: bool
+    entries: dict[str, SettingLine] = field(default_factory=dict)
+    problem: tuple[str, str] | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        keys = self.entries.keys()
+        if keys == {"distributed_type"}:
+            return self.entries["distributed_type"].text in RIVALS
+        return len(keys) > 1 and bool(keys & _TELLING)
+
+    def is_apart_from(self, earlier: "_File") -> bool:
+        """One repeated key is more likely a slip in one file than the start of another."""
+        shared = self.entries.keys() & earlier.entries.keys()
+        return self.is_whole and (len(shared) > 1 or (self.after_gap and bool(shared & _TELLING)))
+
+    def is_rest_of(self, earlier: "_File") -> bool:
+        """Whether it has what the earlier one lacks, and cannot stand beside it as another file."""
+        shared = self.entries.keys() & earlier.entries.keys()
+        if not earlier.is_whole and self.first_key == "compute_environment":
+            return False
+        return len(shared) < len(self.entries) and not (shared and self.is_whole)
+
+    def note_stray(self, number: int) -> None:
+        fault = f"line {number} is not a setting or a comment. Ask for the whole file."
+        self.problem = self.problem or ("syntax", fault)
+
+    def add(self, key: str, entry: SettingLine) -> None:
+        if (other := self.entries.setdefault(key, entry)).text != entry.text:
+            fault = f"{key} appears twice (line {other.line} and {entry.line}). Ask which one ran."
+            self.problem = self.problem or ("duplicate_key", fault)
+
+
+class AccelerateYaml:
+    """The keys are distinct across sections, so indentation, which pasting often loses, is not needed."""
+
+    def __init__(self, found: Found) -> None:
+        self._found = found
+        self._files: list[_File] = []
+        """The file being read, after the one before it if it may yet prove to be the end of that."""
+        self.is_open, self._prefix = False, ""
+        self._strays: list[int] = []
+        self._after_gap = self._in_braces = False
+        self._earlier: _File | None = None
+        """A file that other text has broken off. The next keys may be the rest of it."""
+        self._broken_at = 0
+        self.taken_at = 0
+        """The last line that gave a setting."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._earlier is not None
+
+    def feed(self, number: int, line: str) -> None:
+        """`line` has no comments."""
+        line = line[:_LONGEST_LINE]
+        if self.is_open:
+            self._go_on(number, line.removeprefix(self._prefix))
+        elif "```" in line or number - self._broken_at > lines.FURTHEST_APART:
+            self.close()
+        if self.is_open and self._strays[-1:] != [number]:
+            return
+        start = _STARTS.search(line)
+        if start and not _is_remark(line, start.start()):
+            self._break_off(number)
+            self.is_open = True
+            self._prefix = line[: start.start()].rstrip("` ")
+            self._go_on(number, line[start.start() :])
+        elif self._earlier and not self.is_open and _RESUMES.match(line):
+            self.is_open = True
+            self._go_on(number, line)
+
+    def close(self) -> None:
+        self._break_off(0)
+        self._hand_on_earlier()
+
+    def _break_off(self, number: int) -> None:
+        if not self.is_open:
+            return
+        self._settle()
+        self._emit()
+        self._broken_at = self._strays[0] if self._strays else number
+        self.is_open, self._strays, self._after_gap, self._in_braces = False, [], False, False
+
+    def _go_on(self, number: int, line: str) -> None:
+        text = line.strip()
+        if self._in_braces and "```" not in text:
+            self._take_inline(number, text)
+        elif entry := _ENTRY.match(line):
+            self._take(number, entry[1], entry[2].strip("` \t\ufffd"))
+        elif text in ("", "---"):
+            self._after_gap = True
+        elif self._files and not self._after_gap and _GARBLED.fullmatch(text):
+            self._files[-1].note_stray(number)
+        elif text.startswith("-") and not lines.is_omission(text):
+            pass  # An item of a list, which none of our keys has.
+        elif (text.endswith(":") and self._after_gap) or len(self._strays) >= _MOST_STRAY_LINES:
+            self._break_off(number)
+        else:
+            self._strays.append(number)
+        if "```" in text[1:] or (text.startswith("```") and self._files):
+            self.close()
+
+    def _take(self, number: int, key: str, text: str) -> None:
+        if self._after_gap and key in _ONLY_TRAINERS:
+            self.close()
+        if key not in KEYS and key != "deepspeed_config":
+            return
+        if self._strays and self._after_gap and key in _ALSO_TRAINERS:
+            self._break_off(number)
+            return
+        self.taken_at = number
+        last = self._files[-1] if self._files else None
+        is_repeat = last is not None and (key == last.first_key or key in last.entries)
+        if last and self._strays and is_repeat:
+            self._settle()
+            self._emit()
+        elif last and self._strays:
+            last.note_stray(self._strays[0])
+        if last is None or (is_repeat and (key == last.first_key or self._after_gap or self._strays)):
+            self._settle()
+            self._files.append(_File(number, key, self._after_gap))
+        self._strays, self._after_gap = [], False
+        if key != "deepspeed_config":
+            self._files[-1].add(key, SettingLine(number, text))
+        elif text.startswith("{"):
+            self._take_inline(number, text)
+
+    def _take_inline(self, number: int, text: str) -> None:
+        self._in_braces = "}" not in text
+        inner = text.partition("}")[0]
+        if ":" in _INLINE.sub("", inner):
+            self._files[-1].note_stray(number)
+        for key, value in _INLINE.findall(inner):
+            if key in KEYS:
+                self._files[-1].add(key, SettingLine(number, value.strip()))
+
+    def _settle(self) -> None:
+        """Leaves at most one file. Keys that repeat and make no file of their own belong to the last."""
+        if len(self._files) < 2:
+            return
+        earlier, later = self._files
+        if later.is_apart_from(earlier):
+            self._files = [earlier]
+            self._emit()
+            self._files = [later]
+        else:
+            for key, entry in later.entries.items():
+                earlier.add(key, entry)
+            self._files = [earlier]
+
+    def _emit(self) -> None:
+        files, self._files = self._files, []
+        for file in files:
+            if self._earlier and self._broken_at and file.is_rest_of(self._earlier):
+                self._earlier.note_stray(self._broken_at)
+                self._earlier.entries = file.entries | self._earlier.entries
+            else:
+                self._hand_on_earlier()
+                self._earlier = file
+            self._broken_at = 0
+
+    def _hand_on_earlier(self) -> None:
+        file = self._earlier
+        self._earlier = None
+        if file and file.is_whole:
+            self._found.add(item_from(file.entries, file.line, file.problem))
+
+
+def _is_remark(line: str, start: int) -> bool:
+    """Whether the key at `start` is in a sentence, or behind another language's comment mark."""
+    if line[:start].rstrip().endswith((";", "/", "%")):
+        return True
+    is_in_english = any(_IN_A_SENTENCE.match(line, max(0, start - back)) for back in (2, 3))
+    return is_in_english or any(
+        _IN_A_CHINESE_SENTENCE.match(line, max(0, start - back)) for back in (1, 2, 3)
+    )

@@ -1,11 +1,163 @@
 """Follows configs through pasted Python, and finds those that it changes or may. Nothing is evaluated."""
 
+import keyword
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from dsrepro.intake.configs import is_config_key, leads_into_config
 from dsrepro.intake.items import Found, Item, flattened
-from dsrepro.intake.statements import LITERAL, MUTATORS, Statement, Use, statements_in
+
+# MERGED: (was statements.py) Finds the names in a Python statement and how each is used. Pasted code is
+# MERGED: often too broken to parse.
+
+
+LITERAL = "\0"
+"""Stands for a config that was written out. No pasted text has this character."""
+# Chinese puts no space before a name, so letters of another script are a token of their own.
+_TOKEN = re.compile(
+    r""""(?:[^"\\\n]|\\.)*"?|(?<!\w)'(?:[^'\\\n]|\\.)*'?|(?a:\w+)|[^\W\x00-\x7f]+"""
+    r"|(?:\*\*|//|<<|>>|[-+*/%|&^:=!<>])=|\*\*|\S"
+)
+_ASSIGNS = re.compile(r"(?:\*\*|//|<<|>>|[-+*/%|&^:])?=")
+MUTATORS = (
+    *("update", "pop", "popitem", "setdefault", "clear", "__setitem__", "__delitem__", "__ior__"),
+    *("append", "extend", "insert", "remove", "sort", "reverse", "merge_with"),
+)
+_BEFORE_A_STATEMENT = ("", "`", ">", "+", "-", "*", ":")
+
+
+@dataclass
+class Bracket:
+    mark: str
+    outer: "Bracket | None"
+    end: int
+    """The index of the token that closes it."""
+    callee: list[str] = field(default_factory=list)
+    """The dotted name that it calls."""
+    is_subscript: bool = False
+    commas: int = 0
+    argument: int | str = 0
+    """Its own position or keyword in `outer`."""
+
+
+@dataclass
+class NameUse:
+    """A name with the attributes, subscripts and calls that follow it."""
+
+    path: list[str]
+    keys: list[str]
+    """Those of `path` that are subscripts, and then the words given to a method that changes it."""
+    before: str
+    after: str
+    inside: Bracket | None
+    argument: int | str
+    ends_in_subscript: bool = False
+    calls_mutator: bool = False
+    is_target: bool = False
+    is_deleted: bool = False
+
+
+class PastedStatement:
+    def __init__(self, tokens: list[str]) -> None:
+        self.tokens = tokens
+        self._opened: dict[int, Bracket] = {}
+        self._places: list[tuple[Bracket | None, int | str]] = []
+        self._match_brackets()
+        spans = [(index, *self._use_at(index)) for index in range(len(tokens)) if self._starts_use(index)]
+        self._mark_targets(spans)
+        self.uses = [use for _, _, use in spans]
+
+    def at(self, index: int) -> str:
+        return self.tokens[index] if 0 <= index < len(self.tokens) else ""
+
+    def _match_brackets(self) -> None:
+        inside: Bracket | None = None
+        arguments: list[int | str] = [0]
+        for index, token in enumerate(self.tokens):
+            self._places.append((inside, arguments[-1]))
+            if token in ("(", "[", "{"):
+                inside = self._opened[index] = Bracket(
+                    token, inside, len(self.tokens), argument=arguments[-1]
+                )
+                arguments.append(0)
+            elif inside and token in (")", "]", "}"):
+                inside.end, inside = index, inside.outer
+                arguments.pop()
+            elif inside and token == "," and self.at(index + 1) != ")":
+                inside.commas += 1
+                arguments[-1] = inside.commas
+            elif inside and token == "=":
+                arguments[-1] = self.at(index - 1)
+
+    def _starts_use(self, index: int) -> bool:
+        token = self.tokens[index]
+        is_name = token.isidentifier() and not keyword.iskeyword(token)
+        # A full stop with no name or bracket before it ends a sentence or an ellipsis.
+        is_attribute = self.at(index - 1) == "." and re.match(r"[\w)\]]", self.at(index - 2))
+        return token == LITERAL or (is_name and not is_attribute)
+
+    def _use_at(self, start: int) -> tuple[int, NameUse]:
+        use, index = (
+            NameUse([self.tokens[start]], [], self.at(start - 1), "", *self._places[start]),
+            start + 1,
+        )
+        while True:
+            token, following = self.at(index), self.at(index + 1)
+            if token == "." and following.isidentifier():
+                use.path.append(following)
+                use.ends_in_subscript, index = False, index + 2
+            elif token in ("[", "("):
+                self._follow(use, index)
+                index = self._opened[index].end + 1
+            else:
+                use.after = token
+                return index, use
+
+    def _follow(self, use: NameUse, index: int) -> None:
+        bracket, key = self._opened[index], self.at(index + 1).strip("\"'")
+        use.ends_in_subscript = bracket.is_subscript = bracket.mark == "["
+        if bracket.mark == "(":
+            bracket.callee = use.path[-3:]
+        if bracket.is_subscript or use.path[-1] == "get":
+            use.path.append(key)
+            use.keys.append(key)
+        elif len(use.path) > 1 and use.path[-1] in MUTATORS:
+            use.calls_mutator = True
+            use.keys += [word.strip("\"'") for word in self.tokens[index + 1 : min(bracket.end, index + 200)]]
+
+    def _mark_targets(self, spans: list[tuple[int, int, NameUse]]) -> None:
+        outermost = [i for i, (inside, _) in enumerate(self._places) if inside is None]
+        last_equals = max((i for i in outermost if self.tokens[i] == "="), default=-1)
+        first_del = min((i for i in outermost if self.tokens[i] == "del"), default=len(self.tokens))
+        loops = [i for i in outermost if self.tokens[i] in ("for", "in")][:2] if self.at(0) == "for" else []
+        for start, end, use in spans:
+            is_listed = use.inside is None or not (use.inside.callee or use.inside.is_subscript)
+            is_keyword = not is_listed and use.after == "=" and len(use.path) == 1
+            is_unpacked = is_listed and use.after in (",", ")", "]") and end < last_equals
+            is_annotated = use.after == ":" and use.before in _BEFORE_A_STATEMENT and end < last_equals
+            is_looped = len(loops) == 2 and start < loops[1]
+            is_assigned = bool(_ASSIGNS.fullmatch(use.after)) and not is_keyword
+            use.is_target = is_assigned or is_unpacked or (is_annotated and not use.inside) or is_looped
+            use.is_deleted = is_listed and start > first_del
+
+
+def statements_in(text: str) -> Iterator[PastedStatement]:
+    tokens: list[str] = []
+    for token in [*_TOKEN.findall(text), ";"]:
+        if token == ";":
+            yield PastedStatement(tokens)
+            tokens = []
+        elif LITERAL in token:
+            tokens += LITERAL * token.count(LITERAL)  # As in json.loads('{...}').
+        elif token not in ("\\", '""', "''"):
+            tokens.append(token)
+
+
+# MERGED: (was edits.py) Follows configs through pasted Python, and finds those that it changes or may.
+# MERGED: Nothing is evaluated.
+
 
 Parameter = tuple[str, int | str]
 """A function's name, and a position or a keyword."""
@@ -179,7 +331,7 @@ class Edits:
             self._read(statement, held, is_conditional=indent > 0)
         self._literals = list(literals)
 
-    def _enter(self, function: str, indent: int, statement: Statement) -> None:
+    def _enter(self, function: str, indent: int, statement: PastedStatement) -> None:
         if function == "__init__" and self._class:
             function = self._class  # Its callers know it by this name.
         self._defined.add(function)
@@ -192,7 +344,7 @@ class Edits:
         names = names[1:] if names[:1] in (["self"], ["cls"]) else names
         self._locals = {name: {(function, name), (function, position)} for position, name in enumerate(names)}
 
-    def _note_calls(self, statement: Statement, holdings: list[Held], text: str) -> None:
+    def _note_calls(self, statement: PastedStatement, holdings: list[Held], text: str) -> None:
         for use, held in zip(statement.uses, holdings, strict=True):
             if (
                 use.is_target
@@ -211,7 +363,7 @@ class Edits:
                 if is_loaded:
                     self._given_a_loaded.add(call)
 
-    def _held(self, use: Use) -> Held:
+    def _held(self, use: NameUse) -> Held:
         if use.after == "=" and use.inside and use.inside.callee and not use.is_target:
             return set()  # A keyword of a call.
         held = set(self._locals.get(use.path[0], ()))
@@ -221,7 +373,7 @@ class Edits:
                 held |= self._names.get(name, set())
         return held
 
-    def _read(self, statement: Statement, holdings: list[Held], is_conditional: bool) -> None:
+    def _read(self, statement: PastedStatement, holdings: list[Held], is_conditional: bool) -> None:
         assigned: Held = set()
         written: Held = set()
         for use, held in zip(statement.uses, holdings, strict=True):
@@ -241,7 +393,7 @@ class Edits:
             is_replaced = not is_conditional and target.before == "" and not target.ends_in_subscript
             self._assign(target, assigned, written, value, is_replaced and target.after in ("=", ":"))
 
-    def _changes(self, use: Use, held: Held) -> bool:
+    def _changes(self, use: NameUse, held: Held) -> bool:
         if use.calls_mutator or use.after == "|=":
             return True
         if not (use.is_target or use.is_deleted):
@@ -249,7 +401,7 @@ class Edits:
         # An attribute of a config, as OmegaConf has them, but not an attribute that holds one.
         return use.ends_in_subscript or (use.path[0] in self._names and use.path[-1] not in self._names)
 
-    def _note_change(self, use: Use, held: Held) -> None:
+    def _note_change(self, use: NameUse, held: Held) -> None:
         self._change(held, self._number)
         if any(isinstance(each, int) for each in held) or use.path[0] in self._other_dicts:
             return
@@ -259,7 +411,7 @@ class Edits:
         if leads_into_config(use.keys) or LITERAL in use.keys or any(map(_CONFIG_NAME.search, use.path)):
             self._unknown_changed_at = self._unknown_changed_at or self._number
 
-    def _flows_out(self, use: Use, held: Held, statement: Statement) -> bool:
+    def _flows_out(self, use: NameUse, held: Held, statement: PastedStatement) -> bool:
         """Whether the statement's value holds it. If it is merged or passed on the way, that is noted."""
         if use.keys and use.keys[-1] in self._plain_keys:
             return False
@@ -291,7 +443,7 @@ class Edits:
             inside = inside.outer
         return False
 
-    def _assign(self, target: Use, assigned: Held, written: Held, value: str, is_replaced: bool) -> None:
+    def _assign(self, target: NameUse, assigned: Held, written: Held, value: str, is_replaced: bool) -> None:
         path, name = tuple(target.path), target.path[-1]
         if name == "json":
             return  # The engine prints its own copy so, after all changes.
@@ -322,7 +474,7 @@ def _is_word_before_a_bracket(name: str, text: str) -> bool:
     return not name.isascii() or ("_" not in name and f"{name} (" in text)
 
 
-def _receiver_of(use: Use) -> Parameter | None:
+def _receiver_of(use: NameUse) -> Parameter | None:
     """The parameter that gets this value or a copy of it, unless its function is known to be harmless."""
     inside = use.inside
     argument = use.argument

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
-from dsrepro.intake import accelerate_settings, front_ends, prose
+from dsrepro.intake import accelerate_settings, lines, training_settings
 from dsrepro.intake import training_settings as settings
 from dsrepro.intake.items import Item
 
@@ -116,7 +116,7 @@ def _apart_from_prose(words: list[str]) -> list[str]:
             parted.append(word)
             continue
         parted.append(found["word"])
-        if re.search(prose.DOTS, found["tail"]):
+        if re.search(lines.DOTS, found["tail"]):
             parted.append(CUT)
             continue
         if _FLAG.fullmatch(found["word"]) and "=" not in word and not found["tail"].startswith(":"):
@@ -144,7 +144,7 @@ def command_item(words: list[str], variables: Mapping[str, str], line: int, is_b
         _keep_trainers(item, flags, front_end, program)
     # Of a script with a loop of its own, only the launcher's options matter.
     read = [*own.loose, *flags.loose] if front_end or any(map(is_known_flag, rest)) else own.loose
-    if any(word == CUT or re.fullmatch(prose.DOTS, word) for word in read):
+    if any(word == CUT or re.fullmatch(lines.DOTS, word) for word in read):
         settings.fault(item, "incomplete", "some flags are cut off or left out. Ask for all of it.")
     if _names_settings_file(flags):
         item.values["settings_file"] = True
@@ -191,12 +191,12 @@ def _program_at(words: list[str]) -> int | None:
 
 
 def _front_end(flags: Flags, program: str) -> str | None:
-    found = front_ends.front_end_of(flags.given, program)
+    found = training_settings.front_end_of(flags.given, program)
     # Only Trainer's --deepspeed takes a value. DeepSpeed's own is a switch.
     config = flags.given.get("deepspeed")
-    if config == "True" and found == front_ends.TRAINER:
+    if config == "True" and found == training_settings.TRAINER:
         return None
-    return found or (front_ends.TRAINER if config and config.endswith(".json") else None)
+    return found or (training_settings.TRAINER if config and config.endswith(".json") else None)
 
 
 def _names_settings_file(flags: Flags) -> bool:
@@ -237,7 +237,7 @@ def _keep_accelerates(item: Item, given: dict[str, str]) -> None:
     if "deepspeed_config_file" in given:
         item.values["deepspeed"] = settings.A_FILE
     if file := given.get("accelerate_config") or given.get("config_file"):
-        kept["config"] = front_ends.preset_named(file, front_ends.TRL) or settings.A_FILE
+        kept["config"] = training_settings.preset_named(file, training_settings.TRL) or settings.A_FILE
     if kept:
         item.values["accelerate"] = kept
 

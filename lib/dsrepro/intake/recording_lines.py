@@ -6,7 +6,7 @@ The judge relies on this, so an error that it raises later is its own and not th
 import numpy as np
 
 from dsrepro.contract.grid import FEWEST_UNTHINNED, MOST_BLOCKS, MOST_PICKS, WIDEST_ROW, Grid
-from dsrepro.contract.memory import KINDS, PHASES, Gathered, Stretch
+from dsrepro.contract.memory import KINDS, PHASES, Gathered, StepMemory
 from dsrepro.contract.recording import (
     MOST_MICRO_BATCHES,
     MOST_PLACES,
@@ -67,7 +67,7 @@ def is_sound_header(header: Header, rank: int) -> bool:
     )
 
 
-def is_sound_memory(stretch: Stretch) -> bool:
+def is_sound_memory(stretch: StepMemory) -> bool:
     lines = [*(line for peak in stretch["peaks"] for line in peak["lines"]), *(stretch["change"] or [])]
     sizes = [span[key] for span in stretch["spans"] for key in ("device_peak", "host_peak")]
     gathered = stretch.get("gathered", [])

@@ -38,10 +38,9 @@ from dsrepro.intake.recording_lines import (
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import spelled_out
 from dsrepro.values import format_1
-from dsrepro.values.journal import as_text, read_journals
-from dsrepro.values.recording import RankRecording, Recording
-from dsrepro.values.results import Results
+from dsrepro.values.recording import RankRecording, Recording, as_text, read_journals
 from dsrepro.values.run import MAX_RANKS
+from dsrepro.values.watched import Results
 
 MB = 1_000_000
 LARGEST_RESULTS = 25 * MB
@@ -70,7 +69,7 @@ _FAULTS = {
 _NOT_AS_WRITTEN = (ValueError, KeyError, TypeError, IndexError, AttributeError, OverflowError, RecursionError)
 
 
-class Damaged(Exception):
+class DamagedRecording(Exception):
     pass
 
 
@@ -89,11 +88,11 @@ def open_results(folder: Path) -> Results | None:
         with gzip.open(path) as file:
             text = file.read(MOST_UNPACKED_RESULTS + 1)
         if len(text) > MOST_UNPACKED_RESULTS:
-            raise Damaged(f"it unpacks to over {MOST_UNPACKED_RESULTS // MB} MB")
+            raise DamagedRecording(f"it unpacks to over {MOST_UNPACKED_RESULTS // MB} MB")
         results = TypeAdapter(Results).validate_python(as_text(json.loads(text)))
         if not all(own and all(map(is_sound_memory, own)) for own in results.memory.values()):
-            raise Damaged("its memory is past a limit")
-    except (Damaged, OSError, EOFError, zlib.error, *_NOT_AS_WRITTEN) as error:
+            raise DamagedRecording("its memory is past a limit")
+    except (DamagedRecording, OSError, EOFError, zlib.error, *_NOT_AS_WRITTEN) as error:
         raise _unopened(folder, path, error) from None
     if manifest.get("watch") not in results.watches:
         raise _mixed_up(folder, [RESULTS])
@@ -112,7 +111,7 @@ def open_recording(folder: Path) -> Recording:
         reader = _RankReader(path, rank, manifest["format"], room)
         try:
             ranks[rank] = reader.read()
-        except (Damaged, OSError, zlib.error) as error:
+        except (DamagedRecording, OSError, zlib.error) as error:
             raise _unopened(folder, path, error) from None
         room = reader.room
         if reader.may_lack_its_end(manifest):
@@ -134,8 +133,8 @@ def _exports(folder: Path, inner: Path) -> list[Saved]:
             _require_plain_file(path, LONGEST_LINE)
             exports.append(TypeAdapter(Saved).validate_python(as_text(json.loads(path.read_bytes()))))
             if not is_sound_save(exports[-1]):
-                raise Damaged("it is past a limit")
-        except (Damaged, OSError, *_NOT_AS_WRITTEN) as error:
+                raise DamagedRecording("it is past a limit")
+        except (DamagedRecording, OSError, *_NOT_AS_WRITTEN) as error:
             raise _unopened(folder, path, error) from None
     return exports
 
@@ -154,16 +153,16 @@ class _RankReader:
 
     def read(self) -> RankRecording:
         if self._rank >= MAX_RANKS:
-            raise Damaged(f"the limit is {MAX_RANKS} ranks")
+            raise DamagedRecording(f"the limit is {MAX_RANKS} ranks")
         for number, line in enumerate(self._lines(), 1):
             if number > MOST_LINES:
-                raise Damaged(f"it has over {MOST_LINES:,} lines")
+                raise DamagedRecording(f"it has over {MOST_LINES:,} lines")
             try:
                 is_sound = self._take(self._parsed(line))
             except _NOT_AS_WRITTEN as error:
-                raise Damaged(f"line {number} is damaged{_place_of(error)}") from None
+                raise DamagedRecording(f"line {number} is damaged{_place_of(error)}") from None
             if not is_sound:
-                raise Damaged(f"line {number} does not fit the rest, or is past a limit")
+                raise DamagedRecording(f"line {number} does not fit the rest, or is past a limit")
         fault = self._path.with_name(fault_file(self._rank))
         if fault.is_file() and not self._own.has_exited:
             with fault.open(errors="replace") as file:
@@ -272,13 +271,13 @@ class _RankReader:
                 text += unpacked
                 self.room -= len(unpacked)
                 if len(text) - line_start > LONGEST_LINE:
-                    raise Damaged(f"a line has no end within {LONGEST_LINE // MB} MB")
+                    raise DamagedRecording(f"a line has no end within {LONGEST_LINE // MB} MB")
                 if self.room < 0:
-                    raise Damaged(f"the ranks' files unpack to over {MOST_UNPACKED // MB} MB")
+                    raise DamagedRecording(f"the ranks' files unpack to over {MOST_UNPACKED // MB} MB")
             if not member.eof:
                 self._own.is_cut_off = True
             elif not text.endswith(b"\n"):
-                raise Damaged("a line has no end")
+                raise DamagedRecording("a line has no end")
             else:
                 self._member_ends.add(start)
                 yield from io.BytesIO(text)
@@ -295,9 +294,9 @@ def _joined_size(ranks: dict[int, RankRecording]) -> int:
 
 def _require_plain_file(path: Path, largest: int) -> None:
     if not path.is_file() or path.is_symlink():
-        raise Damaged("it is a link or no plain file")
+        raise DamagedRecording("it is a link or no plain file")
     if path.stat().st_size > largest:
-        raise Damaged(f"it is over {largest // MB} MB")
+        raise DamagedRecording(f"it is over {largest // MB} MB")
 
 
 def _unopened(folder: Path, path: Path, error: BaseException) -> BadInput:

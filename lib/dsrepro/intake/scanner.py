@@ -4,28 +4,24 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from dsrepro.intake import memory_logs, out_of_memory, prose, topics
-from dsrepro.intake.accelerate_settings import explain_lack_of_config, is_deepspeed_setup
-from dsrepro.intake.accelerate_yaml import FIRST_KEYS, AccelerateYaml
-from dsrepro.intake.blocks import Blocks
-from dsrepro.intake.comments import Comments
-from dsrepro.intake.config_dump import ConfigDump
-from dsrepro.intake.configs import mentions_config
+from dsrepro.intake import engine_logs, failures, lines, mentions
+from dsrepro.intake.accelerate_settings import (
+    FIRST_KEYS,
+    AccelerateYaml,
+    explain_lack_of_config,
+    is_deepspeed_setup,
+)
+from dsrepro.intake.blocks import BlockReader
+from dsrepro.intake.configs import ConfigDump, mentions_config
 from dsrepro.intake.edits import Edits
-from dsrepro.intake.engine_logs import Overflows, PipelineSteps, Throughput, Timers
-from dsrepro.intake.failures import Failures
+from dsrepro.intake.engine_logs import MemoryLines, Overflows, PipelineSteps, Throughput, Timers
+from dsrepro.intake.failures import Failures, OutOfMemoryMessages
 from dsrepro.intake.items import Found, Item
-from dsrepro.intake.logs import label_of, names_a_rank, with_label_of
-from dsrepro.intake.memory_logs import MemoryLines
-from dsrepro.intake.model_names import ModelNames
-from dsrepro.intake.named_cards import NamedCards
-from dsrepro.intake.named_setup import NamedSetup
-from dsrepro.intake.out_of_memory import OutOfMemoryMessages
+from dsrepro.intake.lines import Comments
+from dsrepro.intake.logs import TrainerLines, TrainerState, label_of, names_a_rank, with_label_of
+from dsrepro.intake.mentions import ModelNames, NamedCards, NamedSetup, Topics
 from dsrepro.intake.shell import SCRIPT_LINE, Shell, names_launcher
-from dsrepro.intake.topics import Topics
-from dsrepro.intake.trainer_logs import TrainerLines, TrainerState
-from dsrepro.intake.training_call import TrainingCall
-from dsrepro.intake.training_yaml import WANTED, TrainingYaml, without_caption
+from dsrepro.intake.training_arguments import WANTED, TrainingCall, TrainingYaml, without_caption
 from dsrepro.intake.versions import Versions
 
 # Reply quoting, then what torchrun, mpirun, Ray, srun and log collectors put before each line.
@@ -49,7 +45,7 @@ class Scanner:
     def __init__(self, is_python: bool = False) -> None:
         found = self._found = Found()
         self._comments, self._edits = Comments(is_python), Edits(found)
-        self._blocks = Blocks(found, self._edits)
+        self._blocks = BlockReader(found, self._edits)
         self._yaml, self._dump = AccelerateYaml(found), ConfigDump(found)
         self._timers, self._throughput, self._overflows = Timers(found), Throughput(found), Overflows(found)
         self._pipeline, self._trainer, self._state = (
@@ -85,7 +81,7 @@ class Scanner:
                 line = live = rest
             if "%|" in line:
                 self._trainer.progress_bar = line.partition("{")[0]
-            if number <= topics.LAST_LINE_READ and not (self._blocks.is_open or self._hidden_from):
+            if number <= mentions.LAST_LINE_READ and not (self._blocks.is_open or self._hidden_from):
                 self.topics.feed(line)
                 # A heading starts as a comment does, so only comments in code are passed over.
                 self.named_setup.feed(number, live if self.topics.is_in_code else line)
@@ -182,7 +178,7 @@ class Scanner:
             self._part_runs()
             self._messages.end_run()
         elif _is_caption(line):
-            self._part_runs(is_certain=prose.names_a_run(line))
+            self._part_runs(is_certain=lines.names_a_run(line))
         if not self._picture_at and ("<img" in line or "![" in line) and _PICTURE.search(line):
             self._picture_at = number
 
@@ -243,7 +239,7 @@ class Scanner:
         self._messages.finish()
         self._failures.finish()
         # Only a prediction of memory needs the model's name, which may be private.
-        of_memory = (memory_logs.KIND, out_of_memory.KIND, out_of_memory.MENTION)
+        of_memory = (engine_logs.KIND, failures.KIND, failures.MENTION)
         if any(item.kind in of_memory for item in self._found.items):
             self._models.finish()
         if 0 < self._hidden_from < self._last_text_at:
@@ -280,7 +276,7 @@ class Scanner:
 
 
 def _is_caption(line: str) -> bool:
-    if not prose.is_caption(line.lstrip(">")):
+    if not lines.is_caption(line.lstrip(">")):
         return False
     # A launcher puts its prefix before an empty line too, and before whatever the program prints.
     return not names_a_rank(label_of(f"{line} "))

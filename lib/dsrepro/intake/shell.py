@@ -4,7 +4,7 @@ import re
 import shlex
 from collections import deque
 
-from dsrepro.intake import prose
+from dsrepro.intake import lines
 from dsrepro.intake import training_settings as settings
 from dsrepro.intake.config_file import STRAIGHT_QUOTES
 from dsrepro.intake.items import Found, Item
@@ -104,7 +104,7 @@ class Shell:
             if flag and is_known_flag(flag[1]) and not (start or self._after_gap):
                 self._broken_at = self._broken_at or number
             self._is_continued = False
-            is_near = number - self._stray_at < prose.FURTHEST_APART
+            is_near = number - self._stray_at < lines.FURTHEST_APART
             if start or not is_near or len(self._text) > _LONGEST or not is_launch:
                 self.close()
         if start:
@@ -174,7 +174,7 @@ class Shell:
                 self._stops_at = self._stops_at or len(self._text)
             self._after_gap = True
             return True
-        if not (is_quoted or self._stray_at) and prose.is_omission(text.rstrip("\\")):
+        if not (is_quoted or self._stray_at) and lines.is_omission(text.rstrip("\\")):
             self._add(f"{CUT} {text}")
             return True
         if self._stray_at:

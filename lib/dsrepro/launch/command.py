@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -24,15 +25,120 @@ from dsrepro.contract.folder import (
     START_PREFIX,
     TRAINING_PREFIX,
     Manifest,
-    Order,
+    WatchOrder,
 )
-from dsrepro.launch import signals, stalls
+from dsrepro.contract.journal import ProcessGroup, Pulse, Stall, beat_seconds
+from dsrepro.launch import signals
 from dsrepro.launch.machine import devices
 from dsrepro.launch.machine.environment import PACKAGE
 from dsrepro.launch.warm import scripts
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, writing_to
 from dsrepro.system.files import write_json
+from dsrepro.values.recording import Journal, read_journals, read_pulses
+
+# MERGED: (was stalls.py) Notices when no rank of a watched command makes progress. It only reads the ranks'
+# MERGED: pulses.
+
+
+DEFAULT_SECONDS = 300
+"""That is half of NCCL's time-out, so the ranks are placed before its watchdog ends them."""
+# A command that is ended after so long without progress was not stopped in the middle of its work.
+STILL_SECONDS = 60
+MOST_PAUSES = 8
+
+
+class StallWatch:
+    """It keeps `stall` and `pauses` in the manifest, and calls `on_stall` once for each stall."""
+
+    def __init__(self, folder: Path, manifest: Manifest, limit: float, on_stall: Callable[[], None]) -> None:
+        self.has_run_out = False
+        self._folder = folder
+        self._manifest = manifest
+        self._limit = limit
+        self._on_stall = on_stall
+        self._looked = time.monotonic()
+        self._progress: dict[int, tuple[int, bool]] = {}
+        self._steps = 0
+        self._idle = 0.0
+
+    def look(self, was_signalled: bool) -> None:
+        beat = beat_seconds(self._limit)
+        passed = time.monotonic() - self._looked
+        if passed < beat / 2:
+            return
+        self._looked += passed
+        pulses = read_pulses(self._folder)
+        steps = max((pulse["step"] for pulse in pulses.values()), default=0)
+        is_frozen = was_signalled and steps == self._steps
+        if is_frozen and "stall" in self._manifest:
+            return  # What the ranks do as they are ended is no progress, and hides where they were.
+        self._steps = steps
+
+        progress = {rank: (pulse["progress"], pulse["has_exited"]) for rank, pulse in pulses.items()}
+        if progress != self._progress:
+            self._progress = progress
+            self._go_on()
+        elif any(map(_is_alive, pulses.values())):
+            self._idle += min(passed, beat + 1)  # After Ctrl-Z, the clock has run on without any of us.
+            self._stand_still(pulses)
+
+    def _go_on(self) -> None:
+        stall = self._manifest.pop("stall", None)
+        pauses = self._manifest.setdefault("pauses", [])
+        if stall and self.has_run_out and len(pauses) < MOST_PAUSES:
+            named = map(str, stall["waited_for"] or stall["pulses"])
+            first = next((rank for rank in named if rank in stall["pulses"]), None)
+            stall["pulses"] = {first: stall["pulses"][first]} if first else {}
+            pauses.append(stall)
+        self._idle = 0
+        self.has_run_out = False
+
+    def _stand_still(self, pulses: dict[int, Pulse]) -> None:
+        if self._idle < min(self._limit, STILL_SECONDS):
+            return
+        if "stall" not in self._manifest:
+            ahead, behind = _who_waits(read_journals(self._folder))
+            self._manifest["stall"] = Stall(
+                seconds=0, waiting=sorted(ahead), waited_for=sorted(behind - ahead), pulses={}
+            )
+        stall = self._manifest["stall"]
+        stall["seconds"] = round(self._idle, 1)
+        # The manifest is attached to threads, and a host's name is nobody's business.
+        stall["pulses"] = {str(rank): pulse | {"host": "", "process": 0} for rank, pulse in pulses.items()}
+        if self._idle >= self._limit and not self.has_run_out:
+            self.has_run_out = True
+            self._on_stall()
+
+
+def _who_waits(journals: dict[int, Journal]) -> tuple[set[int], set[int]]:
+    """These are the ranks that are ahead of another in some group, and those that are behind."""
+    counts: dict[ProcessGroup, dict[int, int]] = {}
+    for rank, own in journals.items():
+        for group, number in {each.group: each.number for each in own.collectives if each.number}.items():
+            counts.setdefault(group, dict.fromkeys(group.members, 0))[rank] = number
+    ahead = {rank for own in counts.values() for rank in own if own[rank] > min(own.values())}
+    behind = {rank for own in counts.values() for rank in own if own[rank] < max(own.values())}
+    pulses = {rank: own.pulse for rank, own in journals.items() if own.pulse}
+    joining = {rank for rank, pulse in pulses.items() if pulse["activity"] == "joining"}
+    if joining:
+        return joining, set(range(pulses[min(joining)]["ranks"])) - joining
+    return ahead, behind
+
+
+def _is_alive(pulse: Pulse) -> bool:
+    """A shell script may go on with other work once its ranks have ended."""
+    if pulse["host"] != socket.gethostname():
+        return not pulse["has_exited"]
+    try:
+        return psutil.Process(pulse["process"]).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+# MERGED: (was command.py) Runs someone's own command with the recorder on its import path, and ends it
+# MERGED: after the steps asked for.
+
 
 GRACE_SECONDS = 5
 POLL_SECONDS = 0.1
@@ -51,7 +157,7 @@ def record(
     output: IO[Any] | None = None,
     records: bool = True,
     memory: bool = False,
-    stall: float = stalls.DEFAULT_SECONDS,
+    stall: float = DEFAULT_SECONDS,
     ends_on_stall: bool = False,
     on_stall: Callable[[Manifest], None] = lambda manifest: None,
     warm: bool = False,
@@ -62,7 +168,7 @@ def record(
     """
     # Nobody could stop the ranks of a notebook whose kernel has gone, so they end with it.
     caller = os.getpid() if "ipykernel" in sys.modules else None
-    order: Order = {
+    order: WatchOrder = {
         "steps": steps,
         "release": release.name if release else None,
         "ends_with": caller,
@@ -86,7 +192,7 @@ def record(
                 _write(manifest, folder)  # A scheduler may kill dsrepro along with the hung job.
                 on_stall(manifest)
 
-            stall_watch = stalls.StallWatch(folder / PRIVATE, manifest, stall, tell_of_stall)
+            stall_watch = StallWatch(folder / PRIVATE, manifest, stall, tell_of_stall)
 
             def is_to_be_ended() -> bool:
                 if steps and _has_stopped(folder):
@@ -142,7 +248,7 @@ def _variables(start: Path, release: Path | None) -> dict[str, str]:
 
 
 @contextmanager
-def start_folder(folder: Path, order: Order) -> Iterator[Path]:
+def start_folder(folder: Path, order: WatchOrder) -> Iterator[Path]:
     """Inside the recording's, since that is the one folder which every node must see."""
     if os.pathsep in str(folder):
         raise BadInput(f"The folder {folder} has a colon in its path, which PYTHONPATH cannot hold.")

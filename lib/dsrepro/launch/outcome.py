@@ -8,16 +8,16 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from dsrepro.contract.rank_failure import RankFailure
+from dsrepro.contract.failure import RankFailure
 from dsrepro.contract.recording import read_lines
-from dsrepro.contract.witness import WITNESS_FILE, Told
+from dsrepro.contract.witness import WITNESS_FILE, WitnessFile
 from dsrepro.launch.machine import devices
 from dsrepro.launch.planning import Plan
 from dsrepro.system.cache import cache_root
 from dsrepro.system.errors import BadInput, DiskFull
 from dsrepro.system.privacy import scrub
-from dsrepro.values.journal import read_journals
 from dsrepro.values.record import Record
+from dsrepro.values.recording import read_journals
 
 MESSAGE_LIMIT, LOG_LIMIT = 600, 4000
 FULL_BELOW = 1 << 16
@@ -26,7 +26,7 @@ _LOST_PEER = re.compile("Connection (closed|reset) by peer|remote process exited
 _OUR_FRAME = re.compile(r'^ *File ".*/dsrepro/(worker|launch)/.*\n', re.MULTILINE)
 _BUILDING = re.compile("/op_builder/|/cpp_extension.py")
 _IN_TRAINING_LIBRARY = re.compile(r'\A[^"]*"[^"]*/(torch|deepspeed)/')
-_AWAITS_TURN = re.compile(r'\A[^"]*"[^"]*worker/loop/turns.py", line \d+ in turn\b')
+_AWAITS_TURN = re.compile(r'\A[^"]*"[^"]*worker/loop/steps.py", line \d+ in turn\b')
 
 
 def collect(plan: Plan, folder: Path, timed_out: bool) -> Record:
@@ -38,7 +38,7 @@ def collect(plan: Plan, folder: Path, timed_out: bool) -> Record:
         if not set(awaited) <= set(folder.glob("*")):
             return replace(_failure(plan, folder, timed_out), journals=read_journals(folder))
         raw = [json.loads(path.read_text()) for path in results]
-        told: Told | None = json.loads((folder / WITNESS_FILE).read_text()) if is_recorded else None
+        told: WitnessFile | None = json.loads((folder / WITNESS_FILE).read_text()) if is_recorded else None
         if told:
             _add_recordings(raw, folder, told)
         raw[0]["provenance"] |= {"processor": devices.processor()[0], "cores": devices.cores()}
@@ -49,10 +49,10 @@ def collect(plan: Plan, folder: Path, timed_out: bool) -> Record:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _add_recordings(raw: list[dict[str, Any]], folder: Path, told: Told) -> None:
+def _add_recordings(raw: list[dict[str, Any]], folder: Path, told: WitnessFile) -> None:
     for rank, result in enumerate(raw):
         result["recording"] = read_lines(folder, rank)
-    raw[0]["testimony"] = told["testimony"]
+    raw[0]["witnessed"] = told["witnessed"]
     raw[0]["patches"] |= told["patches"]
 
 

@@ -11,20 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.config import keys
-from dsrepro.config.defaults import read_defaults
+from dsrepro.config.keys import SEQUENCE_RANKS, TENSOR_RANKS, ranks_for
 from dsrepro.config.recipe import read_recipe, with_torch_adam
-from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS, ranks_for
+from dsrepro.config.traps import read_defaults
 from dsrepro.contract.job import Code, Job, Placement, Recipe
 from dsrepro.launch import setbacks
 from dsrepro.launch.machine import cluster, devices, environment
 from dsrepro.launch.machine.environment import Environment
 from dsrepro.launch.releases.install import install_all
-from dsrepro.launch.sending.prelude import Prelude, prelude_for
-from dsrepro.launch.source import find_code
+from dsrepro.launch.sending.source import Prelude, find_code, prelude_for
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.mirrors import Mirror
-from dsrepro.values.notes import PatchNote
-from dsrepro.values.record import Record
+from dsrepro.values.record import PatchNote, Record
 from dsrepro.values.run import Run
 
 TORCH_ADAM = (

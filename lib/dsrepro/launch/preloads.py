@@ -1,13 +1,23 @@
 """Which imports are slow, and safe to do before a fork. A user's own modules are loaded after it."""
 
 import ast
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from dsrepro.contract.job import Job
 from dsrepro.system.files import holds
+
+# MERGED: (was preloads.py) Which imports are slow, and safe to do before a fork. A user's own modules are
+# MERGED: loaded after it.
+
 
 _LIBRARIES = ("safetensors", "sklearn", "torchvision", "transformers")
 _OPT = "transformers.models.opt.modeling_opt"
@@ -80,3 +90,37 @@ def list_backends_once() -> None:
     module: Any = metadata
     search, found = module.entry_points, module.entry_points(**_BACKENDS)
     module.entry_points = lambda **wanted: found if wanted == _BACKENDS else search(**wanted)
+
+
+# MERGED: (was imports.py) Imports that a server makes before it forks.
+
+
+def preload(statements: Iterable[str]) -> None:
+    gc.disable()  # Imports make next to no garbage, and looking for it is a fifth of their time.
+    for statement in statements:
+        # The rank repeats the import, and reports the error as the job's.
+        with suppress(Exception):
+            exec(statement, {})
+    gc.freeze()
+    gc.enable()
+
+
+class _Refusal:
+    """Lets a library see that DeepSpeed exists, and stops it from importing one release for all of them."""
+
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name == "deepspeed" else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        raise RuntimeError("DeepSpeed is imported by the release servers.")
+
+    exec_module = create_module
+
+
+@contextmanager
+def without_deepspeed() -> Iterator[None]:
+    sys.meta_path.insert(0, refusal := _Refusal())
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(refusal)

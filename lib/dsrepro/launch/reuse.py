@@ -16,12 +16,11 @@ from typing import Any, ParamSpec, TypeVar
 
 from dsrepro.launch import per_call, store
 from dsrepro.launch.planning import Plan
-from dsrepro.launch.source import built_in_workloads
+from dsrepro.launch.sending.source import built_in_workloads
 from dsrepro.launch.store import RankResults
 from dsrepro.values.finding import Finding
 from dsrepro.values.mirrors import Mirror
-from dsrepro.values.notes import PARTLY_FROM_STORE
-from dsrepro.values.record import Record
+from dsrepro.values.record import PARTLY_FROM_STORE, Record
 
 FRESH = "DSREPRO_FRESH"
 # These go to `from_pretrained`, which follows a folder's files to others, as from an adapter to its base.

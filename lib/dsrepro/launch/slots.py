@@ -10,7 +10,7 @@ import psutil
 from dsrepro.launch.machine import cluster, devices
 from dsrepro.launch.machine.machine_lock import say_waiting
 from dsrepro.launch.planning import Plan
-from dsrepro.system import digests
+from dsrepro.system import files
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.files import locked
 from dsrepro.values.record import Record
@@ -24,7 +24,7 @@ _UNKNOWN = (math.inf, math.inf)
 
 
 @dataclass
-class Taken:
+class TakenSlots:
     count: int
     crowded: bool = False
     """Whether its ranks share cores or GPUs that the run could have had to itself."""
@@ -50,14 +50,14 @@ class Slots:
         """The places in use here. Locks would do, if every file system had them."""
         self._said = False
 
-    def take(self, plan: Plan) -> Taken | None:
+    def take(self, plan: Plan) -> TakenSlots | None:
         """None if the run has to wait."""
         alone = needed = 1 if self._nodes else min(plan.job.processes, self._count)
         if not (self._nodes or self._gpus) and self._is_small(plan):
             needed = min(alone, math.ceil(plan.job.processes * self._count / MOST_CPU_RANKS_AT_ONCE))
         if needed > self._free:
             return None
-        taken = Taken(needed, crowded=needed < alone)
+        taken = TakenSlots(needed, crowded=needed < alone)
         if self._gpus:
             ran_out = self._largest.get(_size_of(plan)) == _UNKNOWN
             taken.crowded = len(self._places) > max(len(self._gpus), needed) and not ran_out
@@ -66,7 +66,7 @@ class Slots:
         self._free -= needed
         return taken
 
-    def give_back(self, taken: Taken, plan: Plan, record: Record, seconds: float) -> None:
+    def give_back(self, taken: TakenSlots, plan: Plan, record: Record, seconds: float) -> None:
         taken.locks.close()
         self._free += taken.count
         if record.ran_out or math.isfinite(record.peak_memory):
@@ -75,13 +75,13 @@ class Slots:
             seen = max(longest, seconds), max(heaviest, record.peak_memory)
             self._largest[size] = _UNKNOWN if record.ran_out else seen
 
-    def _lock_gpus(self, taken: Taken) -> bool:
+    def _lock_gpus(self, taken: TakenSlots) -> bool:
         """By locks, so that another dsrepro on this machine takes other GPUs."""
         # A run's ranks share no more than they must, so how they talk never depends on what else runs.
         most_on_one = math.ceil(taken.count / len(self._gpus))
         folder, held_by_another = cache_folder("locks"), False
         for gpu, place in self._places:
-            card = f"gpu-{digests.of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]}"
+            card = f"gpu-{files.of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]}"
             name = f"{card}-{place}"
             wanted = len(taken.gpus) < taken.count and taken.gpus.count(gpu.id) < most_on_one
             if wanted and name not in self._ours:
@@ -113,7 +113,7 @@ class Slots:
 
 def _size_of(plan: Plan) -> str:
     job = asdict(plan.job)
-    return digests.of_value([plan.job.recipe.micro_batch, *(job[name] for name in _DECIDE_SIZE)])
+    return files.of_value([plan.job.recipe.micro_batch, *(job[name] for name in _DECIDE_SIZE)])
 
 
 def usable_memory() -> int:

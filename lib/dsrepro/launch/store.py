@@ -1,21 +1,33 @@
 """Finished runs, as one JSON file each. `reuse.py` decides when one may stand for a new run."""
 
 import json
+import re
+import shutil
 import time
-from dataclasses import asdict, fields
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, fields
 from itertools import cycle
 from pathlib import Path
 from typing import Any, TypedDict
 
+from filelock import FileLock, Timeout
+
 from dsrepro.contract.job import Code, Job, job_from
+from dsrepro.launch.machine.machine_lock import machine
 from dsrepro.launch.planning import Plan
-from dsrepro.system import digests
-from dsrepro.system.cache import cache_folder, mark_used
-from dsrepro.system.errors import BadInput
+from dsrepro.system import files
+from dsrepro.system.cache import cache_folder, cache_root, mark_used
+from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.files import write_json
 from dsrepro.values import format_1
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
+
+# MERGED: (was store.py) Finished runs, as one JSON file each. `reuse.py` decides when one may stand for a
+# MERGED: new run.
+
 
 FORMAT = 2
 RankResults = list[dict[str, Any]]
@@ -29,7 +41,7 @@ _KEPT_BY_THE_JOB = (
 _NOT_PLAIN = ("workload", "options", "hooks", "reference_hooks")
 
 
-class Entry(TypedDict):
+class StoredRuns(TypedDict):
     """One file of the store."""
 
     format: int
@@ -46,7 +58,7 @@ class Entry(TypedDict):
     results: list[RankResults]
 
 
-class Damaged(BadInput):
+class DamagedRun(BadInput):
     pass
 
 
@@ -54,17 +66,17 @@ def key_of(plans: list[Plan], **more: Any) -> str:
     # A file counts by what is in it, not by where it is.
     described = [
         asdict(plan.job)
-        | {"files": {name: digests.of_path(Path(path)) for name, path in plan.job.files.items()}}
+        | {"files": {name: files.of_path(Path(path)) for name, path in plan.job.files.items()}}
         | {"environment": plan.environment.identity, "ranks_on_a_gpu": plan.ranks_on_a_gpu}
         for plan in plans
     ]
-    return digests.of_value({"jobs": described, **more})
+    return files.of_value({"jobs": described, **more})
 
 
 def save(key: str, plans: list[Plan], results: list[RankResults]) -> None:
-    entry: Entry = {
+    entry: StoredRuns = {
         "format": FORMAT,
-        "checksum": digests.of_value(results),
+        "checksum": files.of_value(results),
         "stored_at": time.time(),
         "inputs": {},
         "packages": {},
@@ -75,7 +87,7 @@ def save(key: str, plans: list[Plan], results: list[RankResults]) -> None:
     write_json(_path(key), entry)
 
 
-def load(key: str) -> Entry | None:
+def load(key: str) -> StoredRuns | None:
     """The entry under `key`, unless it is missing or damaged."""
     try:
         entry = _read(_path(key))
@@ -111,6 +123,9 @@ def stored(path: Path | str) -> list[Record]:
 
 
 def _current(raw: RankResults, job: Job, format_number: int) -> RankResults:
+    # Older files hold the witness's result under another key.
+    if "testimony" in raw[0]:
+        raw[0]["witnessed"] = raw[0].pop("testimony")
     if format_number == FORMAT or "recording" not in raw[0]:
         return raw
     return [
@@ -123,18 +138,18 @@ def _path(key: str) -> Path:
     return cache_folder("runs") / f"{key}.json"
 
 
-def _read(path: Path) -> Entry:
+def _read(path: Path) -> StoredRuns:
     try:
-        entry: Entry = json.loads(path.read_bytes())
+        entry: StoredRuns = json.loads(path.read_bytes())
         if entry["format"] > FORMAT:
             raise BadInput(f"{path} has format {entry['format']}, which needs a later version of dsrepro.")
-        if entry["checksum"] == digests.of_value(entry["results"]):
+        if entry["checksum"] == files.of_value(entry["results"]):
             return entry
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
-    raise Damaged(f"{path} is damaged, or is not a stored run.")
+    raise DamagedRun(f"{path} is damaged, or is not a stored run.")
 
 
 def _plain_fields(run: Run) -> dict[str, Any]:
@@ -174,3 +189,92 @@ def _run_of(job: Job, plain: dict[str, Any]) -> Run:
 
 def _name_of(code: Code) -> str:
     return f"{code.path}:{code.name}" if code.path else code.name
+
+
+# MERGED: (was pruning.py) Lists and prunes the cache.
+
+
+# The cache may be a folder that holds other things too, so only names of these forms are ours.
+KINDS = {
+    "runs": r"[0-9a-f]{64}\.(json|[0-9a-f]{32})",
+    "releases": r"\d+\.\d+\.\d+|(local|git|packages)\.[0-9a-f]{12}",
+    "kernels": r".+-(cpu|cuda)-[0-9a-f]{12}",
+    "downloads": r"resnet\d+\.safetensors|256_ObjectCategories\.tar|dataset\.zip",
+    "images": r"[0-9a-f]{24}",
+    "forms": r"(funsd|generated)-[0-9a-f]{12}",
+    "scratch": r"(jobs|edit)-\w{8}",
+}
+_UNFINISHED = r"\.partial|\.unfinished-\w+"
+DAY = 86_400
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    kind: str
+    path: Path
+    bytes: int
+    days: float
+    """Since it was last used."""
+    about: str
+    leftover: bool
+    """Damaged, or never finished."""
+
+
+def entries(kinds: Sequence[str] = ()) -> Iterator[CacheEntry]:
+    for kind in kinds:
+        if kind not in KINDS:
+            raise unknown("kind of entry", kind, KINDS)
+    for kind in dict.fromkeys(kinds or KINDS):
+        for path in sorted((cache_root() / kind).glob("*")):
+            if re.fullmatch(f"({KINDS[kind]})({_UNFINISHED})?", path.name):
+                with suppress(FileNotFoundError):
+                    yield _entry(kind, path)
+
+
+def prune(kinds: Sequence[str] = (), older_than: float | None = None) -> list[CacheEntry]:
+    """Removes leftovers and, given a number of days, whatever is older. Gives what it removed."""
+    if older_than is not None and not older_than >= 0:
+        raise BadInput(f"The age is a number of days from 0, not {older_than}.")
+    removed = []
+    with machine(alone=True):
+        for entry in entries(kinds):
+            if entry.leftover or (older_than is not None and entry.days >= older_than):
+                name = entry.path.name.partition(".unfinished")[0].removesuffix(".partial")
+                lock = entry.path.with_name(f"{name}.lock")
+                # What another process is making is not left over.
+                with suppress(Timeout), FileLock(lock, timeout=0) if lock.exists() else nullcontext():
+                    _remove(entry.path, name)
+                    removed.append(entry)
+    return removed
+
+
+def _remove(path: Path, name: str) -> None:
+    if path.is_dir() and not path.is_symlink():
+        # Renamed first, so that half a folder is never taken for a whole one.
+        shutil.rmtree(path.rename(path.with_name(f"{name}.unfinished-{uuid.uuid4().hex}")))
+    else:
+        path.unlink()
+
+
+def _entry(kind: str, path: Path) -> CacheEntry:
+    files = [path, *path.rglob("*")] if path.is_dir() else [path]
+    leftover = ".unfinished" in path.name or path.suffix == ".partial"
+    about = "unfinished" if leftover else ""
+    if kind == "runs" and not leftover:
+        try:
+            about = "; ".join(dict.fromkeys(map(_described, stored(path))))
+        except DamagedRun:
+            about, leftover = "damaged", True
+        except BadInput:
+            about = "from a later version of dsrepro"
+    # A download is read for its checksum at each use. The rest are marked.
+    status = path.lstat()
+    used = max(status.st_mtime, status.st_atime) if kind == "downloads" else status.st_mtime
+    days = max(0, time.time() - used) / DAY
+    return CacheEntry(kind, path, sum(each.lstat().st_size for each in files), days, about, leftover)
+
+
+def _described(record: Record) -> str:
+    run, version = record.run, record.provenance.get("deepspeed")
+    engine = f"{run.engine} {version}" if version else run.engine
+    return f"{run.workload}, {engine}, {run.ranks} rank(s), {run.steps} step(s), seed {run.seed}"

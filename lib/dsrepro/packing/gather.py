@@ -1,26 +1,150 @@
 """Fills a pack. Run again on the same folder, it keeps the releases that it has built."""
 
+import platform
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from dsrepro.datasets.downloads import MODEL_FILES, pretrained, resnet_weights
+from dsrepro.downloads import MODEL_FILES, pretrained, resnet_weights
+from dsrepro.experiments.searching import releases_between
 from dsrepro.launch.machine import interpreter
 from dsrepro.launch.releases import index
+from dsrepro.launch.releases.index import NotInstalled, pip
 from dsrepro.launch.releases.install import build_with_pip, side_by_side
-from dsrepro.launch.releases.pip import NotInstalled
-from dsrepro.packing import wheels
-from dsrepro.packing.needs import all_names, needs_of
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, unknown, writing_to
 from dsrepro.system.files import written_whole
-from dsrepro.system.pack import VARIABLE, Pack, pack_in_use
+from dsrepro.system.folders import VARIABLE, Pack, folders_named, pack_in_use
+
+# MERGED: (was needs.py) What each quick report and the GPU tests fetch, as `data/offline.json` lists it.
+
+
+class Needs(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    releases: list[str] = []
+    """Versions, and ranges such as `0.12.6..0.16.2`, any part of which a search may visit."""
+    weights: list[str] = []
+    models: list[str] = []
+    """These are names on huggingface.co."""
+
+    def versions(self) -> list[str]:
+        ranges = [entry.partition("..") for entry in self.releases]
+        found = [version for first, _, last in ranges for version in releases_between(first, last or first)]
+        return list(dict.fromkeys(found))
+
+
+def needs_of(names: Sequence[str]) -> Needs:
+    """Of all that are listed, if there are no names."""
+    listed = _listed()
+    for name in names:
+        if name not in listed:
+            raise unknown("name in data/offline.json:", name, listed)
+    chosen = [listed[name] for name in names or listed]
+    return Needs(
+        releases=[entry for each in chosen for entry in each.releases],
+        weights=[model for each in chosen for model in each.weights],
+        models=[model for each in chosen for model in each.models],
+    )
+
+
+def all_names() -> list[str]:
+    return list(_listed())
+
+
+def _listed() -> dict[str, Needs]:
+    listed: dict[str, Needs] = {}
+    for folder in reversed(folders_named("data")):
+        if (path := folder / "offline.json").is_file():
+            try:
+                listed |= TypeAdapter(dict[str, Needs]).validate_json(path.read_bytes())
+            except ValidationError as error:
+                first = error.errors()[0]
+                place = "".join(f", {part}" for part in first["loc"])
+                raise BadInput(f"{path}{place}: {first['msg']}.") from None
+    return listed
+
+
+# MERGED: (was wheels.py) Downloads the wheels that a stock torch environment lacks, for another machine's
+# MERGED: Python.
+
+
+STOCK = (
+    *("torch", "torchvision", "transformers", "huggingface-hub", "safetensors"),
+    *("numpy", "scipy", "pandas", "matplotlib", "pillow", "scikit-learn"),
+)
+_ONLY_FOR_EDITING = ("jupyterlab", "ipywidgets")
+_FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis")
+_FOR_INSTALLING = ("pip", "hatchling", "editables")
+# torch's own wheels need glibc 2.28, so the machine has at least that.
+_PLATFORMS = ("manylinux2014", "manylinux2010", "manylinux1", *(f"manylinux_2_{n}" for n in range(5, 29)))
+
+
+def requirements() -> list[str]:
+    """What the reports and the tests need installed."""
+    declared = metadata.requires("dsrepro") or []
+    own = [line for line in declared if Requirement(line).name not in _ONLY_FOR_EDITING]
+    return [*own, *_FOR_TESTS]
+
+
+def download_wheels(folder: Path, python: str, stock: Collection[str]) -> None:
+    """Adds to the wheels in `folder`.
+
+    Dependencies are followed here, as pip would fetch torch, and judge markers by the Python that runs it.
+    """
+    target = ["--python-version", python, *(f"--platform={name}_{platform.machine()}" for name in _PLATFORMS)]
+    asked = {*stock, *(canonicalize_name(wheel.name) for wheel in _wheels_in(folder))}
+    while wanted := {name: each for name, each in _required(folder, python).items() if name not in asked}:
+        pins = [_as_installed_here(requirement, python) for requirement in wanted.values()]
+        pip("download", "--no-deps", "--only-binary=:all:", *target, *pins, cwd=folder)
+        asked |= wanted.keys()
+
+
+def _wheels_in(folder: Path) -> Iterable[metadata.Distribution]:
+    return metadata.distributions(path=list(map(str, folder.glob("*.whl"))))
+
+
+def _required(folder: Path, python: str) -> dict[str, Requirement]:
+    """By dsrepro, and by the wheels that are there so far."""
+    requires = {canonicalize_name(wheel.name): wheel.requires or [] for wheel in _wheels_in(folder)}
+    machine = {"python_version": python, "python_full_version": f"{python}.0"}
+    waiting = list(map(Requirement, [*requirements(), *_FOR_INSTALLING]))
+    found: dict[str, Requirement] = {}
+    followed = set()
+    while waiting:
+        name = canonicalize_name((requirement := waiting.pop()).name)
+        found.setdefault(name, Requirement(name)).specifier &= requirement.specifier
+        for extra in {"", *requirement.extras}:
+            if (name, extra) not in followed:
+                followed.add((name, extra))
+                for each in map(Requirement, requires.get(name, [])):
+                    if not each.marker or each.marker.evaluate(machine | {"extra": extra}):
+                        waiting.append(each)
+    return found
+
+
+def _as_installed_here(requirement: Requirement, python: str) -> str:
+    """These versions are known to work together. pip's own may be too old for the other Python."""
+    version = interpreter.version(requirement.name)
+    if version and version in requirement.specifier and requirement.name != "pip":
+        pythons = metadata.metadata(requirement.name).json.get("requires_python", "")
+        if python in SpecifierSet(str(pythons)):
+            return f"{requirement.name}=={version}"
+    return str(requirement)
+
+
+# MERGED: (was gather.py) Fills a pack. Run again on the same folder, it keeps the releases that it has
+# MERGED: built.
+
 
 OLDEST_PYTHON = Version("3.11")
 
@@ -49,11 +173,11 @@ def gather(folder: Path, names: Sequence[str], python: str, also: Sequence[str])
         shutil.move(_release_wheel(pack, installed), pack.wheels)
         print(f"Downloading wheels for Python {python}.", file=sys.stderr, flush=True)
         try:
-            wheels.download_wheels(pack.wheels, python, stock)
+            download_wheels(pack.wheels, python, stock)
         except NotInstalled as error:
             raise NotInstalled(f"The wheels for Python {python} could not be fetched. {error}") from None
         side_by_side(lambda version: _release_wheel(pack, version), versions)
-        pack.requirements.write_text("\n".join(wheels.requirements()) + "\n")
+        pack.requirements.write_text("\n".join(requirements()) + "\n")
 
 
 def _check_python(python: str) -> None:
@@ -62,11 +186,11 @@ def _check_python(python: str) -> None:
 
 
 def _stock_without(also: Sequence[str]) -> set[str]:
-    optional = [name for name in wheels.STOCK if not name.startswith("torch")]
+    optional = [name for name in STOCK if not name.startswith("torch")]
     for name in also:
         if canonicalize_name(name) not in optional:
             raise unknown("package for --also", name, optional)
-    return set(wheels.STOCK) - set(map(canonicalize_name, also))
+    return set(STOCK) - set(map(canonicalize_name, also))
 
 
 def _begin(folder: Path, python: str) -> Pack:

@@ -18,7 +18,7 @@ _ALWAYS = ("pip", "ninja", "nbconvert")
 
 def install(environment: Path) -> None:
     from dsrepro.system.errors import BadInput
-    from dsrepro.system.pack import VARIABLE, pack_in_use
+    from dsrepro.system.folders import VARIABLE, pack_in_use
 
     if not (pack := pack_in_use()):
         raise BadInput(f"Set {VARIABLE} to the folder that `dsrepro pack` made.")

@@ -18,7 +18,7 @@ from dsrepro.system.files import written_whole
 LONGEST_DETAIL = 300
 
 
-class State(StrEnum):
+class StepState(StrEnum):
     WAITING = "waiting"
     RUNNING = "running"
     PASSED = "passed"
@@ -28,10 +28,10 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Entry:
+class LogbookEntry:
     step: str
     """A command's name, or a test's id."""
-    state: State
+    state: StepState
     detail: str = ""
     seconds: float = 0
     at: float = field(default_factory=time.time)
@@ -42,11 +42,11 @@ class Entry:
 
     @property
     def is_open(self) -> bool:
-        return self.state in (State.WAITING, State.RUNNING)
+        return self.state in (StepState.WAITING, StepState.RUNNING)
 
     @property
     def went_wrong(self) -> bool:
-        return self.state in (State.FAILED, State.TOO_SLOW)
+        return self.state in (StepState.FAILED, StepState.TOO_SLOW)
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,17 @@ class Logbook:
         elif self.steps.read_text(errors="replace").partition("\n")[0] != heading:
             raise BadInput(f"{self.folder} is not from a visit with --device {device}. Give a new folder.")
 
-    def note(self, entry: Entry) -> None:
+    def note(self, entry: LogbookEntry) -> None:
         # The line break comes first, so that a line which a kill cut short does not spoil the next.
         with self.steps.open("a") as stream:
             stream.write("\n" + json.dumps(asdict(entry)))
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, LogbookEntry]:
         latest = {}
         for line in self.steps.read_text(errors="replace").splitlines()[1:]:
             try:
                 fields = json.loads(line)
-                entry = Entry(**fields | {"state": State(fields["state"])})
+                entry = LogbookEntry(**fields | {"state": StepState(fields["state"])})
             except (ValueError, TypeError, KeyError):
                 continue
             latest[entry.step] = entry
@@ -114,7 +114,7 @@ class Logbook:
         """Writes the summary, with what went wrong first, and gives its totals."""
         entries = sorted(self.entries().values(), key=lambda entry: not entry.went_wrong)
         counts = Counter(entry.state for entry in entries)
-        totals = ", ".join(f"{counts[state]} {state}" for state in State if counts[state])
+        totals = ", ".join(f"{counts[state]} {state}" for state in StepState if counts[state])
         title = (
             "A visit to a GPU" if device == "cuda" else "A rehearsal on a CPU, which says nothing of a GPU"
         )

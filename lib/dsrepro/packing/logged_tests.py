@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dsrepro.packing.logbook import Entry, Logbook, State
+from dsrepro.packing.logbook import Logbook, LogbookEntry, StepState
 
 _SETTING_UP = "Its fixtures were being made."
 
@@ -34,7 +34,7 @@ class Chooser:
         slow_files = {
             entry.step.partition("::")[0]
             for entry in entries.values()
-            if entry.state == State.TOO_SLOW and entry.detail == _SETTING_UP
+            if entry.state == StepState.TOO_SLOW and entry.detail == _SETTING_UP
         }
         chosen = []
         for item in items:
@@ -42,10 +42,12 @@ class Chooser:
             if step in entries and not entries[step].is_open:
                 continue
             if step.partition("::")[0] in slow_files:
-                self._book.note(Entry(step, State.TOO_SLOW, "The fixtures of its file took too long."))
+                self._book.note(
+                    LogbookEntry(step, StepState.TOO_SLOW, "The fixtures of its file took too long.")
+                )
                 continue
             if step not in entries:
-                self._book.note(Entry(step, State.WAITING))
+                self._book.note(LogbookEntry(step, StepState.WAITING))
             chosen.append(item)
         # Building a kernel takes as long as dozens of other tests.
         items[:] = sorted(chosen, key=lambda item: bool(item.get_closest_marker("kernels")))
@@ -58,7 +60,7 @@ class Scribe:
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._started[nodeid] = time.monotonic()
-        self._book.note(Entry(_step_of(nodeid), State.RUNNING, _SETTING_UP))
+        self._book.note(LogbookEntry(_step_of(nodeid), StepState.RUNNING, _SETTING_UP))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         step = _step_of(report.nodeid)
@@ -69,15 +71,15 @@ class Scribe:
             print(f"\n{step} failed:\n{report.longreprtext}\n{report.capstderr}", flush=True)
             crash = getattr(report.longrepr, "reprcrash", None)
             self._book.note(
-                Entry(step, State.FAILED, crash.message if crash else report.longreprtext, seconds)
+                LogbookEntry(step, StepState.FAILED, crash.message if crash else report.longreprtext, seconds)
             )
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
-            self._book.note(Entry(step, State.SKIPPED, reason.removeprefix("Skipped: "), seconds))
+            self._book.note(LogbookEntry(step, StepState.SKIPPED, reason.removeprefix("Skipped: "), seconds))
         elif report.when == "setup":
-            self._book.note(Entry(step, State.RUNNING))
+            self._book.note(LogbookEntry(step, StepState.RUNNING))
         elif report.when == "call":
-            self._book.note(Entry(step, State.PASSED, "", seconds))
+            self._book.note(LogbookEntry(step, StepState.PASSED, "", seconds))
 
 
 def _step_of(nodeid: str) -> str:

@@ -4,6 +4,7 @@ It installs from the pack that DSREPRO_PACK names, so it needs only the standard
 """
 
 import argparse
+import json
 import math
 import os
 import shutil
@@ -12,20 +13,133 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[2])
 
-from dsrepro.packing import install, itinerary
-from dsrepro.packing.itinerary import Step
-from dsrepro.packing.logbook import Entry, Logbook, State
+from dsrepro.packing import install
+from dsrepro.packing.install import CHECKOUT
+from dsrepro.packing.logbook import Logbook, LogbookEntry, StepState
 from dsrepro.system.errors import BadInput, PlainError
 from dsrepro.system.files import locked
-from dsrepro.system.pack import VARIABLE, Pack, pack_in_use
+from dsrepro.system.folders import VARIABLE, Pack, pack_in_use
 from dsrepro.worker.lifetime import end_with_parent, kill_session, signal_group
+
+# MERGED: (was itinerary.py) What a visit runs, with the most telling first. It needs only the standard
+# MERGED: library.
+
+
+GPU_TESTS = "test-gpu"
+TEST_STEPS = ("pytest, on what only a GPU runs", "pytest, on what both devices run")
+# A test has up to two ranks, their servers, and pytest's own worker.
+CORES_FOR_A_TEST = 4
+MOST_TESTS_AT_ONCE = 4
+# A worker in place of a dead one would find other tests left than the rest did, so pytest is started anew.
+SIDE_BY_SIDE = ("--dist=loadgroup", "--max-worker-restart=0")
+_PYTEST_GOT_THROUGH = (0, 1, 5)  # All passed, some failed, or none was left.
+_CHECKED = {
+    "train_micro_batch_size_per_gpu": 4,
+    "gradient_accumulation_steps": 2,
+    "bf16": {"enabled": True},
+    "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "torch_adam": True}},
+    "zero_optimization": {"stage": 2, "overlap_comm": True},
+}
+_WATCHED = {
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"},
+}
+
+
+@dataclass(frozen=True)
+class VisitStep:
+    """What the command writes into `made` is kept."""
+
+    name: str
+    command: list[str]
+
+    @property
+    def runs_tests(self) -> bool:
+        """Each test is then a step of its own, and this one passes if pytest got through them."""
+        return self.name in TEST_STEPS
+
+    def outcome(self, code: int, made: Path) -> tuple[StepState, str]:
+        if code not in (_PYTEST_GOT_THROUGH if self.runs_tests else (0,)):
+            return StepState.FAILED, f"It exited with {code}. See the log."
+        # `report` exits with 0 whatever its verdict.
+        for path in made.glob("*/result.json"):
+            result = json.loads(path.read_bytes())
+            state = StepState.FAILED if result["verdict"] == "cannot_test" else StepState.PASSED
+            return state, f"{result['verdict']}: {result['headline']}"
+        return StepState.PASSED, ""
+
+
+def steps_for(python: Path, work: Path, results: Path, device: str, packed: Sequence[str]) -> list[VisitStep]:
+    """`packed` are the names that the pack was made for. The commands' inputs are written into `work`."""
+    (work / "checked.json").write_text(json.dumps(_CHECKED))
+    (work / "watched.json").write_text(json.dumps(_WATCHED))
+    dsrepro = [str(python), "-m", "dsrepro"]
+    check = [*dsrepro, "check", "checked.json", f"--device={device}"]
+    watch = [*dsrepro, "watch", "--out=made/recording", "--", *_finetune(python)]
+    first = [
+        VisitStep("doctor", [*dsrepro, "doctor"]),
+        VisitStep("check, one rank", [*check, "--ranks=1"]),
+        VisitStep("watch", watch),
+        # On one GPU, this shows whether NCCL lets two ranks share it, as most later steps need.
+        VisitStep("check, two ranks", [*check, "--ranks=2"]),
+    ]
+    reports = [
+        VisitStep(
+            f"report {name}", [*dsrepro, "report", name, f"--device={_for_reports(device)}", "--out=made"]
+        )
+        for name in packed
+        if name != GPU_TESTS
+    ]
+    if GPU_TESTS not in packed:
+        return [*first, *reports]
+
+    pytest = _pytest(python, results, device)
+    only_for_gpus = sorted(map(str, CHECKOUT.glob("tests/test_gpu*.py")))
+    others = [str(CHECKOUT / "tests"), *(f"--ignore={path}" for path in only_for_gpus)]
+    return [
+        *first,
+        VisitStep(TEST_STEPS[0], [*pytest, *only_for_gpus]),
+        *reports,
+        VisitStep(TEST_STEPS[1], [*pytest, *others]),
+    ]
+
+
+def _for_reports(device: str) -> str:
+    """A comparison may need more GPUs than there are. Its report then says that it used the CPU."""
+    return "auto" if device == "cuda" else "cpu"
+
+
+def _finetune(python: Path) -> list[str]:
+    torchrun = [str(python), "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=1"]
+    flags = ["--deepspeed=watched.json", "--bf16", "--max_steps=6", "--gradient_accumulation_steps=2"]
+    quiet = ["--output_dir=trained", "--save_strategy=no", "--report_to=none", "--disable_tqdm=true"]
+    return [*torchrun, str(CHECKOUT / "data/scripts/finetune.py"), *flags, *quiet]
+
+
+def _pytest(python: Path, results: Path, device: str) -> list[str]:
+    command = [str(python), "-m", "pytest", "-m", "gpu", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
+    command += ["-p", "dsrepro.packing.logged_tests", f"--logbook={results}"]
+    at_once = min(len(os.sched_getaffinity(0)) // CORES_FOR_A_TEST, MOST_TESTS_AT_ONCE)
+    if at_once > 1:
+        command += [f"--numprocesses={at_once}", *SIDE_BY_SIDE]
+    return command if device == "cuda" else [*command, "--rehearse"]
+
+
+# MERGED: (was visit.py) Runs the most telling checks in a short job on a GPU node. Run again, it goes on
+# MERGED: where it stopped.  It installs from the pack that DSREPRO_PACK names, so it needs only the
+# MERGED: standard library itself.
+
 
 POLL_SECONDS = 0.5
 # A command that is interrupted has so long to end its ranks, before it is killed.
@@ -57,44 +171,46 @@ class Visit:
     def prepare(self, name: str, command: list[str]) -> int | None:
         """This is for what every job does again, as it may be on another machine. None means out of time."""
         started = time.monotonic()
-        code = self._run(Step(name, command))
+        code = self._run(VisitStep(name, command))
         print(f"{name}: {time.monotonic() - started:.0f} s", flush=True)
         return code
 
-    def follow(self, steps: list[Step]) -> None:
+    def follow(self, steps: list[VisitStep]) -> None:
         known = self._book.entries()
         for step in steps:
             if step.name not in known:
-                self._book.note(Entry(step.name, State.WAITING))
+                self._book.note(LogbookEntry(step.name, StepState.WAITING))
         for step in steps:
             # After a test that crashed or was too slow, pytest is started again for the others.
             while self.has_time and self._book.entries()[step.name].is_open:
                 self._take(step)
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: VisitStep) -> None:
         book = self._book
         made = self._work / "made"
         shutil.rmtree(made, ignore_errors=True)
         started = time.monotonic()
         settled_before = self._count_settled()
         if not step.runs_tests:
-            book.note(Entry(step.name, State.RUNNING))
+            book.note(LogbookEntry(step.name, StepState.RUNNING))
         code = self._run(step)
         seconds = time.monotonic() - started
         goes_on = False
         if code is not None and step.runs_tests:
             for test in self._running():
-                book.note(Entry(test.step, State.FAILED, f"pytest ended in this test, with code {code}."))
+                book.note(
+                    LogbookEntry(test.step, StepState.FAILED, f"pytest ended in this test, with code {code}.")
+                )
             has_tests_left = any(entry.is_open and entry.is_test for entry in book.entries().values())
             goes_on = has_tests_left and self._count_settled() > settled_before
         if code is not None and not goes_on:
             book.keep(made)
-            book.note(Entry(step.name, *step.outcome(code, made), seconds))
+            book.note(LogbookEntry(step.name, *step.outcome(code, made), seconds))
         self._reopen_interrupted()
         print(f"{step.name}: {book.entries()[step.name].state}, {seconds:.0f} s", flush=True)
         book.summarize(self._device)
 
-    def _run(self, step: Step) -> int | None:
+    def _run(self, step: VisitStep) -> int | None:
         """This gives the exit code, or None if the command had to be stopped."""
         with self._book.log.open("a") as log:
             print(f"\n=== {step.name}, {time.strftime('%F %T')} ===", file=log, flush=True)
@@ -122,18 +238,18 @@ class Visit:
     def _count_settled(self) -> int:
         return sum(not entry.is_open for entry in self._book.entries().values())
 
-    def _running(self) -> list[Entry]:
-        return [entry for entry in self._book.entries().values() if entry.state == State.RUNNING]
+    def _running(self) -> list[LogbookEntry]:
+        return [entry for entry in self._book.entries().values() if entry.state == StepState.RUNNING]
 
     def _gives_up_on_slow_steps(self) -> bool:
         slow = [entry for entry in self._running() if time.time() - entry.at > self.longest_step]
         for entry in slow:
-            self._book.note(replace(entry, state=State.TOO_SLOW, seconds=self.longest_step))
+            self._book.note(replace(entry, state=StepState.TOO_SLOW, seconds=self.longest_step))
         return bool(slow)
 
     def _reopen_interrupted(self) -> None:
         for entry in self._running():
-            self._book.note(Entry(entry.step, State.WAITING, "It was interrupted."))
+            self._book.note(LogbookEntry(entry.step, StepState.WAITING, "It was interrupted."))
 
 
 def _as_interruptible_child() -> None:
@@ -166,7 +282,7 @@ def visit(book: Logbook, pack: Pack, environment: Path, device: str, minutes: fl
         if device == "cuda" and job.prepare("look for a GPU", [sys.executable, "-c", _HAS_GPU]):
             raise BadInput(f"The torch of {sys.executable} sees no GPU. To rehearse, give --device cpu.")
         _install(job, book, pack, environment)
-        steps = itinerary.steps_for(python, Path(work), book.folder, device, pack.made_for())
+        steps = steps_for(python, Path(work), book.folder, device, pack.made_for())
         job.follow(steps)
     return conclude(book, steps, device)
 
@@ -187,8 +303,8 @@ def _install(job: Visit, book: Logbook, pack: Pack, environment: Path) -> None:
 
 def reopen_what_went_wrong(book: Logbook) -> None:
     for entry in book.entries().values():
-        if entry.went_wrong or entry.step in itinerary.TEST_STEPS:
-            book.note(Entry(entry.step, State.WAITING))
+        if entry.went_wrong or entry.step in TEST_STEPS:
+            book.note(LogbookEntry(entry.step, StepState.WAITING))
 
 
 def _variables(pack: Pack, device: str) -> dict[str, str]:
@@ -198,7 +314,7 @@ def _variables(pack: Pack, device: str) -> dict[str, str]:
     return variables | {"DSREPRO_RANKS_PER_GPU": os.environ.get("DSREPRO_RANKS_PER_GPU") or "2"}
 
 
-def conclude(book: Logbook, steps: list[Step], device: str) -> int:
+def conclude(book: Logbook, steps: list[VisitStep], device: str) -> int:
     print(f"Steps: {book.summarize(device)}. See {book.summary}.")
     entries = book.entries()
     if any(entries[step.name].is_open for step in steps):

@@ -1,25 +1,60 @@
 """`report`: which notebooks run, with what values, and how many at once."""
 
+import json
+import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import nbformat
 import pandas as pd
 
-from dsrepro.launch.machine import cluster, machine_lock
+from dsrepro.launch.machine import cluster, devices, machine_lock
+from dsrepro.launch.slots import usable_memory
 from dsrepro.launch.warm import link
 from dsrepro.publish import catalog
 from dsrepro.publish.folder import write_index
 from dsrepro.publish.parameters import declared, read_notebook, share_out
-from dsrepro.publish.schedule import longest_first, room_for_notebooks
 from dsrepro.publish.up_to_date import Inputs, Row, row_of, standing_result
 from dsrepro.publish.workspace import workspace_in
 from dsrepro.system.errors import BadInput, unknown, writing_to
-from dsrepro.system.folders import home
+from dsrepro.system.folders import folders_named, home
 from dsrepro.values.run import DEVICES
+
+# MERGED: (was schedule.py) How many notebooks run at once, and in which order.
+
+
+# At its reduced size, a notebook with its kernel, servers and ranks stays below this.
+NOTEBOOK_BYTES = 6e9
+# A notebook can keep more busy, but mostly has one run of two ranks going, or is drawing.
+CORES_FOR_EACH = 2
+
+
+def room_for_notebooks(device: str | None) -> int:
+    """One more than the cores or GPUs can serve, as some notebook is always importing or waiting."""
+    by_cores = devices.cores() // CORES_FOR_EACH + 1
+    by_memory = int(usable_memory() / NOTEBOOK_BYTES)
+    places = 0 if device == "cpu" else len(devices.gpus()) * devices.ranks_per_gpu()
+    return max(1, min(by_cores, by_memory, places + 1 if places else by_cores))
+
+
+def longest_first(names: Iterable[str], out: Path) -> list[str]:
+    """So that no long one is left to run by itself at the end. One that was never made counts as long."""
+    return sorted(names, key=lambda name: -_seconds_of(name, [out, *folders_named("reports")]))
+
+
+def _seconds_of(name: str, folders: list[Path]) -> float:
+    for folder in folders:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return float(json.loads((folder / name / "result.json").read_bytes())["provenance"]["seconds"])
+    return math.inf
+
+
+# MERGED: (was build.py) `report`: which notebooks run, with what values, and how many at once.
+
 
 PROFILES = ("quick", "full")
 

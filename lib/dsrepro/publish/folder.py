@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.publish import pages, summary
-from dsrepro.publish.edits import set_aside, unedited_in, with_checksums
-from dsrepro.publish.entry import entry_in
 from dsrepro.publish.index import index_page
+from dsrepro.publish.pages import entry_in
 from dsrepro.publish.repeating import command_for, local_inputs
 from dsrepro.publish.result import VERDICTS, Result, scrubbed, without_figures
 from dsrepro.publish.topics import make_room, topic_in
-from dsrepro.publish.workspace import publish, put_in_place, stage
+from dsrepro.publish.workspace import publish, put_in_place, set_aside, stage, unedited_in, with_checksums
 from dsrepro.system.files import locked
 
 ERROR_PAGE = "error.html"

@@ -11,7 +11,7 @@ from packaging.version import Version
 from dsrepro.analysis.causes.known import Defect, known_defects, known_releases
 from dsrepro.publish import pages
 from dsrepro.publish.catalog import reported
-from dsrepro.publish.entry import Entry, entry_in
+from dsrepro.publish.pages import IndexEntry, entry_in
 from dsrepro.system.errors import BadInput
 
 
@@ -67,7 +67,7 @@ class Listed:
     """A folder with a report, an error page or both."""
 
     name: str
-    entry: Entry | None
+    entry: IndexEntry | None
     has_failed: bool
     symptoms: list[str]
 

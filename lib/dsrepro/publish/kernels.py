@@ -14,7 +14,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
 from dsrepro.launch.machine import machine_lock
-from dsrepro.launch.progress import HEADLESS
+from dsrepro.launch.runner import HEADLESS
 from dsrepro.launch.warm import link
 from dsrepro.worker.lifetime import end_with_parent, signal_group
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dsrepro.publish.pasted import STAND_IN
+from dsrepro.publish.parameters import STAND_IN
 from dsrepro.publish.result import Result
 from dsrepro.system.folders import shipped_folder
 from dsrepro.system.privacy import scrub
@@ -17,7 +17,7 @@ LONGEST_ON_FIRST_SCREEN = 90
 
 
 @dataclass(frozen=True)
-class Recipe:
+class HowToRepeat:
     """The commands run as they are pasted, so whatever must be done first is said in the sentences."""
 
     sentences: str
@@ -54,7 +54,7 @@ def made_by(result: Result) -> str:
     return f"{tool}: `{command}`."
 
 
-def recipe_for(result: Result) -> Recipe:
+def recipe_for(result: Result) -> HowToRepeat:
     provenance = result["provenance"]
     name = result.get("notebook")
     sentences = ["Run this in a clone of dsrepro's repository, on Linux with Python 3.11 or newer."]
@@ -63,7 +63,7 @@ def recipe_for(result: Result) -> Recipe:
     if provenance.get("local inputs"):
         names = joined_by_and([f"`{each}`" for each in provenance["local inputs"]])
         sentences.append(f"The report does not hold the files behind {names}: give the path of your copy.")
-    return Recipe(" ".join(sentences), f"make install\n.venv/bin/{provenance['command']}")
+    return HowToRepeat(" ".join(sentences), f"make install\n.venv/bin/{provenance['command']}")
 
 
 def versions_of(result: Result) -> dict[str, Any]:

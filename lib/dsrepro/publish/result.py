@@ -8,8 +8,8 @@ from dsrepro.display.markdown import TextTable
 from dsrepro.system.privacy import scrub
 from dsrepro.values import finding
 from dsrepro.values.checks import QUESTIONS, RESULTS
-from dsrepro.values.commit import TRACKER
-from dsrepro.values.notes import FROM_STORE
+from dsrepro.values.record import FROM_STORE
+from dsrepro.values.release_name import TRACKER
 
 FORMAT = 1
 RESULT_TYPE = "application/vnd.dsrepro.result+json"
@@ -55,12 +55,12 @@ class Quotation(TypedDict):
     diff: str
 
 
-class Detail(TypedDict):
+class FoldedTable(TypedDict):
     title: str
     table: TextTable
 
 
-class Compared(TypedDict):
+class SectionPart(TypedDict):
     """One experiment's part in a comparison."""
 
     experiment: str
@@ -68,16 +68,16 @@ class Compared(TypedDict):
     caption: str
     figure: NotRequired[str]
     remarks: NotRequired[list[str]]
-    details: NotRequired[list[Detail]]
+    details: NotRequired[list[FoldedTable]]
 
 
-class Comparison(TypedDict):
+class Section(TypedDict):
     """Loss, accuracy, timing or memory, over every arm. With no `parts`, `remark` says why."""
 
     title: str
     remark: str
     columns: list[str]
-    parts: list[Compared]
+    parts: list[SectionPart]
 
 
 class Result(TypedDict):
@@ -99,7 +99,7 @@ class Result(TypedDict):
     sketch: NotRequired[str]
     table: TextTable
     excerpts: NotRequired[list[Quotation]]
-    comparisons: NotRequired[list[Comparison]]
+    comparisons: NotRequired[list[Section]]
     findings: list[dict[str, Any]]
     """From `Finding.to_dict`, to which a subclass may add."""
     fairness: list[Fairness]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from html import escape
 
 from dsrepro.display.markdown import fenced, markdown_table, prose, text, unlinked
-from dsrepro.publish.glossary import terms_in
+from dsrepro.publish.pages import terms_in
 from dsrepro.publish.repeating import made_by, recipe_for, versions_of
 from dsrepro.publish.result import (
     Result,

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 from dsrepro.publish.result import Topic
-from dsrepro.system import digests
+from dsrepro.system import files
 from dsrepro.values.release_name import normal_release, short_name
 
 _LONGEST_NAME = 40
@@ -38,7 +38,7 @@ def thread_topic(thread: str) -> Topic:
 def recordings_topic(*folders: str | Path | None) -> Topic:
     """Goes by their contents, as a folder's name can be used again for another recording."""
     paths = [Path(folder).expanduser().resolve() for folder in folders if folder]
-    return _topic(" and ".join(path.name for path in paths), [digests.of_path(path) for path in paths])
+    return _topic(" and ".join(path.name for path in paths), [files.of_path(path) for path in paths])
 
 
 def release_topic(release: str | None, base: str | None = None) -> Topic:
@@ -75,7 +75,7 @@ def topic_in(folder: Path) -> Topic | None:
 
 
 def _topic(name: str, parts: list[str]) -> Topic:
-    return {"name": name, "digest": digests.of_value(parts)[:10]}
+    return {"name": name, "digest": files.of_value(parts)[:10]}
 
 
 def _is_on(folder: Path, topic: Topic | None) -> bool:

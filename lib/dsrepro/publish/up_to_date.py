@@ -19,14 +19,14 @@ from typing import Any
 from dsrepro.launch.machine import cluster, devices, environment
 from dsrepro.launch.releases import checkout
 from dsrepro.launch.reuse import links_to_a_folder, wants_fresh_runs
-from dsrepro.publish.edits import RESULT, unedited_in
 from dsrepro.publish.folder import ERROR_PAGE
 from dsrepro.publish.parameters import declared
 from dsrepro.publish.result import Result
-from dsrepro.system import digests
+from dsrepro.publish.workspace import RESULT, unedited_in
+from dsrepro.system import files
 from dsrepro.system.errors import PlainError
+from dsrepro.system.folders import VARIABLE as PACK
 from dsrepro.system.folders import folders_named, shipped_folder
-from dsrepro.system.pack import VARIABLE as PACK
 from dsrepro.values.release_name import is_version, split_commit
 
 Notebook = Mapping[str, Any]
@@ -57,7 +57,7 @@ class Inputs:
             cells = [[cell["cell_type"], cell["source"], cell["metadata"]] for cell in notebook["cells"]]
             own = [name, cells, values, _data_for(name, json.dumps(cells)), _named_in(notebook, values)]
             models = list(map(self._revision, needs.get("models", [])))
-            return digests.of_value([own, models, self._shared()])
+            return files.of_value([own, models, self._shared()])
         except (_CannotTell, PlainError, OSError, ValueError, SyntaxError):
             return None  # If it is a fault, running the notebook will say so.
 
@@ -67,11 +67,11 @@ class Inputs:
             machine = [socket.gethostname(), devices.cores(), devices.memory(), gpus]
             variables = [os.environ.get(name) for name in _VARIABLES]
             software = [environment.find("cpu").identity, _files_under(environment.PACKAGE)]
-            self._common = digests.of_value([machine, variables, software])
+            self._common = files.of_value([machine, variables, software])
         return self._common
 
     def _revision(self, model: str) -> str:
-        from dsrepro.datasets.downloads import revision_of
+        from dsrepro.downloads import revision_of
 
         if model not in self._revisions:
             self._revisions[model] = revision_of(model)
@@ -129,7 +129,7 @@ def _files_under(folder: Path) -> dict[str, str]:
         folders[:] = set(folders) - {"__pycache__", ".ipynb_checkpoints", "shipped"}
         for name in names:
             path = Path(parent, name)
-            found[str(path.relative_to(folder))] = digests.of_file(path)
+            found[str(path.relative_to(folder))] = files.of_file(path)
     return found
 
 
@@ -179,7 +179,7 @@ def _contents(text: str, folders_too: bool) -> str:
     leads_on = (path / "adapter_config.json").exists() or (path / ".git").exists() or links_to_a_folder(path)
     if is_program or leads_on or not (path.is_file() or path.is_dir()):
         raise _CannotTell
-    return digests.of_path(path)
+    return files.of_path(path)
 
 
 def _require_installed(statement: ast.Import | ast.ImportFrom) -> None:

@@ -4,11 +4,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from dsrepro.experiments.triage.thread import refuse_link
-from dsrepro.publish.pasted import STAND_IN
-from dsrepro.studies.edited_parameters import report_as
-from dsrepro.studies.outline import open_notebook
-from dsrepro.system import digests
+from dsrepro.experiments.triage.setup import refuse_link
+from dsrepro.publish.parameters import STAND_IN
+from dsrepro.studies.cells import open_notebook, report_as
+from dsrepro.system import files
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, working_in
 from dsrepro.system.files import written_whole
@@ -19,11 +18,11 @@ _VIEW = "application/vnd.jupyter.widget-view+json"
 _UPLOAD = "Or upload a file of up to 10 MB"
 
 
-class Draft:
+class PasteDraft:
     """What was pasted and uploaded. It is kept in files, so that restarting the kernel loses nothing."""
 
     def __init__(self, notebook: Path) -> None:
-        self._folder = cache_folder("pasted") / digests.of_value(str(notebook))[:16]
+        self._folder = cache_folder("pasted") / files.of_value(str(notebook))[:16]
         # A report says that it read the file of this name.
         self.text_file = self._folder / "pasted text"
         self._uploads = self._folder / "upload"
@@ -59,7 +58,7 @@ class Draft:
 class Box:
     """The widgets, which write each change to the draft."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: PasteDraft) -> None:
         import ipywidgets  # A machine that was set up from a pack has neither this nor JupyterLab.
 
         self._draft = draft
@@ -112,7 +111,7 @@ def show_paste_box(thread: str | None) -> None:
     notebook = open_notebook()
     if thread is not None or notebook is None:
         return
-    view = {"version_major": 2, "version_minor": 0, "model_id": Box(Draft(notebook)).widget.model_id}
+    view = {"version_major": 2, "version_minor": 0, "model_id": Box(PasteDraft(notebook)).widget.model_id}
     # A widget's own text form holds its value, and would be saved in the notebook.
     display({_VIEW: view, "text/plain": "Run all cells to get a box for the thread."}, raw=True)
 
@@ -124,7 +123,7 @@ def given_or_pasted(thread: str | None) -> str:
     notebook = open_notebook()
     if notebook is None:
         raise BadInput("Give the file that holds the thread: dsrepro report triage -p thread=FILE.")
-    draft = Draft(notebook)
+    draft = PasteDraft(notebook)
     report_as("thread", STAND_IN)
     if draft.upload:
         return str(draft.upload)

@@ -5,17 +5,15 @@ import json
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import pandas as pd
 from IPython.display import display
 
-from dsrepro.analysis.control import needs_control
 from dsrepro.analysis.memory import Prediction
-from dsrepro.analysis.noise import Noise
-from dsrepro.analysis.origin import free_and_plain
-from dsrepro.analysis.timing import Timing
+from dsrepro.analysis.origin import free_and_plain, needs_control
+from dsrepro.analysis.statistics import Noise, Timing
 from dsrepro.display import plots
 from dsrepro.display.chart import Chart, forget_colours, nothing_to_draw
 from dsrepro.experiments.replaying import control
@@ -23,11 +21,11 @@ from dsrepro.experiments.reproducing import Reproducer
 from dsrepro.experiments.runs import train
 from dsrepro.launch.machine.machine_check import compare_needs
 from dsrepro.publish.result import FORMAT, VERDICTS, Attachment, Result, Topic
-from dsrepro.studies.cells import Concluded, cells
-from dsrepro.studies.claims import ANSWERS, Claim, Stated, verdict_of
-from dsrepro.studies.comparisons import Experiment, comparisons
-from dsrepro.studies.conditions import (
+from dsrepro.studies.cells import Concluded, Stamp, cells, show
+from dsrepro.studies.sections import (
+    Experiment,
     as_text,
+    comparisons,
     fairness_of,
     hooks_of,
     provenance_for,
@@ -35,13 +33,55 @@ from dsrepro.studies.conditions import (
     unchecked,
     unchecked_sentence,
 )
-from dsrepro.studies.showing import show
 from dsrepro.studies.words import Question, as_question
 from dsrepro.system.errors import BadInput, unknown
-from dsrepro.values.commit import TRACKER
-from dsrepro.values.excerpt import Excerpt
 from dsrepro.values.finding import Finding, resemblance, unfinished
+from dsrepro.values.place import Excerpt
 from dsrepro.values.record import Arms, Record, notes_of, store_notes
+from dsrepro.values.release_name import TRACKER
+
+# MERGED: (was claims.py) What a notebook states as it goes, and the verdict that follows from its claims.
+
+
+ANSWERS = {True: "Yes", False: "No", None: "Not settled"}
+Statement = TypeVar("Statement")
+
+
+@dataclass(frozen=True)
+class Claim:
+    question: str
+    holds: bool | None
+    is_out_of_reach: bool = False
+    """This machine, or what was given, cannot test it. That is said, and rules out only `reproduced`."""
+
+
+def verdict_of(claims: list[Claim]) -> str:
+    tested = [claim.holds for claim in claims if not claim.is_out_of_reach]
+    if any(tested):
+        return "reproduced" if all(tested) and len(tested) == len(claims) else "partly_reproduced"
+    return "not_reproduced" if tested and None not in tested else "cannot_test"
+
+
+class Stated(Generic[Statement]):
+    """In the order of their cells. Running a cell again replaces what it stated."""
+
+    def __init__(self) -> None:
+        self._by_cell: dict[str | None, list[tuple[Stamp, Statement]]] = {}
+
+    def add(self, statement: Statement, lasting: bool = False) -> None:
+        stamp = cells().stamp()
+        self._by_cell.setdefault(stamp[0] if stamp else None, []).append(
+            (None if lasting else stamp, statement)
+        )
+
+    def current(self) -> list[Statement]:
+        return [
+            each for stated in self._by_cell.values() for stamp, each in stated if cells().is_current(stamp)
+        ]
+
+
+# MERGED: (was study.py) `Study`: gathers what a notebook tests and claims into its result.
+
 
 CPU_LIMIT = (
     "What ran on the CPU is not confirmed on CUDA. It cannot speak for CUDA kernels, NCCL or speed on a GPU, "

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import Any
 
 import pandas as pd
 
-from dsrepro.contract.streams import Race, Use
-from dsrepro.system import digests
+from dsrepro.contract.probes import Race, Use
+from dsrepro.system import files
 from dsrepro.system.errors import unknown
 from dsrepro.system.explained import Explained
 from dsrepro.system.tables import table_html
-from dsrepro.values.checks import RESULTS, Check, RankEnding
-from dsrepro.values.divergence import Divergence
+from dsrepro.values.checks import RESULTS, Check, Divergence, RankEnding
 from dsrepro.values.memory import Memory
 from dsrepro.values.mirrors import Mirror
 from dsrepro.values.non_finite import NonFinite
+from dsrepro.values.place import Excerpt, Place
 from dsrepro.values.record import Record, notes_of, store_notes
+
+# MERGED: (was finding.py) A question, its verdict, and the evidence.
+
 
 STREAM_RACE = "stream race"
 # Each verdict in words that hold however the question was put.
@@ -41,7 +44,7 @@ VERDICTS = {
 
 def anchor_of(question: str) -> str:
     """A finding's place in a page."""
-    return f"finding-{digests.of_value(question)[:10]}"
+    return f"finding-{files.of_value(question)[:10]}"
 
 
 def races_table(races: Iterable[Race]) -> pd.DataFrame:
@@ -231,3 +234,36 @@ def unfinished(question: str, records: Iterable[Record]) -> Finding | None:
         origin=first.origin,
         traceback=traceback,
     )
+
+
+# MERGED: (was located.py) A finding that compares two DeepSpeeds, and says where in the source they part.
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Why two releases answer differently."""
+
+    sentence: str = ""
+    where: Sequence[Place] = ()
+    """Likeliest first."""
+    excerpts: Sequence[Excerpt] = ()
+    """The changes whose undoing was seen to remove the difference."""
+
+
+@dataclass(frozen=True, eq=False)
+class Located(Finding):
+    where: list[Place] = field(default_factory=list, kw_only=True)
+    excerpts: list[Excerpt] = field(default_factory=list, kw_only=True, repr=False)
+    uncompared: list[str] = field(default_factory=list, kw_only=True)
+    """The costs that could not be measured on both."""
+    is_of_control: bool = field(default=False, kw_only=True)
+    """The head fails the control, so the run that was asked about is not what was judged."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {
+            "where": [place.to_dict() for place in self.where],
+            "excerpts": [asdict(excerpt) for excerpt in self.excerpts],
+        }
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + "".join(excerpt._repr_html_() for excerpt in self.excerpts)

@@ -20,7 +20,7 @@ from dsrepro.contract.memory import (
     Outlook,
     Peak,
     Side,
-    Stretch,
+    StepMemory,
 )
 from dsrepro.system.tables import table_html
 from dsrepro.system.wording import in_bytes
@@ -53,7 +53,7 @@ class Growth:
 class Memory:
     """Bytes in live tensors. A phase lasts until the next one begins."""
 
-    stretches: list[Stretch]
+    stretches: list[StepMemory]
 
     @cached_property
     def steps(self) -> pd.DataFrame:

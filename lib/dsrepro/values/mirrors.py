@@ -1,6 +1,6 @@
 """Faults that the judge can expect of an engine, given in `reference_hooks`. They need no further run.
 
-A mirror that must change the second model is a function in `worker/mirrors.py`.
+A mirror that must change the second model is a function in `worker/hooks.py`.
 """
 
 from dataclasses import dataclass

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsrepro.contract.recording import Step, Trace
-from dsrepro.contract.witness import Backward, Expected
+from dsrepro.contract.witness import Expected, WitnessPasses
 from dsrepro.system.wording import rounded
 
 MOST_STEPS_TOLD = 3
@@ -168,8 +168,8 @@ def _recorded(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
             yield from in_steps(rank, own["recording"]["steps"], incurable, omitted)
 
 
-def _witnessed(raw: list[dict[str, Any]]) -> Iterator[tuple[int, Backward]]:
-    steps: list[Expected] = raw[0]["testimony"]["steps"] if raw and "testimony" in raw[0] else []
+def _witnessed(raw: list[dict[str, Any]]) -> Iterator[tuple[int, WitnessPasses]]:
+    steps: list[Expected] = raw[0]["witnessed"]["steps"] if raw and "witnessed" in raw[0] else []
     return ((step, row["backward"]) for step, row in enumerate(steps, 1) if row["backward"])
 
 

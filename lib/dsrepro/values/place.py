@@ -1,7 +1,10 @@
 """A line of source."""
 
 from dataclasses import asdict, dataclass
+from html import escape
 from typing import Any
+
+# MERGED: (was place.py) A line of source.
 
 
 @dataclass(frozen=True)
@@ -16,3 +19,16 @@ class Place:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+# MERGED: (was excerpt.py) Lines of DeepSpeed that changed.
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    title: str
+    diff: str
+    """Empty if nothing changed."""
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(self.title)}</p><pre>{escape(self.diff or 'No line changed.')}</pre>"

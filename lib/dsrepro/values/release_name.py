@@ -3,11 +3,16 @@
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from dsrepro.system.errors import BadInput
+
+# MERGED: (was release_name.py) How a run names its DeepSpeed: a version, a checkout's folder, or
+# MERGED: `FOLDER@COMMIT`.
+
 
 _VERSION = re.compile(r"v?([0-9]{1,4}(?:\.[0-9]{1,4}){2})")
 
@@ -53,3 +58,21 @@ def short_name(release: str | None, python: str | None = None) -> str:
         return release
     folder, commit = split_commit(release)
     return commit[:10] if commit else folder.name
+
+
+# MERGED: (was commit.py) A commit in a clone of DeepSpeed.
+
+
+TRACKER = "https://github.com/deepspeedai/DeepSpeed"
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    date: str
+    subject: str
+    link: str | None
+    """Its upstream pull request, if the subject ends with that one's number."""
+
+    def __str__(self) -> str:
+        return f'{self.id[:10]} of {self.date}, "{self.subject}"' + (f" ({self.link})" if self.link else "")

@@ -12,13 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dsrepro.config.arguments import Joined, changed_alike, join
-from dsrepro.config.keys import assign, read_numbers
+from dsrepro.config.arguments import TrainerConfig, changed_alike, join
+from dsrepro.config.keys import SEQUENCE_RANKS, TENSOR_RANKS, assign, ranks_for, read_numbers
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
-from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS, ranks_for
-from dsrepro.contract.engines import ENGINES, PLAIN_DEEPSPEED, Abilities
+from dsrepro.contract.job import BACKWARD, ENGINES, PLAIN_DEEPSPEED, RESUME_FROM, Abilities
 from dsrepro.contract.memory import KERNELS
-from dsrepro.contract.ways import BACKWARD, RESUME_FROM
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.explained import Explained
 from dsrepro.values.mirrors import Mirror
@@ -206,13 +204,13 @@ class Run(Explained):
         """The config with `precision` and what the `arguments` decide written into it."""
         return self.joined().config
 
-    def joined(self) -> Joined:
+    def joined(self) -> TrainerConfig:
         config, arguments = json.loads(json.dumps([dict(self.config), dict(self.arguments)]))
         if self.precision:
             config = with_precision(config, self.precision)
             arguments |= {name: self.precision == name for name in ("bf16", "fp16")}
         if not self.arguments:
-            return Joined(config)
+            return TrainerConfig(config)
         trainer_alone = self.abilities.trainer and not self.abilities.deepspeed
         return join(config, arguments, self.batch_ranks, None if self.epochs else self.steps, trainer_alone)
 

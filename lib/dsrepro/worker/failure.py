@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsrepro.contract.rank_failure import RankFailure
+from dsrepro.contract.failure import RankFailure
 from dsrepro.system.errors import NO_SPACE, BadInput
 from dsrepro.worker.patches import applied
 
@@ -20,7 +20,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The default loss and accuracy, and the built-in models, fail only over what the user gave them.
 _WORKLOAD_MODULES = (LOADED_WORKLOAD, "dsrepro.workloads")
 # An error in these frames themselves is a function or a data set of the wrong form.
-_CALLERS_OF_THE_WORKLOAD = ("dsrepro.worker.loop.training", "dsrepro.worker.loop.evaluation")
+_CALLERS_OF_THE_WORKLOAD = ("dsrepro.worker.loop.training", "dsrepro.worker.loop.steps")
 _READERS_OF_THE_CONFIG = {"deepspeed.runtime.config", "deepspeed.runtime.lr_schedules"}
 _REFUSALS = (errno.EROFS, errno.EACCES, errno.EMFILE, errno.ENFILE, errno.EIO)
 _BUILDERS = re.compile(r"op_builder|^torch\.utils\.cpp_extension$|^torch\._inductor\.cpp_builder$")

@@ -4,27 +4,70 @@ from __future__ import annotations
 
 import json
 import os
+import signal
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import metadata, util
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dsrepro.contract.job import Job, Placement, read_order
 from dsrepro.contract.recording import read_lines
-from dsrepro.contract.witness import WITNESS_FILE, Told
+from dsrepro.contract.witness import WITNESS_FILE, WitnessFile
 from dsrepro.system.files import write_json
-from dsrepro.worker import failure, patches, provenance, schema, script
-from dsrepro.worker.hollow import world
-from dsrepro.worker.lifetime import be_supervised, give_back_large_blocks, mark_while_idle
+from dsrepro.worker import failure, hollow, patches, provenance
+from dsrepro.worker.lifetime import be_supervised, end_with_parent, give_back_large_blocks, mark_while_idle
 from dsrepro.worker.loop import resuming, steps
 from dsrepro.worker.patches import applied
 from dsrepro.worker.probes.calls import around_modules
-from dsrepro.worker.recorder.journal import Journal
-from dsrepro.worker.witness.testimony import testify
+from dsrepro.worker.recorder.journal import JournalWriter
+from dsrepro.worker.witness import repeat_steps
+
+# MERGED: (was script.py) Runs a reproducer as one rank: in a new interpreter, with the variables that
+# MERGED: torchrun gives it.
+
+
+_PATCHED = (
+    "import runpy; from dsrepro.worker.patches import import_deepspeed; import_deepspeed({device!r}); "
+    "runpy.run_path({path!r}, run_name='__main__')"
+)
+
+
+def run(job: Job, folder: Path, rank: int) -> dict[str, Any]:
+    path = folder / f"repro{rank}.py"
+    path.write_text(job.script or "", encoding="utf-8")
+    spec = util.find_spec("deepspeed")
+    assert spec and spec.origin
+    first = [str(Path(spec.origin).parents[1]), os.environ.get("PYTHONPATH")]
+    patched = patches.cannot_import_unaided(job.device)
+    arguments = ["-c", _PATCHED.format(device=job.device, path=str(path))] if patched else [str(path)]
+    ran = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, first))},
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        preexec_fn=end_with_parent,
+        check=False,
+    )
+    if ran.returncode < 0:
+        raise RuntimeError(f"The script was killed by {signal.Signals(-ran.returncode).name}.")
+    said = {"exit": ran.returncode, "output": ran.stdout[-4000:], "errors": ran.stderr[-4000:]}
+    return said | {
+        "patched": patched,
+        "provenance": {"deepspeed": metadata.version("deepspeed")},
+        "patches": {},
+    }
+
+
+# MERGED: (was main.py) A rank's life: read the order, set the process up, train, and write what happened.
 
 
 def run_rank(order_folder: str, resumed: bool = False) -> None:
@@ -32,7 +75,7 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
     with _supervised(folder, rank):
         job, placement = read_order(folder)
         if job.script:
-            write_json(folder / f"rank{rank}.json", script.run(job, folder, rank))
+            write_json(folder / f"rank{rank}.json", run(job, folder, rank))
             return
         if job.uses_deepspeed and job.device == "cpu" and not placement.turns:
             mark_while_idle(folder / f"idle{rank}")
@@ -40,11 +83,11 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
         device = _set_up(job, placement, rank)
         # The reference needs no process group.
         if job.hollow and job.abilities.distributed:
-            world.join(job)
+            hollow.join(job)
         elif job.abilities.distributed:
             _join(job, placement, folder / f"group{int(resumed)}", rank)
         if job.hollow:
-            world.hollow_out(job)
+            hollow.hollow_out(job)
         journal = _journal_in(folder) if job.replay else None
         result = steps.train(job, placement, device, folder, resumed)
         if journal:
@@ -54,7 +97,7 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
             "patches": applied.patches(),
         }
         if rank == 0 and job.replay and job.uses_deepspeed:
-            result["known_keys"] = schema.known_keys()
+            result["known_keys"] = provenance.known_keys()
         if rank == 0 and job.device == "cpu":
             write_json(folder / "imports.json", [name for name in sys.modules if name not in preloaded])
         # Under another name, so that half a run is never taken for a whole one.
@@ -89,8 +132,10 @@ def run_witness(order_folder: str) -> None:
         give_back_large_blocks()
         device = _set_up(job, placement, 0)
         recordings = [read_lines(folder, rank) for rank in range(job.processes)]
-        testimony = testify(job, device, folder, recordings)
-        write_json(folder / WITNESS_FILE, Told(testimony=testimony, patches=applied.patches(), ran_out=False))
+        witnessed = repeat_steps(job, device, folder, recordings)
+        write_json(
+            folder / WITNESS_FILE, WitnessFile(witnessed=witnessed, patches=applied.patches(), ran_out=False)
+        )
 
 
 @contextmanager
@@ -103,8 +148,8 @@ def _supervised(folder: Path, rank: int) -> Iterator[None]:
         sys.exit(1)
 
 
-def _journal_in(folder: Path) -> Journal:
-    journal = Journal(folder, lambda: failure.position.step or 1, may_begin=lambda: True)
+def _journal_in(folder: Path) -> JournalWriter:
+    journal = JournalWriter(folder, lambda: failure.position.step or 1, may_begin=lambda: True)
     journal.tap()
     around_modules(lambda module, inputs: journal.enter(module), lambda module, outputs: None)
     return journal

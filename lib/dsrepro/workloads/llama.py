@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import (
 from dsrepro import Workload
 
 
-class Block(nn.Module):
+class PipelineLayer(nn.Module):
     """A decoder layer that takes and gives one tensor, as a pipeline's layers must."""
 
     def __init__(self, config: LlamaConfig, index: int) -> None:
@@ -59,7 +59,7 @@ def llama(
         max_position_embeddings=length,
         attn_implementation="sdpa",
     )
-    blocks = [Block(config, index) for index in range(layers)]
+    blocks = [PipelineLayer(config, index) for index in range(layers)]
     with torch.device("meta"):
         head = nn.Sequential(LlamaRMSNorm(width), nn.Linear(width, vocabulary, bias=False))
         model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, head)

@@ -1,31 +1,64 @@
 """Says where one arm's extra time goes: by counts first, and by the clock second."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
 
 import pandas as pd
 
-from dsrepro.analysis.attribution.charges import charges_of, steps_of, total
+from dsrepro.analysis.attribution.counts import collectives_of
 from dsrepro.analysis.attribution.rises import (
     CLEAR_RISE,
     COUNTS,
     Rise,
+    charges_of,
     counted_rises,
     cpu_time_rise,
     in_words,
     is_clearly_more,
     places_of,
+    steps_of,
+    total,
 )
-from dsrepro.analysis.attribution.split import PARTS, split_of
-from dsrepro.analysis.collectives import collectives_of
-from dsrepro.analysis.timing import COOL_DOWN, SMALLEST_EFFECT, TIMED_PHASES
-from dsrepro.contract.trace import Pass, Quantity
+from dsrepro.analysis.statistics import COOL_DOWN, SMALLEST_EFFECT, TIMED_PHASES
+from dsrepro.contract.probes import TracedQuantity, TraceMode
 from dsrepro.system.tables import table_html
 from dsrepro.system.wording import in_bytes, rounded
 from dsrepro.values.finding import Finding, unfinished
 from dsrepro.values.place import Place
-from dsrepro.values.record import Record
+from dsrepro.values.record import PHASES, Record
+
+# MERGED: (was split.py) Splits a step's time into compute, communication and waiting for other ranks.
+
+
+PARTS = ["compute", "communication", "waiting"]
+
+
+def split_of(record: Record) -> pd.Series | None:
+    """Median milliseconds on the mean rank. None if some collectives were out of the probe's sight.
+
+    The last rank to reach a collective waits for nobody. So the least time that any rank spends in one is
+    communication, and what the others spend beyond it is waiting.
+    """
+    counted, rows = total(charges_of(record, TracedQuantity.COLLECTIVES)) * len(record.raw), []
+    for index in steps_of(record, TraceMode.CLOCK):
+        ranks = [rank["steps"][index] for rank in record.raw]
+        spent: dict[tuple[str, int], list[float]] = defaultdict(list)
+        for rank in ranks:
+            turns: dict[str, int] = defaultdict(int)
+            for group, milliseconds in rank["trace"]["blocked"]:
+                turns[group] += 1
+                spent[group, turns[group]].append(milliseconds)
+        if sum(map(len, spent.values())) >= round(counted):
+            whole = sum(rank[phase] for rank in ranks for phase in PHASES)
+            blocked = sum(map(sum, spent.values()))
+            communication = sum(min(each) * len(each) for each in spent.values())
+            rows.append([whole - blocked, communication, blocked - communication])
+    return pd.DataFrame(rows, columns=PARTS).median() / len(record.raw) if rows else None
+
+
+# MERGED: (was finding.py) Says where one arm's extra time goes: by counts first, and by the clock second.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,7 +80,9 @@ class Attribution(Finding):
     def _repr_html_(self) -> str:
         if self.totals.empty:
             return super()._repr_html_()
-        totals = self.totals.apply(lambda row: row.map(lambda n: in_words(Quantity(row.name), n)), axis=1)
+        totals = self.totals.apply(
+            lambda row: row.map(lambda n: in_words(TracedQuantity(row.name), n)), axis=1
+        )
         collectives = self.collectives.assign(bytes=self.collectives["bytes"].map(in_bytes))
         tables = {
             "Counts": totals.reset_index(names="count"),
@@ -144,7 +179,7 @@ def _answer(rises: list[Rise], slowest: str | None) -> str:
 
 
 def _clocked(record: Record) -> pd.DataFrame:
-    timed = [index for index in steps_of(record, Pass.CLOCK) if index < len(record.steps) - COOL_DOWN]
+    timed = [index for index in steps_of(record, TraceMode.CLOCK) if index < len(record.steps) - COOL_DOWN]
     steps = record.steps.iloc[timed].rename(columns={f"{phase}_ms": phase for phase in TIMED_PHASES})
     return steps.assign(backward=steps["backward"] - steps["allreduce"])
 

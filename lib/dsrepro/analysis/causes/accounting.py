@@ -11,8 +11,8 @@ import numpy as np
 
 from dsrepro.analysis.causes.suspect import notable_factors, simplest
 from dsrepro.analysis.judge.assessment import Assessment
+from dsrepro.contract.arithmetic import coarsest_eps
 from dsrepro.contract.grid import MOST_TERMS
-from dsrepro.contract.units import coarsest_eps
 from dsrepro.values.mirrors import Pool
 
 FEWEST_BLOCKS = 64
@@ -29,7 +29,7 @@ Tolerance = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Fit:
+class GradientFit:
     over: tuple[str, ...]
     weights: dict[Pool, list[list[float]]]
     """By rank and micro-batch, for each pool of segments."""
@@ -71,7 +71,7 @@ class Account:
         account = cls(assessment, clipped_by)
         return account if np.isfinite(account.products).all() else None
 
-    def fit(self) -> Fit | None:
+    def fit(self) -> GradientFit | None:
         """The coarsest pooling that leaves no residual. None if there is none, or it cannot be trusted."""
         for tolerance in TOLERANCES:
             # With one batch for every step, a gradient that is kept looks much like one that is doubled.
@@ -93,7 +93,7 @@ class Account:
                         return self._as_fit(over, pools, weights)
         return None
 
-    def guess(self) -> Fit | None:
+    def guess(self) -> GradientFit | None:
         """A model that is too small to fit can still be held against the common faults, if only one suits."""
         pools = self.run.pools(("stage", "rank"))
         suited = []
@@ -179,7 +179,7 @@ class Account:
 
     def _as_fit(
         self, over: tuple[str, ...], pools: dict[Pool, list[int]], weights: dict[int, np.ndarray]
-    ) -> Fit:
+    ) -> GradientFit:
         def table(own: np.ndarray) -> list[list[float]]:
             rows = np.ones((self.setup.ranks, self.setup.recipe.accumulation))
             for (rank, micro_batches), weight in zip(self.expected.terms.places, own, strict=False):
@@ -187,7 +187,7 @@ class Account:
             return rows.tolist()
 
         tables = {key: table(weights[members[0]]) for key, members in pools.items()}
-        return Fit(over, tables, float(weights[0][-1]))
+        return GradientFit(over, tables, float(weights[0][-1]))
 
 
 def _residual(products: np.ndarray, weights: np.ndarray) -> float:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from dsrepro.analysis.causes import gradient, muon, optimizer, schedule, skips, state
+from dsrepro.analysis.causes import gradient, schedule, state, update
 from dsrepro.analysis.causes.known import upstream_link
 from dsrepro.analysis.causes.suspect import Suspect, Train
 from dsrepro.analysis.judge.assessment import Assessment, assess, departing, departures, measurements
-from dsrepro.analysis.judge.checks.saving import Outcome
+from dsrepro.analysis.judge.checks.saving import SaveOutcome
 from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
 from dsrepro.analysis.judge.verdict import judge
-from dsrepro.contract.units import AGREES_UP_TO
+from dsrepro.contract.arithmetic import AGREES_UP_TO
 from dsrepro.system.errors import BadInput
 from dsrepro.values.finding import Cause, Finding, resemblance
 from dsrepro.values.record import Record
@@ -72,7 +72,7 @@ def explain(finding: Finding, train: Train) -> Finding:
 
 
 def _of_skipped_steps(record: Record) -> Iterator[Cause]:
-    for each in skips.suspects(assess(record)):
+    for each in update.skip_suspects(assess(record)):
         link = upstream_link(each.kind, each.tags, record.provenance.get("deepspeed", ""), record.settings)
         yield Cause.seen(each.kind, each.what, f"The cause is that {each.what}.{resemblance(link)}", link)
 
@@ -83,7 +83,7 @@ def _wrong_export(finding: Finding) -> list[Cause]:
         return []
     record = finding.records[0]
     by = record.run.saved_by
-    kind = Outcome.WRONG.value
+    kind = SaveOutcome.WRONG.value
     link = upstream_link(kind, frozenset([by]), record.provenance.get("deepspeed", ""), record.settings)
     what = f"{by} wrote other values than were trained"
     return [Cause.seen(kind, what, f"{what}.{resemblance(link)}", link)]
@@ -101,13 +101,13 @@ def _suspects(record: Record, train: Train) -> Iterator[Suspect]:
     """In causal order. The optimizer is judged on the engine's own gradient, so it has its own suspects."""
     found = departing(record)
     yield from state.suspects(record)
-    yield from muon.suspects(record)
+    yield from update.muon_suspects(record)
     if found & GRADIENT:
         yield from gradient.suspects(record, train)
     if "learning rate" in found:
         yield from schedule.suspects(assess(record))
     if found & UPDATE:
-        yield from optimizer.suspects(assess(record))
+        yield from update.optimizer_suspects(assess(record))
 
 
 def peel(

@@ -15,10 +15,10 @@ from dsrepro.analysis.causes.suspect import (
     with_hook,
 )
 from dsrepro.analysis.judge.assessment import Assessment
-from dsrepro.analysis.judge.setup import Setup
+from dsrepro.analysis.judge.setup import RecordedSetup
 from dsrepro.config.schedules import learning_rate
 from dsrepro.system.wording import counted
-from dsrepro.worker.mirrors import with_learning_rates
+from dsrepro.worker.hooks import with_learning_rates
 
 MOST_AHEAD = 8
 MOST_BEHIND = 1000
@@ -89,7 +89,7 @@ def suspects(assessment: Assessment) -> Iterator[Suspect]:
             return
 
 
-def _known_slips(setup: Setup, applied: _Applied) -> Iterator[Slip]:
+def _known_slips(setup: RecordedSetup, applied: _Applied) -> Iterator[Slip]:
     recipe = setup.recipe
     if any(len(rates) > 1 for rates in applied.ours.values()):
         what = "every parameter group gets the first group's learning rate"
@@ -102,7 +102,7 @@ def _known_slips(setup: Setup, applied: _Applied) -> Iterator[Slip]:
         yield Slip(what, frozenset({"former_default"}), lambda updates: learning_rate(former, updates))
 
 
-def _slips(setup: Setup, applied: _Applied, first: int) -> Iterator[Slip]:
+def _slips(setup: RecordedSetup, applied: _Applied, first: int) -> Iterator[Slip]:
     """`first` is the first update that is off."""
     recipe = setup.recipe
     notable = notable_factors(setup.ranks, recipe.accumulation)

@@ -7,7 +7,7 @@ from dsrepro.analysis.judge.assessment import assess, departing, departures
 from dsrepro.analysis.judge.measurement import UPDATE
 from dsrepro.values.mirrors import Resumed
 from dsrepro.values.record import Record
-from dsrepro.worker import mirrors, remedies
+from dsrepro.worker import hooks
 
 INITIAL = frozenset({"initial weights", "initial optimizer state"})
 EARLY_STEP = "the optimizer takes one step on zero gradients while the engine starts"
@@ -18,15 +18,15 @@ UNINTERRUPTED: Remedies = {"an uninterrupted run": lambda run: run.but(resume_at
 def suspects(record: Record) -> Iterator[Suspect]:
     found = departing(record)
     counted = record.settings["optimizer steps before training"] == 1
-    if mirrors.mirror_early_step not in record.run.reference_hooks and found & (
+    if hooks.mirror_early_step not in record.run.reference_hooks and found & (
         INITIAL | UPDATE if counted else INITIAL
     ):
         yield Suspect(
             "early step",
             COUNTED_EARLY_STEP if counted else EARLY_STEP,
             INITIAL | UPDATE,
-            mirrors.take_early_step,
-            {"clearing that step": with_hook(remedies.forget_steps_before_training)},
+            hooks.take_early_step,
+            {"clearing that step": with_hook(hooks.forget_steps_before_training)},
             read_back=counted,
         )
     yield from _resuming(record)
@@ -69,29 +69,27 @@ def _forward(record: Record) -> Iterator[Suspect]:
             what = "every step reads the same samples"
         elif accumulation > 1 and first[:accumulation] == first[:1] * accumulation:
             what = "every micro-batch of a step holds the same samples"
-        remedy = {"giving each rank its own share": with_hook(remedies.restore_sampler)}
-        yield Suspect("samples", what, frozenset({"batch"}), mirrors.read_samples(read), remedy)
+        remedy = {"giving each rank its own share": with_hook(hooks.restore_sampler)}
+        yield Suspect("samples", what, frozenset({"batch"}), hooks.read_samples(read), remedy)
     if spoilt := [row for row in departures(record) if row.quantity == "initial buffers"]:
         run = assess(record).run
         under_init = run and run.header["born_partitioned"]
         what = f"the buffer {spoilt[0].tensor} gets other values than the model's own code gives"
         what = f"under zero.Init, {what}" if under_init else what
-        remedy = {"building the buffers again in plain PyTorch": with_hook(remedies.build_buffers_again)}
+        remedy = {"building the buffers again in plain PyTorch": with_hook(hooks.build_buffers_again)}
         quantities, tags = frozenset({"initial buffers"}), frozenset({"zero_init"} if under_init else ())
-        yield Suspect(
-            "initial buffers", what, quantities, mirrors.take_the_engines_buffers, remedy, tags=tags
-        )
+        yield Suspect("initial buffers", what, quantities, hooks.take_the_engines_buffers, remedy, tags=tags)
     if rounded := [row for row in departures(record) if row.quantity == "buffer precision"]:
         what = f"buffers are rounded to {rounded[0].dtype}, which the config does not ask for"
-        remedy = {"giving the buffers back their own values": with_hook(remedies.keep_buffers)}
+        remedy = {"giving the buffers back their own values": with_hook(hooks.keep_buffers)}
         quantities = frozenset({"buffer precision"})
-        yield Suspect("buffer precision", what, quantities, mirrors.round_buffers, remedy)
+        yield Suspect("buffer precision", what, quantities, hooks.round_buffers, remedy)
     if any(row.quantity == "loss" and not row.training for row in departures(record)):
-        remedy = {"model.train()": with_hook(mirrors.in_mode(True))}
+        remedy = {"model.train()": with_hook(hooks.in_mode(True))}
         yield Suspect(
             "evaluation mode",
             "the model is in evaluation mode",
             frozenset({"loss"}),
-            mirrors.in_mode(False),
+            hooks.in_mode(False),
             remedy,
         )

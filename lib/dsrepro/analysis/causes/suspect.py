@@ -7,12 +7,12 @@ from enum import StrEnum
 from typing import Any
 
 from dsrepro.analysis.judge.assessment import Assessment
-from dsrepro.contract.units import AGREES_UP_TO
+from dsrepro.contract.arithmetic import AGREES_UP_TO
 from dsrepro.system.wording import joined_by_and
 from dsrepro.values.mirrors import Mirror
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
-from dsrepro.worker.mirrors import Hook
+from dsrepro.worker.hooks import Hook
 
 Train = Callable[[Run], Record]
 Remedies = dict[str, Callable[[Run], Run]]

@@ -7,9 +7,9 @@ from enum import Enum, StrEnum, auto
 
 import numpy as np
 
-from dsrepro.config.switches import autocast_precision
-from dsrepro.contract.fingerprint import Fingerprint
-from dsrepro.contract.units import AGREES_UP_TO, DIFFERS_FROM, EPS, coarsest_precision, ratio
+from dsrepro.config.keys import autocast_precision
+from dsrepro.contract.arithmetic import AGREES_UP_TO, DIFFERS_FROM, EPS, coarsest_precision, ratio
+from dsrepro.contract.probes import Fingerprint
 from dsrepro.values.record import Record
 
 
@@ -56,7 +56,7 @@ class Gap:
 
 
 @dataclass(eq=False)
-class Comparison:
+class RunDifference:
     own: Record
     other: Record
     quantities: Sequence[Quantity]
@@ -81,7 +81,7 @@ class Comparison:
         """The runs were compared up to this step."""
         return max((gap.step for gap in self.gaps), default=0)
 
-    def with_own(self, record: Record) -> "Comparison":
+    def with_own(self, record: Record) -> "RunDifference":
         return compare(record, self.other, self.quantities, self.nudged)
 
 
@@ -121,9 +121,9 @@ def numbers_match(one: Record, other: Record) -> bool:
 
 def compare(
     own: Record, other: Record, quantities: Sequence[Quantity], nudged: Sequence[Record] = ()
-) -> Comparison:
+) -> RunDifference:
     """All the runs have finished, with fingerprints."""
-    comparison = Comparison(own, other, quantities, nudged)
+    comparison = RunDifference(own, other, quantities, nudged)
     scale = _Scale(EPS[precision_of(own)])
     ranks = len(own.raw)
     runs = [_steps_of(record, ranks) for record in (own, other, *nudged)]

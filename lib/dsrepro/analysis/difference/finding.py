@@ -1,22 +1,31 @@
 """A finding that rests on two runs, and what the gate, the audit and a search need to know of any finding."""
 
+import math
 from dataclasses import dataclass, field
 
-from dsrepro.analysis.difference.comparison import Comparison, Gap
+import pandas as pd
+
+from dsrepro.analysis.difference.comparison import Gap, Quantity, RunDifference, Stop, precision_of
 from dsrepro.analysis.judge.checks.streams import races_in
-from dsrepro.values.finding import Finding
-from dsrepro.values.located import Located
+from dsrepro.contract.arithmetic import AGREES_UP_TO
+from dsrepro.system.wording import counted, joined_by_and, rounded
+from dsrepro.values.checks import Check, Name
+from dsrepro.values.finding import Finding, Located
 from dsrepro.values.record import Record
+from dsrepro.values.release_name import short_name
 from dsrepro.values.run import Run
+
+# MERGED: (was finding.py) A finding that rests on two runs, and what the gate, the audit and a search need
+# MERGED: to know of any finding.
 
 
 @dataclass(frozen=True, eq=False)
-class Compared(Located):
+class DifferenceFinding(Located):
     """For a setting that was switched off, the first record has it on and the second is replayed without."""
 
     asked: Run = field(kw_only=True, repr=False)
     """Checking this run gives the finding again."""
-    comparison: Comparison | None = field(default=None, kw_only=True, repr=False)
+    comparison: RunDifference | None = field(default=None, kw_only=True, repr=False)
     """It is None if a run did not finish."""
     title: str = field(default="", kw_only=True, repr=False)
     """If the runs part, this clause says how, without the numbers that vary with the set-up."""
@@ -27,12 +36,12 @@ class Compared(Located):
 
 
 def asked_run(finding: Finding) -> Run:
-    return finding.asked if isinstance(finding, Compared) else finding.records[0].run
+    return finding.asked if isinstance(finding, DifferenceFinding) else finding.records[0].run
 
 
-def parted_comparison(finding: Finding) -> Comparison | None:
+def parted_comparison(finding: Finding) -> RunDifference | None:
     """Gives the comparison if the finding is that two runs part."""
-    if isinstance(finding, Compared) and finding.title and finding.departs:
+    if isinstance(finding, DifferenceFinding) and finding.title and finding.departs:
         return finding.comparison
     return None
 
@@ -57,5 +66,143 @@ def failed_record(finding: Finding) -> Record:
     if only_races(finding):
         return next(record for record in finding.records if races_in(record))
     first = finding.records[0]
-    is_switched = first.finished and not first.run.replay and isinstance(finding, Compared)
+    is_switched = first.finished and not first.run.replay and isinstance(finding, DifferenceFinding)
     return finding.records[1] if is_switched else first
+
+
+# MERGED: (was words.py) Puts a comparison of two runs into sentences, and into a table.
+
+
+_STOPS = {
+    Stop.OTHER_WEIGHTS: "the two runs' weights are not near enough",
+    Stop.OTHER_DRAWS: "the two runs may draw other random numbers",
+    Stop.OVERFLOW: "a run has overflowed",
+}
+
+
+def described(gap: Gap, own: str, other: str) -> str:
+    """`own` and `other` name the two runs, as in "on 0.19.0" and "with it off"."""
+    if gap.quantity is Quantity.WEIGHTS:
+        return (
+            f"after step {gap.step}, the weights {own} lie {_percent(gap.relative)} of an update from those "
+            f"{other}"
+        )
+    numbers = f"at step {gap.step}, the {gap.quantity} is {gap.own:,.7g} {own} and {gap.other:,.7g} {other}"
+    if math.isfinite(gap.relative) and gap.relative > 1:
+        return f"{numbers}, or {rounded(gap.own / gap.other, 3)} times as much"
+    return numbers
+
+
+def agreement(comparison: RunDifference) -> str:
+    """Says which numbers matched, in which steps, and how closely."""
+    worst = _worst_gaps(comparison)
+    worst.pop(Quantity.WEIGHTS, None)
+    total = len(comparison.own.steps)
+    steps = f"all {total} steps" if comparison.steps == total else f"{comparison.steps} of {total} steps"
+    names = joined_by_and([f"the {quantity}" for quantity in worst])
+    if any(gap.own != gap.other for gap in worst.values()):
+        sizes = joined_by_and([_percent(gap.relative) for gap in worst.values()])
+        closeness = f"within {precision_of(comparison.own)}'s rounding (at most {sizes} apart)"
+    else:
+        closeness = "to the last bit"
+    return f"{names} match {closeness} in {steps}"
+
+
+def why_stopped(comparison: RunDifference) -> str:
+    """Gives a sentence, or nothing if every step was compared."""
+    if not comparison.stop or comparison.steps == len(comparison.own.steps):
+        return ""
+    if not comparison.steps:
+        return f"No step could be compared, as {_STOPS[comparison.stop]}."
+    return f"After {counted(comparison.steps, 'step')}, {_STOPS[comparison.stop]}."
+
+
+def releases_of(comparison: RunDifference) -> tuple[str, str]:
+    own = comparison.own.run
+    other = comparison.other.run
+    return f"on {short_name(own.release, own.python)}", f"on {short_name(other.release, other.python)}"
+
+
+def between_releases(comparison: RunDifference) -> str:
+    """Both releases pass `check`."""
+    own, other = releases_of(comparison)
+    if comparison.parting:
+        return (
+            f"The releases part, though each passes the check: {described(comparison.parting, own, other)}, "
+            "from the same samples and, but for rounding, the same weights. The check cannot see code that "
+            "its reference runs too, such as the MoE gate, so neither release is known to be the right one."
+        )
+    if comparison.doubt:
+        return (
+            f"Between the releases, {described(comparison.doubt, own, other)}. That is too large to call "
+            "rounding, but proves no change."
+        )
+    if not comparison.steps:
+        return f"The releases' own numbers say nothing. {why_stopped(comparison)}"
+    return f"Between the releases, {agreement(comparison)}. {why_stopped(comparison)}".strip()
+
+
+def table_of(comparison: RunDifference) -> pd.DataFrame:
+    rows = []
+    for quantity in _worst_gaps(comparison):
+        gaps = [gap for gap in comparison.gaps if gap.quantity is quantity]
+        over = next((str(gap.step) for gap in gaps if gap.units > AGREES_UP_TO), "")
+        rows.append([str(quantity), round(max(gap.units for gap in gaps), 2), over])
+    table = pd.DataFrame(rows, columns=["quantity", "largest gap (units)", "first step over the limit"])
+    return table.loc[:, (table != "").any()]
+
+
+def _worst_gaps(comparison: RunDifference) -> dict[Quantity, Gap]:
+    worst = {}
+    for quantity in Quantity:
+        gaps = [gap for gap in comparison.gaps if gap.quantity is quantity]
+        if gaps:
+            worst[quantity] = max(gaps, key=lambda gap: gap.relative)
+    return worst
+
+
+def _percent(share: float) -> str:
+    return f"{rounded(100 * share)}%"
+
+
+# MERGED: (was checks.py) Says what a comparison of two runs has shown of each check.
+
+
+_CHECK_OF: dict[Quantity, Name] = {
+    Quantity.LOSS: "forward",
+    Quantity.NORM: "gradient",
+    Quantity.UPDATE: "update",
+    Quantity.WEIGHTS: "update",
+}
+
+
+def with_the_parting(checks: list[Check], comparison: RunDifference, sides: tuple[str, str]) -> list[Check]:
+    """The check in which the runs first part has failed."""
+    gap = comparison.parting
+    assert gap
+    said = described(gap, *sides)
+    failed = Check(_CHECK_OF[gap.quantity], "failed", f"{said[0].upper()}{said[1:]}.")
+    return [failed if each.name == failed.name else each for each in checks]
+
+
+def left_open(checks: list[Check], settings: str) -> list[Check]:
+    """What passed with the settings off is not known with them on."""
+    reason = f"It was made only with {settings} off."
+    return [
+        each if each.result == "not_run" else Check(each.name, "not_run", reason)
+        for each in checks
+        if each.name != "ending"
+    ]
+
+
+def carried_over(checks: list[Check], comparison: RunDifference, settings: str) -> list[Check]:
+    """A check that passed with the settings off holds with them on, as far as the runs' numbers match."""
+    passed = {each.name for each in checks if each.result == "passed"}
+    carried = {each.name: each for each in left_open(checks, settings)}
+    for quantity in (Quantity.LOSS, Quantity.NORM, Quantity.UPDATE):
+        name = _CHECK_OF[quantity]
+        steps = sum(gap.quantity is quantity for gap in comparison.gaps)
+        if steps and name in passed:
+            scope = f"Only the {quantity}, against the run with {settings} off, in {counted(steps, 'step')}."
+            carried[name] = Check(name, "passed", scope)
+    return list(carried.values())

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dsrepro.analysis.judge.checks import data, descent, forward, gradient, loading, replicas, update
-from dsrepro.analysis.judge.joined import Joined, JoinedStep
+from dsrepro.analysis.judge.joined import JoinedRun, JoinedStep
 from dsrepro.analysis.judge.measurement import GRADIENT, STAGES, UPDATE, Measurement
-from dsrepro.contract.units import DIFFERS_FROM
+from dsrepro.contract.arithmetic import DIFFERS_FROM
 from dsrepro.values.mirrors import Mirror, Resumed, Scheduled
 from dsrepro.values.record import Record
 from dsrepro.values.recording import Recording
@@ -46,7 +46,7 @@ class Assessment:
     """By step, this says which of the things that several ranks hold are alike."""
     whole_steps: list[int] = field(default_factory=list)
     """In these, every element of each rank's weights was read."""
-    run: Joined | None = None
+    run: JoinedRun | None = None
     mirrors: list[Mirror] = field(default_factory=list)
     wrong_gradient: WrongGradient | None = None
     """This is the first, from which causes are fitted."""
@@ -63,7 +63,7 @@ class Assessment:
         return {row.quantity for row in self.departures}
 
     @property
-    def joined(self) -> Joined:
+    def joined(self) -> JoinedRun:
         """This is for callers that know that there was a recording."""
         assert self.run
         return self.run
@@ -72,7 +72,7 @@ class Assessment:
         return sorted({row.step for row in self.rows if row.quantity in quantities})
 
 
-def assess_run(run: Joined, mirrors: list[Mirror], last_step: float = np.inf) -> Assessment:
+def assess_run(run: JoinedRun, mirrors: list[Mirror], last_step: float = np.inf) -> Assessment:
     """With `mirrors`, the checks expect those faults of the engine."""
     assessment = Assessment(names=run.names, run=run, mirrors=mirrors)
     assessment.rows += [row for row in update.state_in_skipped_steps(run.recording) if row.step <= last_step]
@@ -120,7 +120,7 @@ def _assess(record: Record) -> Assessment:
     stored = record.raw[0]
     if "recording" in stored:
         mirrors = [each for each in record.run.reference_hooks if isinstance(each, Mirror)]
-        return assess_run(Joined(Recording.of_loop(record.raw)), mirrors)
+        return assess_run(JoinedRun(Recording.of_loop(record.raw)), mirrors)
     # The first stored runs hold measurements that were made in the ranks.
     rows = sorted(
         (Measurement(**row) for row in stored["replay"]), key=lambda row: (row.step, _ORDER[row.quantity])
@@ -129,7 +129,7 @@ def _assess(record: Record) -> Assessment:
     return Assessment(rows, stored.get("tensors", []), alike)
 
 
-def _over_the_run(run: Joined, mirrors: list[Mirror]) -> list[Measurement]:
+def _over_the_run(run: JoinedRun, mirrors: list[Mirror]) -> list[Measurement]:
     """These go by what every line holds, or by several steps together."""
     if not run.is_watched:
         return []  # Every step of our own loop is detailed.

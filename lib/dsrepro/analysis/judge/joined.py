@@ -11,7 +11,7 @@ from dsrepro.analysis.judge.setup import setup_of
 from dsrepro.contract import recording as lines
 from dsrepro.contract.grid import Grid
 from dsrepro.contract.recording import NO_GRADIENT, Detail, Forward, Header, Packed, Step, Term, unpack
-from dsrepro.contract.witness import Backward, Expected, Group
+from dsrepro.contract.witness import Expected, ParameterGroup, WitnessPasses
 from dsrepro.values.mirrors import Pool
 from dsrepro.values.recording import Recording
 
@@ -49,7 +49,7 @@ class Gradient:
 
 
 @dataclass(frozen=True)
-class State:
+class JoinedState:
     picks: Picks
     totals: np.ndarray | None
     """For each segment, this has a signed sum of its master weights and the size of such a sum."""
@@ -64,17 +64,17 @@ class JoinedStep:
     was_loaded: bool
     rows: list[Step]
     details: list[Detail]
-    before: State
-    after: State
+    before: JoinedState
+    after: JoinedState
     given: Gradient
     taps: Terms
     forwards: list[Forward]
     counts: np.ndarray | None
     """For each tensor, this is how many steps the optimizer says that it has taken."""
-    groups: list[Group]
+    groups: list[ParameterGroup]
     """These are what the update should use. They are empty if that is not known."""
     expected: Expected | None
-    backward: Backward | None
+    backward: WitnessPasses | None
     """This is the witness's, if it can stand for the run."""
 
     @property
@@ -99,7 +99,7 @@ class Share:
     first_blocks: np.ndarray
 
 
-class Joined:
+class JoinedRun:
     def __init__(self, recording: Recording) -> None:
         headers = recording.headers
         self.recording = recording
@@ -184,10 +184,10 @@ class Joined:
 
     def _absence_of_witness(self) -> str | None:
         """zero.Init draws other numbers, and so may change the data that a workload makes after its model."""
-        testimony = self.recording.testimony
-        if not testimony or testimony["absence"] or not self.header["born_partitioned"]:
-            return testimony and testimony["absence"]
-        backward = testimony["steps"][0]["backward"]
+        witnessed = self.recording.witnessed
+        if not witnessed or witnessed["absence"] or not self.header["born_partitioned"]:
+            return witnessed and witnessed["absence"]
+        backward = witnessed["steps"][0]["backward"]
         pairs = zip(
             backward["forwards"] if backward else [], _forwards(self.recording.steps[1]), strict=False
         )
@@ -249,8 +249,8 @@ class Joined:
         )
 
     def _step(self, number: int, rows: list[Step], details: list[Detail]) -> JoinedStep:
-        testimony = self.recording.testimony
-        expected = testimony["steps"][number - 1] if testimony and testimony["steps"] else None
+        witnessed = self.recording.witnessed
+        expected = witnessed["steps"][number - 1] if witnessed and witnessed["steps"] else None
         terms = [
             (share, term) for share, own in zip(self.shares, details, strict=True) for term in own["terms"]
         ]
@@ -283,10 +283,10 @@ class Joined:
         assert earlier
         return earlier["after"]
 
-    def _state(self, ranks: list[lines.State]) -> State:
+    def _state(self, ranks: list[lines.State]) -> JoinedState:
         keys = sorted({"weight"}.union(*(own["picks"] for own in ranks)))
         picks = {key: self._by_pick(own["picks"].get(key) for own in ranks) for key in keys}
-        return State(picks, self._totals([own["totals"] for own in ranks]), ranks)
+        return JoinedState(picks, self._totals([own["totals"] for own in ranks]), ranks)
 
     def _given(self, details: list[Detail]) -> Gradient:
         sketch = np.zeros(self.grid.length)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dsrepro.config.defaults import Defaults
 from dsrepro.config.keys import DROPPED, beyond_reference, lookup, unknown_keys
 from dsrepro.config.recipe import NO_OPTIMIZER, Remarks, read_recipe
 from dsrepro.config.schedules import learning_rate
+from dsrepro.config.traps import Defaults
+from dsrepro.contract.arithmetic import EPS, TORCH_NAMES
 from dsrepro.contract.job import Recipe
 from dsrepro.contract.recording import NO_GROUP, Header, Loop, Script, Settings, TorchOptimizer
-from dsrepro.contract.units import EPS, TORCH_NAMES
-from dsrepro.contract.witness import Group, Testimony
+from dsrepro.contract.witness import ParameterGroup, WitnessResult
 from dsrepro.system.errors import BadInput
 from dsrepro.values.recording import Recording
 
@@ -20,7 +20,7 @@ _PRECISIONS = {name: precision for precision, name in TORCH_NAMES.items()}
 
 
 @dataclass
-class Setup:
+class RecordedSetup:
     recipe: Recipe
     """Its accumulation is the most micro-batches that a step had."""
     ranks: int
@@ -35,7 +35,7 @@ class Setup:
     follows_schedule: bool = False
     """Whether a script's config has a schedule that we know. Otherwise its rates are taken as they are."""
     group_of: dict[str, int] = field(default_factory=dict)
-    groups: dict[int, list[Group]] = field(default_factory=dict)
+    groups: dict[int, list[ParameterGroup]] = field(default_factory=dict)
     """By step, this is what the update should use."""
     first_rates: dict[int, float] = field(default_factory=dict)
     """By step, this is the first group's learning rate, where the config's schedule gives it."""
@@ -52,12 +52,12 @@ class Setup:
     """The reference does not know these, and the release is too old to say whether it does."""
 
 
-def setup_of(recording: Recording) -> Setup:
+def setup_of(recording: Recording) -> RecordedSetup:
     header = recording.headers[0]
     if header["script"]:
         return _of_script(recording, header["script"])
-    assert header["loop"] and recording.testimony
-    return _of_loop(recording, header["loop"], recording.testimony)
+    assert header["loop"] and recording.witnessed
+    return _of_loop(recording, header["loop"], recording.witnessed)
 
 
 def precision_of(*torch_names: str) -> str:
@@ -65,13 +65,13 @@ def precision_of(*torch_names: str) -> str:
     return max(["fp32", *(_PRECISIONS.get(name, "fp32") for name in torch_names)], key=EPS.__getitem__)
 
 
-def _of_loop(recording: Recording, loop: Loop, testimony: Testimony) -> Setup:
-    recipe = replace(Recipe(**loop["recipe"]), clipping=testimony["clipping"])
+def _of_loop(recording: Recording, loop: Loop, witnessed: WitnessResult) -> RecordedSetup:
+    recipe = replace(Recipe(**loop["recipe"]), clipping=witnessed["clipping"])
     terms = [term for row in recording.steps[1] if row["detail"] for term in row["detail"]["terms"]]
     # The reference is one process that stands for every rank.
     ranks = {each["data_rank"] for each in recording.headers} | {term["rank"] for term in terms}
-    setup = Setup(recipe, len(ranks), recording.headers[0]["has_formula"], loop["follows_recipe"])
-    setup.group_of = testimony["group_of"]
+    setup = RecordedSetup(recipe, len(ranks), recording.headers[0]["has_formula"], loop["follows_recipe"])
+    setup.group_of = witnessed["group_of"]
     setup.muon_matrices = loop["muon_matrices"]
     setup.is_given_updates = loop["is_given_updates"]
     # A line's own count starts again when the run is resumed in new processes, and the schedule must not.
@@ -79,7 +79,7 @@ def _of_loop(recording: Recording, loop: Loop, testimony: Testimony) -> Setup:
     for number, rows in recording.steps.items():
         setup.schedule_places[number] = updates
         updates += not rows[0]["skipped"]
-    setup.groups = {number: each["groups"] for number, each in enumerate(testimony["steps"], 1)}
+    setup.groups = {number: each["groups"] for number, each in enumerate(witnessed["steps"], 1)}
     if not setup.groups and setup.follows_recipe and setup.has_formula:
         # With no second model, only the config can say what the optimizer should do.
         settings = {key: value for key, value in recipe.optimizer_settings.items() if key != "lr"}
@@ -89,7 +89,7 @@ def _of_loop(recording: Recording, loop: Loop, testimony: Testimony) -> Setup:
     return setup
 
 
-def _of_script(recording: Recording, script: Script) -> Setup:
+def _of_script(recording: Recording, script: Script) -> RecordedSetup:
     header = recording.headers[0]
     limits = [each["clipping"] for ranks in recording.passes.values() for each in ranks] or [0.0]
     details = [row["detail"] for rows in recording.steps.values() for row in rows if row["detail"]]
@@ -97,7 +97,7 @@ def _of_script(recording: Recording, script: Script) -> Setup:
     ranks = len({each["data_rank"] for each in recording.headers})
 
     plain = read_recipe({"train_micro_batch_size_per_gpu": 1, "gradient_clipping": limits[0]}, ranks)[0]
-    setup = Setup(replace(plain, precision=in_use), ranks, header["has_formula"])
+    setup = RecordedSetup(replace(plain, precision=in_use), ranks, header["has_formula"])
     knows_optimizer = False
     if header["engine"] == "deepspeed":
         try:
@@ -118,7 +118,7 @@ def _of_script(recording: Recording, script: Script) -> Setup:
     return setup
 
 
-def _read_config(setup: Setup, recording: Recording, script: Script, clipping: float) -> bool:
+def _read_config(setup: RecordedSetup, recording: Recording, script: Script, clipping: float) -> bool:
     """Puts DeepSpeed's config into `setup`, and says whether it defines the optimizer."""
     unused = {*DROPPED, "torch_autocast"}
     unused |= set() if script["optimizer_of_config"] else {"optimizer"}
@@ -141,7 +141,7 @@ def _read_config(setup: Setup, recording: Recording, script: Script, clipping: f
     return setup.recipe.optimizer in ("Adam", "AdamW", "SGD") and not is_varied
 
 
-def _allow_for_autocast(setup: Setup, config: dict[str, Any]) -> None:
+def _allow_for_autocast(setup: RecordedSetup, config: dict[str, Any]) -> None:
     """Autocast acts before the taps. After them, DeepSpeed only sends some gradients in its type."""
     dtype = str(lookup(config, "torch_autocast.dtype"))
     if "bf" in dtype:
@@ -152,7 +152,7 @@ def _allow_for_autocast(setup: Setup, config: dict[str, Any]) -> None:
         setup.beyond.append("torch_autocast in fp16 without ZeRO, or with no dtype")
 
 
-def _choose_update_check(setup: Setup, header: Header) -> None:
+def _choose_update_check(setup: RecordedSetup, header: Header) -> None:
     name = str(header["settings"].get("optimizer"))
     if header["engine"] == "deepspeed" and any(word in name.lower() for word in _OWN_REDUCTION):
         setup.beyond.append(f"the optimizer {name}")
@@ -186,7 +186,7 @@ def _schedule_places(recording: Recording, recipe: Recipe) -> dict[int, int]:
     return places
 
 
-def _expect_groups(setup: Setup, recording: Recording, knows_optimizer: bool) -> None:
+def _expect_groups(setup: RecordedSetup, recording: Recording, knows_optimizer: bool) -> None:
     sources = _sources_of_groups(recording)
     numbers = {source: number for number, source in enumerate(dict.fromkeys(sources.values()))}
     setup.group_of = {name: numbers[source] for name, source in sources.items()}
@@ -208,7 +208,7 @@ def _expect_groups(setup: Setup, recording: Recording, knows_optimizer: bool) ->
                 settings = _as_asked(detail["groups"][live], wanted, script, live)
                 settings |= {"decoupled": setup.recipe.optimizer == "AdamW"} if knows_optimizer else {}
                 applied = settings.pop("lr", 0.0)
-                groups.append(Group(lr=applied if rate is None else rate, settings=settings))
+                groups.append(ParameterGroup(lr=applied if rate is None else rate, settings=settings))
         if groups and len(groups) == len(numbers):
             setup.groups[step] = groups
 

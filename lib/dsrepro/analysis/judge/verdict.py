@@ -3,24 +3,102 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
-from dsrepro.analysis.judge import wording
+from dsrepro.analysis.judge import wording, wording_ranks
 from dsrepro.analysis.judge.assessment import Assessment, assess, departures, may_be_a_flip
-from dsrepro.analysis.judge.between_ranks import with_collectives
 from dsrepro.analysis.judge.checks import collectives, ending, update
-from dsrepro.analysis.judge.divergence import first_divergence
-from dsrepro.analysis.judge.measurement import CHECK_OF, STAGES, Measurement
-from dsrepro.analysis.noise import loss_gap
+from dsrepro.analysis.judge.checks.collectives import ComparedCollectives
+from dsrepro.analysis.judge.measurement import CHECK_OF, GRADIENT, STAGES, Measurement
+from dsrepro.analysis.statistics import loss_gap
 from dsrepro.config.keys import unknown_keys
-from dsrepro.contract.units import AGREES_UP_TO, coarsest_eps
+from dsrepro.contract.arithmetic import AGREES_UP_TO, coarsest_eps
 from dsrepro.system.privacy import scrub_foreign
 from dsrepro.system.wording import counted
-from dsrepro.values.checks import NAMES, Check, Name, with_check
-from dsrepro.values.finding import Finding, unfinished
+from dsrepro.values.checks import NAMES, Check, Divergence, Name, with_check
+from dsrepro.values.finding import Cause, Finding, unfinished
 from dsrepro.values.non_finite import STATE, NonFinite, first_in_reference
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
+
+# MERGED: (was between_ranks.py) Adds the check `collectives` to a finding. Where the ranks part, all that
+# MERGED: comes after is its effect.
+
+
+def with_collectives(finding: Finding, compared: ComparedCollectives, ending: str | None) -> Finding:
+    """`ending` says how the run broke off, and is None if it did not."""
+    parting = compared.parting
+    if not parting:
+        check = Check("collectives", "not_run", wording_ranks.NO_COLLECTIVES)
+        if compared.groups:
+            check = Check("collectives", "passed", wording_ranks.scope(compared))
+        return replace(finding, checks=with_check(finding.checks, check))
+
+    said = wording_ranks.of_parting(parting)
+    finding = replace(finding, checks=with_check(finding.checks, Check("collectives", "failed", said)))
+    sentences = [said]
+    causes = []
+    if parting.reason:
+        clause, advice = wording_ranks.cause_of(parting)
+        sentences = [f"At step {parting.step}, {clause}.", advice, wording_ranks.of_sides(parting)]
+        causes = [Cause.seen(parting.reason.value, clause, f"{clause[0].upper()}{clause[1:]}.")]
+    if finding.verdict == "differs" and finding.first_step and finding.first_step < parting.step:
+        # The verdict, its causes and its origin stay those of what came first.
+        return replace(finding, summary=" ".join([finding.summary, *sentences]))
+    sentences.append(ending or "The run went on, with values from collectives that do not belong together.")
+    return replace(
+        finding,
+        verdict="crashed" if ending else "differs",
+        summary=" ".join(sentences),
+        first_step=parting.step,
+        divergence=None,
+        non_finite=None
+        if not finding.non_finite or finding.non_finite.step >= parting.step
+        else finding.non_finite,
+        cause=causes[0].sentence if causes else None,
+        causes=causes,
+        origin=parting.origin,
+    )
+
+
+# MERGED: (was divergence.py) Where a run first leaves the reference: the step, the quantity, the tensor,
+# MERGED: and whether the ranks agree.
+
+
+def first_divergence(assessment: Assessment, clips: bool, ranks: int) -> Divergence:
+    first = assessment.departures[0]
+    stage = STAGES[first.quantity]
+    same = [row for row in assessment.departures if row.step == first.step and STAGES[row.quantity] == stage]
+    tensor = next((row.tensor for row in same if row.tensor), None)
+    if first.quantity in GRADIENT and clips:
+        stage = "reduced gradient or clipping"
+    alike = assessment.alike.get(
+        first.step, {"weights after the step": False} if first.quantity == "replicas" else {}
+    )
+    ranks_agree = all(alike.values()) if alike else None
+    return Divergence(
+        first.step, stage, tensor, ranks_agree, wording.of_ranks(alike, ranks), _units(assessment)
+    )
+
+
+def _units(assessment: Assessment) -> pd.DataFrame:
+    """This has the largest error of each tensor in each step. Other quantities get rows of their own."""
+    labels = [*(f"({quantity})" for quantity in STAGES), *assessment.names]
+    steps = assessment.steps_of(*STAGES)
+    units = np.full((len(labels), len(steps)), np.nan)
+    for row in assessment.rows:
+        place = slice(len(STAGES), None) if row.by_tensor else labels.index(f"({row.quantity})")
+        column = steps.index(row.step)
+        units[place, column] = np.fmax(units[place, column], row.by_tensor or row.units)
+    return pd.DataFrame(units, pd.Index(labels, name="tensor"), pd.Index(steps, name="step")).dropna(
+        how="all"
+    )
+
+
+# MERGED: (was verdict.py) Turns what the checks measured into a verdict. A run agrees only if its gradient
+# MERGED: and its update passed.
+
 
 QUESTION = "Does it train as plain PyTorch would with what the config says?"
 # A check counts as made only if it measured one of these. Its other quantities can only fail it.
@@ -277,7 +355,7 @@ def _with_non_finite_beside_plain(finding: Finding, plain: Record | None) -> Fin
 
 
 def _caveats(record: Record) -> list[str]:
-    factor = record.raw[0].get("testimony", {}).get("trainers_factor")
+    factor = record.raw[0].get("witnessed", {}).get("trainers_factor")
     if not factor:
         return record.caveats
     normalization = (

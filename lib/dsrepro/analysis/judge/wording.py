@@ -7,10 +7,10 @@ from statistics import fmean
 from dsrepro.analysis.judge.assessment import Assessment
 from dsrepro.analysis.judge.checks import update
 from dsrepro.analysis.judge.checks.ending import Ending, Kind
-from dsrepro.analysis.judge.joined import Joined
+from dsrepro.analysis.judge.joined import JoinedRun
 from dsrepro.analysis.judge.measurement import SKIPPED_STATE, Measurement
 from dsrepro.analysis.judge.setup import precision_of
-from dsrepro.contract.units import AGREES_UP_TO
+from dsrepro.contract.arithmetic import AGREES_UP_TO
 from dsrepro.contract.witness import Split
 from dsrepro.system.privacy import scrub
 from dsrepro.system.wording import counted, joined_by_and, rounded
@@ -206,7 +206,7 @@ def of_ending(ending: Ending, is_explained: bool = False) -> str:
     )
 
 
-def of_aftermath(aftermath: update.Aftermath | None) -> str:
+def of_aftermath(aftermath: update.NonFiniteStep | None) -> str:
     if not aftermath:
         return ""
     if aftermath.is_spoilt:
@@ -234,8 +234,8 @@ def agreement(assessment: Assessment, updates: int) -> str:
     elif witnessed < updates:
         repeated = f"the {witnessed} that a second model repeated"
         sentences = [f"Gradient and update {matches}, and so does the forward pass in {repeated}."]
-    if run and run.recording.testimony and run.recording.testimony["split"]:
-        sentences.append(_dependence(run.recording.testimony["split"]))
+    if run and run.recording.witnessed and run.recording.witnessed["split"]:
+        sentences.append(_dependence(run.recording.witnessed["split"]))
     worst = max(row.units for row in assessment.rows)
     sentences.append(
         f"The largest error is {worst:.2f} times a rounding error. The limit is {AGREES_UP_TO}, which here "
@@ -252,7 +252,7 @@ def not_checked(checks: list[Check]) -> str:
     return f"Not checked: {', '.join(check.name for check in checks if check.result == 'not_run')}."
 
 
-def why_alone(run: Joined) -> str:
+def why_alone(run: JoinedRun) -> str:
     reason = scrub(run.absence or "")[:MOST_OF_A_REASON].rstrip(".")
     return f"The workload could not be repeated in one process: {reason}."
 
@@ -325,7 +325,7 @@ def why_not(name: Name, assessment: Assessment) -> str:
     return NO_SUCH_CHECK
 
 
-def hints(run: Joined) -> Iterator[str]:
+def hints(run: JoinedRun) -> Iterator[str]:
     """This tells what a watched script does that may be meant, and so decides no verdict."""
     recording = run.recording
     assert recording.script
@@ -431,7 +431,7 @@ def percent(fraction: float) -> str:
     return f"{rounded(100 * fraction, 3 if fraction >= 1e-4 else 2)}%"
 
 
-def _changed_settings(run: Joined) -> Iterator[str]:
+def _changed_settings(run: JoinedRun) -> Iterator[str]:
     script = run.recording.script
     detail = run.recording.steps[1][0]["detail"]
     if not script or not detail or detail["was_loaded"]:
@@ -447,7 +447,7 @@ def _changed_settings(run: Joined) -> Iterator[str]:
                 return
 
 
-def _hints_without_deepspeed(run: Joined) -> Iterator[str]:
+def _hints_without_deepspeed(run: JoinedRun) -> Iterator[str]:
     # With several optimizers it is right to clear what another one's backward pass has left.
     for step in (
         [] if run.recording.has_several_optimizers else run.recording.steps_with("zeroes_gradients")[:1]
@@ -481,13 +481,13 @@ def _let_through(assessment: Assessment) -> str:
     return f"up to {tensors} of the gradient{' that was read' if is_partial else ''}, or {scale} of its scale"
 
 
-def _share_read(run: Joined) -> float:
+def _share_read(run: JoinedRun) -> float:
     """This is the least share of any tensor. Only the sketches of format 1 left elements out."""
     read = run.header["resolution"].get("read")
     return min(1.0, read / max(each.length for each in run.grid.blocks.values())) if read else 1.0
 
 
-def _elements_read(run: Joined | None) -> str:
+def _elements_read(run: JoinedRun | None) -> str:
     if run and _share_read(run) < 1:
         return f"This recording holds as little as {percent(_share_read(run))} of a tensor."
     return (
@@ -495,7 +495,7 @@ def _elements_read(run: Joined | None) -> str:
     )
 
 
-def _picks_read(run: Joined | None) -> str:
+def _picks_read(run: JoinedRun | None) -> str:
     if not run:
         return "Every element"
     picks = len(run.tensor_of_pick)
@@ -507,7 +507,7 @@ def _sums_read(assessment: Assessment) -> str:
     return f" Every element in a sum, in {listed_steps(steps)}." if steps else ""
 
 
-def _rates_read(run: Joined | None) -> str:
+def _rates_read(run: JoinedRun | None) -> str:
     if not run or not run.is_watched:
         return ""
     if run.setup.is_fitted:
@@ -517,7 +517,7 @@ def _rates_read(run: Joined | None) -> str:
     return f"The learning rate is the config's in {counted(len(run.setup.first_rates), 'step')}."
 
 
-def _is_sampled(run: Joined) -> bool:
+def _is_sampled(run: JoinedRun) -> bool:
     return run.is_watched and bool(run.recording.steps[1][0]["sample"])
 
 

@@ -1,12 +1,12 @@
 """Words where a rank raised its error, and why."""
 
-from dsrepro.analysis.judge.checks.raising import DEEPSPEED, Explained, Reason, odd_operand
+from dsrepro.analysis.judge.checks.raising import DEEPSPEED, ErrorReason, ExplainedError, odd_operand
 from dsrepro.analysis.judge.wording_ranks import DOING, innermost_of
-from dsrepro.contract.scene import (
+from dsrepro.contract.failure import (
     META_DEVICE,
     SCRIPT,
     ZERO_INIT,
-    Code,
+    CodeOwner,
     Container,
     Holder,
     Oddity,
@@ -50,63 +50,63 @@ _HOLDERS: dict[Holder, tuple[str, str]] = {
 }
 # Each has a clause on what happened, and what to change.
 _REASONS = {
-    Reason.NO_ENGINE: (
+    ErrorReason.NO_ENGINE: (
         "{names} was partitioned for ZeRO-3 as it was built, and no engine holds its model, so nothing "
         "gathers it",
         "Give that model to deepspeed.initialize before it is called, or build it outside zero.Init. "
         "from_pretrained uses zero.Init once a ZeRO-3 config exists.",
     ),
-    Reason.NOT_GATHERED: (
+    ErrorReason.NOT_GATHERED: (
         "{names} is used while ZeRO-3 has it partitioned, so it is empty. ZeRO-3 gathers a weight only "
         "while its own module is called",
         _GATHER,
     ),
-    Reason.EMPTY_TENSOR: (
+    ErrorReason.EMPTY_TENSOR: (
         "the error is about a tensor of size 0, which is how a weight looks while ZeRO-3 has it partitioned",
         f"Look for a weight that is used, loaded or recomputed outside a call of its own module. {_GATHER}",
     ),
-    Reason.OTHER_DTYPE: (
+    ErrorReason.OTHER_DTYPE: (
         "DeepSpeed keeps the model in {dtype}, as its config says, and {meeting}",
         "DeepSpeed casts the weights, and uses no autocast unless it is asked to. Cast that tensor to the "
         "type that the operation needs, or change the config's precision.",
     ),
-    Reason.OTHER_DEVICE: (
+    ErrorReason.OTHER_DEVICE: (
         "one operation was given tensors on different devices",
         "Move inputs to engine.device, and register a tensor that the model keeps as a buffer.",
     ),
-    Reason.ODD_TENSOR: ("{odd}", "{for_odd}"),
-    Reason.DETACHED_LOSS: (
+    ErrorReason.ODD_TENSOR: ("{odd}", "{for_odd}"),
+    ErrorReason.DETACHED_LOSS: (
         "the loss does not depend on any weight that trains",
         "Look for frozen weights, no_grad or detach on its way. Under reentrant checkpointing with frozen "
         "embeddings, call enable_input_require_grads() or pass use_reentrant=False.",
     ),
-    Reason.LATE_WEIGHT: (
+    ErrorReason.LATE_WEIGHT: (
         "{names} came into the model after deepspeed.initialize, so ZeRO-3 does not know it",
         "Make every weight before deepspeed.initialize, and keep a table that is rebuilt as a buffer.",
     ),
-    Reason.UNREDUCED: (
+    ErrorReason.UNREDUCED: (
         "{names} got no gradient in the pass before, and DDP waits for every weight's",
         "Use each weight in every pass, freeze it, or give DDP find_unused_parameters=True.",
     ),
-    Reason.OTHER_PATH: (
+    ErrorReason.OTHER_PATH: (
         "this pass ran {first} where the pass before ran {last}, and ZeRO-3 fetches weights in the order "
         "that it saw before",
         "Run the same modules in every pass, as with LayerDrop off. Or make their parent one of ZeRO-3's "
         "leaf modules, or try a newer DeepSpeed.",
     ),
-    Reason.WRONG_OBJECT: ("{raiser} looks for `{lacking}` on {asked}", "{for_holder}"),
-    Reason.LACKING: (
+    ErrorReason.WRONG_OBJECT: ("{raiser} looks for `{lacking}` on {asked}", "{for_holder}"),
+    ErrorReason.LACKING: (
         "{raiser} asks for `{lacking}`, which {owner} does not have",
         "{other_versions}",
     ),
-    Reason.REFUSED: (
+    ErrorReason.REFUSED: (
         "DeepSpeed refuses the call of {entry} that {caller} makes{condition}",
         "{other_call}",
     ),
 }
 
 
-def of_error(scene: Scene, explained: Explained | None) -> str:
+def of_error(scene: Scene, explained: ExplainedError | None) -> str:
     if not explained:
         return _of_scene(scene)
     clause, advice = cause_of(explained)
@@ -169,7 +169,7 @@ def _of_odd_tensor(scene: Scene) -> dict[str, str]:
     return {"odd": clause, "for_odd": advice}
 
 
-def cause_of(explained: Explained) -> tuple[str, str]:
+def cause_of(explained: ExplainedError) -> tuple[str, str]:
     """This gives a clause on why it was raised, and what to change."""
     scene = explained.scene
     names = list(explained.names) or [""]
@@ -220,7 +220,7 @@ def _other_versions(scene: Scene) -> str:
     )
 
 
-def _of_code(code: Code) -> str:
+def _of_code(code: CodeOwner) -> str:
     if code["package"] == SCRIPT:
         return "the script"
     return f"{code['name']} of {code['package']} {code['version']}".strip()

@@ -2,10 +2,15 @@
 
 from itertools import takewhile
 
-from dsrepro.analysis.judge.checks.collectives import Compared, Parting, Reason, Side
+from dsrepro.analysis.judge.checks.collectives import (
+    CollectiveMismatch,
+    ComparedCollectives,
+    MismatchReason,
+    Side,
+)
 from dsrepro.contract.journal import PASS_MARK, Pulse, Stall
 from dsrepro.system.wording import counted, joined_by_and
-from dsrepro.values.journal import Collective, Journal
+from dsrepro.values.recording import Collective, Journal
 
 MOST_NAMED_RANKS = 4
 MOST_PLACES = 4
@@ -23,72 +28,75 @@ _STALE_LOCK = (
 )
 # Each has a clause on what happened, and what to change.
 _REASONS = {
-    Reason.FEWER_BATCHES: (
+    MismatchReason.FEWER_BATCHES: (
         "{odd} ran out of batches before the others",
         "Give every rank the same number of batches, as a DistributedSampler does, and let none skip one.",
     ),
-    Reason.FEWER_TOKENS: (
+    MismatchReason.FEWER_TOKENS: (
         "{odd} generated fewer tokens than the others",
         "Under ZeRO-3, pass synced_gpus=True to generate, and call it equally often on every rank.",
     ),
-    Reason.FEWER_EVALUATIONS: (
+    MismatchReason.FEWER_EVALUATIONS: (
         "{odd} evaluated fewer batches than the others",
         "Run the same number of forward passes on every rank. "
         "In a loop that decodes, go on until all are done.",
     ),
-    Reason.SAVES_ALONE: (
+    MismatchReason.SAVES_ALONE: (
         "only {odd} went to save the model{where}",
         "Call that on every rank, after the same step. It decides by itself which ranks write.",
     ),
-    Reason.LOADS_ALONE: ("only {odd} went to load weights{where}", "Call that on every rank."),
-    Reason.EVALUATES_ALONE: (
+    MismatchReason.LOADS_ALONE: ("only {odd} went to load weights{where}", "Call that on every rank."),
+    MismatchReason.EVALUATES_ALONE: (
         "only {odd} ran a forward pass outside training{where}",
         "The model's forward pass talks to the other ranks, so run it on all of them, and print on one.",
     ),
-    Reason.SKIPPED_MODULE: (
+    MismatchReason.SKIPPED_MODULE: (
         "{odd} skipped the module {modules}, which the others ran",
         "Run each module on every rank, if need be on a dummy input whose output is multiplied by zero.",
     ),
-    Reason.FEWER_CALLS: (
+    MismatchReason.FEWER_CALLS: (
         "{odd} ran the module {modules} fewer times than the others",
         "Call it equally often on every rank, for instance once with all its inputs in one batch.",
     ),
-    Reason.OTHER_MODULES: (
+    MismatchReason.OTHER_MODULES: (
         "the ranks ran different modules, {modules}",
         "Run the same modules in the same order on every rank.",
     ),
-    Reason.UNEQUAL_SIZES: (
+    MismatchReason.UNEQUAL_SIZES: (
         "the ranks gave tensors of unequal sizes to one collective{where}",
         "Pad them to the same size first, as for unequal numbers of tokens.",
     ),
-    Reason.UNEQUAL_TYPES: (
+    MismatchReason.UNEQUAL_TYPES: (
         "the ranks gave tensors of unequal types to one collective, {within}, so what arrives is misread",
         "Cast them to one type first. If DeepSpeed made the tensors, try a newer release.",
     ),
-    Reason.CALLS_ALONE: (
+    MismatchReason.CALLS_ALONE: (
         "only {odd} issued a collective{where}",
         "Issue it on every rank, after the same number of batches.",
     ),
-    Reason.OTHER_ORDER: (
+    MismatchReason.OTHER_ORDER: (
         "the ranks wait for each other in different groups",
         "Use the groups in the same order on every rank.",
     ),
-    Reason.LEFT_EARLY: ("{odd} left before the others were done", "Let every rank get to the same end."),
-    Reason.OTHER_MODELS: (
+    MismatchReason.LEFT_EARLY: (
+        "{odd} left before the others were done",
+        "Let every rank get to the same end.",
+    ),
+    MismatchReason.OTHER_MODELS: (
         "the ranks' models have tensors of other sizes or types",
         "Build the same model on every rank, whatever its data is, and change it on all of them or on none.",
     ),
-    Reason.OTHER_PASS: (
+    MismatchReason.OTHER_PASS: (
         "{odd} began another forward pass where the others went backward",
         "If it skips a batch, as for a loss that is NaN, go backward on a loss of zero instead. Otherwise "
         "call the model equally often on every rank.",
     ),
-    Reason.OTHER_GRADIENTS: (
+    MismatchReason.OTHER_GRADIENTS: (
         "the ranks ran the same modules, but reduce other gradients or in another order",
         "Look for a term of the loss that only some ranks have, and keep it on all with a factor of zero. "
         "Freeze the same weights on every rank.",
     ),
-    Reason.MORE_ROUNDS: (
+    MismatchReason.MORE_ROUNDS: (
         "{odd} {repeated} more often than the others ({rounds}){lines}",
         "Look there for a loop whose length depends on the rank's own data. Let every rank go round as often "
         "as the one that needs most, or take the collective out of the loop.",
@@ -114,18 +122,18 @@ def ranks_named(ranks: tuple[int, ...] | list[int]) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {joined_by_and(list(map(str, ranks)))}"
 
 
-def of_parting(parting: Parting) -> str:
+def of_parting(parting: CollectiveMismatch) -> str:
     if not parting.sides:
         return f"By step {parting.step} the ranks have issued different collectives. The first is not known."
     return f"At step {parting.step} the ranks' collectives part. {of_sides(parting)}"
 
 
-def of_sides(parting: Parting) -> str:
+def of_sides(parting: CollectiveMismatch) -> str:
     one, other = map(_of_side, parting.sides)
     return f"{one[0].upper()}{one[1:]}, while {other}."
 
 
-def cause_of(parting: Parting) -> tuple[str, str]:
+def cause_of(parting: CollectiveMismatch) -> tuple[str, str]:
     """This gives a clause on why they part, and a sentence on what to change."""
     assert parting.reason and parting.odd
     clause, advice = _REASONS[parting.reason]
@@ -148,10 +156,10 @@ def cause_of(parting: Parting) -> tuple[str, str]:
 
 
 def advice_for(kind: str) -> str:
-    return _REASONS[Reason(kind)][1]
+    return _REASONS[MismatchReason(kind)][1]
 
 
-def scope(compared: Compared) -> str:
+def scope(compared: ComparedCollectives) -> str:
     return (
         f"Kind, size and order of {compared.count:,} collectives in {counted(compared.groups, 'group')}. "
         "DDP's are counted by pass. Sends, receives and those of compiled code were not compared."

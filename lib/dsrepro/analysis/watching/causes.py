@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from dsrepro.analysis.causes import clipping, optimizer, schedule, skips, weighting
+from dsrepro.analysis.causes import gradient, schedule, update
 from dsrepro.analysis.causes.accounting import Account
 from dsrepro.analysis.causes.explain import last_step_to_fit, peel
 from dsrepro.analysis.causes.known import upstream_link
 from dsrepro.analysis.causes.state import COUNTED_EARLY_STEP
 from dsrepro.analysis.causes.suspect import Suspect, affected_steps
 from dsrepro.analysis.judge.assessment import Assessment, assess_run
-from dsrepro.analysis.judge.joined import Joined
+from dsrepro.analysis.judge.joined import JoinedRun
 from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
 from dsrepro.analysis.judge.setup import precision_of
 from dsrepro.analysis.judge.wording import describe
@@ -43,7 +43,7 @@ def causes_in(assessment: Assessment) -> list[Cause]:
     seen = [
         Suspect(SEEN[quantity][0], describe(row), frozenset(), Mirror()) for quantity, row in firsts.items()
     ]
-    suspects = [*reversed(seen), *skips.suspects(assessment), *_fitted(assessment)]
+    suspects = [*reversed(seen), *update.skip_suspects(assessment), *_fitted(assessment)]
     return [_consistent_with(each, assessment.joined) for each in suspects]
 
 
@@ -63,7 +63,7 @@ def _fitted(assessment: Assessment) -> list[Suspect]:
     return [each for each in accepted if each.read_back or not last.departing & each.quantities]
 
 
-def _consistent_with(suspect: Suspect, run: Joined) -> Cause:
+def _consistent_with(suspect: Suspect, run: JoinedRun) -> Cause:
     link = link_for(run.recording, suspect.kind, suspect.tags)
     sentence = f"Consistent with this: {suspect.what}.{resemblance(link)}"
     return Cause(suspect.kind, suspect.what, sentence, False, link, suspect.quantities, suspect.mirror)
@@ -100,7 +100,7 @@ def _of_update(assessment: Assessment) -> Iterator[Suspect]:
             return
         # In later steps, the counts of the tensors that were unused are off too.
         assessment = replace(assessment, wrong_updates=[replace(wrong[0], unreached=[])])
-    for each in optimizer.suspects(assessment):
+    for each in update.optimizer_suspects(assessment):
         if each.kind == "step count" and script and script["early_steps"] == 1:
             # The early step was seen, so it holds although the unused weights go on departing.
             yield replace(each, kind="early step", what=COUNTED_EARLY_STEP, read_back=has_unused_aside)
@@ -122,7 +122,7 @@ def _of_gradient(assessment: Assessment) -> Iterator[Suspect]:
     limit = assessment.joined.setup.recipe.clipping
     norm = assessment.wrong_gradient.step.rows[0]["grad_norm"]
     as_given = Account.of(assessment)
-    of_clipping = list(clipping.suspects(as_given, None)) if as_given else []
+    of_clipping = list(gradient.clipping_suspects(as_given, None)) if as_given else []
     # With the right norm, whatever is wrong came after it.
     has_right_norm = (
         assessment.steps_of("norm before clipping") and "norm before clipping" not in assessment.departing
@@ -136,7 +136,7 @@ def _of_gradient(assessment: Assessment) -> Iterator[Suspect]:
     for undone in dict.fromkeys([clipped_by, 1]) if norm or not limit else ():
         account = Account.of(assessment, undone)
         fit = account and (account.fit() or account.guess())
-        for each in weighting.suspects(account, fit) if account and fit else ():
+        for each in gradient.weighting_suspects(account, fit) if account and fit else ():
             assert fit
             yield (
                 each

@@ -1,21 +1,126 @@
 """The verdict on two recordings, from where they part and from the verdict on each."""
 
+import math
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 from typing import Any
 
 import pandas as pd
 
-from dsrepro.analysis.fairness import settings_of
-from dsrepro.analysis.judge.wording import IGNORES_LABEL_COUNT, PASS_LABEL_COUNT
-from dsrepro.analysis.watching import doubts, ratios
+from dsrepro.analysis.causes.suspect import notable_factors
+from dsrepro.analysis.judge.wording import IGNORES_LABEL_COUNT, PASS_LABEL_COUNT, SAME_FACTOR, is_a_mean_times
+from dsrepro.analysis.statistics import settings_of
+from dsrepro.analysis.watching import doubts
 from dsrepro.analysis.watching.parting import STAGES, Pair, Parting
-from dsrepro.analysis.watching.resumed import lined_up
-from dsrepro.system.wording import counted
-from dsrepro.values.divergence import Divergence
+from dsrepro.contract.failure import MOST_NAMED, SetUp
+from dsrepro.system.wording import counted, joined_by_and
+from dsrepro.values.checks import Divergence
 from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.record import Arms
-from dsrepro.values.results import Measured
-from dsrepro.values.watched import Watched
+from dsrepro.values.watched import Measured, Results, Watched
+
+# MERGED: (was resumed.py) Lines a resumed run up with one that got to the same step by itself.
+
+
+# A step's hash of its samples is short, so it takes several to place a run by them.
+STEPS_TO_PLACE = 3
+
+
+def lined_up(one: Measured, other: Measured) -> tuple[Measured, Measured]:
+    """This numbers the steps of the run that was resumed later as the other does, if the two overlap."""
+    shift = _shift_of(one, other)
+    return (_shifted(one, shift), other) if shift else (one, _shifted(other, _shift_of(other, one)))
+
+
+def _shift_of(later: Measured, earlier: Measured) -> int:
+    if later.resumed_after == earlier.resumed_after:
+        return _by_samples(later, earlier)
+    shift = max(0, later.resumed_after - earlier.resumed_after)
+    # A step that is skipped for overflow makes no update.
+    for point in earlier.points:
+        shift += point.skipped and point.step <= shift
+    return shift if shift < earlier.points[-1].step else 0
+
+
+def _by_samples(later: Measured, earlier: Measured) -> int:
+    """A run that has loaded the weights and not the optimizer does not know its step, but its data does."""
+    first = {step.step: step.samples for step in later.steps[:STEPS_TO_PLACE] if step.batch}
+    theirs = {step.step: step.samples for step in earlier.steps}
+    if not later.was_loaded or len(set(first.values())) < 2:
+        return 0
+    shifts = (number - 1 for number in theirs)
+    return next((shift for shift in shifts if all(theirs.get(n + shift) == first[n] for n in first)), 0)
+
+
+def _shifted(run: Measured, shift: int) -> Measured:
+    points = [point._replace(step=point.step + shift) for point in run.points]
+    steps = [replace(step, step=step.step + shift) for step in run.steps]
+    return replace(run, points=points, steps=steps, shift=shift)
+
+
+# MERGED: (was ratios.py) Says what the ratio between two runs' losses, norms or schedules equals, and which
+# MERGED: of the two is off.
+
+
+# With fewer, two schedules could fit each other by chance.
+LEAST_RATES = 3
+
+
+def explained(parting: Parting, runs: dict[str, Measured], at_fault: str | None) -> str:
+    """This is empty unless the ratio is a number of the set-up. `at_fault` departs by itself."""
+    if not parting.ratio or not 0 < parting.ratio < math.inf:
+        return ""
+    ratio = max(parting.ratio, 1 / parting.ratio)
+    larger, smaller = list(runs) if parting.ratio > 1 else list(runs)[::-1]
+    owners: dict[str, list[str]] = {}
+    value = ratio
+    for label, run in runs.items():
+        loss_scale = next(point.loss_scale for point in run.points if point.step == parting.step)
+        for notable, factors in notable_factors(run.ranks, run.accumulation, loss_scale).items():
+            for factor in factors if math.isclose(notable, ratio, rel_tol=SAME_FACTOR) else []:
+                owners.setdefault(factor, []).append(label)
+                value = notable
+    if not owners:
+        return ""
+    named = [factor if len(labels) > 1 else f"{factor} of {labels[0]}" for factor, labels in owners.items()]
+    equals = f"The ratio is {value:.6g}, which equals {joined_by_and(named)}."
+
+    if at_fault:
+        return f"{equals} {at_fault} is off, as it departs from what its own script asks for."
+    for label, off_by, size in ((smaller, 1 / value, "small"), (larger, value, "large")):
+        if is_a_mean_times(runs[label].loss_factor, off_by):
+            return f"{equals} {label} is off: its loss is {value:.6g} times too {size} for a mean."
+    return f"{equals} Which of the two is off is not known."
+
+
+def of_schedules(runs: dict[str, Measured]) -> str:
+    """This is empty unless one run goes through the other's learning rates at another pace, or earlier."""
+    rates = {label: {point.step: point.lr for point in run.points} for label, run in runs.items()}
+    for fast, slow in permutations(runs):
+        if _follows(rates[fast], rates[slow], pace=1, lead=1):
+            return f"the schedule in {fast} is one step ahead of that in {slow}."
+        for run in runs.values():
+            for pace, factors in notable_factors(run.ranks, run.accumulation, 1).items():
+                is_whole = pace > 1 and pace == int(pace)
+                if is_whole and _follows(rates[fast], rates[slow], int(pace), lead=0):
+                    return (
+                        f"the schedule in {fast} moves {pace:g} times as fast as in {slow}, which equals "
+                        f"{joined_by_and(list(map(str, factors)))}. See how often each steps its scheduler, "
+                        "and give the schedule the length that fits."
+                    )
+    return ""
+
+
+def _follows(fast: dict[int, float], slow: dict[int, float], pace: int, lead: int) -> bool:
+    places = {step: 1 + lead + pace * (step - 1) for step in fast}
+    pairs = [(fast[step], slow[place]) for step, place in places.items() if place in slow]
+    are_equal = all(math.isclose(one, other, rel_tol=1e-6) for one, other in pairs)
+    return are_equal and len(set(pairs)) >= LEAST_RATES
+
+
+# MERGED: (was comparison.py) The verdict on two recordings, from where they part and from the verdict on
+# MERGED: each.
+
 
 QUESTION = "Do the two runs train alike?"
 MOST_CONFIG_KEYS = 40
@@ -147,7 +252,7 @@ def _parted(found: Comparison, partings: list[Parting], measured: dict[str, Meas
     first = min(partings, key=lambda each: each.place)
     tensor = next((each.tensor for each in partings if each.place == first.place and each.tensor), None)
     at_fault = _at_fault(found, first)
-    of_ratio = ratios.explained(first, measured, at_fault)
+    of_ratio = explained(first, measured, at_fault)
     found = replace(
         found,
         verdict="differs",
@@ -181,7 +286,7 @@ def _parted(found: Comparison, partings: list[Parting], measured: dict[str, Meas
         label, cause = doubted[0]
         said = f"Consistent with this: in {label}, {cause.what}."
         return replace(found, cause=said, causes=[cause], origin="your_code")
-    pace = ratios.of_schedules(measured) if first.stage == "learning rate" else ""
+    pace = of_schedules(measured) if first.stage == "learning rate" else ""
     if pace:
         return replace(found, cause=f"Consistent with this: {pace}")
     schedulers = {label: own.scheduler for label, own in measured.items()}
@@ -257,3 +362,61 @@ def _settings(labels: tuple[str, ...], records: list[Watched]) -> pd.DataFrame:
         )
     rows = [[name, ours.get(name, ""), theirs.get(name, "")] for name in ours | theirs if name != "deepspeed"]
     return pd.DataFrame([row for row in rows if row[1] != row[2]], columns=["setting", *labels])
+
+
+# MERGED: (was set_ups.py) Says what differs between a run that raised an error and one that did not,
+# MERGED: however early it raised.
+
+
+UNSET = "not set"
+
+
+def with_set_ups(found: Comparison, results: dict[str, Results]) -> Comparison:
+    """What differs is only where to look, so the verdict and the origin stay."""
+    for bad, good in (list(results), list(reversed(results))):
+        raised = results[bad].raised_with
+        measured = results[good].measured
+        if raised and measured and not results[good].raised_with:
+            own = results[bad].measured
+            if own and own.config:
+                # The latest config may be another engine's than that of the one that trains.
+                raised = {**raised, "config": own.config}
+            return _with_differences(found, bad, good, raised, measured)
+    return found
+
+
+def _with_differences(
+    found: Comparison, bad: str, good: str, raised: SetUp, measured: Measured
+) -> Comparison:
+    # Only the run that raised has its versions without the build's suffix.
+    versions = {name: version.partition("+")[0] for name, version in measured.provenance.items()}
+    pairs = {name: (own, versions[name]) for name, own in raised["packages"].items() if name in versions}
+    pairs |= _settings_at_error(raised, measured)
+    pairs = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    named = [f"{name} ({ours} in {bad}, {theirs} in {good})" for name, (ours, theirs) in pairs.items()]
+    if len(named) > MOST_NAMED:
+        named[MOST_NAMED:] = ["more"]
+    if named:
+        said = f"Only {bad} raises an error, and they differ in {joined_by_and(named)}."
+    else:
+        said = f"Only {bad} raises an error. No version or setting that both recorded differs."
+    if raised["config"] is None and measured.config:
+        said += f" In {bad}, DeepSpeed had not read a config by then."
+    table = found.table
+    if table is None and pairs:
+        rows = [[name, *pair] for name, pair in pairs.items()][:MOST_CONFIG_KEYS]
+        table = pd.DataFrame(rows, columns=["setting", bad, good])[["setting", *found.each]]
+    return replace(found, summary=f"{found.summary} {said}", table=table)
+
+
+def _settings_at_error(raised: SetUp, measured: Measured) -> dict[str, tuple[str, str]]:
+    if raised["config"] is None:
+        return {}
+    if not measured.config:
+        return {"the use of DeepSpeed": ("yes", "no")}
+    ours = flat_config(raised["config"])
+    theirs = flat_config(measured.config)
+    # A front end fills in each "auto" only as it makes the engine, and then adds keys of its own.
+    is_unfinished = "auto" in ours.values()
+    keys = [key for key in ours if ours[key] != "auto"] if is_unfinished else list(ours | theirs)
+    return {key: (ours.get(key, UNSET), theirs.get(key, UNSET)) for key in keys}

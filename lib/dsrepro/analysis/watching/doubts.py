@@ -12,7 +12,7 @@ import numpy as np
 
 from dsrepro.analysis.judge import wording
 from dsrepro.analysis.judge.checks import gradient
-from dsrepro.analysis.judge.joined import Joined, JoinedStep
+from dsrepro.analysis.judge.joined import JoinedRun, JoinedStep
 from dsrepro.config.keys import lookup
 from dsrepro.contract.recording import Clip, ScriptStep
 from dsrepro.system.wording import counted
@@ -47,7 +47,7 @@ class Doubt:
         return f"{self.what[0].upper()}{self.what[1:]}. {self.advice}"
 
 
-def with_doubts(finding: Finding, run: Joined) -> Finding:
+def with_doubts(finding: Finding, run: JoinedRun) -> Finding:
     """Beside another finding, such as a crash, a doubt is only a note, lest it be taken for the cause."""
     doubts = list(_doubts(run))
     leading = []
@@ -77,7 +77,7 @@ def with_doubts(finding: Finding, run: Joined) -> Finding:
     return replace(finding, summary=f"{said} {finding.summary}", origin=None)
 
 
-def _doubts(run: Joined) -> Iterator[Doubt]:
+def _doubts(run: JoinedRun) -> Iterator[Doubt]:
     yield from _of_initial_weights(run)
     yield from _of_precision(run)
     yield from _of_labels(run)
@@ -91,7 +91,7 @@ def _doubts(run: Joined) -> Iterator[Doubt]:
     yield from list(_of_gradients(run)) or _of_terms(run)
 
 
-def _of_initial_weights(run: Joined) -> Iterator[Doubt]:
+def _of_initial_weights(run: JoinedRun) -> Iterator[Doubt]:
     script = run.recording.script
     first = next(run.steps(), None)
     if not script or not first or first.number != 1:
@@ -121,7 +121,7 @@ def _of_initial_weights(run: Joined) -> Iterator[Doubt]:
         yield Doubt(INITIALIZATION, "forward", what, advice, can_give_nan=True)
 
 
-def _of_precision(run: Joined) -> Iterator[Doubt]:
+def _of_precision(run: JoinedRun) -> Iterator[Doubt]:
     """DeepSpeed casts a model to the config's type, but not the parts that zero.Init has made."""
     script = run.recording.script
     name = script.get("stored_as", {}).get("float16") if script else None
@@ -139,7 +139,7 @@ def _of_precision(run: Joined) -> Iterator[Doubt]:
     yield Doubt("weight precision", "forward", what, advice, can_give_nan=True)
 
 
-def _of_labels(run: Joined) -> Iterator[Doubt]:
+def _of_labels(run: JoinedRun) -> Iterator[Doubt]:
     """A batch can be so repetitive that several shifts fit it, so only those that fit every batch count."""
     passes = [own for ranks in run.recording.passes.values() for own in ranks]
     fitting = [set(own["label_shifts"]) for own in passes if "label_shifts" in own]
@@ -155,7 +155,7 @@ def _of_labels(run: Joined) -> Iterator[Doubt]:
         yield Doubt(LABEL_SHIFT, "data", what, "Score the logits at each position against the next token.")
 
 
-def _of_batch(run: Joined) -> Iterator[Doubt]:
+def _of_batch(run: JoinedRun) -> Iterator[Doubt]:
     """The engine counts calls of `step`, not passes. A few odd steps are ordinary, as at an epoch's end."""
     scripts = [rows[0]["script"] for rows in run.recording.steps.values()]
     read = [each for each in scripts if each and each["passes"]]
@@ -195,7 +195,7 @@ def _holds_another_batch(step: ScriptStep) -> bool:
     return accumulation > 1 or not (miscount["is_averaged"] or wording.is_a_mean_times(factor, 1))
 
 
-def _of_schedule(run: Joined) -> Iterator[Doubt]:
+def _of_schedule(run: JoinedRun) -> Iterator[Doubt]:
     """A script may copy a schedule's rate across, or scale it. Then the update's rate moves as well."""
     steps = [rows[0] for rows in run.recording.steps.values()]
     for earlier, later in pairwise(steps):
@@ -215,7 +215,7 @@ def _of_schedule(run: Joined) -> Iterator[Doubt]:
         return
 
 
-def _of_clipping(run: Joined) -> Iterator[Doubt]:
+def _of_clipping(run: JoinedRun) -> Iterator[Doubt]:
     """Whatever makes a script's clipping void, it shows in the gradient that reaches the optimizer."""
     of_config = run.setup.recipe.clipping
     clips: dict[int, list[Clip]] = {}
@@ -255,7 +255,7 @@ def _void_in(step: JoinedStep, clip: Clip) -> str | None:
     return f"a norm of {norm:.3g}" if norm > above or is_lower else None
 
 
-def _of_loss_factor(run: Joined) -> Iterator[Doubt]:
+def _of_loss_factor(run: JoinedRun) -> Iterator[Doubt]:
     """The step's loss should be a mean over its labels, however they are dealt out."""
     recording = run.recording
     factor = gradient.loss_factor(recording)
@@ -298,7 +298,7 @@ def _of_loss_factor(run: Joined) -> Iterator[Doubt]:
             yield Doubt(LOSS_FACTOR, "gradient", what, advice)
 
 
-def _of_gradients(run: Joined) -> Iterator[Doubt]:
+def _of_gradients(run: JoinedRun) -> Iterator[Doubt]:
     reached = np.zeros(len(run.names), dtype=bool)
     is_zero = True
     has_steps = False
@@ -328,7 +328,7 @@ def _of_gradients(run: Joined) -> Iterator[Doubt]:
         yield Doubt(NO_GRADIENT, "gradient", what, advice)
 
 
-def _of_terms(run: Joined) -> Iterator[Doubt]:
+def _of_terms(run: JoinedRun) -> Iterator[Doubt]:
     """A factor may grow from zero, or be zero only on a rank that has no data for its term."""
     passes = [own for ranks in run.recording.passes.values() for own in ranks]
     if len(run.recording.passes) > 1 and all(own.get("has_void_term") for own in passes):

@@ -8,11 +8,77 @@ from itertools import takewhile
 import numpy as np
 import pandas as pd
 
-from dsrepro.analysis.watching import drift
+from dsrepro.contract.arithmetic import EPS, EPS32, eps_of, ratio
 from dsrepro.contract.recording import Packed, Settings, unpack
-from dsrepro.contract.units import EPS, EPS32, eps_of, ratio
 from dsrepro.system.wording import rounded
-from dsrepro.values.results import CoarseStep, Measured, Point
+from dsrepro.values.watched import CoarseStep, Measured, Point
+
+# MERGED: (was drift.py) Holds two runs' curves against each other, once their weights are no longer the
+# MERGED: same.  Rounding makes correct runs drift apart, but by degrees. So a gap that opens in one step
+# MERGED: has a cause, and one that has grown slowly may have one or not. docs/watching.md gives the limits.
+
+
+# Fewer steps say too little of how far two runs usually are apart.
+FEWEST_EARLIER_STEPS = 5
+# Correct runs at the edge of stability can widen their gap a hundredfold in one step.
+SUDDEN_FACTOR = 200
+# One ReLU on the edge, or one token that goes to another expert, moves a step at once too, but by less.
+SUDDEN_LOSS = 0.25
+SUDDEN_NORM = 0.5
+SUSPICIOUS_LOSS = 0.01
+WINDOW = 20
+FAR_APART = 0.05
+# A loss that has fallen to almost nothing is measured against this share of the first.
+SMALLEST_DRIFT = 0.01
+
+
+@dataclass(frozen=True)
+class CurveGap:
+    step: int
+    values: tuple[float, float]
+    share: float
+    """Of the larger value, or of the values' recent size if that is more."""
+
+
+def gaps_of(curves: pd.DataFrame) -> pd.Series:
+    """`curves` has a column for each run, and is indexed by step."""
+    sizes = curves.abs().max(axis=1)
+    recent = sizes.rolling(WINDOW, min_periods=1).median()
+    scales = sizes.clip(lower=recent).clip(lower=SMALLEST_DRIFT * sizes.iloc[0])
+    return (curves.iloc[:, 0] - curves.iloc[:, 1]).abs().div(scales).fillna(0)
+
+
+def sudden_gap(curves: pd.DataFrame, least: float, least_if_equal: float) -> CurveGap | None:
+    """The first that is far wider than any before. Runs that were equal bit for bit need a smaller one."""
+    if curves.empty:
+        return None
+    gaps = gaps_of(curves)
+    widest = 0.0
+    for earlier_steps, (step, gap) in enumerate(gaps.items()):
+        limit = max(least, SUDDEN_FACTOR * widest) if widest else least_if_equal
+        if earlier_steps >= FEWEST_EARLIER_STEPS and gap > limit:
+            return _gap_at(curves, gaps, step)
+        widest = max(widest, gap)
+    return None
+
+
+def widest_gap(curves: pd.DataFrame) -> CurveGap | None:
+    """Between means over `WINDOW` steps, or over all if there are fewer. Its step is the last of them."""
+    if curves.empty:
+        return None
+    means = curves.rolling(min(WINDOW, len(curves))).mean().dropna()
+    gaps = gaps_of(means)
+    return _gap_at(means, gaps, gaps.idxmax())
+
+
+def _gap_at(curves: pd.DataFrame, gaps: pd.Series, step: int) -> CurveGap:
+    one, other = curves.loc[step]
+    return CurveGap(int(step), (float(one), float(other)), float(gaps[step]))
+
+
+# MERGED: (was parting.py) Where two watched runs first part. Their tensors are compared only while their
+# MERGED: weights are the same.
+
 
 # These are in the order in which each affects the next.
 STAGES = (
@@ -68,7 +134,7 @@ class Pair:
         self.limits: list[Limits] = []
         """There is one for each step whose numbers were compared."""
         self.steps_with_same_samples = 0
-        self.widest: drift.Gap | None = None
+        self.widest: CurveGap | None = None
         """This is between their mean losses."""
         self._one = one
         self._other = other
@@ -385,10 +451,10 @@ class Pair:
     def _later_curves(self) -> Iterator[Parting]:
         """Labels and most later samples are not recorded, so a slip in them shows only here."""
         losses = self._curves("loss")
-        self.widest = drift.widest_gap(losses)
+        self.widest = widest_gap(losses)
         if self.widest is None:
             self._doubt("The losses could not be compared.")
-        elif self.widest.share > drift.FAR_APART:
+        elif self.widest.share > FAR_APART:
             means = self._both(*(rounded(each, 3) for each in self.widest.values))
             self._doubt(
                 f"By step {self.widest.step} the mean loss is {means}. Rounding alone can grow to that, so "
@@ -397,14 +463,14 @@ class Pair:
         if not self.limits:
             return  # They were not comparable from the start.
         limits = FP32_LATER if self._is_fp32 else IN_16_BITS
-        gap = drift.sudden_gap(losses, drift.SUDDEN_LOSS, limits.loss)
+        gap = sudden_gap(losses, SUDDEN_LOSS, limits.loss)
         if gap and gap.step >= self.first + len(self.limits):
             yield self._sudden(gap, "loss", "the loss")
-        gap = drift.sudden_gap(losses, drift.SUSPICIOUS_LOSS, limits.loss)
+        gap = sudden_gap(losses, SUSPICIOUS_LOSS, limits.loss)
         if gap and gap.step >= self.first + len(self.limits):
             what = self._sudden(gap, "loss", "the loss").what
             self._doubt(f"At step {gap.step} {what}. Rounding seldom does that.")
-        gap = drift.sudden_gap(self._curves("grad_norm"), drift.SUDDEN_NORM, limits.norm)
+        gap = sudden_gap(self._curves("grad_norm"), SUDDEN_NORM, limits.norm)
         if gap and gap.step >= self.first + len(self.limits):
             yield self._sudden(gap, "reduced gradient", "the gradient's norm")
 
@@ -415,7 +481,7 @@ class Pair:
         curves = pd.DataFrame(values, list(self.points), dtype=float)
         return curves[np.isfinite(curves).all(axis=1)]
 
-    def _sudden(self, gap: drift.Gap, stage: str, name: str) -> Parting:
+    def _sudden(self, gap: CurveGap, stage: str, name: str) -> Parting:
         values = self._both(*(rounded(each, 4) for each in gap.values))
         return Parting(gap.step, stage, f"{name} is {values}, and until then the two kept together")
 

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from dsrepro.analysis.judge.checks import ending, gradient
-from dsrepro.analysis.judge.joined import Joined, JoinedStep
+from dsrepro.analysis.judge.joined import JoinedRun, JoinedStep
 from dsrepro.analysis.judge.setup import precision_of
 from dsrepro.analysis.judge.wording import ignores_label_count
 from dsrepro.analysis.watching.verdict import judge_recording
-from dsrepro.contract.memory import Stretch
+from dsrepro.contract.memory import StepMemory
 from dsrepro.contract.recording import MOST_PLACES, MOST_SAMPLES, Output, Passes, Settings, Step, pack, unpack
-from dsrepro.values.divergence import Divergence
+from dsrepro.values.checks import Divergence
 from dsrepro.values.memory import Memory
 from dsrepro.values.recording import Recording
-from dsrepro.values.results import (
+from dsrepro.values.watched import (
     GRADIENT_SUMS,
     WEIGHT_SUMS,
     CoarseStep,
@@ -50,7 +50,7 @@ def results_of(recording: Recording) -> Results:
     assert recording.manifest
     # A run that stops being finite is judged like any other.
     with np.errstate(all="ignore"):
-        run = Joined(recording) if 1 in recording.steps else None
+        run = JoinedRun(recording) if 1 in recording.steps else None
         finding = judge_recording(recording, run)
         measured = _measured(run) if run else None
     table = finding.table
@@ -85,7 +85,7 @@ def _first_divergence(divergence: Divergence) -> FirstDivergence:
     return FirstDivergence(*place, divergence.ranks_agree, divergence.ranks, shown.columns.tolist(), units)
 
 
-def _memory(recording: Recording) -> dict[int, list[Stretch]]:
+def _memory(recording: Recording) -> dict[int, list[StepMemory]]:
     """Where there is no room for all ranks, those with the highest peaks are kept."""
     followed = {rank: own.memory for rank, own in recording.ranks.items() if own.memory}
     if not followed:
@@ -95,7 +95,7 @@ def _memory(recording: Recording) -> dict[int, list[Stretch]]:
     return {rank: followed[rank] for rank in sorted(by_peak[:room])}
 
 
-def _measured(run: Joined) -> Measured:
+def _measured(run: JoinedRun) -> Measured:
     recording = run.recording
     header = run.header
     script = recording.script
@@ -153,7 +153,7 @@ def _ms_by_place(recording: Recording) -> dict[str, float]:
     }
 
 
-def _settings(run: Joined, first: JoinedStep | None) -> dict[str, str | int | float]:
+def _settings(run: JoinedRun, first: JoinedStep | None) -> dict[str, str | int | float]:
     header = run.header
     assert header["script"]
     stages = len({each["stage"] for each in run.recording.headers})
@@ -172,7 +172,7 @@ def _settings(run: Joined, first: JoinedStep | None) -> dict[str, str | int | fl
     }
 
 
-def _optimizer_steps(run: Joined, first: JoinedStep | None) -> int | None:
+def _optimizer_steps(run: JoinedRun, first: JoinedStep | None) -> int | None:
     """Steps that the engine took as it started are a fault of that run's own, and are left out."""
     if not first or first.counts is None or not run.recording.script:
         return None
@@ -197,7 +197,7 @@ def _point(number: int, rows: list[Step]) -> Point:
 class _Parts:
     """Folds picks and sketches into a few sums for each tensor. Small tensors are folded together."""
 
-    def __init__(self, run: Joined) -> None:
+    def __init__(self, run: JoinedRun) -> None:
         is_small = run.sizes < SMALLEST_PART
         self.names = [name for name, small in zip(run.names, is_small, strict=True) if not small]
         self._part_of = np.where(is_small, len(self.names), np.cumsum(~is_small) - 1)
@@ -231,7 +231,7 @@ class _Parts:
         return np.where(counts[:, None] > 0, sums, 0)
 
 
-def _coarse_steps(run: Joined, parts: _Parts | None) -> Iterator[CoarseStep]:
+def _coarse_steps(run: JoinedRun, parts: _Parts | None) -> Iterator[CoarseStep]:
     detailed = run.steps()
     step = first = next(detailed, None)
     room = MOST_SUMS
@@ -272,7 +272,7 @@ def _labels(ranks: list[Passes]) -> str:
     return f"{seen[0]}:{_short_hash(sum(own[seen[0]] for own in hashes))}" if seen else ""
 
 
-def _applied_groups(run: Joined, step: JoinedStep) -> list[Settings]:
+def _applied_groups(run: JoinedRun, step: JoinedStep) -> list[Settings]:
     rates = np.full(len(step.groups), math.nan)
     if step.groups:
         np.fmax.at(rates, run.group_of[run.tensor_of_segment], step.given.learning_rates)

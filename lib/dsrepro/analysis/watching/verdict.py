@@ -5,23 +5,88 @@ from itertools import pairwise
 
 from dsrepro.analysis.judge import wording, wording_raising, wording_ranks
 from dsrepro.analysis.judge.assessment import Assessment, assess_run
-from dsrepro.analysis.judge.between_ranks import with_collectives
 from dsrepro.analysis.judge.checks import collectives, ending, gradient, raising
-from dsrepro.analysis.judge.joined import Joined
+from dsrepro.analysis.judge.joined import JoinedRun
 from dsrepro.analysis.judge.measurement import CHECK_OF, GRADIENT, SKIPPED_STATE, STAGES, UPDATE
-from dsrepro.analysis.judge.verdict import unmade, verdict_on, with_caveats, with_ending, with_non_finite
+from dsrepro.analysis.judge.verdict import (
+    unmade,
+    verdict_on,
+    with_caveats,
+    with_collectives,
+    with_ending,
+    with_non_finite,
+)
 from dsrepro.analysis.watching.causes import SEEN, causes_in
 from dsrepro.analysis.watching.doubts import with_doubts
-from dsrepro.analysis.watching.several import as_one
 from dsrepro.analysis.watching.with_files import of_refusal, with_loading, with_refusal, with_saving
 from dsrepro.contract.journal import Stall
 from dsrepro.contract.recording import Action
-from dsrepro.values.checks import Check, RankEnding, with_check
+from dsrepro.system.wording import counted
+from dsrepro.values.checks import Check, RankEnding, Result, with_check
 from dsrepro.values.finding import Cause, Finding
-from dsrepro.values.journal import Journal
 from dsrepro.values.non_finite import NonFinite
-from dsrepro.values.recording import Recording
+from dsrepro.values.recording import Journal, Recording
 from dsrepro.values.watched import QUESTION
+
+# MERGED: (was several.py) Makes one finding of those on several optimizers, each of which was judged as a
+# MERGED: run of its own.
+
+
+_WORST_FIRST = ("differs", "inconclusive", "cannot_test", "agrees")
+# A run only agrees if these passed for every optimizer. Another check need not apply to each.
+_NEEDED_OF_EACH = ("gradient", "update")
+_LONGEST_NAME = 60
+
+
+def as_one(findings: dict[Recording, Finding]) -> Finding:
+    """The worst leads, and of two alike the one whose optimizer came first."""
+    labelled = {
+        _label(number, recording): each for number, (recording, each) in enumerate(findings.items(), 1)
+    }
+    label = min(labelled, key=lambda label: _WORST_FIRST.index(labelled[label].verdict))
+    worst = labelled[label]
+    all_of_them = counted(len(labelled), "optimizer")
+    if worst.verdict == "agrees":
+        lead = f"Each of the script's {all_of_them} was judged by itself, and agrees. This is of {label}."
+    else:
+        lead = f"The script has {all_of_them}, and this is of {label}."
+    checks = [_check(check, labelled) for check in worst.checks]
+    remarks = [remark for each in labelled.values() for remark in each.remarks]
+    # What an agreement says beside that, as of a reset, would otherwise be lost.
+    remarks += [f"Of {other}: {each.summary}" for other, each in labelled.items() if other != label]
+    return replace(
+        worst, summary=f"{lead} {worst.summary}", checks=checks, remarks=list(dict.fromkeys(remarks))
+    )
+
+
+def _label(number: int, recording: Recording) -> str:
+    header = next((own.header for own in recording.ranks.values() if own.header), None)
+    if not header:
+        return f"optimizer {number}"
+    first_tensor = next(iter(header["sizes"]))[:_LONGEST_NAME]
+    return f"optimizer {number} ({header['settings'].get('optimizer')}, with {first_tensor})"
+
+
+def _check(leading: Check, labelled: dict[str, Finding]) -> Check:
+    own = {
+        label: check
+        for label, each in labelled.items()
+        for check in each.checks
+        if check.name == leading.name
+    }
+    order: tuple[Result, ...] = (
+        ("failed", "not_run", "passed") if leading.name in _NEEDED_OF_EACH else ("failed", "passed")
+    )
+    for result in order:
+        scopes = [f"Of {label}: {check.scope}" for label, check in own.items() if check.result == result]
+        if scopes:
+            return replace(leading, result=result, scope=" ".join(scopes))
+    return leading
+
+
+# MERGED: (was verdict.py) The verdict on a watched command: the checks' own, with whose fault it is and how
+# MERGED: the command ended.
+
 
 # A script that does one of these to DeepSpeed's gradient has to answer for it.
 _ACTIONS: dict[Action, str] = {
@@ -44,7 +109,7 @@ _ERRORS_OF_GLOO = (ending.Kind.ABORTED, ending.Kind.RANK_ABORTED, ending.Kind.LO
 _SLIPS_IN_PLAIN_PYTORCH = {"stale gradient", "reduction"}
 
 
-def judge_recording(recording: Recording, run: Joined | None) -> Finding:
+def judge_recording(recording: Recording, run: JoinedRun | None) -> Finding:
     """`run` is None if no step is whole."""
     ended = ending.of_command(recording)
     ranks = [own for each in [recording, *recording.of_other_optimizers] for own in each.ranks.values()]
@@ -54,7 +119,7 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
     if recording.could_not_write:
         unfollowed["this run past a line that its recorder could not write"] = "machine"
     runs = {recording: run} | {
-        each: Joined(each) if 1 in each.steps else None for each in recording.of_other_optimizers
+        each: JoinedRun(each) if 1 in each.steps else None for each in recording.of_other_optimizers
     }
     if any(runs.values()):
         findings = {each: _of_steps(own) for each, own in runs.items() if own}
@@ -87,7 +152,7 @@ def judge_recording(recording: Recording, run: Joined | None) -> Finding:
     return finding
 
 
-def _obstacles(run: Joined, finding: Finding, is_explained: bool) -> list[str]:
+def _obstacles(run: JoinedRun, finding: Finding, is_explained: bool) -> list[str]:
     obstacles = [] if run.is_whole or is_explained else ["ranks that do not hold one model between them"]
     is_unchecked = any(check.name == "update" and check.result == "not_run" for check in finding.checks)
     if run.setup.is_fitted and is_unchecked:
@@ -139,7 +204,7 @@ def _with_end(finding: Finding, recording: Recording, ended: ending.Ending) -> F
     return with_ending(replace(finding, ending=ranks, remarks=[*finding.remarks, *pauses]), last)
 
 
-def _with_cause_of_error(finding: Finding, explained: raising.Explained) -> Finding:
+def _with_cause_of_error(finding: Finding, explained: raising.ExplainedError) -> Finding:
     clause = wording_raising.cause_of(explained)[0]
     cause = Cause.seen(explained.reason.value, clause, f"The cause is that {clause}.")
     return replace(finding, verdict="crashed", cause=cause.sentence, causes=[cause], origin=explained.origin)
@@ -168,7 +233,7 @@ def tell_of_stall(stall: Stall, journals: dict[int, Journal]) -> str:
     return "\n  ".join([lead, *wording_ranks.where_each_is(stall, journals)])
 
 
-def _of_steps(run: Joined) -> Finding:
+def _of_steps(run: JoinedRun) -> Finding:
     recording = run.recording
     assessment = assess_run(run, [])
     finding = Finding(QUESTION, "cannot_test", "")

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dsrepro.analysis.judge.checks import saving
-from dsrepro.analysis.judge.checks.raising import Reason
-from dsrepro.analysis.judge.checks.resuming import restart_after
-from dsrepro.analysis.judge.checks.saving import Outcome, Save
+from dsrepro.analysis.judge.checks.loading import restart_after
+from dsrepro.analysis.judge.checks.raising import ErrorReason
+from dsrepro.analysis.judge.checks.saving import Save, SaveOutcome
 from dsrepro.analysis.judge.wording import listed_steps
 from dsrepro.analysis.watching.causes import link_for
 from dsrepro.contract.weights import PICKS, Copy, Loaded, Refusal
@@ -21,63 +21,71 @@ MOST_NAMED = 3
 _PICKED = f"About {PICKS} elements of each tensor were read."
 # Each has a clause on what is wrong, and what to change.
 _SAVES = {
-    Outcome.EMPTY: (
+    SaveOutcome.EMPTY: (
         "{by} wrote empty tensors in place of {tensors}",
         "Under ZeRO-3 a rank holds only its part. Set stage3_gather_16bit_weights_on_model_save, and call "
         "trainer.save_model or engine.save_16bit_model on every rank.",
     ),
-    Outcome.CUT: (
+    SaveOutcome.CUT: (
         "{by} wrote only a part of each of {tensors}",
         "A rank's own shards are no model. Gather the weights on every rank, and save those.",
     ),
-    Outcome.WRONG: ("{by} wrote other values than were trained{of}", "Do not use what it wrote."),
-    Outcome.BLANK: ("{by} wrote zeros or NaN in place of {tensors}", "Save the trained model's own tensors."),
-    Outcome.UNTRAINED: (
+    SaveOutcome.WRONG: ("{by} wrote other values than were trained{of}", "Do not use what it wrote."),
+    SaveOutcome.BLANK: (
+        "{by} wrote zeros or NaN in place of {tensors}",
+        "Save the trained model's own tensors.",
+    ),
+    SaveOutcome.UNTRAINED: (
         "{by} wrote {tensors} with the values from before training",
         "Save the model that the optimizer updates, and not a copy that was made earlier.",
     ),
-    Outcome.INCOMPLETE: (
+    SaveOutcome.INCOMPLETE: (
         "{by} left out {tensors}",
         "What it wrote cannot stand alone. With peft, name each other trained module in modules_to_save.",
     ),
-    Outcome.NAMES_LACKING: (
+    SaveOutcome.NAMES_LACKING: (
         "{by} left out {tensors}, which the model's state dict has as other names of tied weights, or as "
         "buffers",
         "A strict load of it fails, and any other leaves those as they were unless they are tied there too. "
         "Add those keys to what it gives, or try a newer DeepSpeed.",
     ),
-    Outcome.MISNAMED: (
+    SaveOutcome.MISNAMED: (
         "{by} wrote {tensors} under keys with the name of a wrapper, such as DDP or torch.compile",
         "A model without that wrapper does not load them. Save the state dict of the unwrapped model.",
     ),
-    Outcome.DECLINED: (
+    SaveOutcome.DECLINED: (
         "{by} wrote nothing, and the model was not saved in any other way",
         "Under ZeRO-3 it needs stage3_gather_16bit_weights_on_model_save.",
     ),
-    Outcome.NO_BUFFERS: (
+    SaveOutcome.NO_BUFFERS: (
         "{by} wrote every weight, but left out {tensors}, which training has changed too",
         "Unless that is meant, save the buffers as well, as state_dict does and named_parameters does not.",
     ),
-    Outcome.NO_OPTIMIZER: (
+    SaveOutcome.NO_OPTIMIZER: (
         "{by} left out the optimizer's state",
         "A run that resumes from it starts Adam afresh.",
     ),
-    Outcome.REMOVED: (
+    SaveOutcome.REMOVED: (
         "{by} wrote shards that were then deleted, though its index lists them",
         "Each rank that takes itself for the main one clears the folder of shards that it does not know. "
         "Give save_pretrained is_main_process, or call it on rank 0 alone.",
     ),
-    Outcome.OTHER: (
+    SaveOutcome.OTHER: (
         "{by} wrote other values than were trained{of}",
         "Unless that is meant to be another model, the trained one was not saved.",
     ),
-    Outcome.EARLIER: (
+    SaveOutcome.EARLIER: (
         "{by} wrote other values than were trained{of}",
         "They lie near the way that training took, as an average or an earlier copy does.",
     ),
-    Outcome.PARTIAL: ("{by} wrote nothing under the names of {tensors}", "That is taken to be meant."),
+    SaveOutcome.PARTIAL: ("{by} wrote nothing under the names of {tensors}", "That is taken to be meant."),
 }
-_LEAVING_OUT = (Outcome.INCOMPLETE, Outcome.NAMES_LACKING, Outcome.NO_BUFFERS, Outcome.PARTIAL)
+_LEAVING_OUT = (
+    SaveOutcome.INCOMPLETE,
+    SaveOutcome.NAMES_LACKING,
+    SaveOutcome.NO_BUFFERS,
+    SaveOutcome.PARTIAL,
+)
 _COPIES: dict[Copy, tuple[str, str]] = {
     "model": ("{tensors} did not get what {by} had for {them}", ""),
     "master": (
@@ -98,7 +106,7 @@ _WITHOUT_IGNORING = (
 # Each has the kind of cause, a clause on what is wrong, what to change, and the origin.
 _REFUSALS = {
     "partitioned model": (
-        Reason.EMPTY_TENSOR.value,
+        ErrorReason.EMPTY_TENSOR.value,
         "load_state_dict was given whole weights for {tensors}, where the model has a tensor of size 0 since "
         "ZeRO-3 has partitioned it",
         "Resume with engine.load_checkpoint from what engine.save_checkpoint wrote. Or load before "
@@ -215,7 +223,7 @@ def _clause_of(refusal: Refusal) -> str:
 def with_saving(finding: Finding, recording: Recording) -> Finding:
     saves = saving.saves_in(recording)
     worst = saving.deciding(saves)
-    if worst is None or worst.outcome == Outcome.RIGHT:
+    if worst is None or worst.outcome == SaveOutcome.RIGHT:
         check = (
             Check("saving", "passed", _scope_of(saves))
             if worst
@@ -231,7 +239,7 @@ def with_saving(finding: Finding, recording: Recording) -> Finding:
         origin = "deepspeed" if worst.is_deepspeeds else "your_code"
         advice = (
             "What it wrote cannot stand alone."
-            if worst.is_deepspeeds and worst.outcome == Outcome.INCOMPLETE
+            if worst.is_deepspeeds and worst.outcome == SaveOutcome.INCOMPLETE
             else advice
         )
         fault = Fault(
@@ -362,7 +370,7 @@ def _why_not_loaded(rows: list[Loaded]) -> str:
 
 
 def _scope_of(saves: list[Save]) -> str:
-    right = [save for save in saves if save.outcome == Outcome.RIGHT]
+    right = [save for save in saves if save.outcome == SaveOutcome.RIGHT]
     by = joined_by_and(list(dict.fromkeys(save.by for save in right)))
     steps = listed_steps(sorted({save.updates for save in right}))
     others = " Other weights were saved too." if len(right) < len(saves) else ""

@@ -1,20 +1,22 @@
 """Groups failures by their cause, and drafts an issue for each group."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from string import ascii_uppercase
 from textwrap import shorten
+from xml.etree import ElementTree
 
-from dsrepro.analysis.crashes import crash_of, frames_of, message_of
 from dsrepro.analysis.difference.finding import only_races, parting_of
+from dsrepro.analysis.origin import crash_of, frames_of, message_of
 from dsrepro.display.markdown import fenced, markdown_table, text
 from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.reproducing import Reproducer
-from dsrepro.values.finding import STREAM_RACE, Cause, Finding
-from dsrepro.values.located import Located
-from dsrepro.values.notes import FROM_STORE
-from dsrepro.values.record import provenance_of
+from dsrepro.values.finding import STREAM_RACE, Cause, Finding, Located
+from dsrepro.values.record import FROM_STORE, provenance_of
 from dsrepro.values.release_name import short_name
+
+# MERGED: (was groups.py) Groups failures by their cause, and drafts an issue for each group.
 
 
 @dataclass
@@ -25,7 +27,7 @@ class FailedSetup:
 
 
 @dataclass
-class Group:
+class FailureGroup:
     letter: str
     failures: list[FailedSetup] = field(default_factory=list)
 
@@ -66,13 +68,13 @@ def is_of_control(finding: Finding) -> bool:
     return isinstance(finding, Located) and finding.is_of_control
 
 
-def group(results: Sequence[tuple[Levels, Finding]]) -> list[Group]:
+def group(results: Sequence[tuple[Levels, Finding]]) -> list[FailureGroup]:
     """A set-up with two causes is in two groups. Crashes come last."""
-    groups: dict[Hashable, Group] = {}
+    groups: dict[Hashable, FailureGroup] = {}
     for setup, finding in sorted(results, key=lambda result: result[1].verdict == "crashed"):
         for key, cause in _keys(finding):
             number, letter = divmod(len(groups), len(ascii_uppercase))
-            fresh = Group(ascii_uppercase[letter] + str(number or ""))
+            fresh = FailureGroup(ascii_uppercase[letter] + str(number or ""))
             groups.setdefault(key, fresh).failures.append(FailedSetup(setup, finding, cause))
     return list(groups.values())
 
@@ -88,7 +90,7 @@ def _keys(finding: Finding) -> Iterator[tuple[Hashable, Cause | None]]:
         yield crash_of(finding.records[0]), None
 
 
-def draft(found: Group, reproducer: Reproducer | str) -> str:
+def draft(found: FailureGroup, reproducer: Reproducer | str) -> str:
     """A bug report in Markdown, for a person to read and file. A sentence can stand for the reproducer."""
     failure = found.clearest
     finding, record = failure.finding, failure.finding.records[0]
@@ -128,3 +130,55 @@ def draft(found: Group, reproducer: Reproducer | str) -> str:
         "Not confirmed on CUDA." if record.run.device == "cpu" else "",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+# MERGED: (was junit.py) An audit's findings as JUnit XML, which CI services show test by test.
+
+
+# Ant's schema requires a duration. Runs overlap or come from the store, so a set-up has none of its own.
+_NO_TIME = "0"
+
+
+def junit(title: str, findings: Mapping[str, Finding]) -> str:
+    """A test case for each name. One that has no verdict is skipped."""
+    departs = [each.departs for each in findings.values()]
+    suite_name = _legal(title)
+    suite = ElementTree.Element(
+        "testsuite",
+        name=suite_name,
+        tests=str(len(departs)),
+        failures=str(departs.count(True)),
+        # Jenkins's schema requires this. The audit tests for crashes, so they count as failures.
+        errors="0",
+        skipped=str(departs.count(None)),
+        time=_NO_TIME,
+        # Ant's schema takes no time zone.
+        timestamp=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S"),
+        # A report never names the machine that made it.
+        hostname="localhost",
+    )
+    for name, finding in findings.items():
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=suite_name, name=_legal(name), time=_NO_TIME
+        )
+        if finding.departs is False:
+            continue
+        if finding.departs:
+            outcome = ElementTree.SubElement(case, "failure", type=finding.verdict)
+        else:
+            outcome = ElementTree.SubElement(case, "skipped")
+        outcome.set("message", _legal(finding.summary))
+        outcome.text = _legal(_details(finding))
+    ElementTree.indent(suite)
+    return ElementTree.tostring(suite, encoding="unicode") + "\n"
+
+
+def _details(finding: Finding) -> str:
+    excerpts = finding.excerpts if isinstance(finding, Located) else []
+    parts = [finding.cause, *(f"{each.title}\n{each.diff}" for each in excerpts), finding.traceback]
+    return "\n\n".join(filter(None, parts))
+
+
+def _legal(text: str) -> str:
+    """XML cannot hold control characters, even escaped."""
+    return "".join(each for each in text if each.isprintable() or each in "\n\t")

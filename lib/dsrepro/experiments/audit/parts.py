@@ -6,9 +6,9 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
-from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS
-from dsrepro.contract.units import TORCH_NAMES
-from dsrepro.contract.ways import BACKWARD, RESUME_FROM
+from dsrepro.config.keys import SEQUENCE_RANKS, TENSOR_RANKS
+from dsrepro.contract.arithmetic import TORCH_NAMES
+from dsrepro.contract.job import BACKWARD, RESUME_FROM
 from dsrepro.experiments.audit.pairs import Combinations, Levels
 from dsrepro.experiments.subject import with_suitable_workload
 from dsrepro.launch.planning import plan

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsrepro.config import keys
+from dsrepro.config.keys import SEQUENCE_RANKS, TENSOR_RANKS
 from dsrepro.config.recipe import read_recipe, with_torch_adam
-from dsrepro.config.switches import SEQUENCE_RANKS, TENSOR_RANKS
 from dsrepro.intake.items import flattened, printable
 
 # Trainer's defaults, apart from the batch, which has to suit a small workload.

@@ -1,20 +1,100 @@
 """Puts together the config and the launch that a paste speaks of, and says what stays open."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dsrepro.config.keys import lookup
-from dsrepro.experiments.triage import choice, overrides
+from dsrepro.config.arguments import TWINS
+from dsrepro.config.keys import BATCH_KEYS, auto_keys, lookup
+from dsrepro.experiments.triage import choice
 from dsrepro.experiments.triage.adapt import Adapter
-from dsrepro.experiments.triage.launches import Launch, chosen_launch
-from dsrepro.experiments.triage.presets import plain_config, stage_of
-from dsrepro.experiments.triage.request import Request, request_of
+from dsrepro.experiments.triage.launches import (
+    Launch,
+    TrainerRequest,
+    chosen_launch,
+    plain_config,
+    request_of,
+    stage_of,
+)
 from dsrepro.intake.accelerate_settings import is_deepspeed_setup
 from dsrepro.intake.items import Item, printable
 from dsrepro.intake.paste import Paste
-from dsrepro.intake.training_settings import A_FILE, CALL, SETTINGS_KINDS
+from dsrepro.intake.training_settings import A_FILE, CALL, OTHER, SETTINGS_KINDS
+
+# MERGED: (was overrides.py) Warns where a config overrules what Trainer was asked for.
+
+
+# Each of DeepSpeed's schedulers, with the schedule of Trainer's that has its shape after the warm-up.
+_SHAPES = {
+    "WarmupLR": ("constant_with_warmup", "stays constant"),
+    "WarmupDecayLR": ("linear", "decays linearly"),
+    "WarmupCosineLR": ("cosine", "decays as a cosine"),
+}
+_REMEDY = "Remove the scheduler section."
+
+
+def replaced_schedule(config: dict[str, Any], request: TrainerRequest | None) -> str | None:
+    """transformers builds no schedule of its own once the config has that section, and does not say so."""
+    kind = lookup(config, "scheduler.type")
+    if not isinstance(kind, str) or not (request or any(auto_keys(config["scheduler"]))):
+        return None
+    if kind in _SHAPES:
+        twin, shape = _SHAPES[kind]
+        warmup = lookup(config, "scheduler.params.warmup_num_steps")
+        asks_warmup = not request or request.warmup_in(10**6) > 2
+        warms_up = asks_warmup if warmup == "auto" else not (isinstance(warmup, int | float) and warmup <= 2)
+        is_linear = lookup(config, "scheduler.params.warmup_type") == "linear"
+        if warms_up:
+            shape = f"warms up {'linearly' if is_linear else 'logarithmically'}, then {shape}"
+        runs = f"{kind} runs instead, which {shape}."
+    else:
+        runs = f"{kind if kind in ('OneCycle', 'LRRangeTest') else 'That one'} runs instead."
+    if not request:
+        replaces = "If you use Trainer, the config's scheduler silently replaces its lr_scheduler_type."
+        return f"{replaces} {runs} {_REMEDY}"
+    asked = request.arguments["lr_scheduler_type"]
+    has_warmup = request.warmup_in(10**6) > 2 and asked != "constant"
+    if kind in _SHAPES and twin.startswith(asked) and warms_up == has_warmup and (is_linear or not warms_up):
+        return None
+    schedule = "Trainer's schedule" if asked == OTHER else f"Trainer's {asked} schedule"
+    with_warmup = " and its linear warm-up" if has_warmup else ""
+    return f"The config's scheduler silently replaces {schedule}{with_warmup}. {runs} {_REMEDY}"
+
+
+def ignored_arguments(config: dict[str, Any], request: TrainerRequest) -> Iterator[str]:
+    if config.get("gradient_clipping") is None and (norm := request.arguments["max_grad_norm"]):
+        yield (
+            f"Trainer's max_grad_norm of {norm:g} is ignored, because the config omits gradient_clipping. "
+            'Add "gradient_clipping": "auto" to the config.'
+        )
+    optim = request.stated.get("optim")
+    if config.get("optimizer") and optim not in (None, OTHER, "adamw_torch", "adamw_torch_fused", "adamw_hf"):
+        yield f"The config's optimizer silently replaces Trainer's {optim}. Remove the optimizer section."
+
+
+def contradictions(config: dict[str, Any], request: TrainerRequest, world_size: int | None) -> Iterator[str]:
+    total = config.get("train_batch_size")
+    factors = [request.stated.get(TWINS[key]) or 0 for key in BATCH_KEYS[1:]]
+    if type(total) is int and (product := math.prod(factors) * (world_size or 0)) not in (0, total):
+        yield (
+            f"The config's train_batch_size is {total}, but Trainer's arguments on {world_size} GPUs make it "
+            f'{product}. Make them equal, or write "auto" in the config.'
+        )
+    for key, asked in request.by_config_key(stated_only=True).items():
+        theirs = lookup(config, key)
+        is_no_warmup = key.endswith("warmup_num_steps") and (theirs, asked) == (0, 1)
+        if key in TWINS and isinstance(theirs, int | float) and theirs != asked and not is_no_warmup:
+            yield (
+                f"The config's {key} is {theirs}, but Trainer's {TWINS[key]} is {asked}. The config's value "
+                'is used here. Make them equal, or write "auto" in the config.'
+            )
+
+
+# MERGED: (was case.py) Puts together the config and the launch that a paste speaks of, and says what stays
+# MERGED: open.
+
 
 _WHAT_DECIDES = {
     "gradient_accumulation_steps": "accumulation",
@@ -45,7 +125,7 @@ class Case:
         return implied or launched or choice.world_size(self.paste, self.configs[0])
 
     @cached_property
-    def request(self) -> Request | None:
+    def request(self) -> TrainerRequest | None:
         return request_of(self.launch, self.world_size) if self.launch else None
 
     def config(self) -> dict[str, Any]:
@@ -85,11 +165,11 @@ class Case:
 
     def warnings(self) -> list[str]:
         config = self.config()
-        found = [overrides.replaced_schedule(config, self.request)]
+        found = [replaced_schedule(config, self.request)]
         if self.request and self.configs[0].kind == "ds_config":
-            found += overrides.ignored_arguments(config, self.request)
+            found += ignored_arguments(config, self.request)
         if self.request:
-            found += overrides.contradictions(config, self.request, self.world_size)
+            found += contradictions(config, self.request, self.world_size)
         if self.launch and self.launch.is_broken_in_two:
             found.append(_BROKEN_COMMAND)
         return printable([warning for warning in found if warning])
@@ -121,7 +201,7 @@ class Case:
         stage = lookup(config, "zero_optimization.stage") or 0
         names_another = self.launch.preset and stage_of(self.launch.preset) != stage
         is_linked = self.launch.may_use_deepspeed or self.configs[0].kind != "ds_config"
-        contradicts = any(overrides.contradictions(config, self.request, self.world_size))
+        contradicts = any(contradictions(config, self.request, self.world_size))
         if not self.assumed_config and (names_another or contradicts or not is_linked):
             yield "that this config ran with these arguments"
 

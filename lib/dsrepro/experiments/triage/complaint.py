@@ -2,8 +2,8 @@
 
 from typing import Literal, get_args
 
-from dsrepro.contract.engines import PLAIN_DEEPSPEED
-from dsrepro.intake import failures, out_of_memory
+from dsrepro.contract.job import PLAIN_DEEPSPEED
+from dsrepro.intake import failures
 from dsrepro.intake.items import Item
 from dsrepro.intake.paste import Paste
 from dsrepro.system.wording import counted
@@ -33,7 +33,7 @@ TITLES: dict[Complaint, str] = {
 }
 _SHOWN_BY: dict[str, Complaint] = {
     failures.WATCHDOG: "hang",
-    out_of_memory.KIND: "memory",
+    failures.KIND: "memory",
     failures.TRACEBACK: "crash",
 }
 _WAYS_TO_SAVE = ("fp32 export", "16-bit export", "fewer ranks")

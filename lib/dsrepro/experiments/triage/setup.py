@@ -1,5 +1,7 @@
 """The run that a paste describes, for `check` and for the triage notebook."""
 
+import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -8,24 +10,131 @@ from typing import Any
 
 from packaging.version import Version
 
-from dsrepro.config.keys import auto_keys
-from dsrepro.config.switches import AUTOCAST
-from dsrepro.contract.engines import PLAIN_DEEPSPEED
+from dsrepro.config import keys
+from dsrepro.config.arguments import OPTIMIZERS, SCHEDULES, implied_arguments
+from dsrepro.config.keys import AUTOCAST, auto_keys
+from dsrepro.contract.job import PLAIN_DEEPSPEED, SIZED_BY_THE_MODEL
 from dsrepro.experiments.triage import choice
-from dsrepro.experiments.triage.adapt import Adapter, Change
+from dsrepro.experiments.triage.adapt import Adapter, Change, longest_warmup
 from dsrepro.experiments.triage.case import Case, broken_config, case_in, case_or_assumed
-from dsrepro.experiments.triage.launches import Launch
-from dsrepro.experiments.triage.request import Request
-from dsrepro.experiments.triage.trainer_run import through_trainer
+from dsrepro.experiments.triage.launches import Launch, TrainerRequest
 from dsrepro.intake.config_file import MAX_BYTES, parse_config
 from dsrepro.intake.items import Item, printable
-from dsrepro.intake.paste import Paste, read
-from dsrepro.intake.text import STANDARD_INPUT, read_lines
-from dsrepro.intake.training_settings import SPEED_SWITCHES
+from dsrepro.intake.lines import STANDARD_INPUT, read_lines
+from dsrepro.intake.paste import Paste, can_be_path, read, read_text
+from dsrepro.intake.training_settings import OTHER, SPEED_SWITCHES
 from dsrepro.launch.machine import devices
 from dsrepro.system.errors import BadInput
 from dsrepro.values.release_name import is_version
 from dsrepro.values.run import Run
+
+# MERGED: (was trainer_run.py) Turns a run of an adapted config into one through Trainer, with the
+# MERGED: reporter's arguments.
+
+
+ENGINE = "trainer_deepspeed"
+DEFAULT_WORKLOAD, STAND_IN = "mlp", "causal_lm"
+LARGEST_LORA_RANK = 8
+_LANGUAGE_MODELS = (STAND_IN, "finetune")
+_WARMUP, _LENGTH = "scheduler.params.warmup_num_steps", "scheduler.params.total_num_steps"
+
+
+def through_trainer(template: Run, adapter: Adapter, request: TrainerRequest, ranks: int) -> Run:
+    workload, options = _workload(template, adapter, request)
+    arguments = {name: value for name, value in request.arguments.items() if value is not None}
+    _schedule(arguments, adapter, request, max(3, template.steps))
+    _optimizer(arguments, adapter)
+    _checkpointing(arguments, adapter, workload)
+    # The config was filled in from the arguments and then scaled, and Trainer wants the two equal.
+    arguments |= implied_arguments(adapter.config)
+    if workload in _LANGUAGE_MODELS:
+        for key in SIZED_BY_THE_MODEL:
+            adapter.leave_to_trainer(key)
+    if keys.lookup(adapter.config, "zero_optimization.stage") == 3:
+        adapter.note("zero.Init", "not tested", "the workload is built whole, and then partitioned.")
+    return template.but(
+        config=adapter.config,
+        ranks=ranks,
+        engine=ENGINE,
+        workload=workload,
+        options=options,
+        arguments=arguments | dict(template.arguments),
+    )
+
+
+def _workload(template: Run, adapter: Adapter, request: TrainerRequest) -> tuple[Any, dict[str, Any]]:
+    workload, options = template.workload, dict(template.options)
+    if workload == DEFAULT_WORKLOAD and not options:
+        # Releases before 0.19.2 round rotary buffers, so a Llama would differ whatever the config says.
+        workload, options = STAND_IN, {"rotary": False}
+        why = f"Trainer runs {STAND_IN}, a small language model with no rotary embeddings, and not mlp."
+        adapter.note("The workload", "replaced", why)
+    if request.lora_rank and workload not in _LANGUAGE_MODELS:
+        adapter.leave_out("LoRA", "it is not added to the workload that was asked for.")
+    elif request.lora_rank and "lora" not in options:
+        options["lora"] = min(request.lora_rank, LARGEST_LORA_RANK)
+        adapter.note_scaled("LoRA's rank", request.lora_rank, options["lora"], "to suit a small workload")
+        adapter.note(
+            "LoRA's layout",
+            "replaced",
+            "it is on every linear layer, with alpha twice the rank and no dropout.",
+        )
+    return workload, options
+
+
+def _schedule(arguments: dict[str, Any], adapter: Adapter, request: TrainerRequest, steps: int) -> None:
+    theirs = request.stated.get("max_steps")
+    warmup = request.warmup_in(theirs or steps)
+    del arguments["warmup_ratio"]
+    arguments |= {"max_steps": steps, "warmup_steps": min(warmup, longest_warmup(steps))}
+    if isinstance(length := keys.lookup(adapter.config, _LENGTH), int):
+        adapter.change(_LENGTH, steps, "scaled", f"from {length} to {steps}, to end with the run.")
+    elif theirs:
+        adapter.note_scaled("max_steps", theirs, steps, "to end with the run")
+    else:
+        adapter.note("max_steps", "filled in", f"{steps}, the run's length, stands in for their epochs.")
+    if keys.lookup(adapter.config, _WARMUP) == 0:
+        adapter.change(_WARMUP, 1, "replaced", "Trainer takes no 0 here, and DeepSpeed runs 1 the same way.")
+    kind, extra = arguments["lr_scheduler_type"], arguments.get("lr_scheduler_kwargs", {})
+    takes = set(SCHEDULES.get(kind, ()))
+    can_follow = kind in SCHEDULES and extra.keys() <= takes and len(extra) == min(1, len(takes))
+    if not can_follow:
+        arguments["lr_scheduler_type"] = "linear"
+        arguments.pop("lr_scheduler_kwargs", None)
+    if adapter.config.get("scheduler"):
+        return  # None of Trainer's schedule runs.
+    adapter.note_scaled("warmup_steps", warmup, arguments["warmup_steps"], "to end within the run")
+    if not can_follow:
+        name = "Trainer's schedule" if kind == OTHER else f"the {kind} schedule"
+        adapter.leave_out(name, "the reference lacks it as given, so the linear one stands in.")
+
+
+def _optimizer(arguments: dict[str, Any], adapter: Adapter) -> None:
+    optim = arguments.get("optim")
+    if optim not in OPTIMIZERS:
+        del arguments["optim"]
+    if adapter.config.get("optimizer"):
+        return
+    if optim not in OPTIMIZERS:
+        name = "Trainer's optimizer" if optim == OTHER else f"the {optim} optimizer"
+        adapter.leave_out(name, "the reference lacks it, so torch's AdamW stands in.")
+    offloads = keys.lookup(adapter.config, "zero_optimization.offload_optimizer.device") == "cpu"
+    if offloads and adapter.config.get("zero_force_ds_cpu_optimizer") is not False:
+        why = "Trainer's own optimizer stands in for DeepSpeedCPUAdam, which accelerate would swap in."
+        adapter.note("The optimizer's kernel", "not tested", why)
+
+
+def _checkpointing(arguments: dict[str, Any], adapter: Adapter, workload: Any) -> None:
+    if arguments["gradient_checkpointing"] and workload not in _LANGUAGE_MODELS:
+        arguments["gradient_checkpointing"] = False
+        adapter.note("gradient_checkpointing", "not tested", "the workload may have no switch for it.")
+    extra = arguments.pop("gradient_checkpointing_kwargs", {})
+    if arguments["gradient_checkpointing"] and "use_reentrant" in extra:
+        arguments["gradient_checkpointing_kwargs"] = {"use_reentrant": extra["use_reentrant"]}
+
+
+# MERGED: (was setup.py) The run that a paste describes, for `check` and for the triage notebook.
+
 
 OLDEST_UNDER_TRAINER = Version("0.9.3")  # transformers and accelerate both refuse an older one.
 USUAL_RANKS = 2
@@ -239,7 +348,7 @@ def _note_sources(adapter: Adapter, case: Case) -> None:
         adapter.note("The command or YAML", "filled in", why)
 
 
-def _beyond_the_config(request: Request) -> list[str]:
+def _beyond_the_config(request: TrainerRequest) -> list[str]:
     lora = ["LoRA"] if request.lora_rank else []
     return ["Trainer itself", *lora, *request.left_out]
 
@@ -264,3 +373,28 @@ def _whole_file(path: Path) -> dict[str, Any]:
     if not any(key.startswith("train_") for key in config):
         raise none_found
     return config
+
+
+# MERGED: (was thread.py) `read_thread`: takes a file's path or the pasted text itself.
+
+
+_ONLY_IN_TEXT = re.compile(r"[{}]|: |==|\s--\w")
+_LIKE_A_PATH = re.compile(r"\S+|(?:[/~]|\.\.?/).*|.*\.[A-Za-z]\w{0,4}")
+
+
+def read_thread(thread: str) -> Paste:
+    """What looks like a path is taken for one, so that a mistyped name is not read as a thread."""
+    name = thread.strip()
+    if name in ("", STANDARD_INPUT):
+        raise BadInput("Give the thread's text, or the path of a file that holds it.")
+    refuse_link(name)
+    if can_be_path(name):
+        exists = os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111  (Path's can raise.)
+        if exists or (_LIKE_A_PATH.fullmatch(name) and not _ONLY_IN_TEXT.search(name)):
+            return read(Path(name))
+    return read_text(thread)
+
+
+def refuse_link(text: str) -> None:
+    if re.fullmatch(r"https?://\S+", text.strip()):
+        raise BadInput("A link is not fetched. Give the thread's text, or a file that holds it.")

@@ -18,7 +18,7 @@ from dsrepro.launch.machine import cluster
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput
 from dsrepro.system.wording import counted
-from dsrepro.values.notes import SHARED_GPUS, CpuFallbackNote, CpuNote
+from dsrepro.values.record import SHARED_GPUS, CpuFallbackNote, CpuNote
 
 RANKS_PER_GPU = "DSREPRO_RANKS_PER_GPU"
 MOST_RANKS_PER_GPU = 16

@@ -12,7 +12,7 @@ from typing import Any
 from dsrepro.launch.machine import cluster, devices, interpreter
 from dsrepro.launch.machine.interpreter import Interpreter
 from dsrepro.launch.per_call import once_per_call
-from dsrepro.system import digests
+from dsrepro.system import files
 from dsrepro.system.cache import cache_folder, mark_used
 from dsrepro.system.errors import BadInput
 
@@ -85,7 +85,7 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
         "gpus": sorted({gpu.name for gpu in devices.gpus()}) if device == "cuda" else [],
     }
     name = release.name if release else "installed"
-    kernels = cache_folder("kernels") / f"{name}-{device}-{digests.of_value(builds_on)[:12]}"
+    kernels = cache_folder("kernels") / f"{name}-{device}-{files.of_value(builds_on)[:12]}"
     mark_used(kernels)
     set_here = _variables(inherited, numeric, device, facts["executable"], kernels)
     if not cluster.elsewhere():
@@ -97,9 +97,9 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
     nodes = cluster.chosen()
     identity = builds_on | {
         # By content, since a maintainer edits an installed DeepSpeed without changing its version.
-        "deepspeed": package and digests.of_path(Path(package), digests.SOURCES),
+        "deepspeed": package and files.of_path(Path(package), files.SOURCES),
         "packages": facts["packages"],
-        "worker": [digests.of_path(PACKAGE / part, digests.SOURCES) for part in _RANKS_CODE],
+        "worker": [files.of_path(PACKAGE / part, files.SOURCES) for part in _RANKS_CODE],
         "variables": inputs_among(variables),
         "nodes": nodes and nodes.nodes,
     }
@@ -113,7 +113,7 @@ def inputs_among(variables: Mapping[str, str]) -> dict[str, str]:
 
 def _package_alone() -> Path:
     """A folder in which another Python sees dsrepro, and none of the packages installed beside it."""
-    folder = cache_folder("scratch") / f"package-{digests.of_value(str(PACKAGE))[:12]}"
+    folder = cache_folder("scratch") / f"package-{files.of_value(str(PACKAGE))[:12]}"
     folder.mkdir(exist_ok=True)
     with suppress(FileExistsError):
         (folder / "dsrepro").symlink_to(PACKAGE)

@@ -4,11 +4,15 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
-from dsrepro.system import digests
+from dsrepro.system import files
 from dsrepro.system.errors import BadInput
-from dsrepro.values.commit import TRACKER, Commit
+from dsrepro.values.release_name import TRACKER, Commit, is_version, split_commit
+
+# MERGED: (was checkout.py) Reads a user's own DeepSpeed checkout. Nothing here writes to it.
+
 
 # Everything that setup.py reads, apart from the files beside it.
 _FOLDERS = ("accelerator", "bin", "csrc", "deepspeed", "op_builder", "requirements")
@@ -18,7 +22,7 @@ def digest(folder: Path) -> str:
     if not ((folder / "setup.py").is_file() and (folder / "deepspeed").is_dir()):
         raise BadInput(f"{folder} is not a DeepSpeed checkout: that has setup.py and a deepspeed folder.")
     parts = [folder / name for name in (*_FOLDERS, "setup.py", "version.txt")]
-    return digests.of_value([digests.of_path(part, digests.SOURCES) for part in parts if part.exists()])
+    return files.of_value([files.of_path(part, files.SOURCES) for part in parts if part.exists()])
 
 
 def copy_work_tree(folder: Path, target: Path) -> None:
@@ -94,3 +98,42 @@ def _git(folder: Path, *arguments: str, variables: dict[str, str] | None = None)
     if ran.returncode:
         raise BadInput(f"git {arguments[0]} said: {ran.stderr.strip()[:200] or 'nothing was found'}")
     return ran.stdout.strip()
+
+
+# MERGED: (was order.py) Which of two DeepSpeeds came first.
+
+
+# The build writes the version into this file, for a checkout as for a published release.
+_VERSION_FILE = "git_version_info_installed.py"
+
+
+@dataclass(frozen=True)
+class InstalledRelease:
+    """A run's `release`, and the `deepspeed` package that it stands for."""
+
+    release: str | None
+    package: Path
+
+    def is_older_than(self, other: "InstalledRelease") -> bool:
+        """This is False where nothing tells, as for a checkout with the version of the other."""
+        ours = self._commit()
+        theirs = other._commit()
+        if ours and theirs and ours != theirs and ours[0] == theirs[0]:
+            try:
+                return is_ancestor(ours[0], ours[1], theirs[1])
+            except BadInput:
+                # Two commits of one clone need not have any history in common.
+                return False
+        return () < self._version() < other._version()
+
+    def _commit(self) -> tuple[Path, str] | None:
+        if self.release is None or is_version(self.release):
+            return None
+        folder, revision = split_commit(self.release)
+        return (folder, revision) if revision else None
+
+    def _version(self) -> tuple[int, ...]:
+        path = self.package / _VERSION_FILE
+        text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+        found = re.search(r"^version\s*=\s*['\"](\d+)\.(\d+)\.(\d+)", text, re.MULTILINE)
+        return tuple(map(int, found.groups())) if found else ()

@@ -1,20 +1,79 @@
 """Installs a release into the cache. Its folder appears whole, or not at all."""
 
+import shutil
+import site
 import sys
-from collections.abc import Callable, Iterable
+import sysconfig
+import tempfile
+import venv
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
 from dsrepro.launch import setbacks
 from dsrepro.launch.machine import devices
 from dsrepro.launch.releases import checkout, index
-from dsrepro.launch.releases.edited import is_edited_copy
-from dsrepro.launch.releases.pip import NotInstalled, Stopped, pip, stop_all
+from dsrepro.launch.releases.index import NotInstalled, PipFailed, Stopped, pip, stop_all
+from dsrepro.system import files
 from dsrepro.system.cache import cache_folder, made_once
-from dsrepro.system.pack import VARIABLE, pack_in_use
+from dsrepro.system.errors import writing_to
+from dsrepro.system.folders import VARIABLE, pack_in_use
 from dsrepro.values.release_name import is_version, short_name, split_commit
+
+# MERGED: (was edited.py) A scratch copy of a DeepSpeed, in which to try edits.
+
+
+NAME = "edited"
+
+
+class EditedCopy:
+    def __init__(self, package: Path, folder: Path) -> None:
+        self._package, self._folder = package, folder
+        self._edited: list[str] = []
+        shutil.copytree(package, folder / "deepspeed")
+        for info in package.parent.glob("deepspeed-*.dist-info"):
+            shutil.copytree(info, folder / info.name)
+
+    def with_files(self, texts: Mapping[str, str]) -> str:
+        """Makes it the original but for these files, and gives the `release` that runs it."""
+        with writing_to(self._folder):
+            for file in self._edited:
+                self._cleared(file)
+                if (self._package / file).exists():
+                    shutil.copy2(self._package / file, self._folder / "deepspeed" / file)
+            self._edited = list(texts)
+            for file, text in texts.items():
+                self._cleared(file).write_text(text, encoding="utf-8")
+        return str(self._folder)
+
+    def _cleared(self, file: str) -> Path:
+        """A cached .pyc would hide an edit of the same length within the same second."""
+        path = self._folder / "deepspeed" / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for stale in [path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")]:
+            stale.unlink(missing_ok=True)
+        return path
+
+
+@contextmanager
+def edited_copy(package: Path) -> Iterator[EditedCopy]:
+    with tempfile.TemporaryDirectory(dir=cache_folder("scratch"), prefix="edit-") as scratch:
+        with writing_to(Path(scratch)):
+            copy = EditedCopy(package, Path(scratch, NAME))
+        yield copy
+
+
+def is_edited_copy(release: str) -> bool:
+    folder = Path(release)
+    return folder.name == NAME and folder.parent.parent == cache_folder("scratch").resolve()
+
+
+# MERGED: (was install.py) Installs a release into the cache. Its folder appears whole, or not at all.
+
 
 MOST_AT_ONCE = 4
 Built = TypeVar("Built")
@@ -117,3 +176,38 @@ def build_with_pip(command: list[str], work: Path, variables: dict[str, str]) ->
         # Though it compiles nothing, setup.py runs nvcc if it sees a GPU, or is told of no architecture.
         without_nvcc = {"CUDA_VISIBLE_DEVICES": "", "TORCH_CUDA_ARCH_LIST": "8.0"}
         pip(*arguments, cwd=work, variables=variables | without_nvcc)
+
+
+# MERGED: (was packages.py) Makes an interpreter with other versions of transformers, peft and accelerate,
+# MERGED: over this one's packages.
+
+
+# pip must not replace these to suit an old transformers: one takes gigabytes, and the rest are built on it.
+_KEPT = ("torch", "torchvision", "numpy", "deepspeed")
+
+
+def interpreter_with(versions: Mapping[str, str]) -> Path:
+    """It takes wheels only, so no code of a version that a stranger has named runs as it is installed."""
+    if pack_in_use():
+        raise NotInstalled("A pack has no other versions of them.")
+    pins = [f"{name}=={version}" for name, version in sorted(versions.items())]
+    kept = [f"{name}=={metadata.version(name)}" for name in _KEPT]
+    target = cache_folder("releases") / f"packages.{files.of_value([sys.prefix, pins, kept])[:12]}"
+
+    def make(environment: Path) -> None:
+        print(f"Installing {', '.join(pins)} into the cache.", file=sys.stderr, flush=True)
+        venv.create(environment, symlinks=True)
+        packages = sysconfig.get_path("purelib", "venv", vars={"base": str(environment)})
+        lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
+        Path(packages, "borrowed.pth").write_text("".join(lines))
+        python = str(environment / "bin/python")
+        install = ["--python", python, "install", "--only-binary=:all:"]
+        try:
+            pip(*install, *pins, *kept, cwd=environment.parent)
+        except PipFailed:
+            # An old accelerate asks for an older NumPy, and runs with ours. Only transformers needs its own.
+            own = [pin for pin in pins if pin.startswith("transformers==")]
+            pip(*install, *own, *kept, cwd=environment.parent)
+            pip(*install, "--no-deps", *pins, cwd=environment.parent)
+
+    return made_once(target, make) / "bin/python"

@@ -6,7 +6,10 @@ and assignments close the gap. A definition whose gap cannot be closed is tried 
 
 import ast
 import builtins
+import contextlib
 import inspect
+import io
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -17,16 +20,103 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from dsrepro.contract.job import Code
-from dsrepro.launch.sending import imported, rewriting, values
-from dsrepro.launch.sending.draft import Draft, Unfaithful, Variable
+from dsrepro.launch.sending import forms, statements, values
 from dsrepro.launch.sending.forms import Form, forms_of, is_definition
-from dsrepro.launch.sending.imported import ABSENT
-from dsrepro.launch.sending.likeness import Twins, attributes, same_code
 from dsrepro.launch.sending.patches import Patch, Patches
-from dsrepro.launch.sending.snapshot import Snapshot
-from dsrepro.launch.sending.statements import Namespace
-from dsrepro.launch.sending.values import cannot_send
+from dsrepro.launch.sending.statements import ABSENT, Namespace, is_users, module_of
+from dsrepro.launch.sending.values import Twins, attributes, cannot_send, same_code
 from dsrepro.system.errors import BadInput
+
+# MERGED: (was draft.py) The source written so far, its names, and the module that running it has made.
+
+
+class Unfaithful(Exception):
+    """Running the source does not give what this process has."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A global or a closure's cell, under the name that it has in the source."""
+
+    name: str
+    value: Any
+    label: str
+
+
+class SourceDraft:
+    def __init__(self) -> None:
+        self.imports: list[str] = []
+        self.parts: list[str] = []
+        # Dataclasses look their module up, so it must be one that exists.
+        self.namespace: dict[str, Any] = {"__name__": "__main__"}
+        self._meanings: dict[str, Any] = {}
+
+    def name(self, wanted: str, meaning: Any, skip_first: bool = False) -> str:
+        """`wanted`, numbered if it already means something else."""
+        numbered = (f"{wanted}_{number}" for number in itertools.count(2))
+        candidates = itertools.chain([] if skip_first else [wanted], numbered)
+        return next(name for name in candidates if self._meanings.setdefault(name, meaning) is meaning)
+
+    def add_import(self, statement: str | None, name: str, value: Any) -> str:
+        if name not in self.namespace:
+            self.namespace[name] = value
+            self.imports += [statement] if statement else []
+        return name
+
+    def run(self, text: str, node: ast.stmt | None = None, filename: str = "<sent>") -> None:
+        """Adds a statement and runs it here. `node` is the same statement, with its lines in `filename`."""
+        self.parts.append(text)
+        try:
+            tree = ast.fix_missing_locations(ast.Module([node], [])) if node else ast.parse(text)
+            with contextlib.redirect_stdout(io.StringIO()):
+                exec(compile(tree, filename, "exec", dont_inherit=True), self.namespace)
+        except Exception as error:
+            raise Unfaithful(f"{type(error).__name__}: {error}") from None
+
+    def evaluate(self, expression: str) -> Any:
+        return eval(expression, self.namespace)
+
+    def source(self) -> str:
+        return "\n\n".join(filter(None, ["\n".join(self.imports), *self.parts]))
+
+
+# MERGED: (was snapshot.py) Undoes what running a definition again does to imported modules and classes.
+
+
+class Snapshot:
+    """Imported things as they were, since a decorator that is run again may register or patch again."""
+
+    def __init__(self) -> None:
+        self._members: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._contents: list[tuple[Any, Any]] = []
+
+    def add(self, owner: Any) -> None:
+        if id(owner) in self._members or not (module := module_of(owner)):
+            return
+        members = dict(vars(owner)) if isinstance(owner, type | ModuleType) else {}
+        self._members[id(owner)] = owner, members
+        if is_users(vars(module)):
+            held = [each for name, each in members.items() if not name.startswith("__")]
+            self._contents += [(each, each.copy()) for each in held if type(each) in (list, dict, set)]
+            self.add(module)
+
+    def restore(self, scratch: Namespace) -> None:
+        """Takes out the functions that were made in `scratch`, and refills the user's containers."""
+        for owner, members in self._members.values():
+            for name, before in members.items():
+                now = vars(owner).get(name)
+                if type(now) is FunctionType and now.__globals__ is scratch:
+                    setattr(owner, name, before)
+        for container, before in self._contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(before)
+
+
+# MERGED: (was bundle.py) Gathers statements that make a function again as it now is, with all that it
+# MERGED: names.  Each statement is run in a scratch module as it is added. What it made is compared with
+# MERGED: the live object, and assignments close the gap. A definition whose gap cannot be closed is tried
+# MERGED: in a plainer form.
+
 
 MOST_ROUNDS = 8
 Gathered = TypeVar("Gathered")
@@ -81,7 +171,7 @@ class _Bundle:
     def __init__(self, home: Namespace, lessons: _Lessons) -> None:
         self._home = home
         self._lessons = lessons
-        self._draft, self._twins, self._patches = Draft(), Twins(), Patches(self._home)
+        self._draft, self._twins, self._patches = SourceDraft(), Twins(), Patches(self._home)
         self._variables: dict[object, Variable] = {}
         self._places: dict[int, tuple[Any, str]] = {}
         """By id, each live object that has a twin, and an expression that gives the twin."""
@@ -210,7 +300,7 @@ class _Bundle:
     def _import(self, value: Any, name: str | None) -> str | None:
         draft = self._draft
         if isinstance(value, ModuleType):
-            if not imported.can_import(value):
+            if not statements.can_import(value):
                 raise cannot_send(name or value.__name__, "is a module that the ranks cannot import")
             name = name or draft.name(value.__name__.rpartition(".")[2], value)
             draft.add_import(_aliased("import", value.__name__, name), name, value)
@@ -218,7 +308,7 @@ class _Bundle:
             own = str(value).removeprefix("torch.")
             name = name or draft.name(own, value)
             draft.add_import(_aliased("from torch import", own, name), name, value)
-        elif address := imported.address_of(value):
+        elif address := statements.address_of(value):
             module, (own, *rest) = address
             if rest:
                 return ".".join([self._express(getattr(module, own), own), *rest])
@@ -233,12 +323,12 @@ class _Bundle:
 
     def _import_replaced(self, value: Any) -> str | None:
         """The original behind a patch. It is put aside once, as a rank may load several patching sources."""
-        if not (address := imported.claimed_address(value)):
+        if not (address := statements.claimed_address(value)):
             return None
         module, path = address
-        owner = imported.follow(module, path[:-1])[-1]
+        owner = statements.follow(module, path[:-1])[-1]
         self._send_patches(owner)
-        if (id(owner), path[-1]) not in self._patched or imported.is_users(vars(module)):
+        if (id(owner), path[-1]) not in self._patched or statements.is_users(vars(module)):
             return None
         holder, name = self._express(module, path[-1]), self._draft.name(f"original_{path[-1]}", value)
         key, place = f"_original_{'_'.join(path)}", ".".join([holder, *path])
@@ -328,16 +418,16 @@ class _Bundle:
     def _bind_names_in(self, node: ast.stmt, form: Form, supplied: list[ast.expr]) -> None:
         """`supplied` are the parts of `node` that already use the bundle's names."""
         needed_at_once, variables = {}, {}
-        with rewriting.without(supplied):
-            for name, at_once in rewriting.outer_names(node).items():
+        with forms.without(supplied):
+            for name, at_once in forms.outer_names(node).items():
                 if found := form.look_up(name):
                     variables[name] = self._variable(name, *found)
                     needed_at_once[name] = at_once
             renamed = {name: each.name for name, each in variables.items() if each.name != name}
-            for name in rewriting.clashes(node, renamed):
+            for name in forms.clashes(node, renamed):
                 raise BadInput(f"The name {name!r} means two things in this function's helpers. Rename one.")
-            paths = [path for path in rewriting.dotted_names(node) if path[0] in variables]
-            rewriting.rename(node.value if isinstance(node, ast.Assign) else node, renamed)
+            paths = [path for path in forms.dotted_names(node) if path[0] in variables]
+            forms.rename(node.value if isinstance(node, ast.Assign) else node, renamed)
         self._twins.sent_cells |= {id(cell) for name, cell in form.cells.items() if name in variables}
         for name, variable in variables.items():
             if variable.value is globals:
@@ -347,8 +437,8 @@ class _Bundle:
             except _NotYet:
                 if needed_at_once[name]:
                     raise
-        reached = [each for first, *path in paths for each in imported.follow(variables[first].value, path)]
-        for owner in [*reached, *imported.imported_by(node)]:
+        reached = [each for first, *path in paths for each in statements.follow(variables[first].value, path)]
+        for owner in [*reached, *statements.imported_by(node)]:
             self._send_patches(owner)
 
     def _reconcile(self, place: str, live: Any, twin: Any) -> None:

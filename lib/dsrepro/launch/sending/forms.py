@@ -2,18 +2,218 @@
 
 import ast
 import builtins
+import copy
+import dataclasses
 import inspect
+import symtable
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from dsrepro.launch.sending import imported, rewriting, statements
-from dsrepro.launch.sending.statements import Namespace, Statement
+from dsrepro.launch.sending import statements
+from dsrepro.launch.sending.statements import DefiningStatement, Definition, Namespace, assigned_name
 from dsrepro.launch.sending.values import cannot_send
+
+# MERGED: (was rewriting.py) Rewrites a definition so that it can stand alone at the top of a module.
+
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = ("listcomp", "setcomp", "dictcomp", "genexpr")
+
+
+def standing_alone(node: Definition | ast.Lambda, name: str, free: set[str]) -> ast.stmt:
+    """A copy that defines `name`, and finds the variables of its closure, `free`, among the globals."""
+    copied: Any = copy.deepcopy(node)
+    _free_to_global(copied, free)
+    if "__class__" in free and not isinstance(copied, ast.ClassDef):
+        _spell_out_super(copied)
+    if isinstance(copied, ast.Lambda):
+        return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], copied), copied)
+    copied.name = name
+    return copied
+
+
+def outer_names(node: ast.stmt) -> dict[str, bool]:
+    """The globals that a statement uses, and whether it needs each before any of its functions is called."""
+    names: dict[str, bool] = {}
+    for table, at_once in _scopes(_table(node)):
+        for symbol in table.get_symbols():
+            if symbol.is_declared_global() or (symbol.is_referenced() and symbol.is_global()):
+                names[symbol.get_name()] = names.get(symbol.get_name(), False) or at_once
+    return names
+
+
+def clashes(node: ast.stmt, names: dict[str, str]) -> list[str]:
+    """Those of `names` that `rename` would confuse with a local variable."""
+    _, *inner = _scopes(_table(node))
+    local = [symbol for table, _ in inner for symbol in table.get_symbols() if symbol.is_local()]
+    assigned = {symbol.get_name() for symbol in local if not symbol.is_parameter()}
+    taken = {symbol.get_name() for symbol in local}
+    return [old for old, new in names.items() if old in assigned or new in taken]
+
+
+def rename(node: ast.AST, names: dict[str, str]) -> None:
+    """Renames outer variables wherever no parameter hides them."""
+    if isinstance(node, ast.Name):
+        node.id = names.get(node.id, node.id)
+    elif isinstance(node, ast.Global):
+        node.names = [names.get(name, name) for name in node.names]
+    body: list[Any] = []
+    visible = names
+    if isinstance(node, _FUNCTIONS):
+        body = node.body if isinstance(node.body, list) else [node.body]
+        parameters = {each.arg for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg)}
+        visible = {old: new for old, new in names.items() if old not in parameters}
+    for child in ast.iter_child_nodes(node):
+        rename(child, visible if child in body else names)
+
+
+@contextmanager
+def without(parts: list[ast.expr]) -> Iterator[None]:
+    """Hides the names in these parts of a tree, under one that stands for no variable."""
+    names = [(each, each.id) for part in parts for each in ast.walk(part) if isinstance(each, ast.Name)]
+    for each, _ in names:
+        each.id = "__hidden__"
+    yield
+    for each, name in names:
+        each.id = name
+
+
+def private_names(node: ast.AST) -> set[str]:
+    """Names such as `__cache`, which mean something else outside their class."""
+    names = [getattr(each, "attr", "") for each in ast.walk(node)]
+    return {name for name in names if name.startswith("__") and not name.endswith("__")}
+
+
+def dotted_names(node: ast.AST) -> Iterator[list[str]]:
+    for each in ast.walk(node):
+        if isinstance(each, ast.Name | ast.Attribute) and (parts := dotted(each)):
+            yield parts
+
+
+def dotted(node: ast.AST) -> list[str]:
+    """The parts of `a.b.c`, or nothing for another kind of expression."""
+    if isinstance(node, ast.Attribute):
+        return [*parts, node.attr] if (parts := dotted(node.value)) else []
+    return [node.id] if isinstance(node, ast.Name) else []
+
+
+def drop_decorators(node: ast.stmt, keep: Callable[[str], bool]) -> None:
+    """From a definition and its methods, those whose first name `keep` refuses."""
+    for each in _definitions(node):
+        if not isinstance(each, ast.Lambda):
+            each.decorator_list = [one for one in each.decorator_list if keep(next(dotted_names(one))[0])]
+
+
+def drop_methods(node: ast.ClassDef, keep: Callable[[int], bool]) -> None:
+    """Those whose first line `keep` refuses."""
+    node.body = [
+        each
+        for each in node.body
+        if not isinstance(each, ast.FunctionDef)
+        or keep(min([each.lineno, *(one.lineno for one in each.decorator_list)]))
+    ] or [ast.Pass()]
+
+
+def drop_signature_values(node: ast.stmt) -> None:
+    """Defaults and annotations, which were evaluated when the statement ran."""
+    for each in _definitions(node):
+        if isinstance(each, _FUNCTIONS):
+            each.args.defaults, each.args.kw_defaults = [], [None] * len(each.args.kwonlyargs)
+            for argument in ast.walk(each.args):
+                if isinstance(argument, ast.arg):
+                    argument.annotation = None
+        if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef):
+            each.returns = None
+
+
+def write_in_values(node: ast.ClassDef, cls: type, written: Callable[[Any, str], ast.expr]) -> None:
+    """Puts the class's bases and values in place of the expressions that once gave them."""
+    if "__orig_bases__" not in vars(cls) and cls.__bases__ != (tuple,):
+        node.bases = [written(base, "__bases__") for base in cls.__bases__ if base is not object]
+    for keyword in node.keywords:
+        if keyword.arg == "metaclass":
+            keyword.value = written(type(cls), "__class__")
+    values, fields = _values_at_creation(cls), vars(cls).get("__dataclass_fields__", {})
+    body: list[Any] = node.body
+    for each in body:
+        if isinstance(each, ast.ClassDef) and isinstance(vars(cls).get(each.name), type):
+            write_in_values(each, vars(cls)[each.name], written)
+        elif (name := assigned_name(each) or "") in fields and _calls_field(each.value):
+            for keyword in each.value.keywords:
+                if keyword.arg == "default":
+                    keyword.value = written(fields[name].default, name)
+        elif name and name in values and (name in fields or not inspect.isroutine(values[name])):
+            each.value = written(values[name], name)
+        elif name and name not in fields:
+            each.value = ast.Constant(None)
+        if isinstance(each, ast.AnnAssign) and "Var" not in (annotation := ast.unparse(each.annotation)):
+            # ClassVar and InitVar tell a dataclass something. Other annotations need not be evaluated.
+            each.annotation = ast.Constant(annotation)
+
+
+def _calls_field(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and dotted(node.func)[-1:] == ["field"]
+
+
+def _values_at_creation(cls: type) -> dict[str, Any]:
+    if issubclass(cls, Enum):
+        return {**vars(cls), **{name: member.value for name, member in cls.__members__.items()}}
+    fields = vars(cls).get("__dataclass_fields__", {}).values()
+    defaults = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+    return {**vars(cls), **vars(cls).get("_field_defaults", {}), **defaults}
+
+
+def _definitions(node: ast.AST) -> Iterator[Definition | ast.Lambda]:
+    if isinstance(node, ast.Assign):
+        node = node.value
+    if isinstance(node, Definition | ast.Lambda):
+        yield node
+    if isinstance(node, ast.ClassDef):
+        for each in node.body:
+            yield from _definitions(each)
+
+
+def _table(node: ast.stmt) -> symtable.SymbolTable:
+    return symtable.symtable(ast.unparse(ast.fix_missing_locations(node)), "<sent>", "exec")
+
+
+def _scopes(table: symtable.SymbolTable, at_once: bool = True) -> Iterator[tuple[symtable.SymbolTable, bool]]:
+    yield table, at_once
+    for child in table.get_children():
+        runs_now = isinstance(child, symtable.Class) or child.get_name() in _COMPREHENSIONS
+        yield from _scopes(child, at_once and runs_now)
+
+
+def _free_to_global(node: ast.AST, free: set[str]) -> None:
+    for field in ("body", "orelse", "finalbody"):
+        if isinstance(block := getattr(node, field, None), list):
+            block[:] = [new for old in block for new in _declarations(old, free)]
+    for child in ast.iter_child_nodes(node):
+        _free_to_global(child, free)
+
+
+def _declarations(node: ast.stmt, free: set[str]) -> list[ast.stmt]:
+    if not isinstance(node, ast.Nonlocal):
+        return [node]
+    return [ast.Global([name]) if name in free else ast.Nonlocal([name]) for name in node.names]
+
+
+def _spell_out_super(method: Any) -> None:
+    first = [*method.args.posonlyargs, *method.args.args][:1]
+    for each in ast.walk(method):
+        if first and isinstance(each, ast.Call) and dotted(each.func) == ["super"] and not each.args:
+            each.args = [ast.Name("__class__", ast.Load()), ast.Name(first[0].arg, ast.Load())]
+
+
+# MERGED: (was forms.py) The forms in which a function or class can be sent, from the most readable to the
+# MERGED: plainest.
+
 
 MOST_CANDIDATES = 4
 
@@ -29,7 +229,7 @@ class Plainness(IntEnum):
 @dataclass(frozen=True)
 class Form:
     value: Any
-    statement: Statement
+    statement: DefiningStatement
     plainness: Plainness
     module: Namespace
 
@@ -64,7 +264,7 @@ class Form:
 
     def build(self, name: str, express: Callable[[Any, str], str]) -> tuple[ast.stmt, list[ast.expr]]:
         """The statement that defines `name`, and the parts of it that `express` wrote."""
-        node = rewriting.standing_alone(self.statement.node, name, set(self.cells))
+        node = standing_alone(self.statement.node, name, set(self.cells))
         supplied: list[ast.expr] = []
 
         def written(value: Any, attribute: str) -> ast.expr:
@@ -72,18 +272,18 @@ class Form:
             return supplied[-1]
 
         if isinstance(self.value, FunctionType):
-            for private in rewriting.private_names(node) - set(self.value.__code__.co_names):
+            for private in private_names(node) - set(self.value.__code__.co_names):
                 if any(used.endswith(private) for used in self.value.__code__.co_names):
                     raise cannot_send(self.name, f"uses {private}, so it cannot be taken out of its class")
         if self.plainness is Plainness.UNDECORATED:
             if isinstance(node, ast.ClassDef):
                 lines = {function.__code__.co_firstlineno for function in self._functions}
-                rewriting.drop_methods(node, keep=lines.__contains__)
-            rewriting.drop_decorators(node, keep=self._keeps_decorator)
+                drop_methods(node, keep=lines.__contains__)
+            drop_decorators(node, keep=self._keeps_decorator)
         if self.plainness >= Plainness.WITH_VALUES:
-            rewriting.drop_signature_values(node)
+            drop_signature_values(node)
             if isinstance(node, ast.ClassDef):
-                rewriting.write_in_values(node, self.value, written)
+                write_in_values(node, self.value, written)
         return node, supplied
 
     def text(self, node: ast.stmt) -> str:
@@ -95,7 +295,7 @@ class Form:
         if not isinstance(self.value, type):
             return False
         found = self.look_up(name)
-        return bool(imported.module_of(found[1])) if found else name in vars(self.value)
+        return bool(statements.module_of(found[1])) if found else name in vars(self.value)
 
 
 def is_definition(value: Any) -> bool:
@@ -115,7 +315,7 @@ def forms_of(value: Any, home: Namespace) -> list[Form]:
             Form(inner, statement, each, home) for each in (Plainness.AS_WRITTEN, Plainness.WITH_VALUES)
         ]
     # A library's wrapper is left to its decorator: its own source may not suit the ranks' version.
-    is_own = isinstance(value, FunctionType) and (value is inner or imported.is_users(value.__globals__))
+    is_own = isinstance(value, FunctionType) and (value is inner or statements.is_users(value.__globals__))
     if is_own and (statement := statements.of_function(value)):
         forms.append(Form(value, statement, Plainness.UNDECORATED, home))
     return forms
@@ -134,7 +334,7 @@ def _forms_of_class(cls: type, home: Namespace) -> list[Form]:
         return []
     assert isinstance(body[0], ast.ClassDef)
     plainness = Plainness.AS_WRITTEN if names else Plainness.WITH_VALUES
-    return [Form(cls, Statement(body[0], "<sent>", text), plainness, names)]
+    return [Form(cls, DefiningStatement(body[0], "<sent>", text), plainness, names)]
 
 
 def _statement_for(cls: type) -> tuple[str, Namespace]:

@@ -15,15 +15,20 @@ from typing import Any
 
 import psutil
 
-from dsrepro.launch.sending.imported import ABSENT, can_import, claimed_address, follow, is_users, module_of
-from dsrepro.launch.sending.rewriting import dotted
+from dsrepro.launch.sending.forms import dotted
 from dsrepro.launch.sending.statements import (
+    ABSENT,
     NOT_LITERAL,
     Definition,
     Namespace,
     assigned_name,
+    can_import,
+    claimed_address,
+    follow,
     functions_in,
+    is_users,
     literal,
+    module_of,
     parse,
     texts_of,
 )

@@ -3,14 +3,22 @@
 import ast
 import inspect
 import linecache
+import site
+import sys
+import sysconfig
 import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from types import CodeType, FunctionType
+from functools import cache, lru_cache
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+# MERGED: (was statements.py) Finds the statement that made a function or class, in a file or in a
+# MERGED: notebook's cells.
+
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 Namespace = dict[str, Any]
@@ -19,7 +27,7 @@ _HOLDERS = ("__func__", "__wrapped__", "fget", "fset", "fdel", "func", "default_
 
 
 @dataclass(frozen=True)
-class Statement:
+class DefiningStatement:
     node: Definition | ast.Lambda
     filename: str
     file_text: str
@@ -61,17 +69,17 @@ def texts_of(namespace: Namespace) -> dict[str, str]:
     return {name: _text(name) for name in names}
 
 
-def of_function(function: FunctionType) -> Statement | None:
+def of_function(function: FunctionType) -> DefiningStatement | None:
     return _of_code(function.__code__, function.__code__.co_filename)
 
 
-def of_class(cls: type, namespace: Namespace) -> list[Statement]:
+def of_class(cls: type, namespace: Namespace) -> list[DefiningStatement]:
     """A class does not record where it was made, so these are the candidates, likeliest first."""
     methods = [found for function in functions_in(cls) if (found := of_function(function))]
     texts = texts_of(namespace) | {method.filename: method.file_text for method in methods}
     codes = [function.__code__ for function in functions_in(cls)]
     candidates = [
-        Statement(node, filename, text)
+        DefiningStatement(node, filename, text)
         for filename, text in texts.items()
         if cls.__name__ in text
         for node in ast.walk(parse(text))
@@ -123,7 +131,7 @@ def could_make(node: ast.AST, code: CodeType) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _of_code(code: CodeType, filename: str) -> Statement | None:
+def _of_code(code: CodeType, filename: str) -> DefiningStatement | None:
     """Remembered, so that editing a running script does not lose the functions that it has sent."""
     text = _text(filename)
     nodes = [
@@ -136,7 +144,7 @@ def _of_code(code: CodeType, filename: str) -> Statement | None:
     arguments = list(code.co_varnames[: code.co_argcount])
     if len(nodes) > 1:
         nodes = [node for node in nodes if _positional(node) == arguments]
-    return Statement(nodes[0], filename, text) if len(nodes) == 1 else None
+    return DefiningStatement(nodes[0], filename, text) if len(nodes) == 1 else None
 
 
 def _text(filename: str) -> str:
@@ -152,7 +160,7 @@ def _first_line(node: Any) -> int:
     return min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
 
 
-def _fit(statement: Statement, cls: type) -> int:
+def _fit(statement: DefiningStatement, cls: type) -> int:
     """How well a class statement's plain values and fields match the class."""
     assert isinstance(statement.node, ast.ClassDef)
     values = {**vars(cls), **getattr(cls, "_field_defaults", {})}
@@ -181,3 +189,82 @@ def _parts(value: Any) -> Iterator[Any]:
     for name in _HOLDERS:
         if inspect.getattr_static(value, name, None) is not None:
             yield getattr(value, name, None)
+
+
+# MERGED: (was imported.py) What the ranks can import, and from where.
+
+
+ABSENT = object()
+
+
+def claimed_address(value: Any) -> tuple[ModuleType, list[str]] | None:
+    """The module that says it made `value`, and the path to it there, whatever is there now."""
+    if not (callable(value) or type(value).__module__ == "typing"):
+        return None
+    module_name = getattr(getattr(value, "__objclass__", value), "__module__", None)
+    module = sys.modules.get(module_name) if isinstance(module_name, str) else None
+    path = getattr(value, "__qualname__", None)
+    if module is None or not can_import(module) or not isinstance(path, str):
+        return None
+    name = getattr(value, "__name__", path)
+    if inspect.isbuiltin(value) or getattr(module, name, None) is value:
+        path = name
+    # functools.wraps gives a cell's function the address of the one that it replaces.
+    if "<" in path or (isinstance(value, FunctionType) and value.__globals__.get("__name__") == "__main__"):
+        return None
+    return module, path.split(".")
+
+
+def address_of(value: Any) -> tuple[ModuleType, list[str]] | None:
+    """The module to import `value` from, and the path to it there."""
+    address = claimed_address(value)
+    return address if address and follow(*address)[-1] is value else None
+
+
+def follow(start: Any, path: list[str]) -> list[Any]:
+    """`start` and each thing on the way along `path`, ending in ABSENT if it leads nowhere."""
+    found = [start]
+    for name in path:
+        member = inspect.getattr_static(found[-1], name, ABSENT)
+        if member is ABSENT and isinstance(found[-1], ModuleType):
+            with suppress(Exception):  # A lazy module imports here, which can fail in any way.
+                member = getattr(found[-1], name)
+        found.append(member.__func__ if isinstance(member, staticmethod) else member)
+    return found
+
+
+def can_import(module: ModuleType) -> bool:
+    if module.__name__ == "__main__" or sys.modules.get(module.__name__) is not module:
+        return False
+    parent = sys.modules.get(module.__name__.rpartition(".")[0])
+    return bool(vars(module).get("__spec__") or vars(module).get("__file__") or parent)
+
+
+def module_of(owner: Any) -> ModuleType | None:
+    """The importable module that is, or holds, `owner`."""
+    if isinstance(owner, ModuleType):
+        return owner if can_import(owner) else None
+    return address[0] if (address := address_of(owner)) else None
+
+
+def imported_by(node: ast.stmt) -> Iterator[Any]:
+    """What the import statements inside a definition give, of what this process has imported."""
+    for each in ast.walk(node):
+        if isinstance(each, ast.Import):
+            yield from (sys.modules.get(alias.name) for alias in each.names)
+        elif isinstance(each, ast.ImportFrom) and (module := sys.modules.get(each.module or "")):
+            yield from [module, *(vars(module).get(alias.name) for alias in each.names)]
+
+
+def is_users(namespace: Namespace) -> bool:
+    """A notebook, a script, or a module that is not installed."""
+    file = namespace.get("__file__")
+    return namespace.get("__name__") == "__main__" or bool(file and not _is_installed(file))
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    folders.append(str(Path(__file__).parents[2]))
+    in_a_site = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return bool(in_a_site) or any(Path(file).is_relative_to(folder) for folder in folders)

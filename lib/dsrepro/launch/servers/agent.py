@@ -19,7 +19,7 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 
 from dsrepro.contract.job import Job, Placement, read_order
-from dsrepro.contract.witness import WITNESS_FILE, Told, empty_testimony
+from dsrepro.contract.witness import WITNESS_FILE, WitnessFile, empty_witness_result
 from dsrepro.launch.machine.driver import has_started
 from dsrepro.system import shared_gpu
 from dsrepro.system.files import write_json
@@ -139,8 +139,8 @@ def _call_witness(folder: Path, job: Job, gpus: list[str]) -> None:
     absence = None if job.reference_hooks else _lack_of_memory(folder, witness.exitcode)
     if absence:
         # It holds the whole model, so it may not fit where the ranks did. Their recording is still judged.
-        testimony = empty_testimony(job.recipe.clipping, absence)
-        write_json(folder / WITNESS_FILE, Told(testimony=testimony, patches={}, ran_out=True))
+        witnessed = empty_witness_result(job.recipe.clipping, absence)
+        write_json(folder / WITNESS_FILE, WitnessFile(witnessed=witnessed, patches={}, ran_out=True))
         sys.exit(0)
     if witness.exitcode < 0:
         write_json(folder / "killed", [0, signal.Signals(-witness.exitcode).name])

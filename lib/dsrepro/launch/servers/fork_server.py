@@ -8,14 +8,94 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
+import time
 from contextlib import suppress
-from dataclasses import asdict
-from multiprocessing.connection import wait
+from dataclasses import asdict, dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 
-from dsrepro.launch.imports import preload, without_deepspeed
-from dsrepro.launch.servers import release_server
-from dsrepro.launch.servers.messages import Answer, Request
+from dsrepro.contract.job import read_order
+from dsrepro.launch.machine import driver
+from dsrepro.launch.preloads import preload, without_deepspeed
+from dsrepro.launch.servers import node, supervision
+from dsrepro.launch.servers.messages import JobEnded, JobRequest
+from dsrepro.worker.lifetime import end_with_parent
+
+# MERGED: (was release_server.py) A process that imports one DeepSpeed release, and forks an agent for each
+# MERGED: job.
+
+
+@dataclass
+class Running:
+    folder: str
+    agent: BaseProcess
+    deadline: float
+
+
+def serve_release(connection: Connection, release: str | None) -> None:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    end_with_parent(signal.SIGTERM)
+    if release:
+        sys.path.insert(0, release)
+    running: list[Running] = []
+    try:
+        while True:
+            if connection in wait([connection, *(job.agent.sentinel for job in running)], timeout=0.2):
+                running.append(_start(connection.recv()))
+            for job in list(running):
+                alive = job.agent.is_alive()
+                if not alive or time.monotonic() > job.deadline:
+                    if alive:
+                        supervision.ask_for_stacks(job.agent, Path(job.folder))
+                    supervision.kill(job.agent)
+                    running.remove(job)
+                    late = _late_imports(job)
+                    connection.send(JobEnded(job.folder, timed_out=alive))
+                    preload(late)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one would cut this short.
+        for job in running:
+            supervision.kill(job.agent)
+
+
+def _late_imports(job: Running) -> list[str]:
+    """What DeepSpeed and torch imported only once the job ran, so that the next job need not."""
+    with suppress(OSError, ValueError):
+        names = json.loads(Path(job.folder, "imports.json").read_text())
+        known = [
+            name for name in names if name.partition(".")[0] in {"deepspeed", "torch"} & sys.modules.keys()
+        ]
+        return [f"__import__({name!r})" for name in known]
+    return []
+
+
+def _start(request: JobRequest) -> Running:
+    request.set_variables()
+    preload(request.shared_preload)
+    preload(driver.harmless(tuple(request.preload)) if request.device == "cuda" else request.preload)
+    agent = multiprocessing.get_context("fork").Process(target=_run_job, args=(Path(request.folder),))
+    agent.start()
+    return Running(request.folder, agent, time.monotonic() + request.time_limit)
+
+
+def _run_job(folder: Path) -> None:
+    supervision.detach(folder / "log")
+    if commands := read_order(folder)[1].nodes:
+        node.start_nodes(folder, commands)
+    else:
+        from dsrepro.launch.servers.agent import run_agent
+
+        run_agent(folder)
+
+
+# MERGED: (was fork_server.py) A process that imports torch once, and forks a release server for each
+# MERGED: DeepSpeed that jobs ask for.  It reads one JSON request a line, and answers each with a line when
+# MERGED: the job ends. When its input closes, as it does if the caller dies in any way, it kills what is
+# MERGED: running and exits.
+
 
 MOST_IDLE_SERVERS = 8
 
@@ -23,17 +103,17 @@ MOST_IDLE_SERVERS = 8
 class Branch:
     """This process's end of one release server."""
 
-    def __init__(self, first_request: Request) -> None:
+    def __init__(self, first_request: JobRequest) -> None:
         with without_deepspeed():
             preload(first_request.shared_preload)
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=release_server.serve, args=(theirs, first_request.release))
+        self._process = context.Process(target=serve_release, args=(theirs, first_request.release))
         self._process.start()
         theirs.close()
         self.folders: set[str] = set()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: JobRequest) -> None:
         self.folders.add(request.folder)
         with suppress(OSError):  # Its death shows when it is read.
             self.connection.send(request)
@@ -63,7 +143,7 @@ def serve(scratch: str) -> None:
                     return
                 *lines, unread = (unread + received).split(b"\n")
                 for line in lines:
-                    request = Request(**json.loads(line))
+                    request = JobRequest(**json.loads(line))
                     _branch_for(branches, request).submit(request)
     finally:
         for branch in branches.values():
@@ -71,18 +151,18 @@ def serve(scratch: str) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _answers(branches: dict[str, Branch], key: str) -> list[Answer]:
+def _answers(branches: dict[str, Branch], key: str) -> list[JobEnded]:
     branch = branches[key]
     try:
-        answer: Answer = branch.connection.recv()
+        answer: JobEnded = branch.connection.recv()
     except (EOFError, OSError):
         branches.pop(key).stop()
-        return [Answer(folder, timed_out=False) for folder in branch.folders]
+        return [JobEnded(folder, timed_out=False) for folder in branch.folders]
     branch.folders.remove(answer.folder)
     return [answer]
 
 
-def _branch_for(branches: dict[str, Branch], request: Request) -> Branch:
+def _branch_for(branches: dict[str, Branch], request: JobRequest) -> Branch:
     """Keeps `branches` in the order of their last use."""
     request.set_variables()
     branch = branches.pop(request.branch, None) or Branch(request)

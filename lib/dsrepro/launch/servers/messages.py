@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     """To start the job whose order is in `folder`."""
 
     folder: str
@@ -30,7 +30,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Answer:
+class JobEnded:
     """That the job in `folder` has ended, in whatever way."""
 
     folder: str

@@ -15,10 +15,10 @@ from pathlib import Path
 from dsrepro.contract.job import Job, Placement, write_order
 from dsrepro.launch import preloads
 from dsrepro.launch.machine.environment import Environment
-from dsrepro.launch.servers.messages import Answer, Request
+from dsrepro.launch.servers.messages import JobEnded, JobRequest
 from dsrepro.launch.warm import link as warm
-from dsrepro.launch.warm.messages import Plan
-from dsrepro.system import digests
+from dsrepro.launch.warm.messages import ForkPlan
+from dsrepro.system import files
 from dsrepro.system.cache import cache_folder, cache_root
 from dsrepro.system.errors import MachineFault
 from dsrepro.system.files import write_json
@@ -47,7 +47,7 @@ class ServerLink:
         """Notebooks that are built together fork their servers from one, and so import torch once."""
         if not (warm.SHARED in os.environ and environment.is_own_python and environment.device == "cpu"):
             return [environment.interpreter["executable"]]
-        plan: Plan = {
+        plan: ForkPlan = {
             "address": warm.address(),
             "start": warm.start_with(environment.variables, environment.identity | {"deepspeed": None}),
             "stages": [warm.stage(preloads.FOR_A_BUILD)],
@@ -65,10 +65,10 @@ class ServerLink:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         write_order(folder, job, placement)
         self._variables_sent.update(environment.variables)
-        request = Request(
+        request = JobRequest(
             folder=str(folder),
             release=str(environment.release) if environment.release else None,
-            branch=digests.of_value([str(environment.release), environment.identity["deepspeed"]]),
+            branch=files.of_value([str(environment.release), environment.identity["deepspeed"]]),
             # Nodes import for themselves, and keep the time limit themselves.
             shared_preload=[] if placement.nodes else preloads.shared(job, environment.deepspeed),
             preload=[] if placement.nodes else preloads.of_release(job),
@@ -86,13 +86,13 @@ class ServerLink:
         assert self._process.stdout
         return self._process.stdout.fileno()
 
-    def read_answers(self) -> list[Answer]:
+    def read_answers(self) -> list[JobEnded]:
         if not (received := os.read(self.fileno(), 1 << 16)):
             self._log.seek(0)
             last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise MachineFault(f"{_DIED} {scrub(last_line)}".strip())
         *lines, self._unread = (self._unread + received).split(b"\n")
-        return [Answer(**json.loads(line)) for line in lines]
+        return [JobEnded(**json.loads(line)) for line in lines]
 
     def close(self) -> None:
         """Kills whatever is still running."""
@@ -117,7 +117,7 @@ def submit(job: Job, placement: Placement, environment: Environment) -> Path:
     # A server keeps the code that it started with, and its libraries read variables as they were imported.
     # So it is replaced when either changes.
     shared = environment.identity | {"deepspeed": None}
-    state = digests.of_value([shared, str(cache_root())])
+    state = files.of_value([shared, str(cache_root())])
     place = (environment.identity["interpreter"], environment.device)
     known_state, link = _links.get(place, (None, None))
     if link is None or known_state != state or not link.alive:
@@ -128,7 +128,7 @@ def submit(job: Job, placement: Placement, environment: Environment) -> Path:
     return link.submit(job, placement, environment)
 
 
-def ended(folders: list[Path], timeout: float) -> list[Answer]:
+def ended(folders: list[Path], timeout: float) -> list[JobEnded]:
     """Waits up to `timeout` seconds, and gives an answer for each of these jobs that has ended."""
     scratches = {folder.parent for folder in folders}
     links = [link for _, link in _links.values() if link.scratch in scratches]

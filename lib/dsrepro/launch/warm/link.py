@@ -12,7 +12,7 @@ from pathlib import Path
 from dsrepro.launch.warm import stand_in
 from dsrepro.launch.warm.messages import Stage, Start
 from dsrepro.launch.warm.server import MODULE
-from dsrepro.system import digests
+from dsrepro.system import files
 
 SHARED = "DSREPRO_SERVERS"
 """In a kernel that makes a report, the address of the build's servers."""
@@ -55,12 +55,12 @@ def start_with(variables: dict[str, str], state: object) -> Start:
     folder = str(Path.cwd())
     imports = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
     reads_folder = not all(Path(each).is_absolute() for each in imports)
-    key = digests.of_value([state, sys.executable, folder if reads_folder else None])
+    key = files.of_value([state, sys.executable, folder if reads_folder else None])
     return {"key": key, "python": sys.executable, "variables": variables, "folder": folder}
 
 
 def stage(statements: list[str], hides_deepspeed: bool = True, state: object = None) -> Stage:
-    key = digests.of_value([statements, hides_deepspeed, state])
+    key = files.of_value([statements, hides_deepspeed, state])
     return {"key": key, "statements": statements, "hides_deepspeed": hides_deepspeed}
 
 

@@ -22,7 +22,7 @@ class Stage(TypedDict):
     """True of a server that later ones fork for several releases."""
 
 
-class Plan(TypedDict):
+class ForkPlan(TypedDict):
     address: str
     start: Start
     stages: list[Stage]
@@ -32,7 +32,7 @@ class Plan(TypedDict):
     """While the fork lives, there is an empty file with this path and its process id for a name."""
 
 
-class Request(Plan):
+class ForkRequest(ForkPlan):
     arguments: list[str]
     """Python's own: `-u` if wanted, and then a script or `-m` and a module, with their arguments."""
     variables: dict[str, str]

@@ -15,7 +15,7 @@ from dsrepro.contract.folder import FORKED_PREFIX
 from dsrepro.launch import preloads
 from dsrepro.launch.machine import devices, environment
 from dsrepro.launch.warm import link
-from dsrepro.launch.warm.messages import Plan, Stage
+from dsrepro.launch.warm.messages import ForkPlan, Stage
 from dsrepro.system.errors import BadInput
 from dsrepro.system.files import write_json
 from dsrepro.system.folders import folders_named
@@ -40,7 +40,7 @@ def script_command(name: str, ranks: int, device: str = "auto") -> list[str]:
 
 
 @dataclass(frozen=True)
-class Script:
+class ScriptCommand:
     """A command that `script_command` has made, with the script's own arguments after it."""
 
     is_on_cpu: bool
@@ -50,7 +50,7 @@ class Script:
     arguments: list[str]
 
 
-def script_in(command: list[str]) -> Script | None:
+def script_in(command: list[str]) -> ScriptCommand | None:
     is_on_cpu = command[: len(_WITHOUT_GPUS)] == _WITHOUT_GPUS
     words = command[len(_WITHOUT_GPUS) :] if is_on_cpu else command
     launcher = [sys.executable, *_TORCHRUN]
@@ -58,11 +58,11 @@ def script_in(command: list[str]) -> Script | None:
     if words[: len(launcher)] != launcher or len(rest) < 2 or not rest[0].startswith(_RANKS):
         return None
     path = Path(rest[1])
-    return Script(is_on_cpu, words[1:], path, rest[2:]) if path == _script_named(path.name) else None
+    return ScriptCommand(is_on_cpu, words[1:], path, rest[2:]) if path == _script_named(path.name) else None
 
 
 def warm_command(
-    script: Script, start: Path, release: Path | None, variables: dict[str, str]
+    script: ScriptCommand, start: Path, release: Path | None, variables: dict[str, str]
 ) -> list[str] | None:
     """What runs in the command's place, or None if only a new Python will do.
 
@@ -79,7 +79,7 @@ def warm_command(
     state = where.identity | {"deepspeed": None, "variables": environment.inputs_among(for_servers)}
     # Optimizers import torch's tracer.
     torch = link.stage([f"{_ARMING}arm_ahead()", "import torch._dynamo, torch.distributed.launcher.api"])
-    of_torchrun: Plan = {
+    of_torchrun: ForkPlan = {
         "address": link.address(),
         "start": link.start_with(for_servers, ["watched", state]),
         "stages": [torch],
@@ -135,7 +135,9 @@ def _leading_imports(path: Path) -> dict[str, set[str]] | None:
     return imports or None
 
 
-def _stages(script: Script, imports: dict[str, set[str]], where: environment.Environment) -> list[Stage]:
+def _stages(
+    script: ScriptCommand, imports: dict[str, set[str]], where: environment.Environment
+) -> list[Stage]:
     """Only what the script would import is imported for it, since a recording lists that."""
     named = set().union(*imports.values())
     has_flag = any(word.partition("=")[0] == "--deepspeed" for word in script.arguments)

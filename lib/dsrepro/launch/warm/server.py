@@ -4,20 +4,125 @@ The root listens, and imports nothing. It ends when its input closes, as it does
 the other servers end with it.
 """
 
+import builtins
 import json
 import os
+import runpy
 import select
 import signal
 import socket
 import struct
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
 
-from dsrepro.launch.imports import preload, without_deepspeed
-from dsrepro.launch.warm import fork
-from dsrepro.launch.warm.messages import Request, Stage, Start
-from dsrepro.worker.lifetime import end_with_parent
+from dsrepro.launch.preloads import preload, without_deepspeed
+from dsrepro.launch.warm.messages import ForkRequest, Stage, Start
+from dsrepro.launch.warm.stand_in import STARTED
+from dsrepro.worker.lifetime import end_with_parent, signal_group
+
+# MERGED: (was fork.py) Makes a fork of a server into the Python that a stand-in stands for.  It stays an
+# MERGED: interpreter like any other: an uncaught error, `atexit` and the exit code are Python's own doing.
+
+
+_FIRST_VARIABLES = dict(os.environ)
+
+
+def begin(request: ForkRequest, descriptors: list[int]) -> None:
+    """Forks again, and returns only in the child. The parent tells the stand-in how that ends."""
+    connection = socket.socket(fileno=descriptors[0])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    process = os.fork()
+    if process:
+        try:
+            for descriptor in descriptors[1:]:
+                os.close(descriptor)
+            _keep(process, connection, request["marks"])
+        finally:
+            os._exit(0)
+    os.setsid()
+    end_with_parent()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for stream, descriptor in enumerate(descriptors[2:]):
+        os.dup2(descriptor, stream)
+    for descriptor in descriptors[1:]:
+        os.close(descriptor)
+    with connection:
+        if request["marks"]:
+            Path(f"{request['marks']}{os.getpid()}").touch()
+        connection.send(STARTED)
+
+
+def run(request: ForkRequest) -> None:
+    os.chdir(request["folder"])
+    _take_variables(request["variables"])
+    _seed_anew()
+    arguments = request["arguments"]
+    sys.orig_argv = [sys.executable, *arguments]
+    sys.argv = arguments[1:] if arguments[0] == "-u" else arguments
+    is_module = sys.argv[0] == "-m"
+    first = Path.cwd() if is_module else Path(sys.argv[0]).resolve().parent
+    named = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:] = dict.fromkeys([str(first), *map(os.path.abspath, named), *sys.path])
+    for statement in request["after_fork"]:
+        exec(statement, {})
+    if is_module:
+        del sys.argv[0]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        _run_script(Path(sys.argv[0]).absolute())
+
+
+def _keep(process: int, connection: socket.socket, marks: str | None) -> None:
+    def pass_signals_on() -> None:
+        with suppress(OSError):
+            while number := connection.recv(1):
+                signal_group(process, signal.Signals(number[0]))
+        with suppress(OSError):
+            os.kill(process, signal.SIGKILL)
+        signal_group(process)
+
+    threading.Thread(target=pass_signals_on, daemon=True).start()
+    # Until it is reaped, no other process can get the id that the mark names.
+    os.waitid(os.P_PID, process, os.WEXITED | os.WNOWAIT)
+    if marks:
+        Path(f"{marks}{process}").unlink(missing_ok=True)
+    code = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+    connection.send(str(code).encode())
+
+
+def _take_variables(given: dict[str, str]) -> None:
+    """What the imports have set is kept, as they will not run again."""
+    set_by_imports = dict(os.environ.items() - _FIRST_VARIABLES.items())
+    os.environ.clear()
+    os.environ.update(given | set_by_imports)
+
+
+def _seed_anew() -> None:
+    """Otherwise ranks that set no seed would all draw the same numbers. `random` sees to itself."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def _run_script(path: Path) -> None:
+    """`runpy` would drop the script's objects before `atexit`, which Python itself does not."""
+    main = ModuleType("__main__")
+    loader = SourceFileLoader("__main__", str(path))
+    vars(main).update(__file__=str(path), __cached__=None, __loader__=loader, __builtins__=builtins)
+    sys.modules["__main__"] = main
+    exec(compile(path.read_bytes(), str(path), "exec"), vars(main))
+
+
+# MERGED: (was server.py) A tree of processes, each of which has imported more than its parent. A request
+# MERGED: passes down one branch.  The root listens, and imports nothing. It ends when its input closes, as
+# MERGED: it does however its owner dies, and the other servers end with it.
+
 
 MODULE = "dsrepro.launch.warm.server"
 MOST_CHILDREN = 8
@@ -73,7 +178,7 @@ def listen(listener: socket.socket) -> None:
                 children.hand_on(start["key"], descriptors)
 
 
-def serve(from_parent: socket.socket) -> Request:
+def serve(from_parent: socket.socket) -> ForkRequest:
     """This returns only in a fork that is to run a script."""
     children = Children()
     depth = 0
@@ -88,7 +193,7 @@ def serve(from_parent: socket.socket) -> Request:
             if os.fork() == 0:
                 children.close()
                 from_parent.close()
-                fork.begin(request, descriptors)
+                begin(request, descriptors)
                 return request
         elif not children.hand_on(stage["key"], descriptors):
             ours, theirs = _socket_pair()
@@ -139,7 +244,7 @@ def _is_from_this_user(connection: socket.socket) -> bool:
     return _CREDENTIALS.unpack(credentials)[1] == os.geteuid()
 
 
-def _request_in(descriptors: list[int]) -> Request:
+def _request_in(descriptors: list[int]) -> ForkRequest:
     file = descriptors[1]
     return json.loads(os.pread(file, os.fstat(file).st_size, 0))
 
@@ -160,4 +265,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "listen":
         listen(given)
     else:
-        fork.run(serve(given))
+        run(serve(given))

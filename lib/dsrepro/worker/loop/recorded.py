@@ -10,24 +10,119 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dsrepro.contract.grid import fine_resolution
 from dsrepro.contract.job import Code
 from dsrepro.contract.recording import Forward, Header, Loop, Step, lines_path
-from dsrepro.worker.loop import handover
-from dsrepro.worker.loop.asked_groups import groups_given_to_deepspeed
-from dsrepro.worker.loop.engines.base import Outcome
-from dsrepro.worker.loop.precision import require_the_configs_precision
+from dsrepro.worker.failure import CannotJudge
+from dsrepro.worker.loop.engines.base import StepOutcome
 from dsrepro.worker.loop.training import Batch, Training
 from dsrepro.worker.measures import Tensors, fingerprint, flat, non_finite_buffers, tensors_in, type_name
 from dsrepro.worker.models import local, named_parameters, shape_of
-from dsrepro.worker.muon import is_for_muon
+from dsrepro.worker.plain_optimizers import is_for_muon
 from dsrepro.worker.probes.peaks import Peaks
 from dsrepro.worker.recorder.masters import segments_of
 from dsrepro.worker.recorder.recorder import Recorder, Subject, part_of
 from dsrepro.worker.recorder.terms import MicroGradient
+
+# MERGED: (was asked_groups.py) Reads what was asked of DeepSpeed before DeepSpeed can change it.
+
+
+@contextmanager
+def groups_given_to_deepspeed(model: nn.Module) -> Iterator[list[dict[str, Any]]]:
+    """Fills the list while an engine is built, with `names` in place of each group's parameters."""
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+    groups: list[dict[str, Any]] = []
+    build = DeepSpeedEngine.__init__
+
+    def watched(engine: Any, *given: Any, **named: Any) -> None:
+        names = {id(parameter): name for name, parameter in named_parameters(model).items()}
+        asked = named.get("model_parameters")
+        for group in asked if isinstance(asked, list | tuple) else []:
+            if isinstance(group, dict):
+                group["params"] = list(group["params"])  # As torch will, since it may be an iterator.
+                settings = {key: value for key, value in group.items() if key != "params"}
+                groups.append(
+                    settings | {"names": [names[id(p)] for p in group["params"] if p.requires_grad]}
+                )
+        build(engine, *given, **named)
+
+    DeepSpeedEngine.__init__ = watched
+    try:
+        yield groups
+    finally:
+        DeepSpeedEngine.__init__ = build
+
+
+# MERGED: (was precision.py) Without bf16 or fp16 in its config, DeepSpeed and Trainer leave each weight in
+# MERGED: the type that it came in.
+
+
+def require_the_configs_precision(training: Training) -> None:
+    job = training.job
+    # In 16 bits, Trainer by itself uses autocast over weights of any type.
+    if not (job.uses_deepspeed or (job.abilities.trainer and job.recipe.precision == "fp32")):
+        return
+    for name, weight in training.engine.own_model().named_parameters():
+        if weight.is_floating_point() and weight.dtype != training.dtype:
+            raise CannotJudge(
+                f"The config trains in {job.recipe.precision}, and the engine keeps {name} in "
+                f"{type_name(weight)}. The reference cannot follow that. Build the model in the config's "
+                "precision (zero.Init takes a dtype, and peft autocast_adapter_dtype=False), and leave out "
+                "keep_in_fp32_modules."
+            )
+
+
+@contextmanager
+def naming_other_precisions(training: Training) -> Iterator[None]:
+    """Plain PyTorch casts such a model and so trains it, which would put this crash on DeepSpeed."""
+    try:
+        yield
+    except RuntimeError:
+        require_the_configs_precision(training)
+        raise
+
+
+# MERGED: (was handover.py) Whole tensors that the ranks leave for the witness. They are deleted with the
+# MERGED: run's folder.
+
+
+WEIGHTS, GRADIENT, UPDATED, FROZEN, BUFFERS = "weights", "gradient", "updated", "frozen", "buffers"
+Stretch = tuple[str, int, Tensor]
+"""A tensor's name, a place in it, and its elements from there."""
+
+
+def leave(folder: Path, kind: str, step: int, rank: int, stretches: Iterable[Stretch]) -> None:
+    """Adds to what is there."""
+    with (folder / f"{kind}.{step}.{rank}").open("ab") as file:
+        for name, start, values in stretches:
+            own = flat(values).cpu()
+            array = (own.float() if own.dtype == torch.bfloat16 else own).numpy()
+            np.save(file, np.array([name, str(start), array.dtype.str, str(array.nbytes)]))
+            # Not numpy's writer, which gives no error number when the disk is full.
+            file.write(np.ascontiguousarray(array).data)
+            file.flush()
+
+
+def is_left(folder: Path, kind: str, step: int) -> bool:
+    return (folder / f"{kind}.{step}.0").exists()
+
+
+def take(folder: Path, kind: str, step: int, rank: int) -> Iterator[Stretch]:
+    if (path := folder / f"{kind}.{step}.{rank}").exists():
+        with path.open("rb") as file:
+            while file.tell() < path.stat().st_size:
+                name, start, dtype, size = np.load(file).tolist()
+                yield name, int(start), torch.from_numpy(np.frombuffer(file.read(int(size)), dtype).copy())
+
+
+# MERGED: (was recorded.py) Drives the recorder from our own loop, which knows where its steps begin, and
+# MERGED: serves the witness.
+
 
 # Steps times trained elements. The witness repeats a step's work twice, so it sees few of a large model's.
 WITNESSED_ELEMENTS = 1 << 26
@@ -81,7 +176,7 @@ class RecordedLoop:
         budget = FOLLOWED_ELEMENTS if is_followed else WITNESSED_ELEMENTS
         self._to_witness = max(FEWEST_WITNESSED, budget // sum(self._header["sizes"].values()))
 
-    def step(self, number: int, batches: list[list[Batch]]) -> Outcome:
+    def step(self, number: int, batches: list[list[Batch]]) -> StepOutcome:
         training = self._training
         model = training.engine.own_model()
         is_witnessed = self._to_witness > 0
@@ -99,7 +194,7 @@ class RecordedLoop:
         ):
             outcome = training.engine.train_step(batches)
         if is_witnessed and self._loop["muon_matrices"]:
-            self._leave_weights(handover.UPDATED, number)
+            self._leave_weights(UPDATED, number)
         self._recorder.read_outcome(outcome.skipped)
         row = self._recorder.end_step(
             losses=[forward["loss"] / len(forwards) for forward in forwards],
@@ -127,7 +222,7 @@ class RecordedLoop:
                 stretches = (
                     (shard.name, shard.start, part.float() * factor) for shard, part, factor in entered
                 )
-                self._leave(handover.GRADIENT, self._recorder.step.number, stretches)
+                self._leave(GRADIENT, self._recorder.step.number, stretches)
             return update(*given, **named)
 
         vars(catch).update(getattr(update, "__dict__", {}))  # torch's schedulers mark the method.
@@ -190,25 +285,25 @@ class RecordedLoop:
 
     def _leave_state(self, number: int) -> None:
         rank = self._training.rank
-        self._leave_weights(handover.WEIGHTS, number)
+        self._leave_weights(WEIGHTS, number)
         if self._is_first_step:
             buffers = [(name, 0, buffer) for name, buffer in self._subject.buffers().items()]
-            handover.leave(self._folder, handover.BUFFERS, number, rank, buffers)
+            leave(self._folder, BUFFERS, number, rank, buffers)
         if number == 1 and self._born_partitioned:
             stretches = []
             for name, weight in self._subject.frozen.items():
                 part = part_of(weight)
                 start = 0 if part is weight else rank * part.numel()
                 stretches.append((name, start, flat(part)[: max(0, shape_of(weight).numel() - start)]))
-            self._leave(handover.FROZEN, number, stretches)
+            self._leave(FROZEN, number, stretches)
 
     def _leave_weights(self, kind: str, number: int) -> None:
         shards = self._subject.shards()
         self._leave(kind, number, [(each.name, each.start, each.within(each.holder)) for each in shards])
 
-    def _leave(self, kind: str, number: int, stretches: Iterable[handover.Stretch]) -> None:
+    def _leave(self, kind: str, number: int, stretches: Iterable[Stretch]) -> None:
         if self._header["partitioned"] or self._training.rank == 0:
-            handover.leave(self._folder, kind, number, self._training.rank, stretches)
+            leave(self._folder, kind, number, self._training.rank, stretches)
 
     def _write(self, row: Header | Step) -> None:
         with lines_path(self._folder, self._training.rank).open("a") as file:

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,20 +19,63 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset, default_collate
 
+from dsrepro.contract.arithmetic import TORCH_NAMES
 from dsrepro.contract.job import Code, Job
 from dsrepro.contract.recording import PlacedSegment
-from dsrepro.contract.units import TORCH_NAMES
 from dsrepro.system.errors import BadInput
 from dsrepro.worker import failure
-from dsrepro.worker.loop.sampler import Sampler, mix
-from dsrepro.worker.loop.trainer_arguments import as_arguments_ask
-from dsrepro.worker.loop.trainer_loss import TrainersLoss
+from dsrepro.worker.loop.trainer_rules import TrainersLoss, as_arguments_ask
 from dsrepro.worker.one_process import built_for_one_process
 from dsrepro.worker.probes.timer import PhaseTimer
 from dsrepro.workloads import Workload
 
 if TYPE_CHECKING:
     from dsrepro.worker.loop.engines.base import Engine
+
+
+# MERGED: (was sampler.py) Which samples each rank trains on.
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Shuffles each epoch, cuts it into global batches, and drops the incomplete one.
+
+    A global batch holds the same samples however it is split over ranks and micro-batches.
+    """
+
+    size: int
+    ranks: int
+    micro_batch: int
+    accumulation: int
+    seed: int
+
+    @property
+    def global_batch(self) -> int:
+        return self.ranks * self.micro_batch * self.accumulation
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.size // self.global_batch
+
+    def samples(self, step: int, micro: int, rank: int) -> list[int]:
+        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        start = position * self.global_batch + (micro * self.ranks + rank % self.ranks) * self.micro_batch
+        return _shuffled(self.size, self.seed, epoch)[start : start + self.micro_batch]
+
+
+@lru_cache(maxsize=2)
+def _shuffled(size: int, seed: int, epoch: int) -> list[int]:
+    generator = torch.Generator().manual_seed(mix(seed, epoch))
+    return torch.randperm(size, generator=generator).tolist()
+
+
+def mix(*numbers: int) -> int:
+    """One seed from several. Python hashes whole numbers the same way in every process."""
+    return hash(numbers) % 2**32
+
+
+# MERGED: (was training.py) One rank's training state. Hooks are given this object.
+
 
 DTYPES: dict[str, torch.dtype] = {precision: getattr(torch, name) for precision, name in TORCH_NAMES.items()}
 

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dsrepro.contract.arithmetic import TORCH_NAMES
 from dsrepro.contract.job import SIZED_BY_THE_MODEL, Job, sized_by_width
-from dsrepro.contract.units import TORCH_NAMES
-from dsrepro.worker.lamb import Lamb
 from dsrepro.worker.patches import contains, front_ends
 from dsrepro.worker.patches.applied import note
-from dsrepro.worker.patches.missing_names import whole_checkpoints
+from dsrepro.worker.patches.old_releases import whole_checkpoints
+from dsrepro.worker.plain_optimizers import Lamb
 
 
 def cast_batch_norm_buffers(job: Job, model: nn.Module) -> str | None:

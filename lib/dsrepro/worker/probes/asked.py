@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 
 from dsrepro.contract.job import Job
-from dsrepro.contract.memory import GIB, Stretch
+from dsrepro.contract.memory import GIB, StepMemory
 from dsrepro.worker.probes.counts import Counter
 from dsrepro.worker.probes.fingerprints import Fingerprints
 from dsrepro.worker.probes.memory import sides
@@ -49,7 +49,7 @@ def probes_for(training: Training) -> dict[str, Probe]:
 
 
 def memory_probe(
-    job: Job, device: torch.device, hand_over: Callable[[Stretch], None]
+    job: Job, device: torch.device, hand_over: Callable[[StepMemory], None]
 ) -> tuple[MemoryProbe | None, torch.device]:
     """It starts before the model is built, which can be the peak. Also gives the device to train on."""
     if not job.memory:

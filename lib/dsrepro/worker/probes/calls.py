@@ -8,7 +8,11 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+# MERGED: (was calls.py) Puts functions of ours around every call of a module, and around functions of
+# MERGED: libraries.
+
 
 Enter = Callable[[nn.Module, Any], bool | None]
 Leave = Callable[[nn.Module, Any], None]
@@ -75,3 +79,33 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 def argument(given: tuple[Any, ...], named: dict[str, Any], place: int, name: str) -> Any:
     return given[place] if place < len(given) else named.get(name)
+
+
+# MERGED: (was operators.py) What a dispatch mode needs to know about an operator's arguments.
+
+
+def tensors_among(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    found = []
+    if isinstance(value, list | tuple):
+        for each in value:
+            if isinstance(each, Tensor):
+                found.append(each)
+            elif isinstance(each, list | tuple):
+                found += tensors_among(each)
+    return found
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_meta and not wraps_others([type(tensor)])
+
+
+def wraps_others(types: Any) -> bool:
+    """As FSDP's DTensor does."""
+    return any(hasattr(each, "__tensor_flatten__") for each in types)
+
+
+def is_tracing_shapes() -> bool:
+    """DTensor works out an operator's result on fake tensors first."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from dsrepro.contract.fingerprint import Fingerprint
+from dsrepro.contract.probes import Fingerprint
 from dsrepro.worker import nvme
 from dsrepro.worker.measures import Tensors
 from dsrepro.worker.models import named_parameters

@@ -13,7 +13,7 @@ import torch
 PHASES = ("forward", "backward", "allreduce", "optimizer")
 
 
-class Moment:
+class DeviceTime:
     """A point in the work of a device, which an event marks without waiting.
 
     The host runs ahead of a GPU, so by its clock the time goes to whichever call next waits.
@@ -32,14 +32,14 @@ class Moment:
         if self._event:
             self._event.synchronize()
 
-    def milliseconds_since(self, start: Moment) -> float:
+    def milliseconds_since(self, start: DeviceTime) -> float:
         """It never waits. Unless the device has come to both, this goes by the host's clock."""
         if self._event and start.device == self.device and start._event.query() and self._event.query():
             return float(start._event.elapsed_time(self._event))
         return 1000 * (self._seconds - start._seconds)
 
 
-Marks = list[tuple[str | None, Moment]]
+Marks = list[tuple[str | None, DeviceTime]]
 
 
 class PhaseTimer:
@@ -81,6 +81,6 @@ class PhaseTimer:
 
     def _enter(self, phase: str | None) -> None:
         self.phase = phase
-        self._marks.append((phase, Moment(self._device)))
+        self._marks.append((phase, DeviceTime(self._device)))
         for listener in self.listeners:
             listener()

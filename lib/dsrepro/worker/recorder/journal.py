@@ -26,9 +26,9 @@ from dsrepro.contract.journal import (
     PASS_MARK,
     POINT_TO_POINT,
     SEGMENTS,
-    Entry,
-    Group,
+    JournalEntry,
     Operation,
+    ProcessGroup,
     Site,
     journal_file,
 )
@@ -68,7 +68,7 @@ _BY_HAND = "_all_gather"
 _GATHERS_WEIGHTS = {"all_gather_coalesced": "params", _BY_HAND: "all_gather_list"}
 
 
-class Journal:
+class JournalWriter:
     """It never raises. After a fault it removes its files, so that no rank is judged by half a journal."""
 
     def __init__(self, folder: Path, step: Callable[[], int], may_begin: Callable[[], bool]) -> None:
@@ -82,7 +82,7 @@ class Journal:
         self._file: _Segments | None = None
         self._counts: dict[str, int] = {}
         self._digests: dict[str, int] = {}
-        self._groups: dict[tuple[str, int], Group] = {}
+        self._groups: dict[tuple[str, int], ProcessGroup] = {}
         self._sites: dict[tuple[int, ...], tuple[Site, int | None]] = {}
         self._names: dict[int, str] = {}
         """These are of modules and parameters, by identity."""
@@ -204,7 +204,7 @@ class Journal:
                 _Segments.remove(self.folder, dist.get_rank())
 
     def _write(
-        self, group: Group, kind: str, tensors: list[torch.Tensor], root: int | None, in_backward: bool
+        self, group: ProcessGroup, kind: str, tensors: list[torch.Tensor], root: int | None, in_backward: bool
     ) -> None:
         site, gathered, is_by_hand = self._where()
         if in_backward:
@@ -227,7 +227,7 @@ class Journal:
 
         file = self._file = self._file or _Segments(self.folder, dist.get_rank(), dist.get_world_size())
         file.make_room()
-        entry = Entry(
+        entry = JournalEntry(
             serial=self.progress,
             number=number,
             digest=self._digests.get(group.name, 0),
@@ -243,12 +243,12 @@ class Journal:
         self.modules.clear()
         file.add(entry)
 
-    def _group_of(self, process_group: Any) -> Group:
+    def _group_of(self, process_group: Any) -> ProcessGroup:
         """The group itself is not kept, so that a script can destroy it."""
         key = process_group.group_name, process_group.size()
         if key not in self._groups:
             members = tuple(dist.get_process_group_ranks(process_group))
-            self._groups[key] = Group(key[0], members, str(process_group.name()))
+            self._groups[key] = ProcessGroup(key[0], members, str(process_group.name()))
         return self._groups[key]
 
     def _where(self) -> tuple[Site, list[Any], bool]:
@@ -304,7 +304,7 @@ class _Segments:
             self._unwritten += json.dumps({number: value}) + "\n"
         return number
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
         content = (self._unwritten + json.dumps(entry) + "\n").encode()
         self._unwritten = ""
         self._size += len(content)

@@ -7,14 +7,15 @@ A driver calls `begin_step`, adds each micro-batch's gradient, calls `catch` as 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dsrepro.contract.arithmetic import LARGEST_NORM
 from dsrepro.contract.grid import Depth, Grid, depth_of
 from dsrepro.contract.recording import (
     NO_GROUP,
@@ -23,30 +24,131 @@ from dsrepro.contract.recording import (
     Given,
     Header,
     Settings,
+    SpoiltState,
     State,
     Step,
     Trace,
     pack,
     unpack,
 )
-from dsrepro.contract.units import LARGEST_NORM
-from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite
+from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite, is_plain, tensors_in
 from dsrepro.worker.models import is_expert, local
 from dsrepro.worker.probes.peaks import Peaks, owner_of_lost
-from dsrepro.worker.recorder.bundles import Picker, Table, bundles, rows_of
-from dsrepro.worker.recorder.layout import Shard
-from dsrepro.worker.recorder.masters import Counts, Entering, Masters
+from dsrepro.worker.recorder.masters import Counts, Entering, Masters, Shard
 from dsrepro.worker.recorder.sketches import (
+    Picker,
+    TensorRows,
+    bundles,
     exact_norm,
     read_buffers,
+    rows_of,
     sketch,
     table_for,
     totals_of,
     whole_sketch,
 )
-from dsrepro.worker.recorder.skips import SkipGuard
 from dsrepro.worker.recorder.terms import MicroGradient, coarsest, terms_of
 from dsrepro.worker.transfers import Later, Reading, to_device
+
+# MERGED: (was skips.py) Sees whether a skipped step leaves the optimizer's state as it was. That needs no
+# MERGED: formula.
+
+
+LONGEST_NAME = 40
+
+
+class TensorLocation(NamedTuple):
+    """A tensor that has moved or been converted is summed with other rounding, so it has another place."""
+
+    holder: int
+    name: str
+    number: int
+    dtype: torch.dtype
+    device: torch.device
+    size: int
+
+
+Totals = dict[TensorLocation, list[float]]
+"""Each tensor has a signed sum of all its elements, and the size of such a sum."""
+
+
+class SkipGuard:
+    """The state is as large as the model, so it is read only around skipped steps and before whole ones."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._before: Later[Totals] | None = None
+        self._after: Later[Totals] | None = None
+        self._latest: Totals | None = None
+        """An earlier step's reading still says what was finite, as long as the updates since were."""
+        self._follows_skip = False
+
+    def begin_step(self, is_whole: bool) -> None:
+        self._before = self._read() if is_whole or self._follows_skip else None
+        self._after = None
+
+    def read_ahead(self) -> None:
+        """This spares a step that is known to be skipped a second wait for the device."""
+        self._after = self._read()
+
+    def forget(self) -> None:
+        """The state may rightly have become anything since it was read."""
+        self._before = None
+        self._latest = None
+
+    def end_step(self, skipped: bool, is_finite: bool) -> SpoiltState | None:
+        before = self._before() if self._before else None
+        earlier = self._latest if before is None else before
+        self._latest = earlier if is_finite else None
+        self._follows_skip = skipped
+        if not skipped:
+            return None
+        after = (self._after or self._read())()
+        self._latest = after
+        if earlier is None:
+            return None
+        already_lost = _lost_names(earlier)
+        for name in _lost_names(after):
+            if name not in already_lost:
+                return {"name": name, "is_finite": False}
+        for place, totals in (before or {}).items():
+            # A script may clear the state on purpose when it sees an overflow.
+            is_kept = place in after and any(after[place])
+            if is_kept and place.name not in already_lost and after[place] != totals:
+                return {"name": place.name, "is_finite": True}
+        return None
+
+    def _read(self) -> Later[Totals]:
+        tensors = dict(self._tensors())
+        places = list(tensors)
+        table = totals_of(list(tensors.values()), [(0, place.size) for place in places])
+        return lambda: dict(zip(places, table.latest().tolist(), strict=True))
+
+    def _tensors(self) -> Iterator[tuple[TensorLocation, Tensor]]:
+        for holder, state in self._optimizer.state.items():
+            for key, value in state.items() if isinstance(state, dict) else [(holder, state)]:
+                for number, tensor in enumerate(map(local, tensors_in(value))):
+                    if is_plain(tensor) and tensor.is_floating_point():
+                        kind = tensor.dtype, tensor.device, tensor.numel()
+                        yield TensorLocation(id(holder), _name_of(key), number, *kind), tensor
+
+
+def _lost_names(totals: Totals) -> list[str]:
+    lost = [place.name for place, own in totals.items() if not all(map(math.isfinite, own))]
+    return list(dict.fromkeys(lost))
+
+
+def _name_of(key: Any) -> str:
+    """A recording holds no free text of a script's."""
+    is_word = isinstance(key, str) and key.isidentifier() and len(key) <= LONGEST_NAME
+    return key if is_word else "state"
+
+
+# MERGED: (was recorder.py) Makes a line of each step of one rank. It takes no step, joins no collective and
+# MERGED: draws no number.  A driver calls `begin_step`, adds each micro-batch's gradient, calls `catch` as
+# MERGED: the optimizer is entered and `read_outcome` once it has been left, and gets the line from
+# MERGED: `end_step`. Only that one waits for a device.
+
 
 # Each step samples so many tensors, in turn. Weights that have parted stay apart, so none is missed.
 SAMPLED_TENSORS = 16
@@ -72,9 +174,9 @@ class Caught:
     """What was read of the gradient, with a row for each shard. A cheap step reads only the norms."""
 
     groups: np.ndarray
-    norms: Table
-    sketches: Table
-    changes: Table
+    norms: TensorRows
+    sketches: TensorRows
+    changes: TensorRows
     picks: list[tuple[list[int], Later[np.ndarray], Reading]] = field(default_factory=list)
     """For each group that came, these are its shards, their picks, and the factor that is still due."""
 
@@ -92,7 +194,7 @@ class OpenStep:
     caught: Caught | None = None
     after: Later[State] | None = None
     sample: Reading | None = None
-    master_totals: Table | None = None
+    master_totals: TensorRows | None = None
     """These are read ahead in a step that is known to be skipped."""
 
 
@@ -221,7 +323,7 @@ class Recorder:
         masters = self._masters
         count = len(masters.shards)
         caught = step.caught = step.caught or Caught(
-            np.full(count, NO_GROUP), Table(count, 1), table_for(self.grid, count), Table(count, 2)
+            np.full(count, NO_GROUP), TensorRows(count, 1), table_for(self.grid, count), TensorRows(count, 2)
         )
         caught.groups[list(entering.parts)] = group
         for numbers in bundles(entering.parts, masters.spans if step.depth else None):

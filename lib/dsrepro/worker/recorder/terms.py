@@ -12,8 +12,15 @@ from dsrepro.contract.grid import Grid
 from dsrepro.contract.recording import NO_GRADIENT, Term, pack
 from dsrepro.worker.measures import flat
 from dsrepro.worker.models import local
-from dsrepro.worker.recorder.bundles import bundle_size, bundles, is_small, rows_of
-from dsrepro.worker.recorder.sketches import sketch, table_for, whole_sketch
+from dsrepro.worker.recorder.sketches import (
+    bundle_size,
+    bundles,
+    is_small,
+    rows_of,
+    sketch,
+    table_for,
+    whole_sketch,
+)
 from dsrepro.worker.transfers import Reading
 
 

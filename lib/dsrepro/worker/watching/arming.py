@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from dsrepro.system import shared_gpu
 
 if TYPE_CHECKING:
-    from dsrepro.contract.folder import Order
+    from dsrepro.contract.folder import WatchOrder
     from dsrepro.worker.watching.on_files import FileTaps
     from dsrepro.worker.watching.watcher import Watcher
 
@@ -38,7 +38,7 @@ def arm(start_folder: str) -> None:
 
 def arm_ahead() -> None:
     """For a server, whose imports are tapped before any command is known. Each fork calls `move_to`."""
-    order: Order = {
+    order: WatchOrder = {
         "steps": None,
         "release": None,
         "ends_with": None,
@@ -56,7 +56,7 @@ def move_to(start_folder: str) -> None:
     _ahead[0].move_to(Path(start_folder), _order_in(start_folder))
 
 
-def _order_in(start_folder: str) -> Order:
+def _order_in(start_folder: str) -> WatchOrder:
     return json.loads(Path(start_folder, "order.json").read_bytes())
 
 
@@ -123,7 +123,7 @@ class AroundImports:
 
 
 class Armed:
-    def __init__(self, folder: Path, order: Order) -> None:
+    def __init__(self, folder: Path, order: WatchOrder) -> None:
         self._folder = folder
         self._order = order
         self._watcher: Watcher | None = None
@@ -134,7 +134,7 @@ class Armed:
         if self._order["ends_with"] and Path(f"/proc/{self._order['ends_with']}").exists():
             threading.Thread(target=_end_with, args=[self._order["ends_with"]], daemon=True).start()
 
-    def move_to(self, folder: Path, order: Order) -> None:
+    def move_to(self, folder: Path, order: WatchOrder) -> None:
         self._folder = folder
         self._order = order
         self.begin()

@@ -17,7 +17,7 @@ from dsrepro.contract.recording import pack
 from dsrepro.contract.weights import FLOATS, Copy, Misplaced, Picked, are_close, positions
 from dsrepro.worker.measures import type_name
 from dsrepro.worker.models import local, shape_of
-from dsrepro.worker.recorder.layout import Shard
+from dsrepro.worker.recorder.masters import Shard
 from dsrepro.worker.transfers import Later, apart, to_device
 from dsrepro.worker.watching.trainee import CannotFollow, Trainee, own_rows
 
@@ -27,7 +27,7 @@ DEEPEST = 8
 
 
 @dataclass(frozen=True)
-class Stretch:
+class HeldRange:
     """`length` elements of a tensor of `size`, from `start`, lie in `holder` at `offset`."""
 
     size: int
@@ -37,7 +37,7 @@ class Stretch:
     offset: int = 0
 
     @classmethod
-    def whole(cls, tensor: Tensor) -> Stretch:
+    def whole(cls, tensor: Tensor) -> HeldRange:
         return cls(tensor.numel(), 0, tensor.numel(), tensor)
 
 
@@ -74,11 +74,11 @@ def is_readable(tensor: Any) -> bool:
     return is_dense and not tensor.is_meta and not tensor.is_nested and type_name(tensor) in FLOATS
 
 
-def picks_of(stretches: list[Stretch]) -> list[Picks]:
+def picks_of(stretches: list[HeldRange]) -> list[Picks]:
     return _read_picks(stretches)()
 
 
-def _read_picks(stretches: list[Stretch]) -> Later[list[Picks]]:
+def _read_picks(stretches: list[HeldRange]) -> Later[list[Picks]]:
     firsts = []
     taken = []
     with torch.no_grad():
@@ -102,7 +102,7 @@ def read_copies(weights: Mapping[str, Tensor], shards: Iterable[Shard]) -> Later
         weight = weights.get(shard.name)
         if weight is not None and shard.holder is not weight and is_readable(shard.holder):
             size = shape_of(weight).numel()
-            stretch = Stretch(size, shard.start, shard.length, shard.holder, shard.offset)
+            stretch = HeldRange(size, shard.start, shard.length, shard.holder, shard.offset)
             stretches.append((shard.name, "master", stretch))
     picks = _read_picks([stretch for _, _, stretch in stretches])
     # A stretch is not kept, since it would hold on to a weight that ZeRO-3 has gathered.
@@ -161,22 +161,22 @@ def all_tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
             yield from all_tensors_in(part, depth + 1)
 
 
-def _stretches(name: str, weight: Any) -> Iterator[tuple[Copy, Stretch]]:
+def _stretches(name: str, weight: Any) -> Iterator[tuple[Copy, HeldRange]]:
     size = shape_of(weight).numel()
     part = getattr(weight, "ds_tensor", None)
     if part is not None:
         yield from _under_zero_3(weight, size)
     elif is_readable(weight):
-        yield "model", Stretch.whole(weight)
+        yield "model", HeldRange.whole(weight)
     elif local(weight) is not weight and is_readable(local(weight)):
         try:
             rows = own_rows(name, weight)
         except CannotFollow:
             return
-        yield "model", Stretch(size, rows.start, rows.length, local(weight))
+        yield "model", HeldRange(size, rows.start, rows.length, local(weight))
 
 
-def _under_zero_3(weight: Any, size: int) -> Iterator[tuple[Copy, Stretch]]:
+def _under_zero_3(weight: Any, size: int) -> Iterator[tuple[Copy, HeldRange]]:
     """A part that is on NVMe is shorter than its `ds_numel`, and cannot be read."""
     secondary_group = getattr(weight, "ds_zero_param_process_group", None)
     parts: dict[Copy, tuple[Any, Any]] = {
@@ -185,9 +185,9 @@ def _under_zero_3(weight: Any, size: int) -> Iterator[tuple[Copy, Stretch]]:
     }
     for copy, (part, group) in parts.items():
         if is_readable(part) and part.numel() == getattr(part, "ds_numel", None):
-            yield copy, Stretch(size, dist.get_rank(group) * part.numel(), part.numel(), part)
+            yield copy, HeldRange(size, dist.get_rank(group) * part.numel(), part.numel(), part)
     if weight.ds_status.name == "AVAILABLE" and is_readable(weight.data) and weight.data.numel() == size:
-        yield "gathered", Stretch.whole(weight.data)
+        yield "gathered", HeldRange.whole(weight.data)
 
 
 @lru_cache(maxsize=2048)

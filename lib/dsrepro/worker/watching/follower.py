@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -26,23 +27,63 @@ from dsrepro.contract.recording import (
 from dsrepro.contract.weights import Misplaced
 from dsrepro.worker.measures import flat
 from dsrepro.worker.models import local
-from dsrepro.worker.probes.timer import Moment
-from dsrepro.worker.recorder.bundles import Table
-from dsrepro.worker.recorder.layout import keeps_scaled_norm
+from dsrepro.worker.probes.peaks import TracedModules
+from dsrepro.worker.probes.timer import DeviceTime
+from dsrepro.worker.recorder.masters import keeps_scaled_norm
 from dsrepro.worker.recorder.recorder import Recorder, Subject
-from dsrepro.worker.recorder.sketches import norms_of
+from dsrepro.worker.recorder.sketches import TensorRows, norms_of
+from dsrepro.worker.recorder.stack import frames_from
 from dsrepro.worker.recorder.terms import MicroGradient
 from dsrepro.worker.transfers import Later, Reading
-from dsrepro.worker.watching import losses
-from dsrepro.worker.watching.boundaries import Boundaries
+from dsrepro.worker.watching import scaling
 from dsrepro.worker.watching.copies import read_copies, stale_among
 from dsrepro.worker.watching.header import header_of
 from dsrepro.worker.watching.loads import Loads
-from dsrepro.worker.watching.outline import Outline
-from dsrepro.worker.watching.passes import Backward, Pass, Passes, describe_passes, passes_of
+from dsrepro.worker.watching.passes import BackwardPass, ForwardPass, PassFollower, describe_passes, passes_of
 from dsrepro.worker.watching.scaling import Scaling
 from dsrepro.worker.watching.trainee import CannotFollow, Trainee, schedule_position, scheduled_rate
 from dsrepro.worker.watching.writer import Sink
+
+# MERGED: (was boundaries.py) Holds DeepSpeed's updates against where accelerate ends its steps. Each counts
+# MERGED: micro-batches by itself.
+
+
+class Boundaries:
+    def __init__(self) -> None:
+        self._ends: list[bool] = []
+        """For each backward pass since the last update, this says whether accelerate ended a step with it."""
+        self._has_accumulated = False
+        self._is_end_of_data = False
+
+    def note_backward(self) -> None:
+        """Only a backward pass that goes through accelerate counts."""
+        if "accelerate.accelerator" not in sys.modules:
+            return
+        for frame in frames_from(sys._getframe()):
+            is_accelerates = frame.f_globals.get("__name__") == "accelerate.accelerator"
+            if is_accelerates and frame.f_code.co_name == "backward":
+                state = frame.f_locals["self"].gradient_state
+                self._ends.append(bool(state.sync_gradients))
+                self._has_accumulated |= not state.sync_gradients
+                self._is_end_of_data = bool(state.end_of_dataloader)
+                return
+
+    def at_update(self, accumulation: int) -> Iterator[Action]:
+        """`accumulation` is the engine's."""
+        ends = self._ends
+        self._ends = []
+        if not ends:
+            return
+        if self._has_accumulated:
+            if any(ends[:-1]) or not ends[-1]:
+                yield "other_boundary"
+        # Outside `accumulate`, accelerate ends a step each time. Older releases leave DeepSpeed to count.
+        elif len(ends) == 1 and accumulation > 1 and not self._is_end_of_data:
+            yield "does_not_accumulate"
+
+
+# MERGED: (was follower.py) Drives the recorder from a stranger's script: finds its steps, and notes what it
+# MERGED: does in them.
 
 
 @dataclass
@@ -53,9 +94,9 @@ class ScriptsStep:
     first_position: int | None
     versions: list[int]
     loss_scale: Reading | None = None
-    backwards: list[Backward] = field(default_factory=list)
-    backward_times: list[tuple[Moment, Moment]] = field(default_factory=list)
-    norms_around_script: list[tuple[Table, Table]] = field(default_factory=list)
+    backwards: list[BackwardPass] = field(default_factory=list)
+    backward_times: list[tuple[DeviceTime, DeviceTime]] = field(default_factory=list)
+    norms_around_script: list[tuple[TensorRows, TensorRows]] = field(default_factory=list)
     """These are of the gradients as DeepSpeed left them to the script, and as it got them back."""
     actions: set[Action] = field(default_factory=set)
     untrained: Untrained | None = None
@@ -63,7 +104,7 @@ class ScriptsStep:
     clipping: float = 0.0
     grad_norm: Any = None
     lr: float = math.nan
-    began_update: Moment | None = None
+    began_update: DeviceTime | None = None
     schedule_position: int | None = None
     scheduled_lr: float | None = None
     goes_by_count: bool = False
@@ -71,7 +112,7 @@ class ScriptsStep:
 
 
 @dataclass
-class Progress:
+class RecordingProgress:
     """How far a recording has got. It outlives the engine, so that one which resumes can go on with it."""
 
     header: Header
@@ -84,16 +125,16 @@ class Follower:
     def __init__(
         self,
         trainee: Trainee,
-        passes: Passes,
+        passes: PassFollower,
         loads: Loads,
         writer: Sink,
         gathered: Iterable[Any],
         on_fault: Callable[[Exception], None],
-        earlier: Progress | None = None,
+        earlier: RecordingProgress | None = None,
     ) -> None:
         self.trainee = trainee
         self.step: ScriptsStep | None = None
-        self.backward: Backward | None = None
+        self.backward: BackwardPass | None = None
         self.is_muted = False
         """A gradient that `autograd.grad` asks for passes the taps, and is added to nothing."""
         self.scheduler: Any = None
@@ -107,8 +148,8 @@ class Follower:
         self._boundaries = Boundaries()
         self._step_calls = 0
         self._clips: list[Clip] = []
-        self._ended: Moment | None = None
-        self._gradient_norms: Table | None = None
+        self._ended: DeviceTime | None = None
+        self._gradient_norms: TensorRows | None = None
         self._rates_left = [group.get("lr") for group in trainee.asked.started]
         self._position_left = trainee.asked.position
 
@@ -117,11 +158,11 @@ class Follower:
         subject = Subject(
             trainee.weights, {}, trainee.buffers, trainee.optimizer, shards, trainee.module_names
         )
-        self.progress = earlier or Progress(header_of(trainee, shards()))
+        self.progress = earlier or RecordingProgress(header_of(trainee, shards()))
         self._header = self.progress.header
         self._recorder = Recorder(subject, self._header, passes.peaks, self.progress.updates)
         self._device = passes.device = trainee.device
-        self._outline = Outline(trainee.roots.values(), self._header["resolution"])
+        self._outline = TracedModules(trainee.roots.values(), self._header["resolution"])
         if not earlier:
             writer.begin(self._header)
         if obstacle:
@@ -146,15 +187,17 @@ class Follower:
         loss_scale = self.trainee.loss_scale if engine else self._passes.script_scale()
         step.loss_scale = Reading.of(loss_scale)
         gradient = MicroGradient(self._recorder.grid, self._header["data_rank"], len(step.backwards))
-        backward = self.backward = Backward(gradient, Scaling(share, is_the_engines), Moment(self._device))
+        backward = self.backward = BackwardPass(
+            gradient, Scaling(share, is_the_engines), DeviceTime(self._device)
+        )
         is_scalar = isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn is not None
         if is_scalar and not is_inner_stage:
             unscaled = loss if is_the_engines else self._passes.unscaled(loss, loss_scale)
             backward.loss = Reading.of(local(unscaled).detach())
-            backward.scores = losses.scores_of(loss, with_cross_entropy=step.reads_passes)
-            backward.labels = losses.labels_of(loss) if step.reads_passes else None
+            backward.scores = scaling.scores_of(loss, with_cross_entropy=step.reads_passes)
+            backward.labels = scaling.labels_of(loss) if step.reads_passes else None
             if share != 1 or (engine and step.reads_passes):
-                backward.divisor = losses.divisor_of(loss)
+                backward.divisor = scaling.divisor_of(loss)
         self._passes.peaks.is_recomputing = True
         if not self.is_detailed:
             return loss
@@ -166,7 +209,7 @@ class Follower:
         backward = self.backward
         step = self.step
         self.backward = None
-        step.backward_times.append((backward.began, Moment(self._device)))
+        step.backward_times.append((backward.began, DeviceTime(self._device)))
         self.remove_taps()
         self._passes.end_backward()
         backward.scaling.end(roots if self.is_detailed else [])
@@ -187,7 +230,7 @@ class Follower:
         step = self.step
         if not step or not step.backwards:
             raise CannotFollow("an update that no backward pass came before")
-        step.began_update = Moment(self._device)
+        step.began_update = DeviceTime(self._device)
         rates = [group.get("lr") for group in self._recorder.note_groups()]
         step.lr = float(np.ravel([math.nan if rates[0] is None else rates[0]])[0])
         scheduler = getattr(self.trainee.engine, "lr_scheduler", None) or self.scheduler
@@ -214,7 +257,7 @@ class Follower:
         assert self.step
         step = self.step
         self.step = None
-        ended = Moment(self._device)
+        ended = DeviceTime(self._device)
         engine = self.trainee.engine
         self._rates_left = [group.get("lr") for group in self._recorder.settings()]
         self._position_left = schedule_position(engine.lr_scheduler if engine else self.scheduler)
@@ -252,7 +295,7 @@ class Follower:
         self._gradient_norms = None
         self._step_calls = 0
         self._clips = []
-        self._ended = Moment(self._device)
+        self._ended = DeviceTime(self._device)
 
     def remove_taps(self) -> None:
         while self._taps:
@@ -359,7 +402,7 @@ class Follower:
         except Exception as error:
             self._on_fault(error)
 
-    def _norms_on_weights(self) -> Table:
+    def _norms_on_weights(self) -> TensorRows:
         sizes = self._recorder.grid.sizes
         held = {}
         for number, (name, weight) in enumerate(self.trainee.weights.items()):
@@ -368,7 +411,7 @@ class Follower:
                 held[number] = local(gradient) if gradient.layout == torch.strided else flat(gradient)
         return norms_of(held, len(sizes))
 
-    def _ways_of_calling(self, passes: list[Pass]) -> Iterator[Action]:
+    def _ways_of_calling(self, passes: list[ForwardPass]) -> Iterator[Action]:
         """One pass in training mode is enough, since adversarial training adds others on purpose."""
         own = [each for each in passes if each.has_weights]
         if own and all(each.is_in_evaluation_mode for each in own) and self.trainee.has_idle_layers():
@@ -415,7 +458,7 @@ class Follower:
         held = sum(segment["length"] for segment in self._header["segments"])
         return held == sum(self._header["sizes"].values()) and not self.trainee.is_pipeline
 
-    def _milliseconds(self, step: ScriptsStep, ended: Moment) -> tuple[float, float, float, float]:
+    def _milliseconds(self, step: ScriptsStep, ended: DeviceTime) -> tuple[float, float, float, float]:
         assert step.began_update
         passes = passes_of(step.backwards)
         starts = [self._ended] if self._ended else [step.backwards[0].began, *(each.began for each in passes)]

@@ -12,17 +12,16 @@ import torch
 from dsrepro.contract.grid import lean_resolution
 from dsrepro.contract.recording import NO_GROUP, Header, Script
 from dsrepro.system import shared_gpu
-from dsrepro.worker import provenance, schema
+from dsrepro.worker import provenance
 from dsrepro.worker.measures import type_name
 from dsrepro.worker.models import is_expert, shape_of
 from dsrepro.worker.patches import applied
-from dsrepro.worker.recorder import layout
+from dsrepro.worker.recorder import masters
 from dsrepro.worker.recorder.masters import segments_of, steps_taken
 from dsrepro.worker.recorder.recorder import part_of
 from dsrepro.worker.recorder.terms import coarsest
-from dsrepro.worker.watching.plain_values import plain_names
 from dsrepro.worker.watching.trainee import Trainee
-from dsrepro.worker.watching.writer import place
+from dsrepro.worker.watching.writer import place, plain_names
 
 FRONT_ENDS = ("peft", "trl", "lightning", "pytorch_lightning")
 # Every rank must choose the same resolution, and a stage knows only the layers of the whole pipeline.
@@ -31,13 +30,13 @@ _CAUSAL = re.compile("Causal|GPT")
 _OF_THE_MOMENT = ("resumed_after", "watches", "provenance", "patches")
 
 
-def header_of(trainee: Trainee, shards: list[layout.Shard]) -> Header:
+def header_of(trainee: Trainee, shards: list[masters.Shard]) -> Header:
     rank, ranks = place()
     engine = trainee.engine
     weights = trainee.weights
     device = trainee.device
     tensors = len(engine.module._layer_specs) * TENSORS_IN_A_LAYER if trainee.is_pipeline else len(weights)
-    is_cut = trainee.kind == "fsdp" or bool(engine and layout.is_partitioned(engine.optimizer))
+    is_cut = trainee.kind == "fsdp" or bool(engine and masters.is_partitioned(engine.optimizer))
     return {
         "row": "header",
         "rank": rank,
@@ -86,7 +85,7 @@ def _script(trainee: Trainee, device: torch.device) -> Script:
     facts["shared gpu"] = "yes" if device.type == "cuda" and shared_gpu.is_shared() else None
     return {
         "config": asked.config,
-        "known_keys": (schema.known_keys() or []) if trainee.engine else [],
+        "known_keys": (provenance.known_keys() or []) if trainee.engine else [],
         "optimizer_of_config": not asked.has_optimizer,
         "scheduler_of_config": asked.scheduler_of_config,
         "has_scheduler": asked.has_scheduler,

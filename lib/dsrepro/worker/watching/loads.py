@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from dsrepro.contract.weights import Copy, Loaded, Misplaced, Names
 from dsrepro.worker.measures import type_name
 from dsrepro.worker.models import shape_of
+from dsrepro.worker.probes.calls import wrap
 from dsrepro.worker.recorder.masters import Counts, steps_taken
 from dsrepro.worker.recorder.recorder import part_of
 from dsrepro.worker.watching.copies import (
+    HeldRange,
     Picks,
-    Stretch,
     copies_of,
     fingerprints,
     is_readable,
@@ -27,14 +29,18 @@ from dsrepro.worker.watching.copies import (
     picks_of,
     stale_among,
 )
-from dsrepro.worker.watching.plain_values import plain_names
 from dsrepro.worker.watching.trainee import Trainee
+from dsrepro.worker.watching.writer import plain_names
+
+# MERGED: (was loads.py) Keeps a few elements of all that a script loads, and holds the next step's weights
+# MERGED: against them.
+
 
 MOST_LISTED = 1000
 
 
 @dataclass
-class Source:
+class LoadedWeight:
     """What a load had for one parameter."""
 
     picks: Picks
@@ -65,7 +71,9 @@ class Loads:
 
     def _forget(self) -> None:
         self._report = _empty_report()
-        self._sources: weakref.WeakKeyDictionary[nn.Module, dict[str, Source]] = weakref.WeakKeyDictionary()
+        self._sources: weakref.WeakKeyDictionary[nn.Module, dict[str, LoadedWeight]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._resumed: weakref.WeakKeyDictionary[Any, tuple[int, float]] = weakref.WeakKeyDictionary()
         """For each optimizer, these are the updates so far and the learning rate that came with them."""
@@ -236,7 +244,7 @@ class Loads:
             module, attribute = places[name]
             buffer = getattr(module, attribute)
             if is_readable(given) and is_readable(buffer) and given.shape == buffer.shape:
-                wanted, found = picks_of([Stretch.whole(given), Stretch.whole(buffer)])
+                wanted, found = picks_of([HeldRange.whole(given), HeldRange.whole(buffer)])
                 if not found.equals(wanted):
                     self._missed_buffers.setdefault(module, {})[attribute] = found
 
@@ -246,7 +254,7 @@ class Loads:
         for prefix, root in trainee.roots.items():
             for name, module, attribute in persistent_buffers(root):
                 missed = self._missed_buffers.get(module, {}).get(attribute)
-                if missed and picks_of([Stretch.whole(getattr(module, attribute))])[0].equals(missed):
+                if missed and picks_of([HeldRange.whole(getattr(module, attribute))])[0].equals(missed):
                     lost.append(prefix + name)
         return plain_names(lost)
 
@@ -257,7 +265,7 @@ class Loads:
         slots: dict[str, Slot],
         state: Mapping[str, Any],
         keys: dict[str, str],
-    ) -> dict[str, Source]:
+    ) -> dict[str, LoadedWeight]:
         """`keys` are those of `state`, by the name of the parameter that each is meant for."""
         self._by[model] = by
         fitting = {
@@ -268,9 +276,9 @@ class Loads:
             and slots[name].weight.is_floating_point()
         }
         sources = {}
-        for name, picks in zip(fitting, picks_of(list(map(Stretch.whole, fitting.values()))), strict=True):
+        for name, picks in zip(fitting, picks_of(list(map(HeldRange.whole, fitting.values()))), strict=True):
             slot = slots[name]
-            sources[name] = Source(picks, type_name(slot.weight))
+            sources[name] = LoadedWeight(picks, type_name(slot.weight))
             self._sources.setdefault(slot.module, {})[slot.attribute] = sources[name]
         return sources
 
@@ -308,7 +316,7 @@ def _first_rate(optimizer: Any) -> float:
 
 
 def _sort_into(
-    report: Loaded, name: str, copies: dict[Copy, Picks], source: Source | None, trainee: Trainee
+    report: Loaded, name: str, copies: dict[Copy, Picks], source: LoadedWeight | None, trainee: Trainee
 ) -> None:
     model = copies.get("model")
     if source is None:
@@ -330,7 +338,7 @@ def _sort_into(
 def _paired_by_value(slots: dict[str, Slot], state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """transformers renames the keys of some models as it loads them."""
     tensors = {key: each for key, each in state.items() if is_readable(each)} if slots else {}
-    picks = dict(zip(tensors, picks_of(list(map(Stretch.whole, tensors.values()))), strict=True))
+    picks = dict(zip(tensors, picks_of(list(map(HeldRange.whole, tensors.values()))), strict=True))
     for name, copies in copies_of({name: slot.weight for name, slot in slots.items()}, []).items():
         alike = (key for key, each in tensors.items() if each.shape == shape_of(slots[name].weight))
         key = next((key for key in alike if "model" in copies and copies["model"].equals(picks[key])), None)
@@ -356,3 +364,64 @@ def _empty_report() -> Loaded:
         "optimizer": "not judged",
         "found_nothing": False,
     }
+
+
+# MERGED: (was draws.py) Finds weights whose random initialization is lost, because ZeRO-3 had already
+# MERGED: partitioned them.  A partitioned weight is an empty tensor, so `normal_` on it changes nothing and
+# MERGED: raises no error. Gathering it and partitioning it again gives it a new empty storage. So a weight
+# MERGED: that still has the storage that was drawn into has not been written since.
+
+
+_DRAWS = ("normal_", "uniform_")
+
+
+class LostDraws:
+    def __init__(self) -> None:
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        """These go by their address. Each is kept so that no other storage gets that address."""
+        self._parts: dict[Tensor, bytes] = {}
+        """A script may gather a new head only to look at it, so that goes by its values too."""
+        self._tapped: list[str] = []
+
+    def begin(self) -> None:
+        """torch's methods are only tapped from `zero.Init` until an engine is built."""
+        for name in _DRAWS:
+            if name not in vars(Tensor):
+                wrap(Tensor, name, self._draw)
+                self._tapped.append(name)
+
+    def end(self, model: nn.Module) -> list[str]:
+        """This gives the names of the model's weights that were last written by a lost draw."""
+        while self._tapped:
+            delattr(Tensor, self._tapped.pop())
+        parts = self._parts
+        self._parts = {}
+        return [
+            name
+            for name, weight in model.named_parameters()
+            if self._was_missed(weight) or (weight in parts and parts[weight] == _part_of(weight))
+        ]
+
+    def after_loading(self, model: nn.Module, loaded: list[Tensor]) -> None:
+        """A loader may initialize what it has already loaded, and then a lost draw does no harm."""
+        for weight in filter(self._was_missed, loaded):
+            del self._storages[weight.untyped_storage()._cdata]
+        for weight in filter(self._was_missed, model.parameters()):
+            part = _part_of(weight)
+            if part:
+                self._parts[weight] = part
+
+    def _was_missed(self, weight: Tensor) -> bool:
+        return hasattr(weight, "ds_id") and weight.untyped_storage()._cdata in self._storages
+
+    def _draw(self, draw: Callable[..., Tensor], tensor: Tensor, *given: Any, **named: Any) -> Tensor:
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.numel():
+            storage = tensor.untyped_storage()
+            self._storages[storage._cdata] = storage
+        return draw(tensor, *given, **named)
+
+
+def _part_of(weight: Tensor) -> bytes:
+    """These are a few values of this rank's part."""
+    part = copies_of({"": weight}, [])[""].get("model")
+    return part.values.tobytes() if part else b""

@@ -15,10 +15,10 @@ import torch
 from dsrepro.worker.probes.calls import wrap
 from dsrepro.worker.recorder.masters import settings_of, steps_taken
 from dsrepro.worker.watching.follower import Follower
-from dsrepro.worker.watching.plain_values import plain_config
 from dsrepro.worker.watching.scaling import after_engines_hooks
 from dsrepro.worker.watching.trainee import Asked, inner_optimizer, schedule_position
 from dsrepro.worker.watching.watcher import Watcher
+from dsrepro.worker.watching.writer import plain_config
 
 
 def tap(watcher: Watcher) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from dsrepro.worker.watching.follower import Follower
-from dsrepro.worker.watching.passes import Backward, Passes
+from dsrepro.worker.watching.passes import BackwardPass, PassFollower
 
 
 class Others:
@@ -19,14 +19,16 @@ class Others:
     def __init__(self) -> None:
         self.count = 0
         """This includes those whose model has been freed."""
-        self.passes: dict[Follower, Passes] = {}
+        self.passes: dict[Follower, PassFollower] = {}
         """Each has its own, which sees no module, so that its steps do not end the first one's tracing."""
         self._called: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self._reached: list[weakref.ref[Follower]] = []
-        self._spent: weakref.WeakKeyDictionary[Backward, weakref.ref[Follower]] = weakref.WeakKeyDictionary()
+        self._spent: weakref.WeakKeyDictionary[BackwardPass, weakref.ref[Follower]] = (
+            weakref.WeakKeyDictionary()
+        )
         """These passes reached one optimizer's weights, and another optimizer has taken its step on them."""
 
-    def add(self, follower: Follower, passes: Passes) -> None:
+    def add(self, follower: Follower, passes: PassFollower) -> None:
         self.count += 1
         self.passes[follower] = passes
 
@@ -44,7 +46,7 @@ class Others:
             if holds_any(optimizer, [sharded.get(id(each), each) for each in module.parameters()])
         ]
 
-    def before_backward(self, reached: list[Follower], passes: Passes) -> None:
+    def before_backward(self, reached: list[Follower], passes: PassFollower) -> None:
         """`passes` are those that see the modules."""
         if not self.count:
             return

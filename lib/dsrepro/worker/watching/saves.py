@@ -23,7 +23,7 @@ from dsrepro.worker.recorder.stack import frames_from
 from dsrepro.worker.transfers import Later
 from dsrepro.worker.watching.copies import (
     Copies,
-    Stretch,
+    HeldRange,
     all_tensors_in,
     fingerprints,
     is_readable,
@@ -32,8 +32,8 @@ from dsrepro.worker.watching.copies import (
     picks_of,
     read_copies,
 )
-from dsrepro.worker.watching.plain_values import plain_names
 from dsrepro.worker.watching.trainee import Trainee, unwrapped
+from dsrepro.worker.watching.writer import plain_names
 
 # The saves of later steps take each other's place, so that the last is always judged.
 FIRST_STEPS_KEPT = 8
@@ -270,7 +270,7 @@ def _shards_listed_in(folder: Path) -> list[Path]:
 
 def _saved(state: Mapping[str, Tensor], by: str, updates: int) -> Saved:
     readable = {key: each for key, each in state.items() if is_readable(each)}
-    picks = picks_of(list(map(Stretch.whole, readable.values())))
+    picks = picks_of(list(map(HeldRange.whole, readable.values())))
     tensors: dict[str, SavedTensor] = {
         key: {"size": each.numel(), "picked": None} for key, each in state.items()
     }

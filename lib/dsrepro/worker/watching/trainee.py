@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,11 +17,48 @@ from dsrepro.contract.recording import Settings, TorchOptimizer, Untrained
 from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.measures import Tensors, is_plain
 from dsrepro.worker.models import local, named_parameters, shape_of
-from dsrepro.worker.recorder import layout
-from dsrepro.worker.recorder.layout import Shard
-from dsrepro.worker.watching.by_hand import ByHand
-from dsrepro.worker.watching.plain_values import plain_names
-from dsrepro.worker.watching.writer import place
+from dsrepro.worker.recorder import masters
+from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.transfers import Reading
+from dsrepro.worker.watching.writer import place, plain_names
+
+# MERGED: (was by_hand.py) Stands in for the optimizer of a script that has none, and updates its weights
+# MERGED: itself.
+
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class ByHand:
+    """It has what the recorder reads of an optimizer. No call marks such a step, so the weights must tell."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self.param_groups = [{"params": weights}]
+        self.state: dict[Tensor, Any] = {}
+        self._remembered: Reading | None = None
+
+    def remember(self) -> None:
+        """This comes after each backward pass."""
+        self._remembered = self._checksums()
+
+    def has_moved(self) -> bool:
+        """A change through `.data` is not counted in a tensor's version, so this waits for the values."""
+        if self._remembered is None:
+            return False
+        has_moved = not np.array_equal(self._checksums().values(), self._remembered.values())
+        if has_moved:
+            self._remembered = None
+        return has_moved
+
+    def _checksums(self) -> Reading:
+        """A sum of the bits is exact, where one of the values would round a small update away."""
+        weights = [local(weight).detach() for weight in self.param_groups[0]["params"]]
+        return Reading([each.view(_INTEGERS[each.element_size()]).sum() for each in weights])
+
+
+# MERGED: (was trainee.py) What a script trains: its weights, its optimizer, and where this rank keeps each
+# MERGED: master weight.
+
 
 # Wrappers that put their own attribute in front of every name.
 _WRAPPED_IN = {"DistributedDataParallel": "module", "OptimizedModule": "_orig_mod"}
@@ -188,7 +226,7 @@ class Trainee:
 
     def shards(self) -> list[Shard]:
         if self.engine:
-            return layout.find_shards(self.engine.optimizer, self.weights)
+            return masters.find_shards(self.engine.optimizer, self.weights)
         return [shard for name, p in self.weights.items() if (shard := own_rows(name, p)).length]
 
     @cached_property

@@ -17,30 +17,27 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dsrepro.contract.folder import PRIVATE, Order
+from dsrepro.contract.folder import PRIVATE, WatchOrder
 from dsrepro.contract.grid import THINNED_FROM
 from dsrepro.contract.journal import beat_seconds
-from dsrepro.contract.memory import Stretch
+from dsrepro.contract.memory import StepMemory
 from dsrepro.contract.recording import MOST_OPTIMIZERS, Action, Row
 from dsrepro.worker.measures import tensors_in
 from dsrepro.worker.probes.calls import Shortcut, is_wrapper
 from dsrepro.worker.probes.memory.probe import MemoryProbe
-from dsrepro.worker.recorder.journal import Journal
+from dsrepro.worker.recorder.journal import JournalWriter
 from dsrepro.worker.recorder.stack import site_of
 from dsrepro.worker.watching import errors, scaling, writer
 from dsrepro.worker.watching import trainee as trainees
-from dsrepro.worker.watching.by_hand import ByHand
-from dsrepro.worker.watching.draws import LostDraws
-from dsrepro.worker.watching.follower import Follower, Progress
+from dsrepro.worker.watching.follower import Follower, RecordingProgress
 from dsrepro.worker.watching.header import header_of, is_same_training
-from dsrepro.worker.watching.loads import Loads
+from dsrepro.worker.watching.loads import Loads, LostDraws
 from dsrepro.worker.watching.optimizers import Others, holds_any, reached_from, trained_in, weights_of
-from dsrepro.worker.watching.passes import Pass, Passes
-from dsrepro.worker.watching.pulse import Pulses
-from dsrepro.worker.watching.sampling import Sampler
+from dsrepro.worker.watching.passes import ForwardPass, PassFollower
 from dsrepro.worker.watching.saves import Saves
-from dsrepro.worker.watching.trainee import Asked, CannotFollow
-from dsrepro.worker.watching.writer import HeldBack, OfAnother, Sink, Taken, Writer
+from dsrepro.worker.watching.threads import Pulses, StackSampler
+from dsrepro.worker.watching.trainee import Asked, ByHand, CannotFollow
+from dsrepro.worker.watching.writer import FileTaken, HeldBack, OtherOptimizerWriter, Sink, Writer
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 _SHARED_WEIGHTS = "two optimizers that hold the same weights"
@@ -61,8 +58,8 @@ def guarded(method: Method) -> Method:
 
 
 class Watcher:
-    def __init__(self, start_folder: Path, order: Order) -> None:
-        self.is_on, self.order, self.passes = True, order, Passes()
+    def __init__(self, start_folder: Path, order: WatchOrder) -> None:
+        self.is_on, self.order, self.passes = True, order, PassFollower()
         self.follower: Follower | None = None
         """This is of the engine, or of the first optimizer. Loads, saves and the trace of a NaN go by it."""
         self.others = Others()
@@ -81,8 +78,8 @@ class Watcher:
         self._has_followed_engine = False
         self._held_back: HeldBack | None = None
         self._awaits_update_by_hand = False
-        self._progress: Progress | None = None
-        self._sampler: Sampler | None = None
+        self._progress: RecordingProgress | None = None
+        self._sampler: StackSampler | None = None
         self._training_process: int | None = None
         self._has_failed = False
         self._counted: weakref.ref[Any] | None = None
@@ -91,7 +88,9 @@ class Watcher:
         self._has_raised = False
         self._has_idled = False
         self._has_gone_backward = False
-        self.journal = Journal(self._folder, self._step_under_way, lambda: self.become_a_rank(writer.place()))
+        self.journal = JournalWriter(
+            self._folder, self._step_under_way, lambda: self.become_a_rank(writer.place())
+        )
         self.shortcut = Shortcut(self.journal.inner_names, self.journal.modules.append)
         self.loads = Loads()
         self.lost_draws = LostDraws()
@@ -102,7 +101,7 @@ class Watcher:
     def followers(self) -> list[Follower]:
         return [self.follower, *self.others.passes] if self.follower else list(self.others.passes)
 
-    def move_to(self, start_folder: Path, order: Order) -> None:
+    def move_to(self, start_folder: Path, order: WatchOrder) -> None:
         """For a fork of a server, in which the taps were made before the folder was."""
         self.order = order
         self._writer = Writer(start_folder)
@@ -126,7 +125,7 @@ class Watcher:
         return self._pulses is not None
 
     def follow_memory(self, has_accelerator: bool) -> None:
-        def hand_over(stretch: Stretch) -> None:
+        def hand_over(stretch: StepMemory) -> None:
             if self._has_followed or self.engines or self.optimizers:
                 self.write({"row": "memory", "stretch": stretch})
 
@@ -143,12 +142,12 @@ class Watcher:
                 follower.remove_taps()
             if self._held_back and self._held_back.steps:
                 self._held_back.release()
-        self.follower, self.passes = None, Passes()
+        self.follower, self.passes = None, PassFollower()
         self.others = Others()
         self.shortcut.open_except_to = None
         if isinstance(error, CannotFollow):
             self.write({"row": "unfollowed", "what": str(error), "origin": error.origin})
-        elif not isinstance(error, Taken):
+        elif not isinstance(error, FileTaken):
             frame = traceback.extract_tb(error.__traceback__)[-1]
             what = f"this run past a fault of its recorder ({type(error).__name__} in {frame.name})"
             self.write(
@@ -168,7 +167,7 @@ class Watcher:
             self._writer.write(row)
         except OSError:
             self._writer.mark_as_broken()
-        except Taken:
+        except FileTaken:
             pass
 
     def report(self, error: BaseException) -> None:
@@ -381,7 +380,7 @@ class Watcher:
             self._writer.write({"row": "idle"})
 
     @guarded
-    def _reach(self, ended: Pass, crossing: scaling.Crossing) -> None:
+    def _reach(self, ended: ForwardPass, crossing: scaling.Crossing) -> None:
         for backward in filter(None, (each.backward for each in self.followers)):
             backward.scaling.crossings.append(crossing)
             if ended not in backward.passes:
@@ -451,13 +450,15 @@ class Watcher:
         elif self.others.count + 1 >= MOST_OPTIMIZERS:
             raise CannotFollow(f"more than {MOST_OPTIMIZERS} optimizers")
         else:
-            passes = Passes()
-            sink = OfAnother(self._writer, self.others.count + 1)
+            passes = PassFollower()
+            sink = OtherOptimizerWriter(self._writer, self.others.count + 1)
             follower = Follower(trainee, passes, Loads(), sink, self.gathered, self.stop)
             self.others.add(follower, passes)
             self._drop_with_its_model(follower)
 
-    def _follow(self, trainee: trainees.Trainee, sink: Sink, earlier: Progress | None = None) -> None:
+    def _follow(
+        self, trainee: trainees.Trainee, sink: Sink, earlier: RecordingProgress | None = None
+    ) -> None:
         self.follower = Follower(trainee, self.passes, self.loads, sink, self.gathered, self.stop, earlier)
         self._progress = self.follower.progress
         self._counted = weakref.ref(trainee.engine or trainee.optimizer)
@@ -507,7 +508,7 @@ class Watcher:
         elif self._sampler:
             self._sampler.forget_step()
         elif is_usual:
-            self._sampler = Sampler()
+            self._sampler = StackSampler()
 
     def _require_the_release(self, trainee: trainees.Trainee) -> None:
         release = self.order["release"]

@@ -5,12 +5,14 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
+import re
 import sys
 import time
 import zlib
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
@@ -25,6 +27,9 @@ from dsrepro.contract.folder import (
 )
 from dsrepro.contract.recording import Header, Row
 
+# MERGED: (was writer.py) One rank's file, and the marks by which it is stopped.
+
+
 # The caller ends a command that has taken its steps. A rank that it cannot reach ends itself.
 LONGEST_WAIT = 120
 # A cheap step's line is shorter than this.
@@ -32,7 +37,7 @@ SHORT_LINE = 1024
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
-class Taken(Exception):
+class FileTaken(Exception):
     """Another process has this rank's file, or `watch` has judged it and gone."""
 
 
@@ -51,7 +56,7 @@ class Sink(Protocol):
     def write(self, row: Row) -> None: ...
 
 
-class OfAnother:
+class OtherOptimizerWriter:
     """Marks the lines on an optimizer that is not the first."""
 
     def __init__(self, writer: Writer, number: int) -> None:
@@ -128,7 +133,7 @@ class Writer:
         except FileNotFoundError:
             if self._folder.exists():
                 raise
-            raise Taken from None
+            raise FileTaken from None
 
     def _append(self, row: Row) -> None:
         if self._path is None:
@@ -138,7 +143,7 @@ class Writer:
             except FileExistsError:
                 if row["row"] == "header":
                     self.mark(self._folder / ANOTHER)
-                raise Taken from None
+                raise FileTaken from None
             self._path = path
         content = _zipped(_ENCODER.encode(row).encode() + b"\n")
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
@@ -176,3 +181,40 @@ def _zipped(line: bytes) -> bytes:
         # Most of a long line is packed floats, in which a search for repeats finds none.
         packer = zlib.compressobj(1, wbits=16 + zlib.MAX_WBITS, strategy=zlib.Z_RLE)
     return packer.compress(line) + packer.flush()
+
+
+# MERGED: (was plain_values.py) What is kept of a script's own words, so that a recording holds no path,
+# MERGED: token or sample.
+
+
+OTHER = "other"
+_WORD = re.compile(r"[A-Za-z][\w.]{0,39}", re.ASCII)
+_NUMBER = re.compile(r"[\d.]{1,12}(e[+-]?\d{1,3})?")
+_TAKES_A_WORD = re.compile(r"(\w+_)?(type|dtype|device|op|precision)")
+_TOKEN = re.compile(r"(hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|AKIA)(?=[\w-]*[A-Z0-9])[\w-]{16,}")
+DEEPEST, LONGEST = 8, 256
+
+
+def plain_config(value: Any, key: str = "", depth: int = 0) -> Any:
+    """Numbers and switches, and words only where DeepSpeed has a list of them."""
+    if isinstance(value, Mapping) and depth < DEEPEST:
+        kept = [each for each in value if isinstance(each, str) and _is_word(each)][:LONGEST]
+        return {each: plain_config(value[each], each, depth + 1) for each in kept}
+    if isinstance(value, list | tuple) and depth < DEEPEST:
+        return [plain_config(each, key, depth + 1) for each in value[:LONGEST]]
+    if isinstance(value, str):
+        is_listed = value == "auto" or (_TAKES_A_WORD.fullmatch(key) and _is_word(value))
+        return value if is_listed or _NUMBER.fullmatch(value) else OTHER
+    return value if value is None or isinstance(value, bool | int | float) else OTHER
+
+
+def plain_names(names: Iterable[str]) -> list[str]:
+    """Of tensors and modules. One that a script made of other text is numbered."""
+    return [
+        name if re.fullmatch(r"[\w.-]{1,300}", name) and not _TOKEN.search(name) else f"unnamed{number}"
+        for number, name in enumerate(names)
+    ]
+
+
+def _is_word(text: str) -> bool:
+    return bool(_WORD.fullmatch(text)) and not _TOKEN.search(text)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from dsrepro.contract.journal import PASS_MARK, Group, Stall
-from dsrepro.values.journal import Collective, Journal
+from dsrepro.contract.journal import PASS_MARK, ProcessGroup, Stall
 from dsrepro.values.record import Record
+from dsrepro.values.recording import Collective, Journal
 
 _TRAINING = ("forward", "backward", "update")
 _PIPELINE_CALLS = (".train_batch", ".eval_batch")
 
 
-class Reason(Enum):
+class MismatchReason(Enum):
     """Each value is the kind of a cause."""
 
     FEWER_BATCHES = "unequal batches"
@@ -57,12 +57,12 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Parting:
+class CollectiveMismatch:
     step: int
-    group: Group
+    group: ProcessGroup
     sides: tuple[Side, ...]
     """There are two, or none if the journals do not reach back to it. It is then at `step` or before."""
-    reason: Reason | None = None
+    reason: MismatchReason | None = None
     odd: Side | None = None
     """This is the side that the reason is about."""
     modules: tuple[str, ...] = ()
@@ -74,19 +74,21 @@ class Parting:
     def origin(self) -> str | None:
         """The type of what an engine sends may be its own choice, or may follow from the script's tensors."""
         collective = self.odd.collective if self.odd else None
-        is_engines_type = self.reason == Reason.UNEQUAL_TYPES and collective and collective.site.is_engines
+        is_engines_type = (
+            self.reason == MismatchReason.UNEQUAL_TYPES and collective and collective.site.is_engines
+        )
         return "your_code" if self.reason and not is_engines_type else None
 
 
 @dataclass(frozen=True)
-class Compared:
+class ComparedCollectives:
     count: int
     groups: int
     """So many collectives were compared, in so many groups. Others had a rank without a journal."""
-    parting: Parting | None
+    parting: CollectiveMismatch | None
 
 
-def compare(journals: dict[int, Journal], stall: Stall | None, was_signalled: bool) -> Compared:
+def compare(journals: dict[int, Journal], stall: Stall | None, was_signalled: bool) -> ComparedCollectives:
     groups = {
         each.group[:2]: each.group for own in journals.values() for each in own.collectives if each.number
     }
@@ -99,10 +101,12 @@ def compare(journals: dict[int, Journal], stall: Stall | None, was_signalled: bo
             counts.append(min(issued.totals.values()))
             partings.append(issued.mismatch() or issued.absence(left, stall))
     first = min(filter(None, partings), key=lambda each: each.step, default=None)
-    return Compared(sum(counts), len(counts), _explained(first) if first and first.sides else first)
+    return ComparedCollectives(
+        sum(counts), len(counts), _explained(first) if first and first.sides else first
+    )
 
 
-def of_our_ranks(record: Record) -> Compared:
+def of_our_ranks(record: Record) -> ComparedCollectives:
     """A run that finished keeps only each group's totals. One that failed had its other ranks ended."""
     if not record.finished:
         return compare(record.journals, None, was_signalled=True)
@@ -111,8 +115,8 @@ def of_our_ranks(record: Record) -> Compared:
         for name, (count, digest) in result.get("collectives", {}).items():
             totals.setdefault(name, set()).add((count, digest))
     unlike = [name for name, own in totals.items() if len(own) > 1]
-    parting = Parting(len(record.steps), Group(unlike[0], (), ""), ()) if unlike else None
-    return Compared(sum(min(own)[0] for own in totals.values()), len(totals), parting)
+    parting = CollectiveMismatch(len(record.steps), ProcessGroup(unlike[0], (), ""), ()) if unlike else None
+    return ComparedCollectives(sum(min(own)[0] for own in totals.values()), len(totals), parting)
 
 
 def _ranks_that_left(journals: dict[int, Journal], stall: Stall | None, was_signalled: bool) -> set[int]:
@@ -128,7 +132,7 @@ def _ranks_that_left(journals: dict[int, Journal], stall: Stall | None, was_sign
 
 
 class _InGroup:
-    def __init__(self, group: Group, journals: dict[int, Journal]) -> None:
+    def __init__(self, group: ProcessGroup, journals: dict[int, Journal]) -> None:
         self._group = group
         self._journals = journals
         self._issued = {
@@ -141,7 +145,7 @@ class _InGroup:
         }
         self.totals = {rank: max(own, default=0) for rank, own in self._issued.items()}
 
-    def mismatch(self) -> Parting | None:
+    def mismatch(self) -> CollectiveMismatch | None:
         """Two ranks issued different collectives in the same place."""
         for number in sorted(set().union(*self._issued.values())):
             issued = self._at(number)
@@ -150,11 +154,11 @@ class _InGroup:
             if any(each.is_unwinding for each in issued.values()):
                 return None  # The error that it was handling came first.
             if len({each.operation for each in issued.values()}) == 1:
-                return Parting(min(each.step for each in issued.values()), self._group, ())
+                return CollectiveMismatch(min(each.step for each in issued.values()), self._group, ())
             return self._first_at_odds(number) or self._parting(issued, lambda each: each.operation)
         return None
 
-    def absence(self, left: set[int], stall: Stall | None) -> Parting | None:
+    def absence(self, left: set[int], stall: Stall | None) -> CollectiveMismatch | None:
         """A rank will never issue what another waits in: it has left, or it waits in another group."""
         number = min(self.totals.values()) + 1
         issued = self._at(number)
@@ -169,9 +173,11 @@ class _InGroup:
         ahead = self._side(tuple(issued), issued[first])
         history = self._journals[(gone or behind)[0]].collectives
         absent = Side(tuple(gone or behind), None if gone else history[-1], history)
-        return self._first_at_odds(number) or Parting(issued[first].step, self._group, (ahead, absent))
+        return self._first_at_odds(number) or CollectiveMismatch(
+            issued[first].step, self._group, (ahead, absent)
+        )
 
-    def _first_at_odds(self, mismatch: int) -> Parting | None:
+    def _first_at_odds(self, mismatch: int) -> CollectiveMismatch | None:
         """Equal collectives can hide a parting for a while, as a callback's pass and a step's do."""
         step = min(each.step for each in self._at(mismatch).values())
         found = None
@@ -187,13 +193,15 @@ class _InGroup:
     def _at(self, number: int) -> dict[int, Collective]:
         return {rank: own[number] for rank, own in self._issued.items() if number in own}
 
-    def _parting(self, issued: dict[int, Collective], key: Callable[[Collective], object]) -> Parting:
+    def _parting(
+        self, issued: dict[int, Collective], key: Callable[[Collective], object]
+    ) -> CollectiveMismatch:
         alike: dict[object, list[int]] = {}
         for rank, each in issued.items():
             alike.setdefault(key(each), []).append(rank)
         by_size = sorted(alike.values(), key=len)
         sides = [self._side(tuple(ranks), issued[ranks[0]]) for ranks in sorted([by_size[0], by_size[-1]])]
-        return Parting(min(each.step for each in issued.values()), self._group, tuple(sides))
+        return CollectiveMismatch(min(each.step for each in issued.values()), self._group, tuple(sides))
 
     def _side(self, ranks: tuple[int, ...], collective: Collective) -> Side:
         issued = self._journals[ranks[0]].collectives
@@ -201,7 +209,7 @@ class _InGroup:
         return Side(ranks, collective, issued[:end], issued[end:])
 
 
-def _explained(parting: Parting) -> Parting:
+def _explained(parting: CollectiveMismatch) -> CollectiveMismatch:
     one, other = parting.sides
     for reason_of in (_of_stopping, _of_one_ranks_work, _of_types, _of_script):
         for odd, rest in ((one, other), (other, one)):
@@ -217,32 +225,32 @@ def _explained(parting: Parting) -> Parting:
     return parting
 
 
-def _of_stopping(odd: Side, rest: Side) -> Reason | None:
+def _of_stopping(odd: Side, rest: Side) -> MismatchReason | None:
     """`odd` has come to the end of something that both were doing."""
     has_run_out = odd.collective is None or odd.collective.has_run_out
     if odd.activity != rest.activity or (has_run_out and rest.collective and not rest.collective.has_run_out):
         before = odd.history[:-1] if odd.collective else odd.history
         was_doing = before[-1].site.activity if before else None
         if was_doing == rest.activity == "generating":
-            return Reason.FEWER_TOKENS
+            return MismatchReason.FEWER_TOKENS
         if was_doing == rest.activity == "evaluating":
-            return Reason.FEWER_EVALUATIONS
+            return MismatchReason.FEWER_EVALUATIONS
         if has_run_out and rest.activity in _TRAINING and odd.activity not in _TRAINING:
-            return Reason.FEWER_BATCHES
+            return MismatchReason.FEWER_BATCHES
     return None
 
 
-def _of_one_ranks_work(odd: Side, rest: Side) -> Reason | None:
+def _of_one_ranks_work(odd: Side, rest: Side) -> MismatchReason | None:
     reasons = {
-        "saving": Reason.SAVES_ALONE,
-        "loading": Reason.LOADS_ALONE,
-        "evaluating": Reason.EVALUATES_ALONE,
-        "generating": Reason.EVALUATES_ALONE,
+        "saving": MismatchReason.SAVES_ALONE,
+        "loading": MismatchReason.LOADS_ALONE,
+        "evaluating": MismatchReason.EVALUATES_ALONE,
+        "generating": MismatchReason.EVALUATES_ALONE,
     }
     return reasons.get(odd.activity) if odd.activity != rest.activity else None
 
 
-def _of_types(odd: Side, rest: Side) -> Reason | None:
+def _of_types(odd: Side, rest: Side) -> MismatchReason | None:
     """Within a pass, an engine's like collectives may be for other modules, which is then the cause."""
     ours = odd.collective
     theirs = rest.collective
@@ -251,7 +259,7 @@ def _of_types(odd: Side, rest: Side) -> Reason | None:
     if ours.site.is_engines and not _are_other_stages(odd, rest):
         return None
     is_otherwise_equal = ours.operation._replace(dtype="") == theirs.operation._replace(dtype="")
-    return Reason.UNEQUAL_TYPES if is_otherwise_equal else None
+    return MismatchReason.UNEQUAL_TYPES if is_otherwise_equal else None
 
 
 def _are_other_stages(one: Side, other: Side) -> bool:
@@ -267,20 +275,24 @@ def _first_module(side: Side) -> str:
     return next((name for name in called if not name.startswith(PASS_MARK)), "")
 
 
-def _of_script(odd: Side, rest: Side) -> Reason | None:
+def _of_script(odd: Side, rest: Side) -> MismatchReason | None:
     ours = odd.collective
     theirs = rest.collective
     if ours is None:
-        return Reason.LEFT_EARLY
+        return MismatchReason.LEFT_EARLY
     if theirs is None or ours.site.is_engines:
         return None
     if theirs.site.is_engines:
-        return Reason.CALLS_ALONE
+        return MismatchReason.CALLS_ALONE
     if ours.group != theirs.group:
-        return Reason.OTHER_ORDER
+        return MismatchReason.OTHER_ORDER
     if ours.site.calls == theirs.site.calls and ours.operation.size != theirs.operation.size:
-        return Reason.UNEQUAL_SIZES
-    return Reason.CALLS_ALONE if ours.step <= theirs.step and _is_new(odd) and not _is_new(rest) else None
+        return MismatchReason.UNEQUAL_SIZES
+    return (
+        MismatchReason.CALLS_ALONE
+        if ours.step <= theirs.step and _is_new(odd) and not _is_new(rest)
+        else None
+    )
 
 
 def _is_new(side: Side) -> bool:
@@ -288,7 +300,7 @@ def _is_new(side: Side) -> bool:
     return all(each.site.calls != side.history[-1].site.calls for each in side.history[:-1])
 
 
-def _with_modules(parting: Parting) -> Parting:
+def _with_modules(parting: CollectiveMismatch) -> CollectiveMismatch:
     """The two sides' forward passes are held against each other, from the latest back."""
     one, other = parting.sides
     ours = list(_passes(one))
@@ -308,19 +320,21 @@ def _with_modules(parting: Parting) -> Parting:
             if skipped not in own[place:] and any(
                 _comes_before(skipped, following, modules) for modules in known
             ):
-                reason = Reason.FEWER_CALLS if skipped in own else Reason.SKIPPED_MODULE
+                reason = MismatchReason.FEWER_CALLS if skipped in own else MismatchReason.SKIPPED_MODULE
                 return replace(parting, reason=reason, odd=side, modules=(skipped,))
-        return replace(parting, reason=Reason.OTHER_MODULES, odd=one, modules=(first[place], second[place]))
+        return replace(
+            parting, reason=MismatchReason.OTHER_MODULES, odd=one, modules=(first[place], second[place])
+        )
     # Once both have ended their pass, what only one of them called was skipped by the other.
     for side, passes, others_passes in ((one, our_step, their_step), (other, their_step, our_step)):
         called = {name for modules in passes for name in modules}
         skipped = next((name for modules in others_passes for name in modules if name not in called), "")
         if skipped and side.activity != "forward":
-            return replace(parting, reason=Reason.SKIPPED_MODULE, odd=side, modules=(skipped,))
+            return replace(parting, reason=MismatchReason.SKIPPED_MODULE, odd=side, modules=(skipped,))
     return parting
 
 
-def _with_passes(parting: Parting) -> Parting:
+def _with_passes(parting: CollectiveMismatch) -> CollectiveMismatch:
     """This is for sides whose forward passes called the same modules, as far as both have got."""
     one, other = parting.sides
     if not (one.collective and other.collective):
@@ -330,20 +344,20 @@ def _with_passes(parting: Parting) -> Parting:
     if not (one.module or other.module):
         # Before any pass, an engine's broadcasts carry the model's weights.
         are_broadcasts = one.collective.operation.kind == other.collective.operation.kind == "broadcast"
-        return replace(parting, reason=Reason.OTHER_MODELS, odd=one) if are_broadcasts else parting
+        return replace(parting, reason=MismatchReason.OTHER_MODELS, odd=one) if are_broadcasts else parting
     for odd, rest in ((one, other), (other, one)):
         if rest.activity != "backward":
             continue
         if _passes_begun(odd, parting.step) > _passes_begun(rest, parting.step):
-            return replace(parting, reason=Reason.OTHER_PASS, odd=odd)
+            return replace(parting, reason=MismatchReason.OTHER_PASS, odd=odd)
         if _passes_begun(rest, parting.step) > _passes_begun(odd, parting.step):
             continue
         if odd.activity in ("backward", "update"):
-            return replace(parting, reason=Reason.OTHER_GRADIENTS, odd=odd)
+            return replace(parting, reason=MismatchReason.OTHER_GRADIENTS, odd=odd)
     return parting
 
 
-def _with_rounds(parting: Parting) -> Parting:
+def _with_rounds(parting: CollectiveMismatch) -> CollectiveMismatch:
     """One side issues again what both have just issued from the same line, while the other has gone on."""
     one, other = parting.sides
     for odd, rest in ((one, other), (other, one)):
@@ -357,7 +371,7 @@ def _with_rounds(parting: Parting) -> Parting:
         ours = _times_in_last_pass(odd.history, repeated)
         theirs = _times_in_last_pass(rest.history[:-1], repeated)
         if ours > theirs > 0:
-            return replace(parting, reason=Reason.MORE_ROUNDS, odd=odd, rounds=(ours, theirs))
+            return replace(parting, reason=MismatchReason.MORE_ROUNDS, odd=odd, rounds=(ours, theirs))
     return parting
 
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsrepro.analysis.judge.checks.update import was_given
-from dsrepro.analysis.judge.joined import Joined, JoinedStep
+from dsrepro.analysis.judge.joined import JoinedRun, JoinedStep
 from dsrepro.analysis.judge.measurement import Measurement, worst_tensor
-from dsrepro.contract.units import AGREES_UP_TO, SMALLEST_NORMAL32, eps_of
+from dsrepro.contract.arithmetic import AGREES_UP_TO, SMALLEST_NORMAL32, eps_of
 
 # With fewer picks for each fitted factor, a wrong update could fit too.
 PICKS_FOR_A_FACTOR = 2
@@ -32,7 +32,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Fit:
+class DescentFit:
     row: Measurement
     holds: bool
     is_sharp: bool
@@ -42,7 +42,7 @@ class Fit:
 _SIMPLEST_FIRST = (Rule(False, False), Rule(False, True), Rule(True, False), Rule(True, True))
 
 
-def over_the_run(run: Joined) -> list[Measurement]:
+def over_the_run(run: JoinedRun) -> list[Measurement]:
     """The first steps choose the rule, and each later one must keep to it."""
     steps = [step for step in run.steps() if _is_finite(step) and not step.skipped]
     first_steps = sum(step.number == place for place, step in enumerate(steps, 1))
@@ -61,7 +61,7 @@ def _is_finite(step: JoinedStep) -> bool:
     )
 
 
-def _fits(run: Joined, steps: list[JoinedStep], rule: Rule) -> Iterator[Fit]:
+def _fits(run: JoinedRun, steps: list[JoinedStep], rule: Rule) -> Iterator[DescentFit]:
     gradients: list[np.ndarray] = []
     for step in steps:
         gradients = [step.given.picks, *gradients] if rule.has_history else [step.given.picks]
@@ -70,7 +70,7 @@ def _fits(run: Joined, steps: list[JoinedStep], rule: Rule) -> Iterator[Fit]:
         yield _fit(run, step, gradients, rule.has_decay)
 
 
-def _fit(run: Joined, step: JoinedStep, gradients: list[np.ndarray], has_decay: bool) -> Fit:
+def _fit(run: JoinedRun, step: JoinedStep, gradients: list[np.ndarray], has_decay: bool) -> DescentFit:
     """`gradients` begin with this step's."""
     norms = run.pick_norms
     before = step.before.picks["weight"]
@@ -96,4 +96,4 @@ def _fit(run: Joined, step: JoinedStep, gradients: list[np.ndarray], has_decay: 
     goes_down = may_turn or factors[0] < 0
     decays_a_little = not has_decay or abs(factors[-1]) < MOST_DECAY
     is_descent = not is_sharp or (goes_down and decays_a_little)
-    return Fit(row, bool(row.units <= AGREES_UP_TO and is_descent), is_sharp)
+    return DescentFit(row, bool(row.units <= AGREES_UP_TO and is_descent), is_sharp)

@@ -4,9 +4,9 @@ import signal
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from dsrepro.contract.failure import SCRIPT, Scene
 from dsrepro.contract.folder import Manifest
 from dsrepro.contract.journal import Pulse, Stall
-from dsrepro.contract.scene import SCRIPT, Scene
 from dsrepro.contract.weights import Refusal
 from dsrepro.values.checks import How, RankEnding, Result
 from dsrepro.values.record import Record

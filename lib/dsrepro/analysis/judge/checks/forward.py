@@ -4,12 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dsrepro.analysis.judge.joined import Joined, JoinedStep, Share, State
+from dsrepro.analysis.judge.joined import JoinedRun, JoinedState, JoinedStep, Share
 from dsrepro.analysis.judge.measurement import Measurement, exact, ratios
 from dsrepro.contract import recording as lines
+from dsrepro.contract.arithmetic import (
+    DIFFERS_FROM,
+    EPS,
+    EPS32,
+    SMALLEST_NORMAL32,
+    coarsest_eps,
+    eps_of,
+    ratio,
+)
 from dsrepro.contract.recording import unpack
-from dsrepro.contract.units import DIFFERS_FROM, EPS, EPS32, SMALLEST_NORMAL32, coarsest_eps, eps_of, ratio
-from dsrepro.contract.witness import Backward
+from dsrepro.contract.witness import WitnessPasses
 from dsrepro.values.recording import Recording
 
 FP16_SMALLEST_NORMAL = 2.0**-14
@@ -24,7 +32,7 @@ _STALE = {
 }
 
 
-def against_witness(run: Joined, step: JoinedStep) -> Iterator[Measurement]:
+def against_witness(run: JoinedRun, step: JoinedStep) -> Iterator[Measurement]:
     if not step.backward:
         return
     if not step.same_forward:
@@ -59,7 +67,7 @@ def over_the_run(recording: Recording) -> Iterator[Measurement]:
         yield exact(number, "evaluation mode", True)
 
 
-def model_weights(run: Joined, number: int, state: State) -> Iterator[Measurement]:
+def model_weights(run: JoinedRun, number: int, state: JoinedState) -> Iterator[Measurement]:
     """A rank's model must be the master weights, rounded. A rank with masters of its own is a replica."""
     found = [
         _against_masters(run, number, share, own, state)
@@ -70,7 +78,7 @@ def model_weights(run: Joined, number: int, state: State) -> Iterator[Measuremen
         yield max(found, key=lambda row: row.units)
 
 
-def set_behind_masters(run: Joined, step: JoinedStep, last: JoinedStep | None) -> Iterator[Measurement]:
+def set_behind_masters(run: JoinedRun, step: JoinedStep, last: JoinedStep | None) -> Iterator[Measurement]:
     """The next update overwrites whatever a script put into the model alone. `last` is the step before."""
     if not np.isfinite(step.before.picks["weight"]).all():
         return
@@ -93,7 +101,9 @@ def set_behind_masters(run: Joined, step: JoinedStep, last: JoinedStep | None) -
         yield exact(step.number, "weights unlike masters", True, tensor=unlike[0])
 
 
-def _against_masters(run: Joined, number: int, share: Share, own: lines.State, state: State) -> Measurement:
+def _against_masters(
+    run: JoinedRun, number: int, share: Share, own: lines.State, state: JoinedState
+) -> Measurement:
     types = np.array(list(share.header["types"].values()))
     eps = np.zeros(len(run.names))
     eps[share.used] = [eps_of(name) for name in types]
@@ -123,7 +133,7 @@ def _against_masters(run: Joined, number: int, share: Share, own: lines.State, s
     return Measurement(number, "model weights", float(in_units[worst]), float(errors[worst]), tensor=name)
 
 
-def _buffers(step: JoinedStep, backward: Backward) -> Iterator[Measurement]:
+def _buffers(step: JoinedStep, backward: WitnessPasses) -> Iterator[Measurement]:
     """A buffer counts once the model's output changes. After the first step, only its type is judged."""
     theirs = {name: buffer for own in reversed(step.before.ranks) for name, buffer in own["buffers"].items()}
     worst: dict[str, Measurement] = {}

@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dsrepro.analysis.judge.joined import Gradient, Joined, JoinedStep, Terms
+from dsrepro.analysis.judge.joined import Gradient, JoinedRun, JoinedStep, Terms
 from dsrepro.analysis.judge.measurement import Measurement, exact, worst_tensor
-from dsrepro.contract.recording import Evenness, unpack
-from dsrepro.contract.units import (
+from dsrepro.contract.arithmetic import (
     AGREES_UP_TO,
     EPS,
     EPS32,
@@ -22,7 +21,8 @@ from dsrepro.contract.units import (
     coarsest_eps,
     ratio,
 )
-from dsrepro.contract.witness import Backward
+from dsrepro.contract.recording import Evenness, unpack
+from dsrepro.contract.witness import WitnessPasses
 from dsrepro.values.mirrors import Clipped, Mirror, Rounded, Stale, Weighted
 from dsrepro.values.recording import Recording
 
@@ -52,7 +52,7 @@ class Sum:
 
 
 class GradientCheck:
-    def __init__(self, run: Joined, mirrors: list[Mirror]) -> None:
+    def __init__(self, run: JoinedRun, mirrors: list[Mirror]) -> None:
         self._run = run
         self._mirrors = mirrors
         recipe = run.setup.recipe
@@ -130,7 +130,7 @@ class GradientCheck:
         return Sum(terms, sketch, units, scale_unit, judged, norm)
 
     def _units(
-        self, step: JoinedStep, terms: Terms, stale: np.ndarray, backward: Backward | None
+        self, step: JoinedStep, terms: Terms, stale: np.ndarray, backward: WitnessPasses | None
     ) -> tuple[np.ndarray, float]:
         """This is what rounding can do to each tensor of a sum, and to its scale."""
         run = self._run
@@ -276,7 +276,7 @@ def loss_factor(recording: Recording) -> float | None:
     return 1 / len(divisors) if divisors and divisors == [len(divisors)] * len(ranks[-1]["losses"]) else None
 
 
-def true_norm(run: Joined, given: Gradient, expected: Sum, segments: list[int]) -> float:
+def true_norm(run: JoinedRun, given: Gradient, expected: Sum, segments: list[int]) -> float:
     """A sketch only estimates a norm. The given gradient's is known, and shows by how much it is off."""
     blocks = run.blocks_in(segments) & expected.judged
     ours = float(np.linalg.norm(expected.sketch[blocks]))
@@ -285,7 +285,7 @@ def true_norm(run: Joined, given: Gradient, expected: Sum, segments: list[int]) 
 
 
 def clipping_factors(
-    run: Joined, given: Gradient, expected: Sum, rule: Clipped
+    run: JoinedRun, given: Gradient, expected: Sum, rule: Clipped
 ) -> Iterator[tuple[list[int], float]]:
     """This gives each pool's segments, and their factor."""
     pools = run.pools(rule.over)

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from dsrepro.contract.failure import SCRIPT, Oddity, Operand, Scene
 from dsrepro.contract.journal import PASS_MARK
-from dsrepro.contract.scene import SCRIPT, Oddity, Operand, Scene
-from dsrepro.values.journal import Journal
+from dsrepro.values.recording import Journal
 
 DEEPSPEED = "deepspeed"
 # What these lack is a slip of whoever asks, and says nothing of versions.
 _NO_VERSIONS = (SCRIPT, "__main__", "builtins")
 
 
-class Reason(Enum):
+class ErrorReason(Enum):
     """Each value is the kind of a cause."""
 
     NO_ENGINE = "partitioned model without an engine"
@@ -32,23 +32,23 @@ class Reason(Enum):
 
 # The others can as well be a front end's doing, or a limit of DeepSpeed's.
 _OF_THE_SCRIPT = (
-    Reason.NO_ENGINE,
-    Reason.DETACHED_LOSS,
-    Reason.LATE_WEIGHT,
-    Reason.UNREDUCED,
+    ErrorReason.NO_ENGINE,
+    ErrorReason.DETACHED_LOSS,
+    ErrorReason.LATE_WEIGHT,
+    ErrorReason.UNREDUCED,
 )
 _OF_THE_RAISER = (
-    Reason.NOT_GATHERED,
-    Reason.OTHER_DTYPE,
-    Reason.OTHER_DEVICE,
-    Reason.WRONG_OBJECT,
-    Reason.LACKING,
+    ErrorReason.NOT_GATHERED,
+    ErrorReason.OTHER_DTYPE,
+    ErrorReason.OTHER_DEVICE,
+    ErrorReason.WRONG_OBJECT,
+    ErrorReason.LACKING,
 )
 
 
 @dataclass(frozen=True)
-class Explained:
-    reason: Reason
+class ExplainedError:
+    reason: ErrorReason
     scene: Scene
     names: tuple[str, ...] = ()
     """These are the weights, modules or types that the reason is about."""
@@ -60,14 +60,14 @@ class Explained:
         return "your_code" if is_scripts else None
 
 
-def explain(scene: Scene, journal: Journal) -> Explained | None:
+def explain(scene: Scene, journal: Journal) -> ExplainedError | None:
     """What the failing statement itself shows goes before what is merely unusual in the run."""
     if scene["unreduced_weights"]:
-        return Explained(Reason.UNREDUCED, scene, tuple(scene["unreduced_weights"]))
+        return ExplainedError(ErrorReason.UNREDUCED, scene, tuple(scene["unreduced_weights"]))
     if scene["has_detached_loss"]:
-        return Explained(Reason.DETACHED_LOSS, scene)
+        return ExplainedError(ErrorReason.DETACHED_LOSS, scene)
     if scene["missing"] and "held_by" in scene["missing"]:
-        return Explained(Reason.WRONG_OBJECT, scene)
+        return ExplainedError(ErrorReason.WRONG_OBJECT, scene)
     is_deepspeeds = scene["raiser"]["package"] == DEEPSPEED
     found = _of_versions(scene)
     # DeepSpeed's own statements work on partitioned weights and on both types all the time.
@@ -75,7 +75,7 @@ def explain(scene: Scene, journal: Journal) -> Explained | None:
         found = found or _of_partitions(scene)
     found = found or _of_empty_size(scene) or _of_types(scene) or _of_devices(scene)
     if not found and odd_operand(scene):
-        found = Explained(Reason.ODD_TENSOR, scene)
+        found = ExplainedError(ErrorReason.ODD_TENSOR, scene)
     return found or (_within_deepspeed(scene, journal) if is_deepspeeds else None)
 
 
@@ -88,7 +88,7 @@ def odd_operand(scene: Scene) -> tuple[Operand, Oddity] | None:
     return None
 
 
-def _of_versions(scene: Scene) -> Explained | None:
+def _of_versions(scene: Scene) -> ExplainedError | None:
     missing = scene["missing"]
     if not missing:
         return None
@@ -100,53 +100,57 @@ def _of_versions(scene: Scene) -> Explained | None:
     is_deepspeeds_mark = asker == DEEPSPEED and "." not in missing["owner"]["name"] and owner == "torch"
     if not is_between_packages or is_deepspeeds_mark or not missing["owner"]["version"]:
         return None
-    return Explained(Reason.LACKING, scene)
+    return ExplainedError(ErrorReason.LACKING, scene)
 
 
-def _of_partitions(scene: Scene) -> Explained | None:
+def _of_partitions(scene: Scene) -> ExplainedError | None:
     partitioned = tuple(each["name"] for each in scene["operands"] if each["is_partitioned"])
     if not partitioned or scene["missing"]:
         return None
     is_alone = scene["module"] and not scene["is_held"] and scene["activity"] in ("forward", "generating")
-    return Explained(Reason.NO_ENGINE if is_alone else Reason.NOT_GATHERED, scene, partitioned[:1])
+    return ExplainedError(
+        ErrorReason.NO_ENGINE if is_alone else ErrorReason.NOT_GATHERED, scene, partitioned[:1]
+    )
 
 
-def _of_empty_size(scene: Scene) -> Explained | None:
+def _of_empty_size(scene: Scene) -> ExplainedError | None:
     if scene["shows_empty_size"] and (scene["has_partitioned_weights"] or scene["stage"] == 3):
-        return Explained(Reason.EMPTY_TENSOR, scene)
+        return ExplainedError(ErrorReason.EMPTY_TENSOR, scene)
     return None
 
 
-def _of_types(scene: Scene) -> Explained | None:
+def _of_types(scene: Scene) -> ExplainedError | None:
     """The engine must have chosen one of the types that the message sets against each other."""
     shown = scene["shown_dtypes"]
     if scene["stage"] is None or scene["dtype"] not in shown:
         return None
     if len(shown) == 1 and scene["dtype"] == "float32":
         return None
-    return Explained(Reason.OTHER_DTYPE, scene, tuple(each for each in shown if each != scene["dtype"]))
+    return ExplainedError(
+        ErrorReason.OTHER_DTYPE, scene, tuple(each for each in shown if each != scene["dtype"])
+    )
 
 
-def _of_devices(scene: Scene) -> Explained | None:
+def _of_devices(scene: Scene) -> ExplainedError | None:
     # A single number may be on the CPU beside tensors on any device.
     tensors: list[Operand] = [each for each in scene["operands"] if each["shape"]]
     if scene["shows_device"] and len({each["device"] for each in tensors}) > 1:
-        return Explained(Reason.OTHER_DEVICE, scene)
+        return ExplainedError(ErrorReason.OTHER_DEVICE, scene)
     return None
 
 
-def _within_deepspeed(scene: Scene, journal: Journal) -> Explained | None:
+def _within_deepspeed(scene: Scene, journal: Journal) -> ExplainedError | None:
     if scene["late_weights"]:
-        return Explained(Reason.LATE_WEIGHT, scene, tuple(scene["late_weights"]))
+        return ExplainedError(ErrorReason.LATE_WEIGHT, scene, tuple(scene["late_weights"]))
     if scene["stage"] == 3 and scene["activity"] in ("forward", "backward", "evaluating", "generating"):
         called = [name for collective in journal.collectives for name in collective.modules]
         changed = _where_passes_part([*called, *scene["latest_modules"]])
         if changed:
-            return Explained(Reason.OTHER_PATH, scene, changed)
+            return ExplainedError(ErrorReason.OTHER_PATH, scene, changed)
     # Deep inside DeepSpeed an assertion is about its own state, and not about what it was asked.
     is_at_the_door = scene["entry"] == scene["raiser"] or scene["stage"] is None
     if scene["refused_by"] is not None and is_at_the_door:
-        return Explained(Reason.REFUSED, scene, tuple(scene["refused_by"]))
+        return ExplainedError(ErrorReason.REFUSED, scene, tuple(scene["refused_by"]))
     return None
 
 

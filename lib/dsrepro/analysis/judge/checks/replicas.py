@@ -6,20 +6,20 @@ from itertools import takewhile
 
 import numpy as np
 
-from dsrepro.analysis.judge.joined import Joined, JoinedStep, State
+from dsrepro.analysis.judge.joined import JoinedRun, JoinedState, JoinedStep
 from dsrepro.analysis.judge.measurement import Measurement, worst_tensor
+from dsrepro.contract.arithmetic import DIFFERS_FROM, EPS32, eps_of, ratio
 from dsrepro.contract.recording import Step, unpack
-from dsrepro.contract.units import DIFFERS_FROM, EPS32, eps_of, ratio
 
 
-def in_step(run: Joined, step: JoinedStep) -> Iterator[Measurement]:
+def in_step(run: JoinedRun, step: JoinedStep) -> Iterator[Measurement]:
     gaps = _gaps(run, step.after)
     if gaps is not None:
         units = np.full(len(gaps), _unit(run, step.number))
         yield worst_tensor(step.number, "replicas", run.names, gaps, units, np.ones(len(gaps)))
 
 
-def over_the_run(run: Joined) -> Iterator[Measurement]:
+def over_the_run(run: JoinedRun) -> Iterator[Measurement]:
     """Each line has a sample of the weights, which places a parting that lies between two detailed steps."""
     gaps = {number: _gap_of_samples(run, rows) for number, rows in run.recording.steps.items()}
     for number, gap in gaps.items():
@@ -31,7 +31,7 @@ def over_the_run(run: Joined) -> Iterator[Measurement]:
             return
 
 
-def alike(run: Joined, step: JoinedStep) -> dict[str, bool]:
+def alike(run: JoinedRun, step: JoinedStep) -> dict[str, bool]:
     """This says which of the things that several ranks hold are alike, bit for bit."""
     givens = (
         [] if run.header["partitioned"] else [own["given"]["sketch"] for own in step.details if own["given"]]
@@ -49,14 +49,14 @@ def alike(run: Joined, step: JoinedStep) -> dict[str, bool]:
     return {"weights before the step": not before.any(), **found, "weights after the step": not after.any()}
 
 
-def _unit(run: Joined, number: int) -> float:
+def _unit(run: JoinedRun, number: int) -> float:
     """Ranks that each update their own copy may round differently, if their processors do."""
     if run.has_one_holder:
         return EPS32
     return max(EPS32 * math.sqrt(number), max(map(eps_of, set(run.header["types"].values()))) / 64)
 
 
-def _gaps(run: Joined, state: State) -> np.ndarray | None:
+def _gaps(run: JoinedRun, state: JoinedState) -> np.ndarray | None:
     """By tensor, this is how far any rank is from the first that holds it. It is None if none is shared."""
     held = [(share, own) for share, own in zip(run.shares, state.ranks, strict=True) if own["model_picks"]]
     tensors = [tensor for share, _ in held for tensor in share.used.tolist()]
@@ -93,7 +93,7 @@ def _shares(errors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.where((errors > 0) & np.isfinite(errors), errors / np.maximum(sizes, errors), 0)
 
 
-def _gap_of_samples(run: Joined, rows: list[Step]) -> float:
+def _gap_of_samples(run: JoinedRun, rows: list[Step]) -> float:
     first_of_stage: dict[int, tuple[float, float]] = {}
     gaps = [0.0]
     for header, row in zip(run.recording.headers, rows, strict=True):

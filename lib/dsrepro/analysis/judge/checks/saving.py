@@ -16,7 +16,7 @@ from dsrepro.values.recording import Recording
 NEAR_THE_WAY = 1.5
 
 
-class Outcome(Enum):
+class SaveOutcome(Enum):
     """Each value is the kind of a cause. Those before `OTHER` fail the check."""
 
     EMPTY = "empty tensors"
@@ -37,8 +37,8 @@ class Outcome(Enum):
     RIGHT = "right"
 
 
-FAULTS = tuple(Outcome)[: list(Outcome).index(Outcome.OTHER)]
-DOUBTS = (Outcome.OTHER, Outcome.NO_BUFFERS)
+FAULTS = tuple(SaveOutcome)[: list(SaveOutcome).index(SaveOutcome.OTHER)]
+DOUBTS = (SaveOutcome.OTHER, SaveOutcome.NO_BUFFERS)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Save:
     updates: int
     by: str
     is_deepspeeds: bool
-    outcome: Outcome
+    outcome: SaveOutcome
     tensors: list[str] = field(default_factory=list)
     """These are the ones that the outcome is about."""
     compared: int = 0
@@ -66,7 +66,7 @@ def saves_in(recording: Recording) -> list[Save]:
     steps = sorted({row["updates"] for row in [*files, *checkpoints]})
     # A script may fall back on another way to save, as Trainer does.
     saves = [
-        Save(row["updates"], row["by"], False, Outcome.DECLINED)
+        Save(row["updates"], row["by"], False, SaveOutcome.DECLINED)
         for row in calls
         if row.get("is_declined") and row["updates"] > max(steps, default=-1)
     ]
@@ -77,7 +77,7 @@ def saves_in(recording: Recording) -> list[Save]:
         of_step += _of_checkpoint([row for row in checkpoints if row["updates"] == updates])
         is_last = updates == steps[-1]
         has_checkpoint = any(save.by == "save_checkpoint" for save in of_step)
-        saves += [save for save in of_step if save.compared or save.outcome != Outcome.RIGHT]
+        saves += [save for save in of_step if save.compared or save.outcome != SaveOutcome.RIGHT]
         for by in dict.fromkeys(row["by"] for row in own):
             of_saver = [row for row in own if row["by"] == by]
             if of_saver[0]["is_deepspeeds"]:
@@ -87,16 +87,16 @@ def saves_in(recording: Recording) -> list[Save]:
                 moved = model.buffers_moved_since(initial) if is_last else []
                 saves += _left_out_by_script(of_saver[0], own, model, moved)
     for removed in filter(None, (own.removed for own in ranks)):
-        saves.append(Save(removed["updates"], "save_pretrained", False, Outcome.REMOVED))
+        saves.append(Save(removed["updates"], "save_pretrained", False, SaveOutcome.REMOVED))
     return saves
 
 
 def deciding(saves: list[Save]) -> Save | None:
     """This is the worst. Other weights are no concern where the trained ones were saved as late."""
-    latest_right = max((save.updates for save in saves if save.outcome == Outcome.RIGHT), default=-1)
-    excusable = (Outcome.UNTRAINED, Outcome.OTHER, Outcome.EARLIER)
+    latest_right = max((save.updates for save in saves if save.outcome == SaveOutcome.RIGHT), default=-1)
+    excusable = (SaveOutcome.UNTRAINED, SaveOutcome.OTHER, SaveOutcome.EARLIER)
     counted = [save for save in saves if save.outcome not in excusable or save.updates > latest_right]
-    return min(counted, key=lambda save: list(Outcome).index(save.outcome), default=None)
+    return min(counted, key=lambda save: list(SaveOutcome).index(save.outcome), default=None)
 
 
 class _Model:
@@ -216,11 +216,11 @@ def _of_file(row: Saved, model: _Model, initial: _Model) -> Save:
         if not row["tensors"][key]["size"] and model.tensors[name]["size"]
     ]
     if empty:
-        return Save(row["updates"], row["by"], row["is_deepspeeds"], Outcome.EMPTY, empty, len(paired))
+        return Save(row["updates"], row["by"], row["is_deepspeeds"], SaveOutcome.EMPTY, empty, len(paired))
 
     # Whoever loads what such a function wrote has no say in its sizes and keys.
     if row["is_meant_whole"] and not row["is_deepspeeds"]:
-        for outcome, wrong in ((Outcome.CUT, _cut(row, model)), (Outcome.MISNAMED, _wrapped(paired))):
+        for outcome, wrong in ((SaveOutcome.CUT, _cut(row, model)), (SaveOutcome.MISNAMED, _wrapped(paired))):
             if wrong:
                 return Save(row["updates"], row["by"], False, outcome, wrong, len(row["tensors"]))
 
@@ -234,9 +234,9 @@ def _of_file(row: Saved, model: _Model, initial: _Model) -> Save:
             compared += bool((~np.isnan(values)).any())
             if not (is_equal | np.isnan(values)).all():
                 unlike[name] = picked
-    outcome = Outcome.RIGHT
+    outcome = SaveOutcome.RIGHT
     if unlike:
-        outcome = Outcome.WRONG if row["is_deepspeeds"] else _what_else(unlike, model, initial)
+        outcome = SaveOutcome.WRONG if row["is_deepspeeds"] else _what_else(unlike, model, initial)
     return Save(row["updates"], row["by"], row["is_deepspeeds"], outcome, list(unlike), compared)
 
 
@@ -260,21 +260,21 @@ def _wrapped(paired: dict[str, str]) -> list[str]:
     ]
 
 
-def _what_else(unlike: dict[str, Picked], model: _Model, initial: _Model) -> Outcome:
+def _what_else(unlike: dict[str, Picked], model: _Model, initial: _Model) -> SaveOutcome:
     """A script may save an average, its best model so far or another one, all under the same names."""
     saved = np.concatenate([unpack(picked["values"]) for picked in unlike.values()])
     trained = np.concatenate([model.beside(name, picked)[0] for name, picked in unlike.items()])
     at_first = [initial.beside(name, picked) for name, picked in unlike.items()]
     first, is_first = (np.concatenate(part) for part in zip(*at_first, strict=True))
     if not saved.any() or not np.isfinite(saved).all():
-        return Outcome.BLANK
+        return SaveOutcome.BLANK
     is_known = ~np.isnan(first + trained)
     if is_known.any() and is_first[is_known].all():
-        return Outcome.UNTRAINED
+        return SaveOutcome.UNTRAINED
     way, *distances = (
         np.linalg.norm(each[is_known]) for each in (trained - first, saved - first, saved - trained)
     )
-    return Outcome.EARLIER if max(distances) < NEAR_THE_WAY * way else Outcome.OTHER
+    return SaveOutcome.EARLIER if max(distances) < NEAR_THE_WAY * way else SaveOutcome.OTHER
 
 
 def _left_out_by_deepspeed(rows: list[Saved], model: _Model) -> Iterator[Save]:
@@ -294,10 +294,10 @@ def _left_out_by_deepspeed(rows: list[Saved], model: _Model) -> Iterator[Save]:
     lacking = [
         name for name in weights if name not in (saved if model.tensors[name]["is_trained"] else named)
     ]
-    outcome = Outcome.INCOMPLETE
+    outcome = SaveOutcome.INCOMPLETE
     if not lacking and model.is_state_dict:
         lacking = model.lacking_names(rows, due)
-        outcome = Outcome.NAMES_LACKING
+        outcome = SaveOutcome.NAMES_LACKING
     if lacking:
         yield Save(first["updates"], first["by"], True, outcome, lacking, len(saved))
 
@@ -314,14 +314,14 @@ def _left_out_by_script(first: Saved, rows: list[Saved], model: _Model, moved: l
     weights = [name for name, each in model.tensors.items() if each["size"] and not each.get("is_buffer")]
     lacking = [name for name in weights if name not in saved and model.tensors[name]["is_trained"]]
     has_strange_keys = any(len(paired) < _floats_in(row) for row, paired in zip(rows, pairs, strict=True))
-    outcome = Outcome.PARTIAL
+    outcome = SaveOutcome.PARTIAL
     if lacking and first["is_meant_whole"] and not has_strange_keys:
-        outcome = Outcome.INCOMPLETE
+        outcome = SaveOutcome.INCOMPLETE
     elif not lacking and model.is_state_dict and not has_strange_keys:
         has_every_weight = saved.issuperset(weights)
         lacking = [name for name in moved if name not in saved]
         if lacking and has_every_weight:
-            outcome = Outcome.NO_BUFFERS
+            outcome = SaveOutcome.NO_BUFFERS
         elif has_every_weight and all(row["by"] == "torch.save" for row in rows):
             # Other savers drop the names of tied weights, and their loaders tie them again.
             lacking = model.lacking_names(
@@ -342,9 +342,9 @@ def _of_checkpoint(rows: list[Checkpointed]) -> Iterator[Save]:
         return  # Another process or library does the writing.
     weights = {each for row in rows for each in row["weights"] + row["masters"]}
     moments = {each for row in rows for each in row["moments"]}
-    outcome = Outcome.RIGHT
+    outcome = SaveOutcome.RIGHT
     if not weights <= written:
-        outcome = Outcome.WRONG
+        outcome = SaveOutcome.WRONG
     elif not moments <= written:
-        outcome = Outcome.NO_OPTIMIZER
+        outcome = SaveOutcome.NO_OPTIMIZER
     yield Save(rows[0]["updates"], "save_checkpoint", True, outcome, [], len(weights))

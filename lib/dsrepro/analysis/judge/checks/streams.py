@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dsrepro.config.keys import lookup
-from dsrepro.contract.streams import Race, StreamsSeen
+from dsrepro.contract.probes import Race, StreamsSeen
 from dsrepro.values.record import Record
 
 

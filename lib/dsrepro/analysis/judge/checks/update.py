@@ -1,23 +1,77 @@
 """The check `update`: is it the optimizer's formula for the gradient that it was given, at the right rate?"""
 
+import inspect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from dsrepro.analysis.judge import torch_optimizers
-from dsrepro.analysis.judge.joined import Joined, JoinedStep, Picks
+from dsrepro.analysis.judge.joined import JoinedRun, JoinedStep, Picks
 from dsrepro.analysis.judge.measurement import SKIPPED_STATE, Measurement, exact, ratios, worst_tensor
-from dsrepro.contract import formulas
+from dsrepro.contract import arithmetic
+from dsrepro.contract.arithmetic import AGREES_UP_TO, EPS, EPS32, SMALLEST_NORMAL32, eps_of, ratio, update_eps
 from dsrepro.contract.grid import FIRST_STEPS
-from dsrepro.contract.recording import TorchOptimizer, unpack
-from dsrepro.contract.units import AGREES_UP_TO, EPS, EPS32, SMALLEST_NORMAL32, eps_of, ratio, update_eps
+from dsrepro.contract.recording import SCALAR_STATE, TorchOptimizer, unpack
 from dsrepro.values.mirrors import Mirror, Updated
 from dsrepro.values.recording import Recording
+
+# MERGED: (was torch_optimizers.py) One update of an elementwise optimizer of torch's, made by its own class
+# MERGED: on the picked elements.  Such an optimizer treats each element by itself. So the picks of many
+# MERGED: tensors, or of a flat shard, can be put into one small tensor, and must then come out as they did
+# MERGED: in the run.
+
+
+def update(
+    name: TorchOptimizer, settings: dict[str, Any], state: Picks, gradient: np.ndarray, count: int
+) -> Picks:
+    """`state` holds `weight` and the moments. `count` is this update's number, from 1."""
+    # A recording may be a stranger's, so it can only choose among these classes.
+    assert name in get_args(TorchOptimizer)
+    scalars = np.array([np.zeros(len(gradient)), *(state[key] for key in SCALAR_STATE if key in state)])
+    kinds = np.unique(np.nan_to_num(scalars), axis=1, return_inverse=True)[1].ravel()
+    after: Picks = {}
+    for kind in np.unique(kinds):
+        mask = kinds == kind
+        own = {key: picks[mask] for key, picks in state.items()}
+        for key, values in _step(name, settings, own, gradient[mask], count).items():
+            after.setdefault(key, np.zeros(len(gradient)))[mask] = values
+    return after
+
+
+def _step(name: str, settings: dict[str, Any], state: Picks, gradient: np.ndarray, count: int) -> Picks:
+    """It computes in fp32, as the run did, since Rprop goes by the sign of a product that can underflow."""
+    # Importing torch takes seconds, which the recordings of Adam and SGD are spared.
+    import torch
+
+    def tensor(values: Any) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+    optimizer_class = getattr(torch.optim, name)
+    settings = settings | {"decoupled_weight_decay": settings.get("decoupled", False)}
+    accepted = inspect.signature(optimizer_class).parameters
+    weight = tensor(state["weight"])
+    weight.grad = tensor(gradient)
+    moments = {key: tensor(picks[0] if key in SCALAR_STATE else picks) for key, picks in state.items()}
+    del moments["weight"]
+    try:
+        optimizer = optimizer_class([weight], **{key: settings[key] for key in settings if key in accepted})
+        if moments:
+            optimizer.state[weight] = moments | {"step": tensor(count - 1)}
+        optimizer.step()
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+        # The class refuses these settings or this state. Nothing is held against a reference that is NaN.
+        return {"weight": np.full(len(gradient), np.nan)}
+    after = optimizer.state[weight] | {"weight": weight}
+    return {key: values.double().numpy() for key, values in after.items() if key != "step"}
+
+
+# MERGED: (was update.py) The check `update`: is it the optimizer's formula for the gradient that it was
+# MERGED: given, at the right rate?
+
 
 # An optimizer with no formula here may take norms, and the witness carries its state over many steps.
 WITHOUT_FORMULA = 128 * EPS32
@@ -37,7 +91,7 @@ class SkipFault(StrEnum):
 
 
 @dataclass(frozen=True)
-class Aftermath:
+class NonFiniteStep:
     """What became of the step in which a run's numbers stopped being finite."""
 
     is_spoilt: bool
@@ -64,10 +118,8 @@ class Elements:
         settings = self.settings | (changes or {})
         if self.torch_optimizer:
             settings |= {"lr": self.lr}
-            return torch_optimizers.update(
-                self.torch_optimizer, settings, self.before, self.gradient, self.count
-            )
-        return formulas.update(settings, self.lr, self.before, self.gradient, self.count)
+            return update(self.torch_optimizer, settings, self.before, self.gradient, self.count)
+        return arithmetic.update(settings, self.lr, self.before, self.gradient, self.count)
 
     def after_one_rounding(self, eps: float) -> Picks:
         """This is expected of inputs that are off by as much as a correct optimizer's may be.
@@ -94,11 +146,11 @@ class Elements:
 
 
 class UpdateCheck:
-    def __init__(self, run: Joined, mirrors: list[Mirror]) -> None:
+    def __init__(self, run: JoinedRun, mirrors: list[Mirror]) -> None:
         self._run = run
         self._mirrors = [each for each in mirrors if isinstance(each, Updated)]
         self._master_eps = eps_of(run.header["master_type"])
-        counts = run.recording.testimony["counts"] if run.recording.testimony else {}
+        counts = run.recording.witnessed["counts"] if run.recording.witnessed else {}
         self.counts = np.array([counts.get(name, 0) for name in run.names])
         """This is how often each tensor should have been updated."""
         self._early_steps = run.recording.script["early_steps"] if run.recording.script else 0
@@ -168,7 +220,7 @@ class UpdateCheck:
             alike.setdefault((run.group_of[tensor], self.counts[tensor], mirrors), []).append(tensor)
         for (number, done, mirrors), members in alike.items():
             group = step.groups[number]
-            settings = dict(group["settings"]) if run.setup.torch_optimizer else formulas.settings_of(group)
+            settings = dict(group["settings"]) if run.setup.torch_optimizer else arithmetic.settings_of(group)
             for mirror in mirrors:
                 settings |= mirror.changes
             mask = np.isin(run.tensor_of_pick, members)
@@ -259,21 +311,21 @@ class UpdateCheck:
         return float(np.linalg.norm(self._run.pick_norms(picks) * np.sqrt(shares)))
 
 
-def was_given(run: Joined, step: JoinedStep) -> np.ndarray:
+def was_given(run: JoinedRun, step: JoinedStep) -> np.ndarray:
     """For each tensor, this says whether the optimizer got a gradient for it, if only of zeros."""
     return run.segment_sums(~np.isnan(step.given.learning_rates)) > 0
 
 
-def initial(run: Joined, step: JoinedStep) -> Iterator[Measurement]:
+def initial(run: JoinedRun, step: JoinedStep) -> Iterator[Measurement]:
     """Under zero.Init the second model draws other weights, so only the optimizer's state is judged."""
-    if run.recording.testimony:
-        expected = {key: unpack(picks) for key, picks in run.recording.testimony["initial"].items()}
+    if run.recording.witnessed:
+        expected = {key: unpack(picks) for key, picks in run.recording.witnessed["initial"].items()}
         if run.header["born_partitioned"] or not expected:
             expected["weight"] = step.before.picks["weight"]
         yield from state_against(run, step.number, "initial", step.before.picks, expected)
 
 
-def between_steps(run: Joined, step: JoinedStep, last: JoinedStep) -> Measurement:
+def between_steps(run: JoinedRun, step: JoinedStep, last: JoinedStep) -> Measurement:
     rows = [
         _gap(
             run, step.number, "weights between steps", step.before.picks["weight"], last.after.picks["weight"]
@@ -289,7 +341,7 @@ def between_steps(run: Joined, step: JoinedStep, last: JoinedStep) -> Measuremen
 
 
 def state_against(
-    run: Joined, number: int, when: str, state: Picks, expected: Picks
+    run: JoinedRun, number: int, when: str, state: Picks, expected: Picks
 ) -> Iterator[Measurement]:
     for key, theirs in state.items():
         quantity = f"{when} weights" if key == "weight" else f"{when} optimizer state"
@@ -302,7 +354,7 @@ def frozen(step: JoinedStep) -> Iterator[Measurement]:
         yield exact(step.number, "frozen weights", True, tensor=moved[0])
 
 
-def skipped(run: Joined, step: JoinedStep, may_have_overflowed: bool) -> Measurement:
+def skipped(run: JoinedRun, step: JoinedStep, may_have_overflowed: bool) -> Measurement:
     """This is for a step that was skipped or that overflowed. Only a clear case is judged."""
     before = step.before.picks["weight"]
     is_spoilt = not all(row["has_finite_weights"] for row in step.rows)
@@ -331,7 +383,7 @@ def state_in_skipped_steps(recording: Recording) -> Iterator[Measurement]:
         yield worst
 
 
-def later_learning_rates(run: Joined) -> Iterator[Measurement]:
+def later_learning_rates(run: JoinedRun) -> Iterator[Measurement]:
     """Each line has the first group's rate, so a wrong one is found between the detailed steps too."""
     for number, ours in run.setup.first_rates.items():
         row = run.recording.steps[number][0]
@@ -361,14 +413,14 @@ def stepped_twice_from(recording: Recording) -> int | None:
     return next((earlier for earlier, later in pairwise(moves) if later - earlier < FIRST_STEPS), None)
 
 
-def aftermath(recording: Recording, number: int) -> Aftermath | None:
+def aftermath(recording: Recording, number: int) -> NonFiniteStep | None:
     """`number` is the first step that is not finite."""
     if number not in recording.steps:
         return None
     rows = recording.steps[number]
     later = [row for each, ranks in recording.steps.items() if each > number for row in ranks]
     goes_on = bool(later) and not any(row["non_finite"] for row in later) and not later[-1]["skipped"]
-    return Aftermath(
+    return NonFiniteStep(
         is_spoilt=not all(row["has_finite_weights"] for row in rows),
         was_skipped=rows[0]["skipped"],
         finite_steps=max(recording.steps) - number if goes_on else 0,
@@ -382,7 +434,7 @@ def _rates(number: int, theirs: float, ours: float, tensor: str) -> Measurement:
     )
 
 
-def _gap(run: Joined, number: int, quantity: str, theirs: np.ndarray, ours: np.ndarray) -> Measurement:
+def _gap(run: JoinedRun, number: int, quantity: str, theirs: np.ndarray, ours: np.ndarray) -> Measurement:
     errors = run.pick_norms(theirs - ours)
     sizes = run.pick_norms(ours)
     return worst_tensor(

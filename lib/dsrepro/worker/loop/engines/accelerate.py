@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from dsrepro.system.errors import BadInput
 from dsrepro.worker.loop.engines.deepspeed import DeepSpeed
-from dsrepro.worker.loop.sampler import Sampler
+from dsrepro.worker.loop.training import Sampler
 
 
 class SampleStream(IterableDataset[int]):

@@ -19,7 +19,7 @@ from dsrepro.worker.loop.engines.optimizers import make_optimizer as make_optimi
 from dsrepro.worker.loop.training import DTYPES, Batch, Training
 from dsrepro.worker.measures import Tensors
 from dsrepro.worker.models import named_parameters, trained_shapes
-from dsrepro.worker.recorder.layout import Shard
+from dsrepro.worker.recorder.masters import Shard
 
 # A model that is spread over many devices does not fit on one.
 DIGEST_ELEMENTS = 1 << 26
@@ -28,7 +28,7 @@ _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 
 
 @dataclass
-class Outcome:
+class StepOutcome:
     grad_norm: Tensor | float | None
     lr: float
     skipped: bool
@@ -70,7 +70,7 @@ class Engine(ABC):
         return self.training.model
 
     @abstractmethod
-    def train_step(self, batches: list[list[Batch]]) -> Outcome: ...
+    def train_step(self, batches: list[list[Batch]]) -> StepOutcome: ...
 
     @abstractmethod
     def shards(self) -> list[Shard]:

@@ -3,28 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsrepro.contract.job import Job
-from dsrepro.contract.ways import BACKWARD, RESUME_FROM
+from dsrepro.contract.job import BACKWARD, RESUME_FROM, Job
 from dsrepro.system.errors import BadInput
 from dsrepro.worker.failure import CannotJudge
-from dsrepro.worker.loop.engines import driving, optimizers
-from dsrepro.worker.loop.engines.base import Engine, Outcome, fp32_norm
+from dsrepro.worker.loop.engines import optimizers
+from dsrepro.worker.loop.engines.base import Engine, StepOutcome, fp32_norm
 from dsrepro.worker.loop.resuming import TAG
 from dsrepro.worker.loop.training import Batch, Training
 from dsrepro.worker.models import is_expert
 from dsrepro.worker.patches import contains
 from dsrepro.worker.patches import engine as patches
-from dsrepro.worker.recorder import layout
-from dsrepro.worker.recorder.layout import Shard
+from dsrepro.worker.recorder import masters
+from dsrepro.worker.recorder.masters import Shard
+
+if TYPE_CHECKING:
+    from dsrepro.worker.loop.training import Batch, Training
+
+
+# MERGED: (was driving.py) The other ways in which DeepSpeed lets a script drive backward through one step's
+# MERGED: micro-batches.
+
+
+def drive(training: Training, engine: Any, batches: list[Batch]) -> None:
+    way = training.job.backward
+    backward = training.timer("backward")(_backward(way, engine, len(batches)))
+    if way in ("loss", "divided", "twice"):
+        for batch in batches:
+            backward(training.forward(engine, batch))
+            engine.step()
+        return
+    with engine.coalesce_grad_reduction() if way == "coalesced" else nullcontext():
+        for batch in batches:
+            is_last = batch is batches[-1]
+            engine.set_gradient_accumulation_boundary(is_last)
+            with engine.no_sync() if way == "no_sync" and not is_last else nullcontext():
+                backward(training.forward(engine, batch))
+    # Leaving a coalescing block puts back the boundary that held before it.
+    engine.set_gradient_accumulation_boundary(True)
+    engine.step()
+
+
+def _backward(way: str, engine: Any, accumulation: int) -> Callable[[Tensor], None]:
+    def twice(loss: Tensor) -> None:
+        engine.backward(loss / 2, retain_graph=True)
+        engine.backward(loss / 2)
+
+    calls = {
+        "loss": lambda loss: engine.scale(loss).backward(),
+        "divided": lambda loss: engine.backward(loss / accumulation, scale_wrt_gas=False),
+        "twice": twice,
+    }
+    return calls.get(way, engine.backward)
+
+
+# MERGED: (was deepspeed.py) DeepSpeed, used as its documentation shows: `initialize`, then `backward` and
+# MERGED: `step`.
 
 
 class DeepSpeed(Engine):
@@ -67,9 +110,9 @@ class DeepSpeed(Engine):
             self.module.lr_scheduler = self.make_scheduler(self.optimizer)
         self.parameters = self.trained_parameters()  # Only now is it settled which experts are this rank's.
         holds_all = len(self.parameters) == len(self.shapes)
-        self.partitioned = layout.is_partitioned(self.module.optimizer) or not holds_all
-        self.outcome = Outcome(None, 0.0, skipped=True)
-        self._keeps_scaled_norm = layout.keeps_scaled_norm(self.module.optimizer)
+        self.partitioned = masters.is_partitioned(self.module.optimizer) or not holds_all
+        self.outcome = StepOutcome(None, 0.0, skipped=True)
+        self._keeps_scaled_norm = masters.keeps_scaled_norm(self.module.optimizer)
         # Otherwise every call of `step` is an update, and it is for the loop to count micro-batches.
         self._is_managed = getattr(self.module, "managed_gradient_accumulation", lambda: True)()
         # The call that DeepSpeed's own allreduce timer surrounds.
@@ -104,11 +147,11 @@ class DeepSpeed(Engine):
     def scored_module(self) -> Callable[..., Any]:
         return self.module
 
-    def train_step(self, batches: list[list[Batch]]) -> Outcome:
+    def train_step(self, batches: list[list[Batch]]) -> StepOutcome:
         (micro_batches,) = batches
-        self.outcome = Outcome(None, self.optimizer.param_groups[0]["lr"], skipped=True, omitted=True)
+        self.outcome = StepOutcome(None, self.optimizer.param_groups[0]["lr"], skipped=True, omitted=True)
         if self.training.job.backward != "engine":
-            driving.drive(self.training, self.module, micro_batches)
+            drive(self.training, self.module, micro_batches)
             return self.outcome
         for batch in micro_batches:
             loss = self.training.forward(self.module, batch)
@@ -156,7 +199,7 @@ class DeepSpeed(Engine):
             grad_norm = getattr(engine.optimizer, "_global_grad_norm", None)
             if grad_norm is not None and self._keeps_scaled_norm:
                 grad_norm = grad_norm / loss_scale
-        self.outcome = Outcome(grad_norm, lr, skipped)
+        self.outcome = StepOutcome(grad_norm, lr, skipped)
 
     def _norm_within(self, update: Callable[[], None]) -> Tensor | None:
         """An unmanaged engine reduces the gradient inside `step`."""
@@ -199,17 +242,17 @@ class DeepSpeed(Engine):
 
     @cached_property
     def _shards(self) -> list[Shard]:
-        return layout.find_shards(self.module.optimizer, self.parameters)
+        return masters.find_shards(self.module.optimizer, self.parameters)
 
     def gathered_shards(self) -> list[Shard]:
         wrapper, shards = self.module.optimizer, self.shards()
-        if self.partitioned and not layout.is_partitioned(wrapper):
+        if self.partitioned and not masters.is_partitioned(wrapper):
             shards = [shard for shard in shards if self._has_first_copy(self.parameters[shard.name])]
         covered = torch.tensor(sum(shard.length for shard in shards), device=self.training.device)
         if self.partitioned:
             dist.all_reduce(covered)
         if int(covered) != sum(shape.numel() for shape in self.shapes.values()):
-            raise layout.unreadable(wrapper)
+            raise masters.unreadable(wrapper)
         return shards
 
     def own_settings(self) -> dict[str, Any]:

@@ -14,12 +14,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.loop.engines.base import fp32_norm
-from dsrepro.worker.loop.engines.buffers import cast_buffers
-from dsrepro.worker.loop.engines.reference import Reference
+from dsrepro.worker.loop.engines.reference import Reference, cast_buffers
 from dsrepro.worker.loop.training import DTYPES, Batch, Training
 from dsrepro.worker.measures import Tensors
 from dsrepro.worker.models import local
-from dsrepro.worker.recorder.layout import Shard
+from dsrepro.worker.recorder.masters import Shard
 
 
 class Fsdp(Reference):

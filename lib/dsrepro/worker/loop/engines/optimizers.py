@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from dsrepro.contract.job import Recipe
 from dsrepro.system.errors import BadInput
-from dsrepro.worker import muon
+from dsrepro.worker import plain_optimizers
 from dsrepro.worker.failure import CannotJudge
-from dsrepro.worker.lamb import Lamb
 from dsrepro.worker.loop.training import Training
 from dsrepro.worker.models import named_parameters
+from dsrepro.worker.plain_optimizers import Lamb
 
 Group = dict[str, Any]
 
@@ -46,7 +46,7 @@ def optimizer_for(training: Training, groups: list[Group]) -> Optimizer:
     recipe = training.job.recipe
     if not training.workload.optimizer:
         if recipe.optimizer == "Muon":
-            return muon.Muon(as_the_config_splits(training, groups), **recipe.optimizer_settings)
+            return plain_optimizers.Muon(as_the_config_splits(training, groups), **recipe.optimizer_settings)
         return make_optimizer(recipe, groups)
     if recipe.optimizer == "Muon":
         raise BadInput("The config asks for Muon and the workload has an optimizer of its own. Remove one.")
@@ -61,7 +61,7 @@ def optimizer_for(training: Training, groups: list[Group]) -> Optimizer:
 def as_the_config_splits(training: Training, groups: list[Group]) -> list[Group]:
     """The groups that the config's optimizer ends up with."""
     if training.job.recipe.optimizer == "Muon":
-        return muon.split_groups(groups, named_parameters(training.model))
+        return plain_optimizers.split_groups(groups, named_parameters(training.model))
     return groups
 
 

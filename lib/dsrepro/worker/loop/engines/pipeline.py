@@ -14,7 +14,7 @@ from deepspeed.runtime.pipe import schedule
 from torch import Tensor, nn
 
 from dsrepro.system.errors import BadInput
-from dsrepro.worker.loop.engines.base import Outcome
+from dsrepro.worker.loop.engines.base import StepOutcome
 from dsrepro.worker.loop.engines.deepspeed import DeepSpeed
 from dsrepro.worker.loop.training import Batch, Training
 
@@ -47,7 +47,7 @@ class Pipeline(DeepSpeed):
     def own_model(self) -> nn.Module:
         return self._stages
 
-    def train_step(self, batches: list[list[Batch]]) -> Outcome:
+    def train_step(self, batches: list[list[Batch]]) -> StepOutcome:
         (micro_batches,) = batches
         self._waiting.extend(micro_batches)
         # Waiting for other stages counts as backward, as reducing gradients does.

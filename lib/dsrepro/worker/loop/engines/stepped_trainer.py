@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import tempfile
+from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import count, product
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Semaphore, Thread
@@ -20,12 +23,53 @@ from dsrepro.contract.job import Recipe
 from dsrepro.system.errors import BadInput
 from dsrepro.system.files import holds
 from dsrepro.worker.loop.engines.optimizers import own_scheduler
-from dsrepro.worker.loop.engines.trainer_loader import Collator, Order
-from dsrepro.worker.loop.trainer_arguments import uses_trainers_loss
-from dsrepro.worker.loop.trainer_loss import with_loss
-from dsrepro.worker.loop.training import Training
+from dsrepro.worker.loop.trainer_rules import uses_trainers_loss, with_loss
+from dsrepro.worker.loop.training import Batch, Training
 from dsrepro.worker.patches import contains
 from dsrepro.worker.patches.applied import note
+
+# MERGED: (was trainer_loader.py) The parts of Trainer's own DataLoader. accelerate shards it, and only the
+# MERGED: order of samples is the run's.
+
+
+class OrderedSampler:
+    """A sampler: each epoch's samples for all ranks, micro-batch after micro-batch."""
+
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._steps = count(1)
+        self._steps_per_epoch = training.sampler.steps_per_epoch
+        self._global_batch = training.sampler.global_batch
+
+    def __len__(self) -> int:
+        return self._steps_per_epoch * self._global_batch
+
+    def __iter__(self) -> Iterator[int]:
+        job = self._training.job
+        for _ in range(self._steps_per_epoch):
+            step = next(self._steps)
+            for micro, rank in product(range(job.recipe.accumulation), range(job.ranks)):
+                yield from self._training.sampler.samples(step, micro, rank)
+
+
+class Collator:
+    """Reads the samples that this rank was dealt. The loader runs ahead, so batches wait in `made`."""
+
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._places = count()
+        self.made: deque[Batch] = deque()
+
+    def __call__(self, samples: list[int]) -> dict[str, Any]:
+        training = self._training
+        steps_before, micro = divmod(next(self._places), training.job.recipe.accumulation)
+        batch = training.batch_of(steps_before + 1, micro, training.rank, samples)
+        self.made.append(batch)
+        return batch.inputs if isinstance(batch.inputs, dict) else {"inputs": batch.inputs}
+
+
+# MERGED: (was stepped_trainer.py) Hugging Face's Trainer, made to take one step at a time.
+
 
 # Trainer must know a length. The run's own loop decides when to stop.
 _ENDLESS = 10**9
@@ -84,8 +128,8 @@ class SteppedTrainer(Trainer):
         self._may_step.release()
         self._wait()
 
-    def _get_train_sampler(self, *given: Any) -> Order:
-        return Order(self._training)
+    def _get_train_sampler(self, *given: Any) -> OrderedSampler:
+        return OrderedSampler(self._training)
 
     def create_optimizer(self, *given: Any) -> Optimizer:
         """Under DeepSpeed this is the only way to give Trainer an optimizer."""

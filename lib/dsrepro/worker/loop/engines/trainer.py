@@ -9,11 +9,11 @@ from torch import nn
 
 from dsrepro.config.schedules import learning_rate
 from dsrepro.worker.loop.engines import optimizers
-from dsrepro.worker.loop.engines.base import Engine, Outcome
+from dsrepro.worker.loop.engines.base import Engine, StepOutcome
 from dsrepro.worker.loop.engines.stepped_trainer import SteppedTrainer
-from dsrepro.worker.loop.trainer_arguments import uses_trainers_optimizer
+from dsrepro.worker.loop.trainer_rules import uses_trainers_optimizer
 from dsrepro.worker.loop.training import Batch, Training
-from dsrepro.worker.recorder.layout import Shard
+from dsrepro.worker.recorder.masters import Shard
 
 
 class PlainTrainer(Engine):
@@ -36,7 +36,7 @@ class PlainTrainer(Engine):
         self._own_learning_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._updates = 0
 
-    def train_step(self, batches: list[list[Batch]]) -> Outcome:
+    def train_step(self, batches: list[list[Batch]]) -> StepOutcome:
         """Trainer's loader makes its own batches."""
         groups = self.optimizer.param_groups
         if self.recipe.scheduler:
@@ -46,7 +46,7 @@ class PlainTrainer(Engine):
         self._trainer.take_step()
         skipped = bool(self._trainer.accelerator.optimizer_step_was_skipped)
         self._updates += not skipped
-        return Outcome(self._trainer.grad_norm, lr, skipped)
+        return StepOutcome(self._trainer.grad_norm, lr, skipped)
 
     @property
     def called_module(self) -> nn.Module:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from dsrepro.system.errors import BadInput
-from dsrepro.worker.loop.engines.base import Outcome
+from dsrepro.worker.loop.engines.base import StepOutcome
 from dsrepro.worker.loop.engines.deepspeed import DeepSpeed
 from dsrepro.worker.loop.engines.stepped_trainer import SteppedTrainer
-from dsrepro.worker.loop.trainer_arguments import uses_trainers_optimizer
+from dsrepro.worker.loop.trainer_rules import uses_trainers_optimizer
 from dsrepro.worker.loop.training import Batch
 
 
@@ -35,7 +35,7 @@ class TrainerOverDeepSpeed(DeepSpeed):
         self._trainer.begin()
         return self._trainer.model_wrapped
 
-    def train_step(self, batches: list[list[Batch]]) -> Outcome:
+    def train_step(self, batches: list[list[Batch]]) -> StepOutcome:
         """Trainer's loader makes its own batches."""
         self._trainer.take_step()
         return self.outcome

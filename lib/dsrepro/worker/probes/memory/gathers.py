@@ -17,7 +17,7 @@ from torch import nn
 from dsrepro.contract.journal import Activity, Site
 from dsrepro.contract.memory import Gathered
 from dsrepro.worker.probes.calls import argument, wrap
-from dsrepro.worker.probes.memory.blocks import Blocks
+from dsrepro.worker.probes.memory.blocks import BlockTracker
 
 _ZERO = "deepspeed.runtime.zero."
 _FETCHERS = (f"{_ZERO}partitioned_param_coordinator", f"{_ZERO}parameter_offload", f"{_ZERO}stage3")
@@ -28,7 +28,7 @@ SiteOf = Callable[[list[FrameType]], Site]
 
 
 @dataclass
-class Account:
+class GatheredModel:
     """One engine's model. It refers to no tensor, so that it keeps no engine alive."""
 
     model_bytes: int
@@ -40,11 +40,11 @@ class Account:
 
 
 class Gathers:
-    def __init__(self, blocks: Blocks, site_of: SiteOf) -> None:
+    def __init__(self, blocks: BlockTracker, site_of: SiteOf) -> None:
         self._blocks = blocks
         self._site_of = site_of
         # Weights go by DeepSpeed's own number, which it never gives out twice.
-        self._accounts: dict[int, Account] = {}
+        self._accounts: dict[int, GatheredModel] = {}
         self._gathered: dict[int, tuple[bool, int]] = {}
         self._records: dict[tuple[int, bool], Gathered] = {}
 
@@ -60,7 +60,7 @@ class Gathers:
         # A single rank holds every weight anyway, unless they are offloaded.
         if engine.dp_world_size == 1 and not engine.zero_offload_param():
             return
-        account = Account(sum(map(_bytes_of, weights)), _explained_bytes(engine, weights))
+        account = GatheredModel(sum(map(_bytes_of, weights)), _explained_bytes(engine, weights))
         for each in weights:
             self._accounts[each.ds_id] = account
             self._gathered.pop(each.ds_id, None)
@@ -111,7 +111,7 @@ class Gathers:
             if block := self._blocks.of(each):
                 block.call("weights")
 
-    def _record(self, account: Account, is_by_hand: bool, callers: list[FrameType]) -> Gathered:
+    def _record(self, account: GatheredModel, is_by_hand: bool, callers: list[FrameType]) -> Gathered:
         site = self._site_of(callers)
         activity: Activity = site.activity
         if torch._C._current_graph_task_id() >= 0:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dsrepro.worker.patches import applied, cuda_on_cpu
+from dsrepro.worker.patches import applied, on_cpu
 
 DEVICE = torch.device("cpu", 0)
 # Elsewhere the bare name of the device is wanted as a type, for autocast.
@@ -38,7 +38,7 @@ def keep_sides_apart(blocks: Sides) -> None:
     def move(tensor: Tensor, on_device: bool, *given: Any, copy: bool = False, **named: Any) -> Tensor:
         # A release that knows only CUDA calls both sides "cpu" here. A copy for it could be one of a buffer
         # that a collective is still filling.
-        tells_sides_apart = cuda_on_cpu.map_cuda_to_cpu.__name__ not in applied.patches()
+        tells_sides_apart = on_cpu.map_cuda_to_cpu.__name__ not in applied.patches()
         named["copy"] = copy or (tells_sides_apart and blocks.is_on_device(tensor) != on_device)
         blocks.moving_to_device = on_device
         try:

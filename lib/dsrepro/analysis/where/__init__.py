@@ -1,1 +1,0 @@
-"""Two sources of DeepSpeed and the lines that ran in, the changes that may be at fault out."""

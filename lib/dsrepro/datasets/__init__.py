@@ -1,1 +1,0 @@
-"""Fetches and packs data and weights."""

@@ -1,0 +1,229 @@
+"""Fetches data and weights once, and checks them against their checksums."""
+
+import json
+import shutil
+import urllib.request
+from collections.abc import Mapping
+from contextlib import suppress
+from http.client import HTTPException
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from dsrepro.system import files
+from dsrepro.system.cache import cache_folder
+from dsrepro.system.errors import BadInput, DownloadFailed, unknown, writing_to
+from dsrepro.system.files import written_whole
+from dsrepro.system.folders import VARIABLE, pack_in_use
+
+# MERGED: (was downloads.py) Fetches data and weights once, and checks them against their checksums.
+
+
+# timm's ImageNet weights (Apache-2.0), which load into torchvision's models as they are.
+RESNET_WEIGHTS = {
+    "resnet18": ("timm/resnet18.a1_in1k", "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"),
+    "resnet50": ("timm/resnet50.a1_in1k", "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb"),
+}
+# Beside its weights, a model on the hub has these for its config and its vocabulary.
+MODEL_FILES = ("*.json", "*.txt", "*.model")
+HUB_SECONDS = 5
+
+
+def fetch(url: str, md5: str | None) -> Path:
+    target = cache_folder("downloads") / url.rpartition("/")[2]
+    with FileLock(f"{target}.lock"):
+        if target.exists() and (md5 is None or files.of_file(target, "md5") == md5):
+            return target
+        try:
+            with written_whole(target, only_writer=True) as partial:
+                _download(url, partial, md5)
+        except (OSError, HTTPException) as error:
+            raise DownloadFailed(f"Cannot fetch {url}: {error}. You can put a copy at {target}.") from None
+    return target
+
+
+def _download(url: str, path: Path, md5: str | None) -> None:
+    with urllib.request.urlopen(url, timeout=60) as response, path.open("wb") as stream:
+        size = int(response.headers.get("Content-Length") or 0) or None
+        with tqdm.wrapattr(response, "read", size, desc=path.stem, leave=False, disable=None) as source:
+            shutil.copyfileobj(source, stream, 1 << 20)
+    if size and path.stat().st_size != size:
+        raise DownloadFailed(f"The download of {url} stopped early. Run again to fetch it anew.")
+    if md5 and (found := files.of_file(path, "md5")) != md5:
+        raise DownloadFailed(f"{url} has MD5 {found}, not {md5}. Run again to fetch it anew.")
+
+
+def pretrained(repository: str) -> Path:
+    """The folder with a Hugging Face model's config, vocabulary and weights. A folder is given back."""
+    from huggingface_hub import snapshot_download
+
+    if Path(repository).is_dir():
+        return Path(repository)
+    pack = pack_in_use()
+    if pack and pack.model(repository).is_dir():
+        return pack.model(repository)
+
+    def fetched(weights: str) -> Path:
+        patterns = [*MODEL_FILES, weights]
+        return Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=bool(pack)))
+
+    try:
+        folder = fetched("*.safetensors")
+        return folder if any(folder.glob("*.safetensors")) else fetched("*.bin")
+    except Exception as error:  # The hub client's errors share no base but this.
+        if pack:
+            raise DownloadFailed(
+                f"{repository} is not in the pack, and the network is not used while {VARIABLE} is set."
+            ) from None
+        raise DownloadFailed(
+            f"Cannot fetch {repository} from huggingface.co ({type(error).__name__})."
+        ) from None
+
+
+def revision_of(repository: str) -> str | None:
+    """What `pretrained` would give now, without fetching it. None if it would give nothing."""
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    pack = pack_in_use()
+    if pack and pack.model(repository).is_dir():
+        return files.of_path(pack.model(repository))
+    if not pack:
+        with suppress(Exception):  # Without the hub, its client takes the copy that it has.
+            return model_info(repository, timeout=HUB_SECONDS).sha
+    config = try_to_load_from_cache(repository, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else None
+
+
+def resnet_weights(model: str) -> Path:
+    """Pretrained weights for torchvision's `resnet18` or `resnet50`."""
+    if model not in RESNET_WEIGHTS:
+        raise unknown("pretrained model", model, RESNET_WEIGHTS)
+    repository, sha256 = RESNET_WEIGHTS[model]
+    target = cache_folder("downloads") / f"{model}.safetensors"
+    with FileLock(f"{target}.lock"):
+        if _has_checksum(target, sha256):
+            return target
+        if pack := pack_in_use():
+            if not _has_checksum(fetched := pack.weights(model), sha256):
+                raise DownloadFailed(
+                    f"The pack has no whole copy of {model}'s weights. "
+                    f"You can put the model.safetensors of {repository} at {target}."
+                )
+        else:
+            fetched = _from_hub(repository, sha256, target)
+        with writing_to(target.parent), written_whole(target, only_writer=True) as partial:
+            shutil.copyfile(fetched, partial)
+    return target
+
+
+def _has_checksum(path: Path, sha256: str) -> bool:
+    return path.exists() and files.of_file(path) == sha256
+
+
+def _from_hub(repository: str, sha256: str, target: Path) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        fetched = Path(hf_hub_download(repository, "model.safetensors"))
+        if not _has_checksum(fetched, sha256):
+            fetched = Path(hf_hub_download(repository, "model.safetensors", force_download=True))
+    except Exception as error:  # The hub client's errors share no base but this.
+        raise DownloadFailed(
+            f"Cannot fetch {repository} from huggingface.co ({type(error).__name__}). "
+            f"You can put its model.safetensors at {target}."
+        ) from None
+    if not _has_checksum(fetched, sha256):
+        raise DownloadFailed(f"{repository} does not have the checksum of the weights that were tested.")
+    return fetched
+
+
+# MERGED: (was architectures.py) A model's config.json, by its name on Hugging Face or from a folder.
+
+
+Model = str | PathLike[str] | Mapping[str, Any]
+MAX_BYTES, MOST_LAYERS = 4_000_000, 1000
+# These would have transformers fetch and run code, or they say nothing of sizes.
+_DROPPED = ("auto_map", "custom_pipelines", "_name_or_path", "transformers_version")
+_DROPPED_ENDINGS = ("attn_implementation", "attn_implementation_internal", "experts_implementation")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def model_config(model: Model) -> dict[str, Any]:
+    name = "The model's config" if isinstance(model, Mapping) else f"The config of {model!s:.200}"
+    try:
+        text = json.dumps(dict(model)) if isinstance(model, Mapping) else _read(model, name)
+        config = json.loads(text, object_hook=_without_code)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise BadInput(f"{name} is not JSON: {error!s:.200}.") from None
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise BadInput(f"{name} has no model_type, so it is not one that transformers wrote.")
+    if max(_layer_counts(config), default=0) > MOST_LAYERS:
+        raise BadInput(f"{name} has more than {MOST_LAYERS} layers, which is the limit.")
+    return config
+
+
+def width_of(config: Mapping[str, Any]) -> int | None:
+    """The hidden size, under any of the names that config.json files have for it."""
+    text = config.get("text_config") or config
+    widths = [text.get(name) for name in ("hidden_size", "n_embd", "d_model", "n_embed")]
+    widths.append(max(text.get("hidden_sizes") or [0]))
+    return next((width for width in widths if type(width) is int and width > 0), None)
+
+
+def precision_of(config: Mapping[str, Any]) -> str | None:
+    """That in which its weights are saved."""
+    sections = [config, config.get("text_config")]
+    dtypes = [each.get(key) for each in sections if isinstance(each, dict) for key in _DTYPE_KEYS]
+    return next((_PRECISIONS[each] for each in map(str, dtypes) if each in _PRECISIONS), None)
+
+
+def for_building(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what the run decides: the dtype of each part, and how its weights are quantized."""
+    return {
+        key: for_building(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in (*_DTYPE_KEYS, "quantization_config")
+    }
+
+
+def _read(model: str | PathLike[str], name: str) -> bytes:
+    path = Path(model).expanduser()
+    try:
+        if not path.exists() and isinstance(model, str) and not model.startswith((".", "/", "~")):
+            path = _config_from_hub(model)
+        with (path / "config.json" if path.is_dir() else path).open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"{name} cannot be read: {error.strerror}. Give a folder with config.json.") from None
+    if len(content) > MAX_BYTES:
+        raise BadInput(f"{name} is larger than {MAX_BYTES // 10**6} MB, which is the limit.")
+    return content
+
+
+def _config_from_hub(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, "config.json"))
+    except Exception as error:  # The hub client's errors share no base but this.
+        raise DownloadFailed(
+            f"{repository:.200} is no folder here, and its config.json cannot be fetched from huggingface.co "
+            f"({type(error).__name__}). You can save that one file in a folder, and give the folder."
+        ) from None
+
+
+def _without_code(section: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in section.items()
+        if not (key in _DROPPED or key.endswith(_DROPPED_ENDINGS))
+    }
+
+
+def _layer_counts(section: dict[str, Any]) -> list[int]:
+    own = [size for key, size in section.items() if key.endswith(("layer", "layers")) and type(size) is int]
+    return own + [size for each in section.values() if isinstance(each, dict) for size in _layer_counts(each)]

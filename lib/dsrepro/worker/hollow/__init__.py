@@ -1,1 +1,0 @@
-"""Runs a model that this machine cannot hold, as one rank of many, for its sizes alone."""
