@@ -41,7 +41,7 @@ def test_a_trainer_script_runs_under_zero_3_on_a_cpu(tmp_path):
 
 
 def test_a_notebook_takes_its_sentences_from_a_file(tmp_path):
-    cell, sentences, ending = blocks_under("investigating.md", "A notebook of your own")
+    cell, sentences, ending = blocks_under("notebooks.md", "A notebook of your own")
     start = "\n".join(cell.splitlines()[:-3])
     write_notebook(tmp_path / "notebooks/1234_mine.ipynb", f"{start}\n{ending}")
     (tmp_path / "data").mkdir()
@@ -52,3 +52,22 @@ def test_a_notebook_takes_its_sentences_from_a_file(tmp_path):
     assert (result["verdict"], result["next_action"]) == ("reproduced", f"Upgrade to {own_release()}.")
     assert result["headline"].startswith("On 0.18.2, only the last micro-batch counts")
     assert result["limits"][:2] == ["24 steps were run.", "A later fault would be missed."]
+
+
+def test_the_first_investigation_prints_what_its_page_shows(tmp_path):
+    page = (DOCS / "first-investigation.md").read_text()
+    files = {"json": "ds_config.json", "markdown": "thread.md"}
+    shown = []
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```$", page, re.DOTALL | re.MULTILINE):
+        if language in files:
+            (tmp_path / files[language]).write_text(block)
+        elif language == "sh":
+            ran = dsrepro(*block.split()[1:], cwd=tmp_path)
+        elif language == "text":
+            # The page shortens lines with an ellipsis.
+            shown += [(part.strip(), ran.stdout) for line in block.splitlines() for part in line.split("...")]
+    assert len(shown) > 10
+    assert [part for part, printed in shown if part not in printed] == []
+    assert {"summary.md", "report.html", "repro.py"} <= {
+        file.name for file in tmp_path.glob("reports/triage/*")
+    }
