@@ -1,8 +1,13 @@
-"""What was found in pasted text."""
+"""What do the readers make of a paste?
+
+Each thing that is found is an `Item`: a config, a command, a list of versions, or one run's log. Readers add
+theirs to an `ItemCollector`, and those of logs gather their rows in a `Series` first. The functions at the
+end prepare an item's values for showing. docs/investigating.md lists the kinds and the codes of problems.
+"""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsrepro.system.errors import BadInput
 from dsrepro.system.privacy import scrub_foreign, without_secrets
@@ -10,6 +15,17 @@ from dsrepro.system.privacy import scrub_foreign, without_secrets
 MAX_ITEMS = 500
 MAX_POINTS = 2000
 _SHOWN_NUMBERS = 8
+
+LogRow = dict[str, Any]
+"""One line of a log, by column. The log decides which columns there are."""
+
+
+class Problem(NamedTuple):
+    """Why an item cannot be taken for what ran."""
+
+    code: str
+    sentence: str
+    """This says what is wrong, and what to ask the reporter for."""
 
 
 @dataclass
@@ -19,17 +35,18 @@ class Item:
     kind: str
     line: int
     values: dict[str, Any] = field(default_factory=dict)
+    """The keys depend on the kind. For a config, they are DeepSpeed's."""
     notes: list[str] = field(default_factory=list)
-    problem: tuple[str, str] | None = None
-    """A code, and a sentence that says what is wrong and what to ask for."""
+    problem: Problem | None = None
     source: str = ""
     implied: dict[str, Any] = field(default_factory=dict)
+    """These were worked out from the values, as the number of ranks is from the three batch sizes."""
     repairs: list[str] = field(default_factory=list)
-    """Those of the notes that say where DeepSpeed would have read the text otherwise."""
+    """These are the notes that say where DeepSpeed would have read the text otherwise."""
     doubt: str | None = None
-    """The note that says why other values may have run, though these were read whole."""
+    """This is the note that says why other values may have run, though these were read whole."""
     words: frozenset[str] = field(default=frozenset(), repr=False)
-    """These are of an error's message, by which it is known again. They are never shown."""
+    """An error is recognized again by these words of its message. They are never shown."""
 
     @property
     def place(self) -> str:
@@ -37,15 +54,20 @@ class Item:
 
     @property
     def fingerprint(self) -> int:
-        return hash(repr((self.kind, self.values, self.problem and self.problem[0], sorted(self.words))))
+        """Is the same for items that say the same, wherever they stand."""
+        code = self.problem.code if self.problem else None
+        return hash(repr((self.kind, self.values, code, sorted(self.words))))
 
     def refuse(self, code: str, sentence: str) -> None:
-        """For an item that later text puts wholly in doubt."""
-        self.problem, self.values, self.implied, self.notes = (code, sentence), {}, {}, []
+        """Gives the item a problem and drops all that was read, because later text puts it in doubt."""
+        self.problem = Problem(code, sentence)
+        self.values = {}
+        self.implied = {}
+        self.notes = []
         self.doubt = None
 
     def to_dict(self) -> dict[str, Any]:
-        error = self.problem and {"code": self.problem[0], "reason": self.problem[1]}
+        error = {"code": self.problem.code, "reason": self.problem.sentence} if self.problem else None
         head = {
             "kind": self.kind,
             "source": self.source,
@@ -57,7 +79,7 @@ class Item:
         )
 
 
-class Found:
+class ItemCollector:
     """Gathers one source's items. A repeat, as in a quoted reply or from another rank, is kept once."""
 
     def __init__(self) -> None:
@@ -71,7 +93,7 @@ class Found:
             )
 
     def get(self, fingerprint: int) -> Item | None:
-        """The item that had this fingerprint when it was added."""
+        """Returns the item that had this fingerprint when it was added."""
         return self._items.get(fingerprint)
 
     @property
@@ -83,31 +105,37 @@ class Series:
     """Rows of named numbers. Past `MAX_POINTS`, an even sample of them and the last are kept."""
 
     def __init__(self) -> None:
-        self.count, self._stride = 0, 1
-        self._rows: list[tuple[int, dict[str, Any]]] = []
-        self.last: dict[str, Any] = {}
+        self.count = 0
+        self._stride = 1
+        # Each kept row comes with its index among all that were added.
+        self._rows: list[tuple[int, LogRow]] = []
+        self.last: LogRow = {}
 
-    def add(self, row: dict[str, Any]) -> None:
+    def add(self, row: LogRow) -> None:
         if not self.count % self._stride:
             self._rows.append((self.count, row))
             if len(self._rows) > MAX_POINTS:
-                self._rows, self._stride = self._rows[::2], 2 * self._stride
+                self._rows = self._rows[::2]
+                self._stride = 2 * self._stride
         self.count += 1
         self.last = row
 
     @property
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[LogRow]:
         rows = [row for _, row in self._rows]
         return [*rows, self.last] if rows and rows[-1] is not self.last else rows
 
     def columns(self, *names: str, prefix: str = "") -> dict[str, Any]:
+        """Returns a list for each name that some row has, and the rows' positions if they were thinned."""
         rows = self.rows
-        found: dict[str, Any] = {
+        columns: dict[str, Any] = {
             name: [row.get(name) for row in rows] for name in names if any(name in row for row in rows)
         }
         if self._stride > 1:
-            found["position"] = [*(index + 1 for index, _ in self._rows), self.count][: len(rows)]
-        return {prefix + name: values for name, values in found.items()}
+            positions = [index + 1 for index, _ in self._rows]
+            # The last row needs a position of its own only if it is not in the sample.
+            columns["position"] = [*positions, self.count][: len(rows)]
+        return {prefix + name: values for name, values in columns.items()}
 
     def notes(self) -> list[str]:
         thinned = (
@@ -117,7 +145,7 @@ class Series:
 
 
 def printable(value: Any) -> Any:
-    """As strict JSON, without the reporter's home paths and secrets."""
+    """Returns the value as strict JSON, without the reporter's home paths and secrets."""
     if isinstance(value, dict):
         return {scrub_foreign(str(key)): printable(inner) for key, inner in without_secrets(value).items()}
     if isinstance(value, list | tuple):
@@ -128,19 +156,19 @@ def printable(value: Any) -> Any:
 
 
 def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted key."""
+    """Turns nested settings into dotted keys, such as `zero_optimization.stage`."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= (
-            flattened(value, f"{prefix}{key}.")
-            if isinstance(value, dict) and value
-            else {prefix + key: value}
-        )
+        if isinstance(value, dict) and value:
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
 def abridged(value: Any) -> str:
+    """Writes a value as text, with only the ends of a long list."""
     if not isinstance(value, list):
         return "" if value is None else str(value)
     shown = value if len(value) <= _SHOWN_NUMBERS else [*value[:4], "...", *value[-2:]]
-    return ", ".join("-" if each is None else str(each) for each in shown)
+    return ", ".join("-" if element is None else str(element) for element in shown)
