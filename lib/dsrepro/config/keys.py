@@ -1,4 +1,15 @@
-"""Sorts a config's other keys: followed, dropped, beyond the reference, or unknown."""
+"""Which keys of a config can the reference follow, and what is done with the others?
+
+A key is named by its dotted path, as in `zero_optimization.stage`, and `lookup` and `assign` take such paths.
+The keys that the reference follows are declared in sections.py. Every other key is one of these:
+
+    NEUTRAL            It is passed to DeepSpeed, and must not change the results.
+    DROPPED            It is removed before the run.
+    BEYOND_REFERENCE   It changes the training in a way that plain PyTorch cannot follow.
+    unknown            It is passed to DeepSpeed, and the reader is told so.
+
+A few settings are also a `Switch`: they are judged by comparing a run that has them on with one that has not.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,13 +20,15 @@ from typing import Any
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from dsrepro.config.sections import ConfigSections
+from dsrepro.contract.job import Config
 from dsrepro.system.errors import BadInput
 from dsrepro.system.privacy import scrub_foreign
 
-# MERGED: (was keys.py) Sorts a config's other keys: followed, dropped, beyond the reference, or unknown.
-
-
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+AUTOCAST = "torch_autocast.enabled"
+TENSOR_RANKS = "tensor_parallel.autotp_size"
+SEQUENCE_RANKS = "sequence_parallel_size"
+
 # These change speed, memory or logging, and should leave the arithmetic alone.
 NEUTRAL = {
     "activation_checkpointing",
@@ -58,7 +71,8 @@ DROPPED = {
     "tensorboard",
     "wandb",
 }
-_SWITCHES = (
+# These are beyond the reference whenever they have a true value.
+_FEATURE_FLAGS = (
     "amp.enabled",
     "bf16.bf16_master_weights_and_grads",
     "bf16.bf16_optimizer_states",
@@ -74,7 +88,7 @@ _SWITCHES = (
     "hifloat8.enabled",
     "hybrid_engine.enabled",
     "low_precision",
-    "mixed_precision",  # accelerate's, where it is none that a DeepSpeed config can state.
+    "mixed_precision",  # Triage adds this for a precision of accelerate's that no config can state.
     "progressive_layer_drop.enabled",
     "quantization.hifloat8.enabled",
     "quantization.subchannel.enabled",
@@ -93,7 +107,7 @@ _SWITCHES = (
 )
 # Given a value that passes its test, each of these trains in a way that the reference cannot follow.
 BEYOND_REFERENCE: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(_SWITCHES, bool),
+    **dict.fromkeys(_FEATURE_FLAGS, bool),
     "data_parallel_size": bool,
     "data_types.keep_in_fp32_modules": lambda patterns: patterns not in ("auto", []),
     "gradient_allreduce_op": lambda operation: operation != "mean",
@@ -105,38 +119,47 @@ BEYOND_REFERENCE: dict[str, Callable[[Any], object]] = {
     "zero_optimization.reflow": lambda section: section is not False,
     "zero_optimization.zenflow": lambda section: section is not False,
 }
-# Where "auto" is a value of DeepSpeed's own, and no blank for Trainer to fill in.
-_OWN_AUTO = ("data_types.keep_in_fp32_modules", "expert_parallel", "pipeline", "zero_optimization.zenflow")
 KNOWN = {*NEUTRAL, *DROPPED, *ConfigSections.model_fields, *(key.split(".")[0] for key in BEYOND_REFERENCE)}
-_FRACTIONAL = ("ratio", "cpuadam_cores_perc")
+
+# In and under these keys, "auto" is a value of DeepSpeed's own, and not a blank for Trainer to fill in.
+_NATIVE_AUTO = ("data_types.keep_in_fp32_modules", "expert_parallel", "pipeline", "zero_optimization.zenflow")
+# Under `zero_optimization`, all numbers but these are read as whole ones.
+_FRACTIONAL_KEYS = ("ratio", "cpuadam_cores_perc")
 _WHOLE_NUMBER = TypeAdapter(int)
 _ANY_NUMBER: TypeAdapter[float] = TypeAdapter(FiniteFloat)
+_FP16_SPELLINGS = ("fp16", "float16", "half")
+_SEQUENCE_PARALLEL_ASSUMPTION = (
+    "Each rank passed back its own stretch's share of the gradient, for DeepSpeed to add. "
+    "A script whose loss is gathered with its gradient passes back more, by the number of stretches."
+)
 
 
 def lookup(config: Any, dotted: str) -> Any:
+    """Returns the value of a dotted key, or None if the key or a section on the way to it is missing."""
     for key in dotted.split("."):
         config = config.get(key) if isinstance(config, dict) else None
     return config
 
 
-def assign(config: dict[str, Any], dotted: str, value: Any) -> None:
-    """None removes the key."""
+def assign(config: Config, dotted: str, value: Any) -> None:
+    """Sets a dotted key in place, and makes the sections on the way to it. None removes the key."""
     *parents, last = dotted.split(".")
+    section = config
     for parent in parents:
-        config = config.setdefault(parent, {})
-        if not isinstance(config, dict):
+        section = section.setdefault(parent, {})
+        if not isinstance(section, dict):
             raise BadInput(f"Cannot set {dotted}: {parent} is not a section of the config.")
     if value is None:
-        config.pop(last, None)
+        section.pop(last, None)
     else:
-        config[last] = value
+        section[last] = value
 
 
-def read_numbers(config: dict[str, Any]) -> None:
+def read_numbers(config: Config) -> None:
     """Replaces each text that DeepSpeed would take for a number, so that all our code sees that number.
 
-    It reads `zero_optimization` with pydantic, which takes "2" for 2. In the other sections many releases
-    fail on such text, and converting it would hide that.
+    DeepSpeed reads `zero_optimization` with pydantic, which takes "2" for 2. In the other sections many
+    releases fail on such text, and converting it would hide that.
     """
     _read_numbers_in(config.get("zero_optimization"))
 
@@ -146,7 +169,7 @@ def _read_numbers_in(section: Any) -> None:
         return
     for key, value in section.items():
         if isinstance(value, str) and key != "nvme_path":
-            reader = _ANY_NUMBER if key in _FRACTIONAL else _WHOLE_NUMBER
+            reader = _ANY_NUMBER if key in _FRACTIONAL_KEYS else _WHOLE_NUMBER
             with suppress(ValidationError):
                 section[key] = reader.validate_python(value)
         else:
@@ -154,7 +177,8 @@ def _read_numbers_in(section: Any) -> None:
 
 
 def auto_keys(value: Any, key: str = "") -> Iterator[str]:
-    if key in _OWN_AUTO:
+    """Yields each dotted key of a config whose "auto" is left for Trainer or accelerate to fill in."""
+    if key in _NATIVE_AUTO:
         return
     if value == "auto":
         yield key
@@ -163,24 +187,31 @@ def auto_keys(value: Any, key: str = "") -> Iterator[str]:
             yield from auto_keys(inner, f"{key}.{name}" if key else name)
 
 
-def beyond_reference(config: dict[str, Any]) -> list[str]:
-    """Each key, with its value after a space if that is a word."""
-    given = {key: lookup(config, key) for key in BEYOND_REFERENCE}
-    found = [key for key, value in given.items() if value is not None and BEYOND_REFERENCE[key](value)]
-    return [f"{key} {given[key]!s:.20}" if isinstance(given[key], str) else key for key in found]
+def beyond_reference(config: Config) -> list[str]:
+    """Names the settings that the reference cannot follow. A text value follows its key, after a space."""
+    names = []
+    for key, is_beyond in BEYOND_REFERENCE.items():
+        value = lookup(config, key)
+        if value is not None and is_beyond(value):
+            names.append(f"{key} {value!s:.20}" if isinstance(value, str) else key)
+    return names
 
 
-def nvme_keys(config: dict[str, Any]) -> list[str]:
+def nvme_keys(config: Config) -> list[str]:
+    """Returns the `device` keys that offload to NVMe."""
     keys = [f"zero_optimization.{part}.device" for part in ("offload_optimizer", "offload_param")]
     return [key for key in keys if lookup(config, key) == "nvme"]
 
 
-def unknown_keys(config: dict[str, Any]) -> list[str]:
+def unknown_keys(config: Config) -> list[str]:
+    """Returns the top-level keys that we do not know. Keys inside a section are not looked at."""
     return [key for key in config if key not in KNOWN]
 
 
-def notes(config: dict[str, Any]) -> Iterator[str]:
-    if dropped := sorted(DROPPED & config.keys()):
+def notes_on_dropped_and_unknown(config: Config) -> Iterator[str]:
+    """Tells the reader which keys DeepSpeed does not get, and which the reference does not know."""
+    dropped = sorted(DROPPED & config.keys())
+    if dropped:
         yield f"Left out of the config, as they write files or contact services: {', '.join(dropped)}."
     for key in unknown_keys(config):
         close = get_close_matches(key[:80], KNOWN, n=1, cutoff=0.8)
@@ -189,58 +220,54 @@ def notes(config: dict[str, Any]) -> Iterator[str]:
         yield f"The reference does not know the config key {name!r}; DeepSpeed was given it as it is.{guess}"
 
 
-# MERGED: (was switches.py) The settings that should leave the arithmetic alone, and that are judged by
-# MERGED: switching them off.
-
-
-AUTOCAST = "torch_autocast.enabled"
-TENSOR_RANKS = "tensor_parallel.autotp_size"
-SEQUENCE_RANKS = "sequence_parallel_size"
-_FP16_SPELLINGS = ("fp16", "float16", "half")
-_ADDED = (
-    "Each rank passed back its own stretch's share of the gradient, for DeepSpeed to add. "
-    "A script whose loss is gathered with its gradient passes back more, by the number of stretches."
-)
-
-
 @dataclass(frozen=True)
 class Switch:
+    """A setting that should leave the arithmetic alone, and that is judged by switching it off."""
+
     name: str
     key: str
     off: dict[str, Any]
     """These changes to the config switch it off. None removes a key."""
     keeps_every_bit: bool = False
-    """Otherwise it changes how the run rounds."""
+    """If this is false, the setting may change how the run rounds."""
     assumption: str = ""
     """This sentence says what our loop does, where a script might do otherwise."""
 
 
-def switches_in(config: dict[str, Any]) -> list[Switch]:
-    """Those that the config has on."""
+def switches_in(config: Config) -> list[Switch]:
+    """Returns the switches that the config has on."""
     switches = []
     if lookup(config, AUTOCAST):
-        switches.append(Switch("torch_autocast", AUTOCAST, {"torch_autocast": None}))
+        switches.append(Switch("torch_autocast", AUTOCAST, off={"torch_autocast": None}))
     if lookup(config, TENSOR_RANKS):
-        switches.append(Switch("tensor parallelism", TENSOR_RANKS, {"tensor_parallel": None}))
+        switches.append(Switch("tensor parallelism", TENSOR_RANKS, off={"tensor_parallel": None}))
     if ranks_for(config, SEQUENCE_RANKS) > 1:
         switches.append(
-            Switch("sequence parallelism", SEQUENCE_RANKS, {SEQUENCE_RANKS: None}, assumption=_ADDED)
+            Switch(
+                "sequence parallelism",
+                SEQUENCE_RANKS,
+                off={SEQUENCE_RANKS: None},
+                assumption=_SEQUENCE_PARALLEL_ASSUMPTION,
+            )
         )
     for key in nvme_keys(config):
         # Offload to the host runs the same optimizer on the same numbers.
-        switches.append(Switch("NVMe offload", key, {key: "cpu"}, keeps_every_bit=True))
+        switches.append(Switch("NVMe offload", key, off={key: "cpu"}, keeps_every_bit=True))
     return switches
 
 
-def autocast_precision(config: dict[str, Any]) -> str | None:
-    """Without a dtype it depends on the device, so the coarser one is given."""
+def autocast_precision(config: Config) -> str | None:
+    """Returns the precision of `torch_autocast`, or None if that is off.
+
+    Without a dtype the precision depends on the device, so the coarser one, bf16, is returned.
+    """
     if not lookup(config, AUTOCAST):
         return None
     spelling = str(lookup(config, "torch_autocast.dtype")).lower().removeprefix("torch.")
     return "fp16" if spelling in _FP16_SPELLINGS else "bf16"
 
 
-def ranks_for(config: dict[str, Any], key: str) -> int:
-    """Tensor or sequence parallelism spreads each copy of the model over this many ranks."""
+def ranks_for(config: Config, key: str) -> int:
+    """Returns how many ranks share each copy of the model, for `TENSOR_RANKS` or `SEQUENCE_RANKS`."""
     size = lookup(config, key)
     return size if type(size) is int and size > 1 else 1

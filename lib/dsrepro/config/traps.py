@@ -1,4 +1,12 @@
-"""What a config does that its author may not expect, and what each kind of reader is told of it."""
+"""What does a config do that its author may not expect?
+
+Most surprises are defaults, and two of those have changed between releases. Each kind of reader gets its own
+account of them:
+
+    read_defaults   gives a release's own defaults, for the recipe of a run on that release.
+    facts           words them for `dsrepro read`, which does not know the release.
+    leads           words them for triage, as possible causes of what a reporter saw.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,24 +16,37 @@ from typing import Any
 
 from packaging.version import Version
 
-# MERGED: (was defaults.py) The defaults that have changed between releases, read from the release's own
-# MERGED: source.  A version number would not do: a commit has the next release's number before it has its
-# MERGED: defaults.
+Flat = dict[str, Any]
+"""This is a config by dotted key. It may come from a paste, so any value may have any type."""
+
+# DeepSpeed documents this default for `gradient_clipping`. A release that clips at another departs from that.
+DOCUMENTED_CLIPPING = 1.0
+LAST_UNCLIPPED = Version("0.19.2")
+CLIPS_FROM = Version("0.19.3")
+# With no `warmup_max_lr`, older releases warm up to this, and newer ones to the optimizer's own rate.
+OLD_WARMUP_MAX_LR = 0.001
+LAST_OLD_WARMUP = Version("0.17.1")
+OWN_WARMUP_MAX_LR_FROM = Version("0.17.2")
 
 
 @dataclass(frozen=True)
 class Defaults:
+    """What one release takes for an omitted `gradient_clipping`, and for WarmupLR's `warmup_max_lr`."""
+
     clipping: float = 0.0
     warmup_max_lr: float | None = None
     """None means the optimizer's own learning rate."""
 
 
 def read_defaults(package: Path) -> Defaults:
-    constants, schedules = (
-        path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-        for path in (package / "runtime/constants.py", package / "runtime/lr_schedules.py")
-    )
+    """Reads the defaults from the source in a release's `deepspeed` folder.
+
+    A version number would not do: a commit has the next release's number before it has its defaults.
+    """
+    constants = _source_or_empty(package / "runtime/constants.py")
+    schedules = _source_or_empty(package / "runtime/lr_schedules.py")
     clipping = re.search(r"^GRADIENT_CLIPPING_DEFAULT = (\d+\.?\d*)", constants, re.MULTILINE)
+    # The number is optional, so that a default of None does not let the search run on into the next class.
     warmup = re.search(r"^class WarmupLR\b.*?warmup_max_lr: [^=]*= (\d+\.?\d*)?", schedules, re.M | re.DOTALL)
     return Defaults(
         clipping=float(clipping[1]) if clipping else 0.0,
@@ -33,22 +54,12 @@ def read_defaults(package: Path) -> Defaults:
     )
 
 
-# MERGED: (was traps.py) What a config does that its author may not expect, and what each kind of reader is
-# MERGED: told of it.
-
-
-Flat = dict[str, Any]
-"""A config by dotted key. It may come from a paste, so any value may have any type."""
-
-# Any other default is a departure that DeepSpeed's documentation does not announce.
-DOCUMENTED_CLIPPING = 1.0
-CLIPS_FROM, LAST_UNCLIPPED = Version("0.19.3"), Version("0.19.2")
-OLD_WARMUP_MAX_LR = 0.001
-OWN_WARMUP_MAX_LR_FROM, LAST_OLD_WARMUP = Version("0.17.2"), Version("0.17.1")
+def _source_or_empty(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
 
 
 def facts(flat: Flat) -> Iterator[str]:
-    """For a config that was only read, whose release is not known."""
+    """Yields notes on a config that was only read, and whose release is not known."""
     if _omits_clipping(flat):
         yield (
             f"gradient_clipping is omitted: off through {LAST_UNCLIPPED}, and {DOCUMENTED_CLIPPING} from "
@@ -64,29 +75,13 @@ def facts(flat: Flat) -> Iterator[str]:
 
 
 def leads(flat: Flat, version: Version | None, ranks: int | None) -> Iterator[str]:
-    """For a reporter whose run learns worse or more slowly than a baseline."""
-    yield from _on_learning(flat, version)
-    yield from _on_batch(flat, ranks)
-    yield from _on_speed(flat)
+    """Yields possible causes for a reporter whose run learns worse or more slowly than a baseline."""
+    yield from _learning_leads(flat, version)
+    yield from _batch_leads(flat, ranks)
+    yield from _speed_leads(flat)
 
 
-def _optimizer(flat: Flat) -> str:
-    return str(flat.get("optimizer.type")).lower()
-
-
-def _omits_clipping(flat: Flat) -> bool:
-    return "gradient_clipping" not in flat
-
-
-def _adam_is_adamw(flat: Flat) -> bool:
-    return _optimizer(flat) == "adam" and flat.get("optimizer.params.adam_w_mode") is not False
-
-
-def _omits_warmup_max_lr(flat: Flat) -> bool:
-    return flat.get("scheduler.type") == "WarmupLR" and "scheduler.params.warmup_max_lr" not in flat
-
-
-def _on_learning(flat: Flat, version: Version | None) -> Iterator[str]:
+def _learning_leads(flat: Flat, version: Version | None) -> Iterator[str]:
     if _omits_clipping(flat) and not (version and version < CLIPS_FROM):
         when = f"on {version}" if version else f"from {CLIPS_FROM}"
         yield (
@@ -97,7 +92,7 @@ def _on_learning(flat: Flat, version: Version | None) -> Iterator[str]:
         has_decay = flat.get("optimizer.params.weight_decay")
         effect = "may matter, as weight_decay is set" if has_decay else "matters only with weight decay"
         yield f'"Adam" runs as AdamW. Against torch.optim.Adam that {effect}.'
-    if _optimizer(flat) == "adamw" and "optimizer.params.weight_decay" not in flat:
+    if _optimizer_type(flat) == "adamw" and "optimizer.params.weight_decay" not in flat:
         yield (
             "weight_decay is omitted: DeepSpeed's default is 0 and torch's AdamW has 0.01, so a "
             "baseline may differ."
@@ -107,15 +102,17 @@ def _on_learning(flat: Flat, version: Version | None) -> Iterator[str]:
             f"WarmupLR has no warmup_max_lr. Before {OWN_WARMUP_MAX_LR_FROM} the learning rate then goes to "
             f"{OLD_WARMUP_MAX_LR}, which may not be meant."
         )
-    if "lamb" in _optimizer(flat) and flat.get("zero_optimization.stage"):
+    if "lamb" in _optimizer_type(flat) and flat.get("zero_optimization.stage"):
         yield (
             "Under ZeRO, LAMB takes its trust ratio over shards and not layers, so results may "
             "change with the stage."
         )
 
 
-def _on_batch(flat: Flat, ranks: int | None) -> Iterator[str]:
-    total, micro = flat.get("train_batch_size"), flat.get("train_micro_batch_size_per_gpu")
+def _batch_leads(flat: Flat, ranks: int | None) -> Iterator[str]:
+    # DeepSpeed derives an omitted accumulation from the other two batch keys.
+    total = flat.get("train_batch_size")
+    micro = flat.get("train_micro_batch_size_per_gpu")
     if type(total) is not int or type(micro) is not int or "gradient_accumulation_steps" in flat:
         return
     if total > micro * (ranks or 1) > 0:
@@ -123,11 +120,9 @@ def _on_batch(flat: Flat, ranks: int | None) -> Iterator[str]:
         yield f"train_batch_size implies accumulation of {factor}. That may mean fewer updates than meant."
 
 
-def _on_speed(flat: Flat) -> Iterator[str]:
-    if any(
-        "offload" in key and key.endswith(("device", "cpu_offload")) and on in ("cpu", "nvme", True)
-        for key, on in flat.items()
-    ):
+def _speed_leads(flat: Flat) -> Iterator[str]:
+    offload_keys = [key for key in flat if "offload" in key and key.endswith(("device", "cpu_offload"))]
+    if any(flat[key] in ("cpu", "nvme", True) for key in offload_keys):
         yield (
             "Offload is on. It trades time for memory, so on a model that fits on the GPU it may be "
             "the whole slowdown."
@@ -136,3 +131,19 @@ def _on_speed(flat: Flat) -> Iterator[str]:
         yield (
             "ZeRO-3 gathers weights in every pass. On a model that fits without it, that may only cost time."
         )
+
+
+def _optimizer_type(flat: Flat) -> str:
+    return str(flat.get("optimizer.type")).lower()
+
+
+def _omits_clipping(flat: Flat) -> bool:
+    return "gradient_clipping" not in flat
+
+
+def _adam_is_adamw(flat: Flat) -> bool:
+    return _optimizer_type(flat) == "adam" and flat.get("optimizer.params.adam_w_mode") is not False
+
+
+def _omits_warmup_max_lr(flat: Flat) -> bool:
+    return flat.get("scheduler.type") == "WarmupLR" and "scheduler.params.warmup_max_lr" not in flat
