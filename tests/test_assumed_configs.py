@@ -12,7 +12,7 @@ COMMAND = "torchrun run.py --deepspeed {} --per_device_train_batch_size 2 --outp
 
 
 def setup_of(text):
-    return prepare(read_text(text), device="cpu", trainer=True, assume=True)
+    return prepare(read_text(text), device="cpu", assume=True)
 
 
 @pytest.mark.parametrize(

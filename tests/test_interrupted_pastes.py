@@ -78,7 +78,7 @@ def test_a_training_yaml_goes_on_after_other_text_with_a_problem(between):
         True,
         "incomplete" if between in OMISSIONS else "syntax",
     )
-    assert "some of Trainer's arguments" in prepare(paste, device="cpu", trainer=True).assumed
+    assert "some of Trainer's arguments" in prepare(paste, device="cpu").assumed
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def thread(*parts):
 
 
 def setup_of(*parts, **fields):
-    return prepare(read_text(thread(*parts)), **{"trainer": True, "device": "cpu", "steps": 40} | fields)
+    return prepare(read_text(thread(*parts)), **{"device": "cpu", "steps": 40} | fields)
 
 
 def sample(name, **fields):
@@ -71,15 +71,10 @@ def test_what_changes_the_arithmetic_and_is_not_run_is_listed(flags, left_out):
     assert (setup.left_out, setup.run.joined().remarks.unmirrored) == (left_out, [])
 
 
-def test_without_the_keyword_the_plain_engine_runs_and_says_what_it_lacks():
-    setup = sample("command_deepspeed.md", trainer=False)
-    assert (setup.run.engine, setup.run.workload, dict(setup.run.arguments)) == ("deepspeed", "mlp", {})
-    assert (setup.run.config["optimizer"]["params"]["lr"], setup.left_out) == (
-        2e-5,
-        ["Trainer itself", "LoRA"],
-    )
-    assert setup.assumed == ["that the config trains alike without Trainer"]
-    assert changes_of(setup)["LoRA"] == "not tested"
+def test_check_takes_only_the_config_and_says_what_it_lacks():
+    config, notes = config_to_check(PASTES / "command_deepspeed.md")
+    assert config["optimizer"]["params"]["lr"] == 2e-5
+    assert "Only the config is checked, without Trainer itself, LoRA." in notes
 
 
 def test_another_workload_is_respected():

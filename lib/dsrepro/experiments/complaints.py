@@ -1,21 +1,36 @@
-"""The experiment that could show each complaint, and what it says of the reporter's claim."""
+"""Does the reporter's complaint show here?
+
+The triage notebook calls `answer`, which picks the experiment that could show the complaint:
+
+    loss, nan     The steps that were checked against plain PyTorch, with any stream race in them.
+    crash         The same steps. If they raise the pasted error, a search for what removes it follows.
+    checkpoint    The `loading` and `saving` checks of a run that saves and resumes.
+    hang          A small watched script, in which one rank makes each slip that the thread speaks of.
+    memory        A run that looks for a leak, and otherwise the prediction for their model.
+    speed         Timed steps on the oldest and the newest release that the thread names.
+
+A small model can rule out only a wrong loss or a lost checkpoint, so the other answers are yes or unsettled.
+Throughout, `theirs` is the finding on the reporter's release, and `today` the one on the installed release.
+"""
 
 import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import Version
 
 from dsrepro.analysis.difference.finding import only_races
 from dsrepro.analysis.judge import wording_ranks
 from dsrepro.analysis.judge.checks.streams import races_in
+from dsrepro.contract.job import Config
 from dsrepro.display import plots
 from dsrepro.display.chart import Chart
 from dsrepro.experiments import pasted_runs
 from dsrepro.experiments.checking import check
-from dsrepro.experiments.pasted_memory import Beside
+from dsrepro.experiments.pasted_memory import MemoryComparison
 from dsrepro.experiments.runs import attempt, time_steps
 from dsrepro.experiments.searching import bisect
 from dsrepro.experiments.triage import reading
@@ -32,31 +47,45 @@ from dsrepro.values.finding import Finding
 from dsrepro.values.release_name import is_version
 from dsrepro.values.run import Run
 
-STALL_SECONDS = 30
-PAIRS = 30
-GROWTH_STEPS = 8
-# A loop may keep a few numbers for each step, and that fills no GPU.
-LEAST_GROWTH = 1024
-# The reporter's script is never run, and a reader of the headline must know that.
-IN_OUR_SCRIPT = "In a small script that stands in for the reporter's"
-WATCH_IT = "Run your command under `dsrepro watch`, and attach the recording."
 ONLY_A_LEAD = "That is only a lead: it may come from what was assumed, and is not shown to be the cause."
-# By topic, these are the slip that data/scripts/unlike_ranks.py makes, and words for it.
+
+_STALL_SECONDS = 30
+_TIMED_PAIRS = 30
+_GROWTH_STEPS = 8
+# A loop may keep a few numbers for each step, and that fills no GPU.
+_LEAST_GROWTH_BYTES = 1024
+# The reporter's script is never run, and a reader of the headline must know that.
+_IN_OUR_SCRIPT = "In a small script that stands in for the reporter's"
+_WATCH_IT = "Run your command under `dsrepro watch`, and attach the recording."
+_WATCH_THE_HANG = "Run your command under `dsrepro watch --stall 120`, which says where each rank is."
+
+
+class _Slip(NamedTuple):
+    """A mistake by which one rank does what the others do not."""
+
+    option: str
+    """This is the `--slip` with which data/scripts/unlike_ranks.py makes it."""
+    words: str
+
+
+# The keys are topics that a thread can speak of.
 _SLIPS = {
-    "skipped module": ("skip", "one rank skips a module"),
-    "evaluation": ("evaluate", "one rank evaluates more than the others"),
-    "last batch": ("run_out", "one rank has fewer batches"),
-    "save": ("save", "only one rank saves"),
+    "skipped module": _Slip("skip", "one rank skips a module"),
+    "evaluation": _Slip("evaluate", "one rank evaluates more than the others"),
+    "last batch": _Slip("run_out", "one rank has fewer batches"),
+    "save": _Slip("save", "only one rank saves"),
 }
 
 
 @dataclass(frozen=True)
 class Answer:
-    """This is what a study's `claim` is given."""
+    """What an experiment says of the complaint. The notebook hands it to `Study.claim`."""
 
     question: str
     holds: bool | None
+    """This is True if the complaint shows, False if it is ruled out, and None if that is not settled."""
     said: str
+    """This is the answer in words."""
     evidence: Finding | None = None
     measured: str = ""
     advice: str = ""
@@ -67,6 +96,7 @@ class Answer:
     controls: dict[str, Finding] = field(default_factory=dict)
     """These decide nothing. Each question is put so that Yes means that all is well."""
     searches: list[Finding] = field(default_factory=list)
+    """These looked for the release that fixed it."""
     figure: Chart | None = None
     """This shows the answer, where the loss curves would not."""
     rests_on_thread: bool = False
@@ -78,50 +108,74 @@ class Answer:
         return dict.fromkeys(["yes", "no", "unsettled"], self.said)
 
     def held_back_by(self, doubts: str) -> str:
-        """`doubts` say where the run may not be the reporter's."""
+        """Says why the verdict is held back, if it is. `doubts` say where the run may not be theirs."""
         if self.is_theirs:
             return ""
         return f"{self.doubt} {doubts}".strip() if self.holds else doubts
 
 
 def answer(
-    complaint: Complaint, paste: Paste, runs: Sequence[Run], checked: Sequence[Finding], beside: Beside
+    complaint: Complaint,
+    paste: Paste,
+    runs: Sequence[Run],
+    checked: Sequence[Finding],
+    predicted: MemoryComparison,
 ) -> Answer:
-    """The first of `runs` and of `checked` is on their release, and the last on the installed one."""
+    """Makes the experiment for the complaint.
+
+    The first of `runs` and of `checked` is on their release, and the last on the installed one.
+    """
     if complaint == "hang":
-        return _of_hang(paste, runs[0])
+        return _answer_hang(paste, runs[0])
     if complaint == "memory":
-        return _of_growth(runs[0]) or _of_memory(paste, beside)
+        return _of_growth(runs[0]) or _answer_memory(paste, predicted)
     if complaint == "speed":
-        return _of_speed(paste, runs[0])
-    if complaint in ("nan", "loss") and (race := _of_race(checked[0], checked[-1])):
-        return race
-    of = {"crash": _of_crash, "checkpoint": _of_checkpoint, "nan": _of_nan, "loss": _of_loss}[complaint]
-    return of(paste, checked[0], checked[-1])
+        return _answer_speed(paste, runs[0])
+    theirs = checked[0]
+    today = checked[-1]
+    if complaint == "crash":
+        return _answer_crash(paste, theirs, today)
+    if complaint == "checkpoint":
+        return _answer_checkpoint(paste, theirs, today)
+    # A race can give any wrong number on a GPU, so it answers both a NaN and a loss.
+    by_race = _answer_race(theirs, today)
+    if by_race:
+        return by_race
+    if complaint == "nan":
+        return _answer_nan(theirs, today)
+    return _answer_loss(theirs, today)
 
 
-def under_assumed_config(found: Answer, complaint: Complaint) -> Answer:
-    """A config of our own clears nothing, and what goes wrong under it may come from what we assumed."""
-    if found.holds and found.rests_on_thread:
-        return found
-    said = found.said
-    if found.holds or (found.evidence and found.evidence.departs):
+def under_assumed_config(given: Answer, complaint: Complaint) -> Answer:
+    """Weakens an answer that was reached with a config of our own making.
+
+    Such a config clears nothing, and what goes wrong under it may come from what we assumed.
+    """
+    if given.holds and given.rests_on_thread:
+        return given
+    said = given.said
+    if given.holds or (given.evidence and given.evidence.departs):
         said += f" {ONLY_A_LEAD}"
-    return replace(found, holds=None, said=said, measured="", advice=how_to_watch(complaint), is_theirs=False)
+    return replace(given, holds=None, said=said, measured="", advice=how_to_watch(complaint), is_theirs=False)
 
 
-def _of_race(theirs: Finding, today: Finding) -> Answer | None:
-    """A race can give any wrong number on a GPU, so it answers both a loss and a NaN."""
+def _answer_race(theirs: Finding, today: Finding) -> Answer | None:
+    """Returns None unless a stream race is all that was found."""
     where = reading.release_of(theirs)
     question = f"On {where}, can a stream race spoil the gradients?"
     if only_races(theirs):
         advice = reading.what_to_do(theirs, today)
-        if theirs.causes[0].remedy and not today.races:
-            advice += f" If you cannot upgrade: with {theirs.causes[0].remedy}, no race is left."
-        doubt = "A CPU cannot show that this race is what spoilt the reporter's numbers."
-        figure = plots.races(theirs.races)
+        remedy = theirs.causes[0].remedy
+        if remedy and not today.races:
+            advice += f" If you cannot upgrade: with {remedy}, no race is left."
         return Answer(
-            question, True, reading.sentence(theirs), theirs, "", advice, doubt=doubt, figure=figure
+            question,
+            holds=True,
+            said=reading.sentence(theirs),
+            evidence=theirs,
+            advice=advice,
+            doubt="A CPU cannot show that this race is what spoilt the reporter's numbers.",
+            figure=plots.races(theirs.races),
         )
     # A second model, whose tensors are larger than a bucket, may have shown one.
     races = [race for record in theirs.records for race in races_in(record)]
@@ -129,127 +183,141 @@ def _of_race(theirs: Finding, today: Finding) -> Answer | None:
         return None
     said = f"On {where}, this config has a stream race if a tensor is larger than its reduce_bucket_size."
     advice = "Try again with overlap_comm off. If that does not help, run your command under `dsrepro watch`."
-    return Answer(question, None, said, theirs, advice=advice, figure=plots.races(races))
+    return Answer(question, holds=None, said=said, evidence=theirs, advice=advice, figure=plots.races(races))
 
 
-def _of_loss(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+def _answer_loss(theirs: Finding, today: Finding) -> Answer:
     said = reading.sentence(theirs)
     advice = reading.what_to_do(theirs, today)
     if theirs.verdict == "agrees" and today.verdict != "differs":
         said += " That clears only the config: the cause may be in the reporter's script, model or data."
-        advice = WATCH_IT
+        advice = _WATCH_IT
     return Answer(
         f"On {reading.release_of(theirs)}, does it train differently from plain PyTorch?",
-        None if theirs.verdict == "crashed" else theirs.departs,
-        said,
-        theirs,
-        f"from step {theirs.first_step}" if theirs.first_step else "",
-        advice,
+        holds=None if theirs.verdict == "crashed" else theirs.departs,
+        said=said,
+        evidence=theirs,
+        measured=f"from step {theirs.first_step}" if theirs.first_step else "",
+        advice=advice,
         # The loss curves can look the same with a wrong gradient as with a right one.
         figure=plots.divergence(theirs) if theirs.divergence else None,
     )
 
 
-def _of_nan(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+def _answer_nan(theirs: Finding, today: Finding) -> Answer:
     question = f"On {reading.release_of(theirs)}, does it stop being finite?"
-    lost = theirs.non_finite
-    if lost:
-        # If plain PyTorch does the same, the NaN is the small model's own.
-        advice = reading.what_to_do(theirs, today)
-        return Answer(
-            question, theirs.departs or None, reading.sentence(theirs), theirs, f"at step {lost.step}", advice
-        )
-    said = "It stays finite here, but a NaN mostly depends on the model and the data."
-    if theirs.verdict != "agrees":
-        said = f"No NaN was seen. {reading.sentence(theirs)}"
-    return Answer(question, None, said, theirs, advice=how_to_watch("nan"))
-
-
-def _of_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
-    where = reading.release_of(theirs)
-    question = f"On {where}, does it raise the reporter's error?"
-    met = pasted_runs.meet(theirs.records[0], paste)
-    if met:
-        return _of_their_error(question, met, paste, theirs, today)
-    if theirs.verdict == "crashed" and not paste.of_kind(failures.TRACEBACK):
-        doubt = "The paste has no traceback, so it may be another crash."
+    if theirs.non_finite:
         return Answer(
             question,
-            True,
-            reading.sentence(theirs),
-            theirs,
-            "",
-            reading.what_to_do(theirs, today),
-            doubt=doubt,
+            # If plain PyTorch does the same, the NaN is the small model's own, and settles nothing.
+            holds=True if theirs.departs else None,
+            said=reading.sentence(theirs),
+            evidence=theirs,
+            measured=f"at step {theirs.non_finite.step}",
+            advice=reading.what_to_do(theirs, today),
+        )
+    if theirs.verdict == "agrees":
+        said = "It stays finite here, but a NaN mostly depends on the model and the data."
+    else:
+        said = f"No NaN was seen. {reading.sentence(theirs)}"
+    return Answer(question, holds=None, said=said, evidence=theirs, advice=how_to_watch("nan"))
+
+
+def _answer_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+    where = reading.release_of(theirs)
+    question = f"On {where}, does it raise the reporter's error?"
+    raised = pasted_runs.meet(theirs.records[0], paste)
+    if raised:
+        return _answer_their_error(question, raised, paste, theirs, today)
+    if theirs.verdict == "crashed" and not paste.of_kind(failures.TRACEBACK):
+        return Answer(
+            question,
+            holds=True,
+            said=reading.sentence(theirs),
+            evidence=theirs,
+            advice=reading.what_to_do(theirs, today),
+            doubt="The paste has no traceback, so it may be another crash.",
         )
     said = f"On {where}, this set-up does not meet the reporter's error."
     if theirs.verdict != "agrees":
         said += f" {reading.sentence(theirs)}"
-    return Answer(question, None, said, theirs, advice=how_to_watch("crash"))
+    return Answer(question, holds=None, said=said, evidence=theirs, advice=how_to_watch("crash"))
 
 
-def _of_their_error(
-    question: str, met: pasted_runs.Met, paste: Paste, theirs: Finding, today: Finding
+def _answer_their_error(
+    question: str, raised: pasted_runs.RaisedError, paste: Paste, theirs: Finding, today: Finding
 ) -> Answer:
+    """Looks for the settings and the release with which an error that we have met goes away."""
     where = reading.release_of(theirs)
-    said = f"On {where}, this set-up raises the reporter's own {met.error}"
+    said = f"On {where}, this set-up raises the reporter's own {raised.error}"
     doubt = ""
-    if met.habit:
-        said += f", given {met.habit}"
+    if raised.habit:
+        said += f", given {raised.habit}"
         doubt = "The paste does not show that the reporter's script has that."
-        theirs = check(met.record.run)
-        today = check(met.record.run.but(release=None, python=None))
-    cures = pasted_runs.cures(met, paste)
+        # The findings so far are of runs without the habit, so both are made again.
+        theirs = check(raised.record.run)
+        today = check(raised.record.run.but(release=None, python=None))
+    cures = pasted_runs.cures(raised, paste)
     advice = f"It goes away with {', or with '.join(cures)}." if cures else ""
-    searched: list[Finding] = []
-    if pasted_runs.goes_with_our_release(met):
-        fix, searched = _fix_of(theirs, today)
-        advice = f"{fix} {advice}".strip()
+    searches: list[Finding] = []
+    if pasted_runs.finishes_on_our_release(raised):
+        upgrade, searches = _search_for_fix(theirs, today)
+        advice = f"{upgrade} {advice}".strip()
     elif today.verdict == "crashed" and today.origin == "deepspeed" and reading.release_of(today) != where:
         advice = f"{advice} It also crashes on {reading.release_of(today)}.".strip()
-    if met.habit and today.verdict == "crashed":
+    if raised.habit and today.verdict == "crashed":
         # DeepSpeed may be right to refuse a habit, so the place of the error does not say whose fault it is.
         theirs = replace(theirs, origin=None)
     return Answer(
         question,
-        True,
-        f"{said}.",
-        theirs,
-        met.error,
-        advice or reading.what_to_do(theirs, theirs),
-        is_theirs=not met.habit,
+        holds=True,
+        said=f"{said}.",
+        evidence=theirs,
+        measured=raised.error,
+        advice=advice or reading.what_to_do(theirs, theirs),
+        is_theirs=not raised.habit,
         rests_on_thread=True,
         doubt=doubt,
-        searches=searched,
-        figure=_steps_reached({reading.release_of(each): each for each in (theirs, today)}),
+        searches=searches,
+        figure=_draw_steps_reached({reading.release_of(finding): finding for finding in (theirs, today)}),
     )
 
 
-def _of_checkpoint(paste: Paste, theirs: Finding, today: Finding) -> Answer:
+def _answer_checkpoint(paste: Paste, theirs: Finding, today: Finding) -> Answer:
     where = reading.release_of(theirs)
     run = theirs.records[0].run
     is_export = run.resume_from.endswith("export")
     what = run.saved_by if is_export else "a checkpoint"
     question = f"On {where}, does {what} lose what was trained?"
-    checks = [each for each in theirs.checks if each.name in ("loading", "saving")]
-    if any(each.result == "failed" for each in checks):
-        fix, searched = _fix_of(theirs, today)
-        said = f"On {where}, what comes back from {what} is not what was trained."
-        # An export is run only if the thread names it, so on their release that is their own failure.
-        is_theirs = is_export and bool(run.release) and theirs.has_failed("saving")
-        figure = plots.divergence(theirs) if theirs.divergence else None
-        return Answer(question, True, said, theirs, "", fix, is_theirs, searches=searched, figure=figure)
-    if all(each.result == "passed" for each in checks) and theirs.verdict == "agrees":
-        said = f"On {where}, {what} gives back what was trained."
-        unlike = _unlike_their_saving(paste, run)
+    results = [made.result for made in theirs.checks if made.name in ("loading", "saving")]
+    if "failed" in results:
+        advice, searches = _search_for_fix(theirs, today)
         return Answer(
-            question, None if unlike else False, f"{said} {unlike}".strip(), theirs, advice=WATCH_IT
+            question,
+            holds=True,
+            said=f"On {where}, what comes back from {what} is not what was trained.",
+            evidence=theirs,
+            advice=advice,
+            # An export is run only if the thread names it, so on their release that is their own failure.
+            is_theirs=is_export and bool(run.release) and theirs.has_failed("saving"),
+            searches=searches,
+            figure=plots.divergence(theirs) if theirs.divergence else None,
         )
-    return Answer(question, None, reading.sentence(theirs), theirs, advice=reading.what_to_do(theirs, today))
+    if all(result == "passed" for result in results) and theirs.verdict == "agrees":
+        said = f"On {where}, {what} gives back what was trained."
+        caveat = _unlike_their_saving(paste, run)
+        if caveat:
+            return Answer(question, holds=None, said=f"{said} {caveat}", evidence=theirs, advice=_WATCH_IT)
+        return Answer(question, holds=False, said=said, evidence=theirs, advice=_WATCH_IT)
+    said = reading.sentence(theirs)
+    return Answer(question, holds=None, said=said, evidence=theirs, advice=reading.what_to_do(theirs, today))
 
 
 def _unlike_their_saving(paste: Paste, run: Run) -> str:
-    """Our own loop saves as DeepSpeed's manual says, so it cannot clear a set-up that saves otherwise."""
+    """Says how the reporter's saving may differ from ours, or returns "".
+
+    Our own loop saves as DeepSpeed's manual says, so it cannot clear a set-up that saves otherwise.
+    """
     zero = run.full_config().get("zero_optimization", {})
     gathers = any(zero.get(f"stage3_gather_{name}_weights_on_model_save") for name in ("16bit", "fp16"))
     speaks_of_saving = run.resume_from == "checkpoint" and paste.topics.sentences["save"]
@@ -258,172 +326,186 @@ def _unlike_their_saving(paste: Paste, run: Run) -> str:
             "But without stage3_gather_16bit_weights_on_model_save, which this config lacks, ZeRO-3 saves no "
             "whole model."
         )
-    request = case_in(paste, None).request
+    request = case_in(paste, line=None).request
     return f"But {request.front_end}'s own saving and resuming were not run." if request else ""
 
 
-def _steps_reached(findings: dict[str, Finding]) -> Chart:
-    steps = {
-        name: min((rank.step or 0 for rank in each.ending), default=0) for name, each in findings.items()
-    }
+def _draw_steps_reached(findings: dict[str, Finding]) -> Chart:
+    steps = {}
+    for label, finding in findings.items():
+        steps[label] = min((rank.step or 0 for rank in finding.ending), default=0)
     return plots.bars(steps, "steps", "The steps that every rank finished. Each run was to take as many.")
 
 
-def _fix_of(theirs: Finding, today: Finding) -> tuple[str, list[Finding]]:
-    """Where the installed release is right, this searches for the first that is."""
+def _search_for_fix(theirs: Finding, today: Finding) -> tuple[str, list[Finding]]:
+    """Returns advice, and the search behind it for the first release that is right, if today's is."""
     run = theirs.records[0].run
     if today.verdict != "agrees" or not (run.release and is_version(run.release)):
         return reading.what_to_do(theirs, today), []
     installed = today.records[0].provenance["deepspeed"]
-    search = bisect(run, installed.partition("+")[0], run.release, where=False)
+    search = bisect(run, good=installed.partition("+")[0], bad=run.release, where=False)
     if search.verdict != "differs":
         return f"Upgrade to {installed}, which is right.", [search]
     return f"Upgrade: it is fixed in {search.good}.", [search]
 
 
-def _of_hang(paste: Paste, run: Run) -> Answer:
+def _answer_hang(paste: Paste, run: Run) -> Answer:
     """A config alone seldom hangs, so each slip that the thread speaks of is made under it."""
     question = "Does it hang, as the thread says?"
+    no_slip = _watch_stand_in(run, slip="none")
+    if no_slip.verdict == "crashed" and any(rank.how == "stalled" for rank in no_slip.ending):
+        said = f"{_IN_OUR_SCRIPT}, this config hangs by itself. {no_slip.summary}"
+        return Answer(question, holds=True, said=said, evidence=no_slip, advice="Please report it.")
+    if not any(made.name == "collectives" and made.result == "passed" for made in no_slip.checks):
+        said = f"{_IN_OUR_SCRIPT}, the ranks' collectives could not be compared. {no_slip.summary}"
+        return Answer(question, holds=None, said=said, evidence=no_slip, advice=_WATCH_THE_HANG)
+
     topics = paste.topics
-    slips = sorted(
-        (topic for topic in _SLIPS if topics.sentences[topic]), key=lambda topic: topic not in topics.title
-    )
-    alike = _watched(run, "none")
-    if alike.verdict == "crashed" and any(rank.how == "stalled" for rank in alike.ending):
-        said = f"{IN_OUR_SCRIPT}, this config hangs by itself. {alike.summary}"
-        return Answer(question, True, said, alike, advice="Please report it.")
-    advice = "Run your command under `dsrepro watch --stall 120`, which says where each rank is."
-    if not any(each.name == "collectives" and each.result == "passed" for each in alike.checks):
-        return Answer(
-            question,
-            None,
-            f"{IN_OUR_SCRIPT}, the ranks' collectives could not be compared. {alike.summary}",
-            alike,
-            advice=advice,
-        )
+    spoken_of = [topic for topic in _SLIPS if topics.sentences[topic]]
+    spoken_of.sort(key=lambda topic: topic not in topics.title)  # Those in the title are tried first.
     leads = []
-    for topic in slips:
-        slip, when = _SLIPS[topic]
-        found = _watched(run, slip)
-        if found.verdict != "crashed" or not found.causes:
+    for topic in spoken_of:
+        slip = _SLIPS[topic]
+        slipped = _watch_stand_in(run, slip.option)
+        if slipped.verdict != "crashed" or not slipped.causes:
             continue
-        their_waits = {each for item in paste.of_kind(failures.WATCHDOG) for each in item.values["operation"]}
-        our_waits = {(rank.collective or "").partition(" ")[0] for rank in found.ending}
-        is_theirs = bool(their_waits & our_waits)
+        fits_watchdog = _waits_in_pasted_collective(slipped, paste)
         # Most slips hang under any config, so a word in passing must not make one the reporter's cause.
-        if topic not in topics.title and not (is_theirs and topics.sentences[topic] > 1):
-            leads.append(when)
-            continue
-        return Answer(
-            question,
-            True,
-            f"{IN_OUR_SCRIPT}, the ranks' collectives part as soon as {when}, and not when all do alike.",
-            found,
-            f"when {when}",
-            f"{wording_ranks.advice_for(found.causes[0].kind)} {advice}",
-            doubt="" if is_theirs else "No pasted watchdog line shows that it is the reporter's hang.",
-            controls={"Does it get to its end when all ranks do alike?": alike},
-            figure=_steps_reached({"all ranks do alike": alike, when: found}),
-            rests_on_thread=True,
-        )
+        if topic in topics.title or (fits_watchdog and topics.sentences[topic] > 1):
+            return _blame_slip(question, slip, slipped, no_slip, fits_watchdog)
+        leads.append(slip.words)
     said = (
-        f"{IN_OUR_SCRIPT}, this config does not hang while all ranks do alike. A hang mostly comes from one "
+        f"{_IN_OUR_SCRIPT}, this config does not hang while all ranks do alike. A hang mostly comes from one "
         "that does not."
     )
     if leads:
         said += f" It would hang if {', or if '.join(leads)}, but the thread does not show that one does."
-    return Answer(question, None, said, alike, advice=advice)
+    return Answer(question, holds=None, said=said, evidence=no_slip, advice=_WATCH_THE_HANG)
 
 
-def _watched(run: Run, slip: str) -> Finding:
-    config = run.full_config()
-    config.pop("train_batch_size", None)
-    zero = config.get("zero_optimization", {})
-    # A real model is far larger than what ZeRO-3 keeps gathered or fetches ahead, so those sizes are cut.
-    zero |= {"reduce_bucket_size": 2000, "stage3_param_persistence_threshold": 0}
-    zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0}
-    with tempfile.TemporaryDirectory() as name, Path(name, "output.txt").open("w") as output:
-        Path(name, "config.json").write_text(json.dumps(config | {"zero_optimization": zero}))
+def _waits_in_pasted_collective(finding: Finding, paste: Paste) -> bool:
+    """Whether a rank of ours ended in a kind of collective that a pasted watchdog line names."""
+    their_kinds = {kind for item in paste.of_kind(failures.WATCHDOG) for kind in item.values["operation"]}
+    # `RankEnding` has its collective only in words, which begin with the kind: "all_gather of 64 float32".
+    our_kinds = {(rank.collective or "").partition(" ")[0] for rank in finding.ending}
+    return bool(their_kinds & our_kinds)
+
+
+def _blame_slip(
+    question: str, slip: _Slip, slipped: Finding, no_slip: Finding, fits_watchdog: bool
+) -> Answer:
+    when = slip.words
+    return Answer(
+        question,
+        holds=True,
+        said=f"{_IN_OUR_SCRIPT}, the ranks' collectives part as soon as {when}, and not when all do alike.",
+        evidence=slipped,
+        measured=f"when {when}",
+        advice=f"{wording_ranks.advice_for(slipped.causes[0].kind)} {_WATCH_THE_HANG}",
+        doubt="" if fits_watchdog else "No pasted watchdog line shows that it is the reporter's hang.",
+        controls={"Does it get to its end when all ranks do alike?": no_slip},
+        figure=_draw_steps_reached({"all ranks do alike": no_slip, when: slipped}),
+        rests_on_thread=True,
+    )
+
+
+def _watch_stand_in(run: Run, slip: str) -> Finding:
+    """Watches our small script under the run's config and release, and ends it if it stalls."""
+    config = _config_for_stand_in(run)
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "output.txt").open("w") as output:
+        Path(folder, "config.json").write_text(json.dumps(config))
         command = [
             *script_command("unlike_ranks.py", max(2, run.ranks), run.device),
-            f"--config={name}/config.json",
+            f"--config={folder}/config.json",
+            f"--slip={slip}",
+            f"--folder={folder}",
         ]
-        command += [f"--slip={slip}", f"--folder={name}"]
-        out = Path(name, "recording")
+        out = Path(folder, "recording")
         return watch(
-            command, release=run.release, out=out, output=output, stall=STALL_SECONDS, end_on_stall=True
+            command, release=run.release, out=out, output=output, stall=_STALL_SECONDS, end_on_stall=True
         )
 
 
+def _config_for_stand_in(run: Run) -> Config:
+    config = run.full_config()
+    # The script needs two ranks even if the run has one, and then the total would not fit.
+    config.pop("train_batch_size", None)
+    zero = config.get("zero_optimization", {})
+    # A real model is far larger than what ZeRO-3 keeps gathered or fetches ahead, so those sizes are cut.
+    zero |= {
+        "reduce_bucket_size": 2000,
+        "stage3_param_persistence_threshold": 0,
+        "stage3_prefetch_bucket_size": 0,
+        "stage3_max_reuse_distance": 0,
+    }
+    return config | {"zero_optimization": zero}
+
+
 def _of_growth(run: Run) -> Answer | None:
-    """A leak of the release's or the config's own shows on any model, so it needs no prediction."""
-    record = attempt(run.but(memory=True, steps=GROWTH_STEPS, eval_every=None))
+    """Looks for a leak. One of the release's or the config's shows on any model, and needs no prediction."""
+    record = attempt(run.but(memory=True, steps=_GROWTH_STEPS, eval_every=None))
     memory = record.memory if record.finished else None
-    growth = [each for each in memory.growth if each.bytes_per_step >= LEAST_GROWTH] if memory else []
-    if not growth:
+    if not memory:
+        return None
+    leaks = [growth for growth in memory.growth if growth.bytes_per_step >= _LEAST_GROWTH_BYTES]
+    if not leaks:
         return None
     return Answer(
         "Does its memory grow from step to step?",
-        True,
-        f"On a small model, this set-up's {growth[0]}.",
+        holds=True,
+        said=f"On a small model, this set-up's {leaks[0]}.",
         advice=how_to_watch("memory"),
         doubt="It may be another leak than the reporter's.",
     )
 
 
-def _of_memory(paste: Paste, beside: Beside) -> Answer:
+def _answer_memory(paste: Paste, predicted: MemoryComparison) -> Answer:
     question = "Does it need more memory than the reporter's GPU has?"
-    prediction = beside.prediction
+    prediction = predicted.prediction
     if not prediction:
         said = "Memory depends on the model, and none was given, so it was not predicted."
         advice = f"{how_to_watch('memory')} For a prediction, run this again with -p model= and its name."
-        return Answer(question, None, said, advice=advice)
-    is_over = prediction.verdict == "does_not_fit" and bool(paste.of_kind(failures.KIND))
-    said = prediction.summary.partition(". ")[0].rstrip(".") + "."
+        return Answer(question, holds=None, said=said, advice=advice)
+    does_not_fit = prediction.verdict == "does_not_fit"
+    ran_out = bool(paste.of_kind(failures.KIND))
+    first_sentence = prediction.summary.partition(". ")[0].rstrip(".") + "."
     advice = how_to_watch("memory")
-    if prediction.verdict == "does_not_fit" and prediction.cheapest:
-        advice = (
-            f"Try {joined_by_and(list(prediction.cheapest.changes))}, the cheapest change that was found."
-        )
+    if does_not_fit and prediction.cheapest:
+        changes = joined_by_and(list(prediction.cheapest.changes))
+        advice = f"Try {changes}, the cheapest change that was found."
     return Answer(
         question,
-        is_over or None,
-        said,
-        prediction,
+        # A prediction that fits rules nothing out, as their script may hold more than the thread tells.
+        holds=True if does_not_fit and ran_out else None,
+        said=first_sentence,
+        evidence=prediction,
         advice=advice,
         doubt="That is predicted, and not measured.",
         rests_on_thread=True,
     )
 
 
-def _of_speed(paste: Paste, run: Run) -> Answer:
+def _answer_speed(paste: Paste, run: Run) -> Answer:
     """On a small model DeepSpeed is always slower than no DeepSpeed, so only two releases say anything."""
-    named = [each for each in [*releases_named(paste), *other_releases(paste)] if is_version(each)]
+    versions = list(filter(is_version, [*releases_named(paste), *other_releases(paste)]))
     advice = "Run the slow command and a fast one under `dsrepro watch`. `compare` then says where time goes."
-    if len(named) < 2:
+    if len(versions) < 2:
         said = "Speed depends on the model and the GPUs, and the paste names no two releases to compare."
-        return Answer("Is it slower?", None, said, advice=advice)
-    older, *_, newer = sorted(named, key=Version)
-    timing = time_steps({version: run.but(release=version) for version in (older, newer)}, pairs=PAIRS)
-    found = timing.compare(older, newer)
+        return Answer("Is it slower?", holds=None, said=said, advice=advice)
+    older, *_, newer = sorted(versions, key=Version)
+    timing = time_steps({version: run.but(release=version) for version in (older, newer)}, pairs=_TIMED_PAIRS)
+    compared = timing.compare(older, newer)
     question = f"Is a step slower on {newer} than on {older}?"
-    if found.verdict != "slower":
-        return Answer(
-            question,
-            None,
-            f"On a small model, no slowdown from {older} to {newer} was seen.",
-            found,
-            advice=advice,
-        )
-    said = f"On a small model, a step is slower on {newer} than on {older}, by {found.amount}."
-    search = f"`dsrepro bisect --good {older} --bad {newer} --judge count` can find the release."
+    if compared.verdict != "slower":
+        said = f"On a small model, no slowdown from {older} to {newer} was seen."
+        return Answer(question, holds=None, said=said, evidence=compared, advice=advice)
     return Answer(
         question,
-        True,
-        said,
-        found,
-        found.amount,
-        search,
+        holds=True,
+        said=f"On a small model, a step is slower on {newer} than on {older}, by {compared.amount}.",
+        evidence=compared,
+        measured=compared.amount,
+        advice=f"`dsrepro bisect --good {older} --bad {newer} --judge count` can find the release.",
         doubt="It may be another slowdown than the reporter's.",
         rests_on_thread=True,
     )

@@ -1,19 +1,38 @@
-"""Makes a stranger's config safe and possible to run here, and lists every change."""
+"""How does a stranger's config become one that can run here, and what was changed on the way?
+
+An `Adapter` holds the config, edits it in place, and keeps a `Change` for each edit that the reader should
+know of. Every pasted config goes through the same two steps:
+
+1. `make_safe` removes whatever could write a file, import a module or reach a host.
+2. `fill_auto` gives each "auto" a value, as Trainer or accelerate would have. `Case.fill` calls it with what
+   the paste says.
+
+That is all that `check` needs. Triage goes on to scale the config down, in small_run.py.
+"""
 
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from dsrepro.config import keys
-from dsrepro.config.keys import SEQUENCE_RANKS, TENSOR_RANKS
-from dsrepro.config.recipe import read_recipe, with_torch_adam
+from dsrepro.config.keys import BATCH_KEYS, DROPPED, assign, auto_keys, lookup, read_numbers
+from dsrepro.contract.job import Config
 from dsrepro.intake.items import flattened, printable
 
-# Trainer's defaults, apart from the batch, which has to suit a small workload.
-_FOR_AUTO: dict[str, Any] = {
-    "train_micro_batch_size_per_gpu": 4,
-    "gradient_accumulation_steps": 1,
+ByKey = dict[str, Any]
+"""These are values by dotted config key, such as `{"bf16.enabled": True}`."""
+How = Literal["filled in", "scaled", "dropped", "replaced", "switched on and off", "not tested"]
+
+TOTAL, MICRO, ACCUMULATION = BATCH_KEYS
+ASSUMED_MICRO_BATCH = 4
+# The mlp workload's largest matrix has 4,096 elements, so it does not fit into this bucket.
+SMALL_BUCKET = 3000
+
+# These stand in for "auto" where the paste says nothing. They are Trainer's defaults, apart from the batch
+# and the schedule's lengths, which have to suit a small workload.
+_GUESSES: ByKey = {
+    MICRO: ASSUMED_MICRO_BATCH,
+    ACCUMULATION: 1,
     "gradient_clipping": 1.0,
     "bf16.enabled": False,
     "bfloat16.enabled": False,
@@ -23,29 +42,26 @@ _FOR_AUTO: dict[str, Any] = {
     "scheduler.params.warmup_num_steps": 3,
     "scheduler.params.total_num_steps": 1000,
 }
-_TOTAL, _MICRO, _ACCUMULATION = keys.BATCH_KEYS
 _PRECISION_KEYS = ("bf16.enabled", "bfloat16.enabled", "fp16.enabled")
+_BUCKET = "zero_optimization.reduce_bucket_size"
+_WARMUP_MAX_LR = "scheduler.params.warmup_max_lr"
+
+# A setting is safe if its key is a plain word that names no place or secret, and its value is plain too.
+_PLAIN_KEY = re.compile(r"\w{1,80}")
 _POINTS_ELSEWHERE = re.compile(
     r"(?:^|[._])(?:path|dir|folder|file|url|host|token|secret|key|password|backend)$"
 )
-_PLAIN_KEY = re.compile(r"\w{1,80}")
-# Names of tensors, which are only ever matched.
-_PATTERNS = "data_types.keep_in_fp32_modules"
 _PLAIN_WORD = re.compile(r"(?:torch\.)?[\w+-]{0,40}|[-+\d.e]{1,30}")
-_BUCKET = "zero_optimization.reduce_bucket_size"
-_CHECK_JUDGES_IT = "`dsrepro check` judges it, on a model that it acts on."
-LARGEST_BATCH_FACTOR = 8
-LARGEST_BUCKET = 5e8
-# The mlp workload's largest matrix has 4,096 elements.
-SMALL_BUCKET = 3000
-SAFE_SCALE_POWER = 12
+# This key holds patterns for the names of tensors. They are only ever matched, so any text is safe.
+_NAME_PATTERNS = "data_types.keep_in_fp32_modules"
 
 
 @dataclass(frozen=True)
 class Change:
+    """One way in which our run differs from what was pasted. A report lists them all."""
+
     setting: str
-    how: str
-    """`filled in`, `scaled`, `dropped`, `replaced`, `switched on and off` or `not tested`."""
+    how: How
     why: str
 
     def __str__(self) -> str:
@@ -53,207 +69,170 @@ class Change:
 
 
 class Adapter:
-    def __init__(self, config: dict[str, Any]) -> None:
+    """Edits a config in place, and keeps account of what was changed, assumed and left out."""
+
+    def __init__(self, config: Config) -> None:
         self.config = config
         self.changes: list[Change] = []
         self.assumed: list[str] = []
+        """These can decide a verdict, and the paste does not state them. One is "precision"."""
         self.guessed: list[str] = []
-        """The keys whose "auto" the paste does not resolve."""
+        """These are the keys whose "auto" the paste does not resolve."""
         self.left_out: list[str] = []
-        """What could change the reporter's results, and is not run."""
-        self._blanks: list[str] = []
+        """These could change the reporter's results, and are not run."""
+        self._auto_keys: list[str] = []
+        # The values of these keys are our own choice, and not the paste's or a front end's.
         self._made_up: list[str] = []
 
+    def get(self, key: str) -> Any:
+        """Returns the value of a dotted key, or None."""
+        return lookup(self.config, key)
+
+    @property
+    def has_batch_size(self) -> bool:
+        """DeepSpeed needs one of the two keys, and can derive the rest."""
+        return TOTAL in self.config or MICRO in self.config
+
+    # Step 1 makes the config safe.
+
     def make_safe(self) -> None:
-        """Only settings with plain values stay, so that nothing is written, read, imported or sent."""
-        for key in [key for key in self.config if key in keys.DROPPED]:
-            self.change(key, None, "dropped", "it writes files or contacts services.")
-        keys.read_numbers(self.config)
-        self._drop_pointers(self.config, "")
+        """Keeps only settings with plain values, so that nothing is written, read, imported or sent."""
+        for key in list(self.config):
+            if key in DROPPED:
+                self.change(key, None, "dropped", "it writes files or contacts services.")
+        read_numbers(self.config)
+        self._drop_unsafe_settings(self.config, prefix="")
+        self._make_counts_whole()
+        zero = self.config.get("zero_optimization")
+        if isinstance(zero, bool):
+            stage = int(zero)
+            self.change("zero_optimization", {"stage": stage}, "replaced", f"{zero} means stage {stage}.")
+
+    def _drop_unsafe_settings(self, section: Config, prefix: str) -> None:
+        for key, value in list(section.items()):
+            if isinstance(value, dict) and value and _PLAIN_KEY.fullmatch(key):
+                self._drop_unsafe_settings(value, f"{prefix}{key}.")
+                is_top_level = not prefix
+                if is_top_level and not value:
+                    del section[key]
+            elif not _is_safe(prefix, key, value):
+                del section[key]
+                self.note(prefix + key, "dropped", "it may name a path, a host or a module.")
+
+    def _make_counts_whole(self) -> None:
+        # DeepSpeed's own reader also takes 1e3 for 1000, and its schedulers refuse a count that is a float.
         for key, value in flattened(self.config).items():
-            # As DeepSpeed's own reader has it. Its schedulers refuse a count that is a float.
             if isinstance(value, float) and value.is_integer() and 1 < value < 1e10:
-                keys.assign(self.config, key, int(value))
+                assign(self.config, key, int(value))
         if self.config.get("steps_per_print") == math.inf:
             self.config["steps_per_print"] = 10**9
-        if isinstance(zero := self.config.get("zero_optimization"), bool):
-            self.change(
-                "zero_optimization", {"stage": int(zero)}, "replaced", f"{zero} means stage {int(zero)}."
-            )
 
-    def _drop_pointers(self, section: dict[str, Any], prefix: str) -> None:
-        for key, value in list(section.items()):
-            texts = [
-                each
-                for each in (value if isinstance(value, list) else [value])
-                if isinstance(each, str | dict | list)
-            ]
-            is_plain = prefix + key == _PATTERNS or all(_PLAIN_WORD.fullmatch(str(each)) for each in texts)
-            if isinstance(value, dict) and value and _PLAIN_KEY.fullmatch(key):
-                self._drop_pointers(value, f"{prefix}{key}.")
-                if not value and not prefix:
-                    del section[key]
-            elif (value and _POINTS_ELSEWHERE.search(key)) or not (
-                _PLAIN_KEY.fullmatch(key) and (is_plain or value == {})
-            ):
-                del section[key]
-                self.changes.append(
-                    Change(prefix + key, "dropped", "it may name a path, a host or a module.")
-                )
+    # Step 2 fills in "auto".
 
-    def add_blanks(self, stated: dict[str, Any], defaults: dict[str, Any]) -> None:
-        """Trainer's batch and precision also reach a config that does not mention them."""
-        has_precision = any(keys.lookup(self.config, key) is True for key in _PRECISION_KEYS)
-        wanted = [key for key in _PRECISION_KEYS if (defaults | stated).get(key) and not has_precision]
-        has_total = isinstance(self.config.get(_TOTAL), int)
-        wanted += [key for key in (_MICRO, _ACCUMULATION) if key in stated or not has_total]
-        for key in wanted:
-            if keys.lookup(self.config, key) is None:
-                keys.assign(self.config, key, "auto")
+    def add_implied_auto(self, stated: ByKey, defaults: ByKey) -> None:
+        """Writes "auto" for Trainer's batch and precision, which also reach a config that omits them."""
+        keys = []
+        if not self._enables_a_precision():
+            asked = defaults | stated
+            keys += [key for key in _PRECISION_KEYS if asked.get(key)]
+        has_total = isinstance(self.config.get(TOTAL), int)
+        keys += [key for key in (MICRO, ACCUMULATION) if key in stated or not has_total]
+        for key in keys:
+            if self.get(key) is None:
+                assign(self.config, key, "auto")
 
-    def fill_auto(
-        self, resolved: dict[str, Any], defaults: dict[str, Any] | None = None, whose: str = ""
-    ) -> list[str]:
-        """Gives the keys that took one of the `defaults`."""
-        auto = self._blanks = list(keys.auto_keys(self.config))
-        defaults, taken = dict(defaults or {}), []
-        if any(keys.lookup(self.config, key) is True or resolved.get(key) for key in _PRECISION_KEYS):
-            resolved = {key: False for key in _PRECISION_KEYS if key in defaults} | resolved
-        if precision := resolved.get("mixed_precision"):
-            self.config["mixed_precision"] = precision
-        has_total = isinstance(self.config.get(_TOTAL), int)
-        derived = {_MICRO} if has_total else set()
-        if has_total and isinstance(resolved.get(_MICRO, self.config.get(_MICRO)), int):
-            derived.add(_ACCUMULATION)
-        for key in auto:
-            if key in resolved and key != _TOTAL:
-                self.change(key, resolved[key], "filled in", f"{resolved[key]}, from the pasted settings.")
+    def fill_auto(self, stated: ByKey, defaults: ByKey | None = None, defaults_name: str = "") -> list[str]:
+        """Fills each "auto" from what the paste has `stated`, else from `defaults`, else with a guess.
+
+        Any other "auto" is removed, so that DeepSpeed derives its value or takes its own default.
+        `defaults_name` is as in "TRL's default". The keys that took one of the `defaults` are returned.
+        """
+        self._auto_keys = list(auto_keys(self.config))
+        defaults = defaults or {}
+        # Once one precision is on, a front end's default must not switch on another.
+        if self._enables_a_precision() or any(stated.get(key) for key in _PRECISION_KEYS):
+            stated = {key: False for key in _PRECISION_KEYS if key in defaults} | stated
+        if stated.get("mixed_precision"):
+            self.config["mixed_precision"] = stated["mixed_precision"]
+
+        derived = self._keys_that_follow_from_total(stated)
+        took_default = []
+        for key in self._auto_keys:
+            # The total is left to be derived, since the reporter's holds for their number of ranks.
+            if key in stated and key != TOTAL:
+                self.change(key, stated[key], "filled in", f"{stated[key]}, from the pasted settings.")
             elif key in defaults and key not in derived:
-                self.change(key, defaults[key], "filled in", f"{defaults[key]}, {whose}.")
-                taken.append(key)
-            elif key in _FOR_AUTO and key not in derived:
-                self.change(key, _FOR_AUTO[key], "filled in", f'{_FOR_AUTO[key]} is assumed for "auto".')
-                self.guessed.append(key)
-                self._made_up.append(key)
-                if key == _ACCUMULATION or key.endswith(".enabled"):
-                    self.assumed.append("accumulation" if key == _ACCUMULATION else "precision")
-            elif key == _BUCKET and keys.lookup(self.config, "zero_optimization.overlap_comm") is True:
+                self.change(key, defaults[key], "filled in", f"{defaults[key]}, {defaults_name}.")
+                took_default.append(key)
+            elif key in _GUESSES and key not in derived:
+                self._guess(key)
+            elif key == _BUCKET and self.get("zero_optimization.overlap_comm") is True:
                 why = "which some tensors exceed, as in every transformer they exceed Trainer's value."
                 self.change(key, SMALL_BUCKET, "filled in", f"{SMALL_BUCKET}, {why}")
-            elif key != "scheduler.params.warmup_max_lr":
+            elif key != _WARMUP_MAX_LR:
                 self.change(key, None, "filled in", '"auto" is left to DeepSpeed to derive or default.')
-        if keys.lookup(self.config, "scheduler.params.warmup_max_lr") == "auto":
-            lr = keys.lookup(self.config, "optimizer.params.lr") or _FOR_AUTO["optimizer.params.lr"]
-            self.change("scheduler.params.warmup_max_lr", lr, "filled in", f"{lr}, the learning rate.")
-        if auto and not self.config.keys() & {_TOTAL, _MICRO}:
-            self.change(_MICRO, _FOR_AUTO[_MICRO], "filled in", f"{_FOR_AUTO[_MICRO]} is assumed.")
-            self._made_up.append(_MICRO)
-        return taken
 
-    def leave_to_trainer(self, key: str) -> None:
-        if key in self._blanks:
-            keys.assign(self.config, key, "auto")
-            self.changes[:] = [change for change in self.changes if change.setting != key]
+        # This key comes last, because it copies the learning rate, which may have been "auto" too.
+        if self.get(_WARMUP_MAX_LR) == "auto":
+            lr = self.get("optimizer.params.lr") or _GUESSES["optimizer.params.lr"]
+            self.change(_WARMUP_MAX_LR, lr, "filled in", f"{lr}, the learning rate.")
+        if self._auto_keys and not self.has_batch_size:
+            self.change(MICRO, ASSUMED_MICRO_BATCH, "filled in", f"{ASSUMED_MICRO_BATCH} is assumed.")
+            self._made_up.append(MICRO)
+        return took_default
 
-    def leave_size_to_the_model(self) -> None:
-        """Takes back a batch and a precision that were chosen only to suit a small workload."""
-        for key in (_MICRO, *_PRECISION_KEYS):
-            if key in self._made_up:
-                keys.assign(self.config, key, "auto")
-                self.changes[:] = [change for change in self.changes if change.setting != key]
+    def _enables_a_precision(self) -> bool:
+        return any(self.get(key) is True for key in _PRECISION_KEYS)
+
+    def _keys_that_follow_from_total(self, stated: ByKey) -> set[str]:
+        """Returns the batch keys for which a default or a guess could contradict `train_batch_size`."""
+        if not isinstance(self.config.get(TOTAL), int):
+            return set()
+        micro = stated.get(MICRO, self.config.get(MICRO))
+        return {MICRO, ACCUMULATION} if isinstance(micro, int) else {MICRO}
+
+    def _guess(self, key: str) -> None:
+        self.change(key, _GUESSES[key], "filled in", f'{_GUESSES[key]} is assumed for "auto".')
+        self.guessed.append(key)
+        self._made_up.append(key)
+        if key == ACCUMULATION:
+            self.assumed.append("accumulation")
+        elif key in _PRECISION_KEYS:
+            self.assumed.append("precision")
 
     @property
     def follows_trainers_schedule(self) -> bool:
         """Whether Trainer's arguments decide a warm-up that DeepSpeed shapes otherwise than Trainer would."""
-        is_linear = keys.lookup(self.config, "scheduler.params.warmup_type") == "linear"
+        is_linear = self.get("scheduler.params.warmup_type") == "linear"
         return "scheduler.params.warmup_num_steps" in self.guessed and not is_linear
 
-    def scale_batch(self, theirs: int | None, ranks: int) -> None:
-        if not self.config.keys() & {_TOTAL, _MICRO}:
-            self.change(
-                _MICRO,
-                _FOR_AUTO[_MICRO],
-                "filled in",
-                f"no batch is given, so {_FOR_AUTO[_MICRO]} is assumed.",
-            )
-        total, micro, accumulation = (self.config.get(key) for key in (_TOTAL, _MICRO, _ACCUMULATION))
-        if any(
-            value is not None and (type(value) is not int or value < 1)
-            for value in (total, micro, accumulation)
-        ):
-            return  # The run refuses these by name.
-        if total:
-            if micro and not accumulation and not theirs and total > micro:
-                self.assumed.append("accumulation")
-            share = max(1, total // (theirs or ranks) // (micro or accumulation or 1))
-            micro, accumulation = micro or share, accumulation or (share if micro else 1)
-            del self.config[_TOTAL]
-        for key, value in ((_MICRO, micro), (_ACCUMULATION, accumulation or 1)):
-            self.config[key] = value
-            self._cap(key, LARGEST_BATCH_FACTOR, "to suit a small workload")
-        if total:
-            micro, accumulation = self.config[_MICRO], self.config[_ACCUMULATION]
-            parts = f"as micro-batch {micro} x accumulation {accumulation} x ranks {ranks}"
-            self.note_scaled(_TOTAL, total, self.config[_MICRO] * self.config[_ACCUMULATION] * ranks, parts)
+    # A caller that has Trainer or a real model can give some "auto" back.
 
-    def scale_to(self, steps: int) -> None:
-        self._cap("scheduler.params.warmup_num_steps", longest_warmup(steps), "to end within the run")
-        self._cap("scheduler.params.total_num_steps", max(3, steps), "to end with the run")
-        if keys.lookup(self.config, "fp16.enabled") is True:
-            self._cap("fp16.initial_scale_power", SAFE_SCALE_POWER, "so that steps are not all skipped")
-        for key in flattened(self.config):
-            if key.endswith("bucket_size"):
-                self._cap(key, int(LARGEST_BUCKET), "to fit in memory")
+    def leave_to_trainer(self, key: str) -> None:
+        """Makes `key` "auto" again, if that is how it was pasted."""
+        if key in self._auto_keys:
+            self._restore_auto(key)
 
-    def remove_untestable(self, ranks: int) -> None:
-        if on_nvme := keys.nvme_keys(self.config):
-            self.left_out.append("NVMe offload")
-        for key in on_nvme:
-            self.change(key, "cpu", "not tested", f"offload to the CPU stands in. {_CHECK_JUDGES_IT}")
-        for name in read_recipe(self.config, ranks)[1].unmirrored:
-            key = name.partition(" ")[0]
-            self.left_out.append(printable(name))
-            if key == "optimizer":
-                self.change(
-                    key, {"type": "AdamW"}, "not tested", "the reference lacks it, so AdamW stands in."
-                )
-            elif key in (TENSOR_RANKS, SEQUENCE_RANKS):
-                self.change(key, None, "not tested", f"it is left out. {_CHECK_JUDGES_IT}")
-            else:
-                self.change(
-                    key, None, "not tested", f"plain PyTorch has nothing like {name}, so it is left out."
-                )
-        untested = str(keys.lookup(self.config, "optimizer.type")).lower() in ("sgd", "lamb")
-        stage = keys.lookup(self.config, "zero_optimization.stage")
-        if untested and stage and not self.config.get("zero_allow_untested_optimizer"):
-            self.change(
-                "zero_allow_untested_optimizer", True, "filled in", "ZeRO needs it for this optimizer."
-            )
+    def leave_size_to_the_model(self) -> None:
+        """Takes back a batch and a precision that were chosen only to suit a small workload."""
+        for key in (MICRO, *_PRECISION_KEYS):
+            if key in self._made_up:
+                self._restore_auto(key)
 
-    def choose_kernels(self, own: bool) -> None:
-        if not (substituted := with_torch_adam(self.config)):
-            return
-        if own:
-            keys.assign(self.config, "optimizer.params.torch_adam", False)
-        else:
-            self.config = substituted
-            why = "torch's Adam stands in for DeepSpeed's kernel, which `--profile full` compiles."
-            self.changes.append(Change("The optimizer's kernel", "not tested", why))
+    def _restore_auto(self, key: str) -> None:
+        assign(self.config, key, "auto")
+        # The list is changed in place, because a `Setup` shares it.
+        self.changes[:] = [change for change in self.changes if change.setting != key]
 
-    def note_cpu_limits(self) -> None:
-        if self.config.get("deterministic_mode"):
-            self.change("deterministic_mode", None, "not tested", "DeepSpeed has it only on CUDA.")
+    # These keep the account, for the steps above and for small_run.py.
 
-    def _cap(self, key: str, largest: int, why: str) -> None:
-        if isinstance(value := keys.lookup(self.config, key), int | float) and value > largest:
-            self.change(key, largest, "scaled", f"from {value} to {largest}, {why}.")
-
-    def change(self, key: str, value: Any, how: str, why: str) -> None:
-        if keys.lookup(self.config, key) != value:
+    def change(self, key: str, value: Any, how: How, why: str) -> None:
+        """Sets a dotted key, or removes it for None, and notes that unless it had this value already."""
+        if self.get(key) != value:
             self.note(key, how, why)
-        keys.assign(self.config, key, value)
+        assign(self.config, key, value)
 
-    def note(self, setting: str, how: str, why: str) -> None:
+    def note(self, setting: str, how: How, why: str) -> None:
         self.changes.append(Change(setting, how, why))
 
     def note_scaled(self, setting: str, theirs: int, ours: int, why: str) -> None:
@@ -261,9 +240,20 @@ class Adapter:
             self.note(setting, "scaled", f"from {theirs} to {ours}, {why}.")
 
     def leave_out(self, what: str, why: str) -> None:
+        """Notes something that could change the reporter's results, so that it holds the verdict back."""
         self.left_out.append(what)
         self.note(what[0].upper() + what[1:], "not tested", why)
 
 
-def longest_warmup(steps: int) -> int:
-    return max(2, steps // 4)
+def _is_safe(prefix: str, key: str, value: Any) -> bool:
+    """Whether a setting can name no path, host, module or secret. `prefix` is its section's dotted path."""
+    if not _PLAIN_KEY.fullmatch(key):
+        return False
+    if value and _POINTS_ELSEWHERE.search(key):
+        return False
+    if prefix + key == _NAME_PATTERNS or value == {}:
+        return True
+    elements = value if isinstance(value, list) else [value]
+    # A list or a dict is tested as text, which its brackets make fail.
+    texts = [str(element) for element in elements if isinstance(element, str | dict | list)]
+    return all(_PLAIN_WORD.fullmatch(text) for text in texts)
