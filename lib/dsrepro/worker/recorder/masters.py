@@ -1,4 +1,20 @@
-"""Reads one rank's optimizer: its settings, its master weights and moments, and the gradient that it gets."""
+"""Reads one rank's optimizer: its settings, its master weights and moments, and the gradient that it gets.
+
+DeepSpeed wraps the optimizer, and mostly hands it flat fp32 tensors in place of the model's parameters. Here
+a tensor that the optimizer updates is called a *holder*, and the range of one parameter that lies in it a
+*shard*. With two ranks under ZeRO-2:
+
+    parameters   a a a a b b b b b b c c
+    holders     [  rank 0   |  rank 1   ]
+
+Rank 0's holder has all of a and the first two elements of b. Rank 1's has the rest of b, and c.
+
+`find_shards` works out that layout for each of DeepSpeed's wrappers, without asking another rank. `Masters`
+then reads the holders, their moments and their gradients by shard, for `recorder.py`.
+
+DeepSpeed's `safe_get_full_fp32_param` would do for weights under ZeRO, but it gives nothing on stage 0, and
+cannot give the gradient at the moment that the optimizer sees it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +22,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby, repeat
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,118 +37,10 @@ from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.measures import flat, piece_size
 from dsrepro.worker.models import local, shape_of
 from dsrepro.worker.patches import contains
-from dsrepro.worker.recorder.sketches import Picker, TensorRows, bundles, rows_of, total, totals_of
+from dsrepro.worker.recorder.sketches import Location, Picker, TensorRows, bundles, rows_of, total, totals_of
 from dsrepro.worker.transfers import Later, Reading
 
-# MERGED: (was layout.py) Finds where each of DeepSpeed's optimizer wrappers keeps the master copy of each
-# MERGED: parameter.  `safe_get_full_fp32_param` would do for weights under ZeRO, but gives nothing on stage
-# MERGED: 0, and cannot give the gradient at the moment that the optimizer sees it.
-
-
-# A parameter, its first element in the holder's coordinates, how many of its elements are kept together
-# from there, where those start within the parameter, and the holder.
-Placing = tuple[Tensor, int, int, int, Tensor]
-
-
-@dataclass
-class Shard:
-    """`length` elements of a parameter, from `start`, sit at `offset` in one of the optimizer's tensors."""
-
-    name: str
-    start: int
-    length: int
-    holder: Tensor
-    offset: int
-
-    def within(self, like_holder: Tensor) -> Tensor:
-        return local(like_holder).detach().reshape(-1)[self.offset : self.offset + self.length]
-
-
-def unreadable(wrapper: Any) -> CannotJudge:
-    return CannotJudge(f"dsrepro cannot read the master weights of this release's {type(wrapper).__name__}.")
-
-
-def is_partitioned(wrapper: Any) -> bool:
-    return hasattr(wrapper, "dp_process_group")
-
-
-def keeps_scaled_norm(wrapper: Any) -> bool:
-    """Such a wrapper clips rightly, but keeps the norm with the loss scale in it.
-
-    The unfused one for fp16 does so to this day, and up to 0.6.1 they all did.
-    """
-    package, _, module = type(wrapper).__module__.partition(".")
-    file = f"{module.replace('.', '/')}.py"
-    return package == "deepspeed" and contains(file, "self._global_grad_norm = get_global_norm(")
-
-
-def find_shards(wrapper: Any, parameters: Mapping[str, Tensor]) -> list[Shard]:
-    """This rank's. No other rank is asked."""
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    shards = []
-    try:
-        for parameter, offset, length, start, holder in _placings(wrapper, parameters):
-            first = max(0, -offset)
-            last = min(length, holder.numel() - offset, shape_of(parameter).numel() - start)
-            if first < last:
-                shards.append(
-                    Shard(names[id(parameter)], start + first, last - first, holder, offset + first)
-                )
-    except (AttributeError, KeyError) as error:
-        raise unreadable(wrapper) from error
-    return shards
-
-
-def _placings(wrapper: Any, parameters: Mapping[str, Tensor]) -> Iterator[Placing]:
-    if hasattr(wrapper, "fp32_partitioned_groups_flat"):
-        yield from _stage_3(wrapper)
-    elif hasattr(wrapper, "single_partition_of_fp32_groups"):
-        groups = wrapper.bit16_groups if hasattr(wrapper, "bit16_groups") else wrapper.fp16_groups
-        yield from _flat(groups, wrapper.single_partition_of_fp32_groups, _parts(wrapper))
-    elif hasattr(wrapper, "local_sub_partitions_of_fp32_groups"):
-        # The first ZeRO-1 deals the buffer out to the ranks in rounds.
-        part = dist.get_rank(wrapper.dp_process_group)
-        for group, holders in zip(
-            wrapper.fp16_groups, wrapper.local_sub_partitions_of_fp32_groups, strict=True
-        ):
-            for turn, holder in enumerate(holders):
-                yield from _flat([group], [holder], [turn * wrapper.partition_count + part])
-    elif hasattr(wrapper, "fp32_groups_flat_partition"):
-        yield from _flat(wrapper.bf16_groups, wrapper.fp32_groups_flat_partition, _parts(wrapper))
-    elif hasattr(wrapper, "fp32_groups_flat"):
-        yield from _flat(wrapper.fp16_groups, wrapper.fp32_groups_flat, repeat(0))
-    elif hasattr(wrapper, "optimizer"):
-        for group, masters in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
-            yield from ((p, 0, p.numel(), 0, master) for p, master in zip(group, masters, strict=True))
-    else:
-        yield from ((p, 0, p.numel(), 0, p) for p in parameters.values())
-
-
-def _parts(wrapper: Any) -> Iterable[int]:
-    """Which part of each group this rank keeps. Experts are cut among the ranks that hold the same ones."""
-    return map(dist.get_rank, getattr(wrapper, "real_dp_process_group", repeat(wrapper.dp_process_group)))
-
-
-def _flat(groups: list[list[Tensor]], holders: list[Tensor], parts: Iterable[int]) -> Iterator[Placing]:
-    """A group's parameters are views of one buffer, and the holder mirrors one equal part of it."""
-    for group, holder, part in zip(groups, holders, parts, strict=False):
-        for parameter in group:
-            offset = int(parameter.storage_offset()) - part * holder.numel()
-            yield parameter, offset, parameter.numel(), 0, holder
-
-
-def _stage_3(wrapper: Any) -> Iterator[Placing]:
-    """Each parameter is cut into equal parts, and a rank's parts lie end to end."""
-    for group, holder in zip(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat, strict=True):
-        for parameter in group:
-            _, offset, length = wrapper.grad_position[wrapper.get_param_id(parameter)]
-            yield parameter, offset, length, dist.get_rank() * length, holder
-
-
-# MERGED: (was masters.py) Reads one rank's optimizer: its settings, its master weights and moments, and the
-# MERGED: gradient that it gets.
-
-
+# These keys of a parameter group are recorded. The first line is what Adam and SGD use.
 _SETTINGS = (
     *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov"),
     # torch's other elementwise optimizers have these too.
@@ -144,208 +52,381 @@ _SWITCHES = ("amsgrad", "maximize")
 
 
 @dataclass
-class Entering:
+class Shard:
+    """`length` elements of the parameter `name`, from its element `start`, sit at `offset` in `holder`."""
+
+    name: str
+    start: int
+    length: int
+    holder: Tensor
+    offset: int
+
+    def within(self, like_holder: Tensor) -> Tensor:
+        """Returns this shard's elements of the holder, or of a tensor that is laid out like it."""
+        return local(like_holder).detach().reshape(-1)[self.offset : self.offset + self.length]
+
+
+class _Placement(NamedTuple):
+    """Where a wrapper puts a range of a parameter, before that is cut to what this rank's holder has."""
+
+    parameter: Tensor
+    start: int
+    """The range's first element within the parameter."""
+    length: int
+    holder: Tensor
+    offset: int
+    """The same element within the holder. It is negative if the range begins before the holder."""
+
+
+def find_shards(wrapper: Any, parameters: Mapping[str, Tensor]) -> list[Shard]:
+    """Returns this rank's shards of the master weights. `wrapper` is the engine's `optimizer`."""
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    shards = []
+    try:
+        for parameter, start, length, holder, offset in _placements(wrapper, parameters):
+            # Leave out what lies before or after this rank's holder, and padding past the parameter's end.
+            first = max(0, -offset)
+            end = min(length, holder.numel() - offset, shape_of(parameter).numel() - start)
+            if first < end:
+                shards.append(Shard(names[id(parameter)], start + first, end - first, holder, offset + first))
+    except (AttributeError, KeyError) as error:
+        raise unreadable(wrapper) from error
+    return shards
+
+
+def _placements(wrapper: Any, parameters: Mapping[str, Tensor]) -> Iterator[_Placement]:
+    """Tells the wrappers apart by their attributes, since releases have renamed and moved their classes."""
+    if hasattr(wrapper, "fp32_partitioned_groups_flat"):
+        yield from _zero_3_placements(wrapper)
+    elif hasattr(wrapper, "single_partition_of_fp32_groups"):
+        # ZeRO-1 and 2. Old releases call the 16-bit groups `fp16_groups`.
+        groups = wrapper.bit16_groups if hasattr(wrapper, "bit16_groups") else wrapper.fp16_groups
+        yield from _flat_placements(groups, wrapper.single_partition_of_fp32_groups, _partition_ids(wrapper))
+    elif hasattr(wrapper, "local_sub_partitions_of_fp32_groups"):
+        yield from _first_zero_1_placements(wrapper)
+    elif hasattr(wrapper, "fp32_groups_flat_partition"):
+        # BF16_Optimizer partitions its master weights as ZeRO-1 does.
+        groups = wrapper.bf16_groups
+        yield from _flat_placements(groups, wrapper.fp32_groups_flat_partition, _partition_ids(wrapper))
+    elif hasattr(wrapper, "fp32_groups_flat"):
+        # The fused FP16_Optimizer keeps each group whole, on every rank.
+        yield from _flat_placements(wrapper.fp16_groups, wrapper.fp32_groups_flat, repeat(0))
+    elif hasattr(wrapper, "optimizer"):
+        # FP16_UnfusedOptimizer keeps an fp32 copy of each parameter.
+        for group, masters in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
+            for parameter, master in zip(group, masters, strict=True):
+                yield _Placement(parameter, start=0, length=parameter.numel(), holder=master, offset=0)
+    else:
+        # There is no wrapper, so the optimizer updates the model's own parameters.
+        for parameter in parameters.values():
+            yield _Placement(parameter, start=0, length=parameter.numel(), holder=parameter, offset=0)
+
+
+def _zero_3_placements(wrapper: Any) -> Iterator[_Placement]:
+    """ZeRO-3 cuts each parameter into equal parts, and lays a rank's parts end to end."""
+    for group, holder in zip(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat, strict=True):
+        for parameter in group:
+            _, offset, length = wrapper.grad_position[wrapper.get_param_id(parameter)]
+            start = dist.get_rank() * length
+            yield _Placement(parameter, start, length, holder, offset)
+
+
+def _first_zero_1_placements(wrapper: Any) -> Iterator[_Placement]:
+    """DeepSpeed's first ZeRO-1 deals a group's buffer out to the ranks in rounds, with a holder for each."""
+    rank = dist.get_rank(wrapper.dp_process_group)
+    for group, holders in zip(wrapper.fp16_groups, wrapper.local_sub_partitions_of_fp32_groups, strict=True):
+        for round_number, holder in enumerate(holders):
+            partition_id = round_number * wrapper.partition_count + rank
+            yield from _flat_placements([group], [holder], [partition_id])
+
+
+def _flat_placements(
+    groups: list[list[Tensor]], holders: list[Tensor], partition_ids: Iterable[int]
+) -> Iterator[_Placement]:
+    """A group's parameters are views of one flat buffer, and its holder mirrors one equal part of that."""
+    for group, holder, partition_id in zip(groups, holders, partition_ids, strict=False):
+        for parameter in group:
+            offset = int(parameter.storage_offset()) - partition_id * holder.numel()
+            yield _Placement(parameter, start=0, length=parameter.numel(), holder=holder, offset=offset)
+
+
+def _partition_ids(wrapper: Any) -> Iterable[int]:
+    """Says which part of each group this rank keeps. Experts are cut among the ranks that share them."""
+    process_groups = getattr(wrapper, "real_dp_process_group", repeat(wrapper.dp_process_group))
+    return map(dist.get_rank, process_groups)
+
+
+def unreadable(wrapper: Any) -> CannotJudge:
+    """Makes the error for a wrapper whose layout is none of those above."""
+    return CannotJudge(f"dsrepro cannot read the master weights of this release's {type(wrapper).__name__}.")
+
+
+def is_partitioned(wrapper: Any) -> bool:
+    """Says whether the wrapper divides the master weights among the ranks."""
+    return hasattr(wrapper, "dp_process_group")
+
+
+def keeps_scaled_norm(wrapper: Any) -> bool:
+    """Says whether the wrapper's `_global_grad_norm` still has the loss scale in it.
+
+    Such a wrapper clips rightly. The unfused one for fp16 is one to this day, and up to 0.6.1 they all were.
+    """
+    package, _, module = type(wrapper).__module__.partition(".")
+    file = f"{module.replace('.', '/')}.py"
+    return package == "deepspeed" and contains(file, "self._global_grad_norm = get_global_norm(")
+
+
+def segments_of(shards: list[Shard]) -> list[Segment]:
+    """Describes the shards for the recording's header, with a number in place of each holder."""
+    holder_numbers: dict[int, int] = {}
+    segments: list[Segment] = []
+    for shard in shards:
+        holder = holder_numbers.setdefault(id(shard.holder), len(holder_numbers))
+        segments.append({"name": shard.name, "start": shard.start, "length": shard.length, "holder": holder})
+    return segments
+
+
+@dataclass
+class GroupGradient:
     """One parameter group's gradient, as the optimizer is called."""
 
     group: dict[str, Any]
-    wholes: dict[int, Tensor]
-    """These go by each holder's number, and have as many elements as it has."""
-    parts: dict[int, Tensor]
-    """These go by each shard's number."""
+    """The entry of the optimizer's `param_groups`."""
+    by_holder: dict[int, Tensor]
+    """Each holder's gradient, by the holder's number in `Masters`."""
+    by_shard: dict[int, Tensor]
+    """The same elements, cut into shards, by the shard's number."""
     factor: float | Tensor
-    """DeepSpeed's kernels and torch's fused optimizers can be handed the unscaling to do."""
-
-
-class Counts:
-    """For each shard, this is how many steps the optimizer believes that it has taken."""
-
-    def __init__(self, counts: list[int | Tensor]) -> None:
-        self._counts = counts
-        # torch's fused and capturable optimizers count on the device.
-        self._on_device = [number for number, count in enumerate(counts) if isinstance(count, Tensor)]
-        self._reading = Reading([each for each in counts if isinstance(each, Tensor)])
-
-    def values(self) -> list[int]:
-        read = dict(zip(self._on_device, self._reading.values(), strict=True))
-        return [int(read.get(number, count)) for number, count in enumerate(self._counts)]
-
-    def known(self, number: int) -> int | None:
-        count = self._counts[number]
-        return None if isinstance(count, Tensor) else count
-
-    def column(self, numbers: list[int], device: torch.device) -> Any:
-        """The shards must have one known count, or all be counted on the device."""
-        counts: list[Any] = [self._counts[number] for number in numbers]
-        return (
-            torch.stack(counts).to(device).double().view(-1, 1)
-            if isinstance(counts[0], Tensor)
-            else counts[0]
-        )
+    """The unscaling that is still due. DeepSpeed's kernels and torch's fused optimizers can be left to it."""
 
 
 class Masters:
+    """Reads one rank's master weights, and all that the optimizer keeps beside them.
+
+    A shard's number is its index in `shards`. A holder's number is its index in `_holders`.
+    """
+
     def __init__(self, optimizer: Optimizer, shards: list[Shard], grid: Grid, reads_moments: bool) -> None:
         self.optimizer = optimizer
         self.shards = shards
-        self.spans = [(shard.start, grid.sizes[shard.name]) for shard in shards]
-        """For each shard, this has where it starts in its parameter, and that parameter's size."""
+        self.locations = [Location(shard.start, grid.sizes[shard.name]) for shard in shards]
         self._reads_moments = reads_moments
-        places = [
+
+        # Shards that follow each other in one holder are picked at once. A holder whose shards do not all
+        # follow each other is listed more than once, and so has several numbers.
+        consecutive = groupby(range(len(shards)), lambda number: id(shards[number].holder))
+        self._shards_of_holder = [list(numbers) for _, numbers in consecutive]
+        self._holders = [shards[numbers[0]].holder for numbers in self._shards_of_holder]
+        self._holder_numbers: dict[int, list[int]] = {}
+        for number, holder in enumerate(self._holders):
+            self._holder_numbers.setdefault(id(holder), []).append(number)
+
+        # The grid counts a pick from the start of its parameter, and the picker from that of the holder.
+        pick_indices = [
             grid.picks_in(segment) - shard.start + shard.offset
             for segment, shard in zip(segments_of(shards), shards, strict=True)
         ]
-        self.pick_counts = [len(each) for each in places]
-        # Shards that follow each other in one holder are picked at once. Such a run is a holder's number.
-        self._runs = [list(run) for _, run in groupby(range(len(shards)), lambda n: id(shards[n].holder))]
-        self._holders = [shards[run[0]].holder for run in self._runs]
-        self._numbers: dict[int, list[int]] = {}
-        for number, holder in enumerate(self._holders):
-            self._numbers.setdefault(id(holder), []).append(number)
-        self.picker = Picker(np.concatenate([places[index] for index in run]) for run in self._runs)
+        self.pick_counts = [len(indices) for indices in pick_indices]
+        self.picker = Picker(
+            np.concatenate([pick_indices[number] for number in numbers]) for numbers in self._shards_of_holder
+        )
 
-    def are(self, weights: list[Tensor]) -> bool:
-        """Whether the optimizer updates these very tensors, and has a shard for each in the same order."""
+    def are_same_tensors_as(self, weights: list[Tensor]) -> bool:
+        """Says whether the optimizer updates these very tensors, with a shard for each in the same order."""
         return [id(shard.holder) for shard in self.shards] == list(map(id, weights))
 
     def read_picks(self) -> Later[Picks]:
-        picks = {key: self.picker.read(tensors) for key, tensors in sorted(self._state().items())}
-        return lambda: {key: pack(own()) for key, own in picks.items()}
+        """Reads the picked elements of the master weights and of each moment."""
+        picks = {key: self.picker.read(tensors) for key, tensors in sorted(self._state_by_holder().items())}
+        return lambda: {key: pack(fetch()) for key, fetch in picks.items()}
 
     def read_totals(self) -> TensorRows:
-        parts = self._parts_of(dict(enumerate(map(local, self._holders))))
-        return totals_of(list(parts.values()), self.spans)
+        """Sums every element of the master weights, with a row for each shard."""
+        by_shard = self._cut_into_shards(self._weights_by_holder())
+        return totals_of(list(by_shard.values()), self.locations)
 
     def read_counts(self) -> Counts:
-        counts = {id(holder): _count_or_counter(state) for holder, state in self.optimizer.state.items()}
+        counts = {id(holder): _step_count(state) for holder, state in self.optimizer.state.items()}
         if type(self.optimizer).__name__ == "FusedAdam":
             # It counts a group's steps in the state of its last parameter, and leaves the others at 0.
             # Before 0.6.5 the count is in the group itself.
             for group in self.optimizer.param_groups:
-                members = [id(each) for each in group["params"] if id(each) in counts]
-                steps = max([group.get("step", 0), *(int(counts[each]) for each in members)])
-                counts |= dict.fromkeys(members, steps)
+                holder_ids = [id(holder) for holder in group["params"] if id(holder) in counts]
+                steps = max([group.get("step", 0), *(int(counts[holder_id]) for holder_id in holder_ids)])
+                counts |= dict.fromkeys(holder_ids, steps)
         return Counts([counts.get(id(shard.holder), 0) for shard in self.shards])
 
     def settings(self, group: Mapping[str, Any]) -> Settings:
-        is_adamw = isinstance(self.optimizer, torch.optim.AdamW) or getattr(
-            self.optimizer, "adam_w_mode", False
-        )
+        """Returns a group's settings, and under `decoupled` whether its weight decay is AdamW's."""
+        optimizer = self.optimizer
+        # FusedAdam says so in an attribute, and torch's Adam can in each group.
+        is_adamw = isinstance(optimizer, torch.optim.AdamW) or getattr(optimizer, "adam_w_mode", False)
         return settings_of(group) | {"decoupled": bool(is_adamw or group.get("decoupled_weight_decay"))}
 
-    def entering(self, named: dict[str, Any]) -> Iterator[Entering]:
-        """`named` are the arguments of the optimizer's step. DeepSpeed's LAMB gets its gradients there."""
-        divisor = named.get("scale") or getattr(self.optimizer, "grad_scale", None)
-        factor = named.get("grad_scale", 1.0) / (1.0 if divisor is None else divisor)
+    def gradients(self, step_keywords: dict[str, Any]) -> Iterator[GroupGradient]:
+        """Yields the gradient of each group that has one. `step_keywords` are those of `optimizer.step`."""
+        # DeepSpeed's LAMB is given a `scale` to divide by, and a GradScaler sets one on a fused optimizer.
+        divisor = step_keywords.get("scale") or getattr(self.optimizer, "grad_scale", None)
+        factor = step_keywords.get("grad_scale", 1.0) / (1.0 if divisor is None else divisor)
         for position, group in enumerate(self.optimizer.param_groups):
-            gradients = named["grads"][position] if named.get("grads") else [p.grad for p in group["params"]]
-            wholes = {
-                number: local(gradient) if gradient.layout == torch.strided else flat(gradient)
-                for holder, gradient in zip(group["params"], gradients, strict=True)
-                if gradient is not None
-                for number in self._numbers.get(id(holder), ())
+            if step_keywords.get("grads"):
+                gradients = step_keywords["grads"][position]  # DeepSpeed's LAMB gets them this way.
+            else:
+                gradients = [holder.grad for holder in group["params"]]
+            by_holder = self._number_gradients(group["params"], gradients)
+            if by_holder:
+                yield GroupGradient(group, by_holder, self._cut_into_shards(by_holder), factor)
+
+    def _number_gradients(self, holders: list[Tensor], gradients: list[Tensor | None]) -> dict[int, Tensor]:
+        """Files each gradient under its holder's number. A sparse one is made dense."""
+        by_holder = {}
+        for holder, gradient in zip(holders, gradients, strict=True):
+            if gradient is None:
+                continue
+            for number in self._holder_numbers.get(id(holder), ()):
+                by_holder[number] = local(gradient) if gradient.layout == torch.strided else flat(gradient)
+        return by_holder
+
+    def put_expected_changes(self, gradient: GroupGradient, counts: Counts, changes: TensorRows) -> None:
+        """Fills each shard's row of `changes` with the total of how Adam or SGD should move its elements.
+
+        The formula is not linear, so the judge could not work this out from sums. With it, the update of
+        every element is checked, and not only that of the picks.
+        """
+        state = {key: self._cut_into_shards(tensors) for key, tensors in self._state_by_holder().items()}
+        # Shards go through the formula together only if they share their location, step count and moments.
+        kinds = []
+        for number, location in enumerate(self.locations):
+            state_keys = [key for key, by_shard in state.items() if number in by_shard]
+            kinds.append((location, counts.on_host(number), *state_keys))
+
+        for numbers in bundles(gradient.by_shard, kinds):
+            first = numbers[0]
+            gradient_rows = rows_of(gradient.by_shard, numbers)
+            state_rows = {
+                key: rows_of(by_shard, numbers) for key, by_shard in state.items() if first in by_shard
             }
-            if wholes:
-                yield Entering(group, wholes, self._parts_of(wholes), factor)
+            count = counts.for_bundle(numbers, gradient_rows.device)
+            totals = self._expected_change(gradient, state_rows, gradient_rows, count, self.locations[first])
+            changes.put(numbers, totals)
 
-    def put_changes(self, entering: Entering, counts: Counts, changes: TensorRows) -> None:
-        """Gives each shard the total of how Adam or SGD should move every one of its elements."""
-        state = {key: self._parts_of(tensors) for key, tensors in self._state().items()}
-        kinds = [
-            (span, counts.known(index), *(key for key, parts in state.items() if index in parts))
-            for index, span in enumerate(self.spans)
-        ]
-        for numbers in bundles(entering.parts, kinds):
-            gradient = rows_of(entering.parts, numbers)
-            rows = {key: rows_of(parts, numbers) for key, parts in state.items() if numbers[0] in parts}
-            count = counts.column(numbers, gradient.device)
-            changes.put(numbers, self._change(entering, rows, gradient, count, self.spans[numbers[0]]))
-
-    def _change(
+    def _expected_change(
         self,
-        entering: Entering,
-        state: dict[str, Tensor],
-        gradient: Tensor,
+        gradient: GroupGradient,
+        state_rows: dict[str, Tensor],
+        gradient_rows: Tensor,
         count: Any,
-        span: tuple[int, int],
+        location: Location,
     ) -> Tensor:
-        settings: dict[str, Any] = self.settings(entering.group)
+        """Applies the formula to one bundle of shards. The result has the shape (shards, 2)."""
+        settings: dict[str, Any] = self.settings(gradient.group)
         lr = settings.pop("lr")
         settings = arithmetic.settings_of({"lr": lr, "settings": settings})
-        first, size = span
-        length = 4 * piece_size(gradient)
+
+        # The formula makes temporary tensors, so a large shard goes through it a piece at a time.
+        piece_length = 4 * piece_size(gradient_rows)
         totals = []
-        for start in range(0, gradient.shape[1], length):
-            piece = {key: rows[:, start : start + length].float() for key, rows in state.items()}
-            own = gradient[:, start : start + length].float() * entering.factor
-            change = arithmetic.update(settings, lr, piece, own, count + 1)["weight"] - piece["weight"]
-            totals.append(total(change, first + start, size))
-        sums, norms = torch.stack(totals).unbind(2)
+        for start in range(0, gradient_rows.shape[1], piece_length):
+            columns = slice(start, start + piece_length)
+            state = {key: rows[:, columns].float() for key, rows in state_rows.items()}
+            unscaled = gradient_rows[:, columns].float() * gradient.factor
+            change = arithmetic.update(settings, lr, state, unscaled, count + 1)["weight"] - state["weight"]
+            totals.append(total(change, location.start + start, location.tensor_size))
+        sums, norms = torch.stack(totals).unbind(2)  # Each has the shape (pieces, shards).
         return torch.stack([sums.sum(0), norms.norm(dim=0)], 1)
 
-    def _state(self) -> dict[str, dict[int, Tensor]]:
-        """These are the master weights and each of the moments, by the number of their holder."""
-        state = {"weight": dict(enumerate(map(local, self._holders)))}
-        for number, holder in enumerate(self._holders) if self._reads_moments else ():
+    def _weights_by_holder(self) -> dict[int, Tensor]:
+        return dict(enumerate(map(local, self._holders)))
+
+    def _state_by_holder(self) -> dict[str, dict[int, Tensor]]:
+        """Returns the master weights under `weight` and each moment under its own key, by holder number."""
+        state = {"weight": self._weights_by_holder()}
+        if not self._reads_moments:
+            return state
+        for number, holder in enumerate(self._holders):
             size = holder.numel()
             for key, value in self.optimizer.state.get(holder, {}).items():
-                if key in SCALAR_STATE and isinstance(value, Tensor) and not value.ndim:
+                if not isinstance(value, Tensor):
+                    continue
+                if key in SCALAR_STATE and not value.ndim:
                     state.setdefault(key, {})[number] = value.expand(local(holder).shape)
-                elif key != "step" and isinstance(value, Tensor) and value.numel() == size:
+                elif key != "step" and value.numel() == size:
                     state.setdefault(key, {})[number] = local(value)
         return state
 
-    def _parts_of(self, wholes: dict[int, Tensor]) -> dict[int, Tensor]:
-        """Cuts tensors that are like the holders into shards. One that is a whole shard keeps its shape."""
-        parts = {}
-        for number, whole in wholes.items():
-            run = self._runs[number]
-            if len(run) == 1 and self.shards[run[0]].length == whole.numel():
-                parts[run[0]] = whole
+    def _cut_into_shards(self, by_holder: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Cuts tensors that are laid out like the holders. One that is a single shard keeps its shape."""
+        by_shard = {}
+        for holder_number, tensor in by_holder.items():
+            numbers = self._shards_of_holder[holder_number]
+            if len(numbers) == 1 and self.shards[numbers[0]].length == tensor.numel():
+                by_shard[numbers[0]] = tensor
                 continue
-            row = flat(whole)
-            for index in run:
-                shard = self.shards[index]
-                parts[index] = row[shard.offset : shard.offset + shard.length]
-        return parts
+            elements = flat(tensor)
+            for number in numbers:
+                shard = self.shards[number]
+                by_shard[number] = elements[shard.offset : shard.offset + shard.length]
+        return by_shard
 
 
-def segments_of(shards: list[Shard]) -> list[Segment]:
-    numbers: dict[int, int] = {}
-    return [
-        {
-            "name": shard.name,
-            "start": shard.start,
-            "length": shard.length,
-            "holder": numbers.setdefault(id(shard.holder), len(numbers)),
-        }
-        for shard in shards
-    ]
+class Counts:
+    """For each shard, how many steps the optimizer believes that it has taken.
 
+    torch's fused and capturable optimizers count on the device. Those counts stay there until `values`.
+    """
 
-def settings_of(group: Mapping[str, Any]) -> Settings:
-    settings = {key: _number(group[key]) for key in _SETTINGS if _is_numeric(group.get(key))}
-    return settings | {key: True for key in _SWITCHES if group.get(key)}
+    def __init__(self, counts: list[int | Tensor]) -> None:
+        self._counts = counts
+        self._on_device = [number for number, count in enumerate(counts) if isinstance(count, Tensor)]
+        self._reading = Reading([count for count in counts if isinstance(count, Tensor)])
+
+    def values(self) -> list[int]:
+        fetched = dict(zip(self._on_device, self._reading.values(), strict=True))
+        return [int(fetched.get(number, count)) for number, count in enumerate(self._counts)]
+
+    def on_host(self, number: int) -> int | None:
+        """Returns a shard's count if that needs no wait for the device."""
+        count = self._counts[number]
+        return None if isinstance(count, Tensor) else count
+
+    def for_bundle(self, numbers: list[int], device: torch.device) -> Any:
+        """Returns the one count that these shards share, or a column of counts if they are on the device."""
+        counts: list[Any] = [self._counts[number] for number in numbers]
+        if isinstance(counts[0], Tensor):
+            return torch.stack(counts).to(device).double().view(-1, 1)
+        return counts[0]
 
 
 def steps_taken(optimizer: Any) -> int:
-    """This is the most that it has counted for any tensor."""
+    """Returns the most steps that the optimizer has counted for any tensor."""
     states = getattr(optimizer, "state", {}).values()
-    return max(Counts([_count_or_counter(state) for state in states]).values(), default=0)
+    counts = Counts([_step_count(state) for state in states])
+    return max(counts.values(), default=0)
 
 
-def _count_or_counter(state: dict[str, Any]) -> int | Tensor:
-    count = state.get("step", state.get("momentum_buffer") is not None)
+def _step_count(state: dict[str, Any]) -> int | Tensor:
+    """Returns the count in one parameter's state, which stays a tensor if it is on a device."""
+    # SGD keeps no count. Its momentum buffer at least shows that it has taken a step.
+    has_momentum = state.get("momentum_buffer") is not None
+    count = state.get("step", has_momentum)
     return count if isinstance(count, Tensor) and not count.is_cpu else int(count)
 
 
+def settings_of(group: Mapping[str, Any]) -> Settings:
+    """Returns the settings of an entry of `param_groups`, as plain numbers for the recording."""
+    numbers = {key: _as_json(group[key]) for key in _SETTINGS if _is_numeric(group.get(key))}
+    switches = {key: True for key in _SWITCHES if group.get(key)}
+    return numbers | switches
+
+
 def _is_numeric(value: Any) -> bool:
-    """A stranger's optimizer may keep anything under these names. Adafactor's first eps may be None."""
+    """A script's own optimizer may keep anything under these names. Adafactor's first eps may be None."""
     if isinstance(value, list | tuple):
-        return all(each is None or _is_numeric(each) for each in value)
+        return all(item is None or _is_numeric(item) for item in value)
     return isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
-def _number(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [float(each or 0) for each in value]
+        return [float(item or 0) for item in value]
     return value if isinstance(value, bool) else float(value)

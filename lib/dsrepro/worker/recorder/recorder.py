@@ -1,7 +1,17 @@
-"""Makes a line of each step of one rank. It takes no step, joins no collective and draws no number.
+"""Makes one line of the recording for each step of one rank.
 
-A driver calls `begin_step`, adds each micro-batch's gradient, calls `catch` as the optimizer is entered and
-`read_outcome` once it has been left, and gets the line from `end_step`. Only that one waits for a device.
+The recorder takes no step, joins no collective and draws no random number, so the run ends on the same bits
+as without it. A driver (`loop/recorded.py` or `watching/follower.py`) calls it at these points of a step:
+
+    begin_step       reads the weights and the optimizer's state, before the update
+    step.gradients   gets each micro-batch's gradient, which the driver reads with `terms.py`
+    note_groups      reads the learning rates and other settings
+    catch            reads the reduced and clipped gradient, as it enters the optimizer
+    read_outcome     reads the weights and the optimizer's state again, after the update
+    end_step         returns the line, a `Step` of `contract/recording.py`
+
+All but `end_step` only queue their readings on the device (see `transfers.py`), so a step waits for it once.
+How much is read depends on the step's `Depth`, which `contract/grid.py` chooses.
 """
 
 from __future__ import annotations
@@ -23,6 +33,7 @@ from dsrepro.contract.recording import (
     Detail,
     Given,
     Header,
+    Quantity,
     Settings,
     SpoiltState,
     State,
@@ -34,8 +45,9 @@ from dsrepro.contract.recording import (
 from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite, is_plain, tensors_in
 from dsrepro.worker.models import is_expert, local
 from dsrepro.worker.probes.peaks import Peaks, owner_of_lost
-from dsrepro.worker.recorder.masters import Counts, Entering, Masters, Shard
+from dsrepro.worker.recorder.masters import Counts, GroupGradient, Masters, Shard
 from dsrepro.worker.recorder.sketches import (
+    Location,
     Picker,
     TensorRows,
     bundles,
@@ -50,113 +62,16 @@ from dsrepro.worker.recorder.sketches import (
 from dsrepro.worker.recorder.terms import MicroGradient, coarsest, terms_of
 from dsrepro.worker.transfers import Later, Reading, to_device
 
-# MERGED: (was skips.py) Sees whether a skipped step leaves the optimizer's state as it was. That needs no
-# MERGED: formula.
-
-
-LONGEST_NAME = 40
-
-
-class TensorLocation(NamedTuple):
-    """A tensor that has moved or been converted is summed with other rounding, so it has another place."""
-
-    holder: int
-    name: str
-    number: int
-    dtype: torch.dtype
-    device: torch.device
-    size: int
-
-
-Totals = dict[TensorLocation, list[float]]
-"""Each tensor has a signed sum of all its elements, and the size of such a sum."""
-
-
-class SkipGuard:
-    """The state is as large as the model, so it is read only around skipped steps and before whole ones."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self._before: Later[Totals] | None = None
-        self._after: Later[Totals] | None = None
-        self._latest: Totals | None = None
-        """An earlier step's reading still says what was finite, as long as the updates since were."""
-        self._follows_skip = False
-
-    def begin_step(self, is_whole: bool) -> None:
-        self._before = self._read() if is_whole or self._follows_skip else None
-        self._after = None
-
-    def read_ahead(self) -> None:
-        """This spares a step that is known to be skipped a second wait for the device."""
-        self._after = self._read()
-
-    def forget(self) -> None:
-        """The state may rightly have become anything since it was read."""
-        self._before = None
-        self._latest = None
-
-    def end_step(self, skipped: bool, is_finite: bool) -> SpoiltState | None:
-        before = self._before() if self._before else None
-        earlier = self._latest if before is None else before
-        self._latest = earlier if is_finite else None
-        self._follows_skip = skipped
-        if not skipped:
-            return None
-        after = (self._after or self._read())()
-        self._latest = after
-        if earlier is None:
-            return None
-        already_lost = _lost_names(earlier)
-        for name in _lost_names(after):
-            if name not in already_lost:
-                return {"name": name, "is_finite": False}
-        for place, totals in (before or {}).items():
-            # A script may clear the state on purpose when it sees an overflow.
-            is_kept = place in after and any(after[place])
-            if is_kept and place.name not in already_lost and after[place] != totals:
-                return {"name": place.name, "is_finite": True}
-        return None
-
-    def _read(self) -> Later[Totals]:
-        tensors = dict(self._tensors())
-        places = list(tensors)
-        table = totals_of(list(tensors.values()), [(0, place.size) for place in places])
-        return lambda: dict(zip(places, table.latest().tolist(), strict=True))
-
-    def _tensors(self) -> Iterator[tuple[TensorLocation, Tensor]]:
-        for holder, state in self._optimizer.state.items():
-            for key, value in state.items() if isinstance(state, dict) else [(holder, state)]:
-                for number, tensor in enumerate(map(local, tensors_in(value))):
-                    if is_plain(tensor) and tensor.is_floating_point():
-                        kind = tensor.dtype, tensor.device, tensor.numel()
-                        yield TensorLocation(id(holder), _name_of(key), number, *kind), tensor
-
-
-def _lost_names(totals: Totals) -> list[str]:
-    lost = [place.name for place, own in totals.items() if not all(map(math.isfinite, own))]
-    return list(dict.fromkeys(lost))
-
-
-def _name_of(key: Any) -> str:
-    """A recording holds no free text of a script's."""
-    is_word = isinstance(key, str) and key.isidentifier() and len(key) <= LONGEST_NAME
-    return key if is_word else "state"
-
-
-# MERGED: (was recorder.py) Makes a line of each step of one rank. It takes no step, joins no collective and
-# MERGED: draws no number.  A driver calls `begin_step`, adds each micro-batch's gradient, calls `catch` as
-# MERGED: the optimizer is entered and `read_outcome` once it has been left, and gets the line from
-# MERGED: `end_step`. Only that one waits for a device.
-
-
-# Each step samples so many tensors, in turn. Weights that have parted stay apart, so none is missed.
-SAMPLED_TENSORS = 16
+# To compare the replicas, each step samples this many tensors, in turn. Weights that have diverged between
+# ranks stay different, so none is missed.
+_SAMPLED_TENSORS = 16
+# A longer key of the optimizer's state is taken for free text, and is not recorded.
+_LONGEST_STATE_NAME = 40
 
 
 @dataclass
 class Subject:
-    """The live objects of one rank."""
+    """The live objects of one rank, which a driver hands to the recorder."""
 
     weights: Tensors
     """The trained tensors that the forward pass uses."""
@@ -165,24 +80,48 @@ class Subject:
     buffers: Callable[[], Tensors]
     optimizer: torch.optim.Optimizer
     shards: Callable[[], list[Shard]]
+    """Finds this rank's shards of the master weights. It is called again after each load."""
     module_names: Mapping[int, str]
-    """These go by each module's identity."""
+    """Each module's name, by the module's `id`."""
+
+
+class ShardGradient(NamedTuple):
+    """One shard's gradient, as it enters the optimizer."""
+
+    shard: Shard
+    gradient: Tensor
+    factor: float | Tensor
+    """The optimizer will multiply the gradient by this."""
+
+
+class _GroupPicks(NamedTuple):
+    """The picked elements of one parameter group's gradient."""
+
+    shard_numbers: list[int]
+    values: Later[np.ndarray]
+    """The picks of all this rank's shards, with zeros for those of other groups."""
+    factor: Reading
+    """The optimizer will multiply the gradient by this. `values` do not include it."""
 
 
 @dataclass
-class Caught:
-    """What was read of the gradient, with a row for each shard. A cheap step reads only the norms."""
+class _GivenReadings:
+    """What was read of the gradient that entered the optimizer. It becomes the line's `Given`.
+
+    Each table has a row for each shard. A cheap step fills only `groups` and `norms`.
+    """
 
     groups: np.ndarray
     norms: TensorRows
     sketches: TensorRows
     changes: TensorRows
-    picks: list[tuple[list[int], Later[np.ndarray], Reading]] = field(default_factory=list)
-    """For each group that came, these are its shards, their picks, and the factor that is still due."""
+    picks: list[_GroupPicks] = field(default_factory=list)
 
 
 @dataclass
 class OpenStep:
+    """The readings of the step that is under way. Their values are fetched when it ends."""
+
     number: int
     depth: Depth
     was_loaded: bool
@@ -190,19 +129,21 @@ class OpenStep:
     before: Later[State] | None = None
     gradients: list[MicroGradient] = field(default_factory=list)
     groups: dict[int, Settings] = field(default_factory=dict)
-    """These go by each group's identity, since ZeRO-1 and 2 show the optimizer one group at a time."""
-    caught: Caught | None = None
+    """Each group's settings, by the group's `id`, as ZeRO-1 and 2 show the optimizer one group at a time."""
+    given: _GivenReadings | None = None
     after: Later[State] | None = None
     sample: Reading | None = None
     master_totals: TensorRows | None = None
-    """These are read ahead in a step that is known to be skipped."""
+    """These are read ahead in a step that is known to be skipped, which spares it a second wait."""
 
 
 class Recorder:
+    """Records the steps of one rank. The module's docstring gives the order of the calls."""
+
     step: OpenStep
 
     def __init__(self, subject: Subject, header: Header, peaks: Peaks, updates: int = 0) -> None:
-        """`updates` are those that earlier lines of the same recording hold."""
+        """`updates` counts the updates that earlier lines of the same recording hold."""
         self.grid = Grid(header["sizes"], header["resolution"])
         self.reads_tensors = True
         """A driver turns this off where it cannot tell what the tensors mean. Every step is then cheap."""
@@ -211,54 +152,63 @@ class Recorder:
         self._header = header
         self._peaks = peaks
         self._masters = self._find_masters()
+        # Without partitioning, every rank's optimizer does the same work, so only rank 0's is read in full.
         self._repeats_rank_0 = header["rank"] > 0 and not header["partitioned"]
-        self._holds_all = all(part_of(weight) is weight for weight in subject.weights.values())
-        self._replicated = [name for name, weight in subject.weights.items() if not is_expert(weight)]
+        # Under ZeRO-3 and FSDP, a rank holds only a part of each of the model's weights between steps.
+        self._holds_whole_weights = all(part_of(weight) is weight for weight in subject.weights.values())
+        self._replicated_names = [name for name, weight in subject.weights.items() if not is_expert(weight)]
         self._model_picker = Picker(self.grid.picks[name] for name in subject.weights)
-        self._sampled_places: dict[tuple[str, torch.device], Tensor] = {}
-        self._frozen = self._frozen_fingerprints()
-        self._left: State | None = None
+        self._sample_indices: dict[tuple[str, torch.device], Tensor] = {}
+        self._frozen_at_start = self._frozen_fingerprints()
+        self._state_after_last_step: State | None = None
         self._updates = updates
-        self._whole_until = 0
+        self._read_whole_until = 0
         self._has_traced = False
 
     def begin_step(self, number: int, was_loaded: bool) -> None:
+        """Opens a step. `was_loaded` says that a checkpoint was loaded since the step before."""
         if was_loaded:
             self._masters = self._find_masters()  # Loading may replace the tensors that hold them.
-            self._whole_until = number + 1
-        depth = Depth.WHOLE if number <= self._whole_until else depth_of(number, self._header["resolution"])
-        self.step = OpenStep(number, depth if self.reads_tensors else Depth.CHEAP, was_loaded, Counts([]))
-        self.skips.begin_step(is_whole=self.step.depth == Depth.WHOLE)
-        if self.step.depth:
+            self._read_whole_until = number + 1
+        depth = self._depth_of(number)
+        self.step = OpenStep(number, depth, was_loaded, Counts([]))
+        self.skips.begin_step(is_whole=depth == Depth.WHOLE)
+        if self._is_detailed:
             self.step.before = self._read_state()
             self.step.counts = self._masters.read_counts()
 
     def note_groups(self) -> list[Settings]:
-        """This must come before the engine begins its update, while the optimizer has all its groups."""
-        self.step.groups = self._groups()
+        """Keeps each parameter group's settings for this step, and returns them.
+
+        This must come before the engine begins its update, while the optimizer has all its groups.
+        """
+        self.step.groups = self._settings_by_group()
         return list(self.step.groups.values())
 
     def settings(self) -> list[Settings]:
-        return list(self._groups().values())
+        """Returns each parameter group's settings as they are now, without recording them."""
+        return list(self._settings_by_group().values())
 
-    def catch(self, named: dict[str, Any]) -> list[tuple[Shard, Tensor, float | Tensor]]:
+    def catch(self, named: dict[str, Any]) -> list[ShardGradient]:
         """Reads the gradient as it enters the optimizer, which ZeRO calls once for each group.
 
-        Gives each shard's gradient, with the factor that the optimizer will put on it.
+        `named` are the keyword arguments of `optimizer.step`. The driver gets each shard's gradient back,
+        in case the witness needs it whole.
         """
         step = self.step
-        step.groups |= self._groups()
-        numbers = {group: number for number, group in enumerate(step.groups)}
-        entered = []
-        for entering in self._masters.entering(named):
-            self._read_gradient(entering, numbers[id(entering.group)])
-            shards = self._masters.shards
-            entered += [(shards[index], part, entering.factor) for index, part in entering.parts.items()]
-        return entered
+        step.groups |= self._settings_by_group()
+        group_numbers = {group_id: number for number, group_id in enumerate(step.groups)}
+        shard_gradients = []
+        for gradient in self._masters.gradients(named):
+            self._read_gradient(gradient, group_numbers[id(gradient.group)])
+            for number, values in gradient.by_shard.items():
+                shard_gradients.append(ShardGradient(self._masters.shards[number], values, gradient.factor))
+        return shard_gradients
 
     def read_outcome(self, is_skipped: bool) -> None:
+        """Queues the step's last readings, once the engine has made its update or skipped it."""
         step = self.step
-        step.after = self._read_state() if step.depth else None
+        step.after = self._read_state() if self._is_detailed else None
         step.sample = self._read_sample()
         step.master_totals = self._masters.read_totals() if is_skipped else None
         if is_skipped and self.reads_tensors:
@@ -266,8 +216,11 @@ class Recorder:
         self._peaks.settle()
 
     def given_norm(self) -> float:
-        """The norm of this rank's share of the gradient that was caught."""
-        return math.hypot(*self.step.caught.norms.latest()[:, 0].tolist()) if self.step.caught else 0.0
+        """Returns the norm of this rank's share of the gradient that `catch` read, or 0 if it read none."""
+        if not self.step.given:
+            return 0.0
+        shard_norms = self.step.given.norms.latest()[:, 0]
+        return math.hypot(*shard_norms.tolist())
 
     def end_step(
         self,
@@ -278,12 +231,24 @@ class Recorder:
         skipped: bool,
         has_lost_buffer: bool = False,
     ) -> Step:
-        """`losses` add up to the step's. `loss_scales` are this step's and the next one's."""
-        detail = self._detail(loss_scales[1]) if self.step.depth else None
-        sample = self._sample()
-        is_too_large = not skipped and not (self.given_norm() + (grad_norm or 0)) < LARGEST_NORM
-        is_suspect = skipped or is_too_large or not all(map(math.isfinite, [*losses, *(sample or ())]))
-        lost_weights = self._lost_weights(detail, is_suspect)
+        """Fetches the step's readings, and returns its line. The driver fills in `loop` or `script`.
+
+        `losses` add up to the step's loss. `loss_scales` are this step's and the next one's.
+        `has_lost_buffer` says that one of the model's buffers is no longer finite.
+        """
+        loss_scale, next_loss_scale = loss_scales
+        detail = self._detail(next_loss_scale) if self._is_detailed else None
+        sample = self._sample_totals()
+
+        # Written with `not ... <`, the comparison also catches a norm that is NaN.
+        is_gradient_too_large = not skipped and not (self.given_norm() + (grad_norm or 0)) < LARGEST_NORM
+        is_all_finite = all(map(math.isfinite, [*losses, *(sample or ())]))
+        is_suspect = skipped or is_gradient_too_large or not is_all_finite
+        non_finite_weights = self._non_finite_weights(detail, is_suspect)
+        non_finite = first_non_finite(
+            losses, is_gradient_too_large, bool(non_finite_weights), has_lost_buffer
+        )
+
         row: Step = {
             "row": "step",
             "step": self.step.number,
@@ -291,64 +256,70 @@ class Recorder:
             "loss": sum(losses) if losses else None,
             "grad_norm": grad_norm,
             "lr": lr,
-            "loss_scale": loss_scales[0],
+            "loss_scale": loss_scale,
             "skipped": skipped,
-            "has_finite_weights": not lost_weights,
+            "has_finite_weights": not non_finite_weights,
             "sample": sample,
-            "non_finite": first_non_finite(losses, is_too_large, bool(lost_weights), has_lost_buffer),
+            "non_finite": non_finite,
             "trace": None,
             "detail": detail,
             "loop": None,
             "script": None,
         }
-        row["trace"] = self._trace(row, lost_weights)
-        spoilt = self.skips.end_step(skipped and self.reads_tensors, is_finite=not row["non_finite"])
-        if spoilt:
-            row["spoilt_state"] = spoilt
-        self._left = detail["after"] if detail else None
-        self._updates += not skipped
+        row["trace"] = self._trace(row, non_finite_weights)
+        spoilt_state = self.skips.end_step(skipped and self.reads_tensors, is_finite=not non_finite)
+        if spoilt_state:
+            row["spoilt_state"] = spoilt_state
+
+        self._state_after_last_step = detail["after"] if detail else None
+        if not skipped:
+            self._updates += 1
         return row
 
-    def _groups(self) -> dict[int, Settings]:
+    @property
+    def _is_detailed(self) -> bool:
+        return self.step.depth > Depth.CHEAP
+
+    def _depth_of(self, number: int) -> Depth:
+        if not self.reads_tensors:
+            return Depth.CHEAP
+        if number <= self._read_whole_until:
+            return Depth.WHOLE
+        return depth_of(number, self._header["resolution"])
+
+    def _settings_by_group(self) -> dict[int, Settings]:
         return {id(group): self._masters.settings(group) for group in self._subject.optimizer.param_groups}
 
     def _find_masters(self) -> Masters:
-        # Only the witness can use another optimizer's state, which may be of any class.
         header = self._header
+        # Moments are read only where something can use them: the judge's formula, a class of torch's that
+        # the judge runs, or the witness of our own loop. Another optimizer's state may be of any class.
         reads_moments = bool(header["has_formula"] or header.get("torch_optimizer") or header["loop"])
         return Masters(self._subject.optimizer, self._subject.shards(), self.grid, reads_moments)
 
-    def _read_gradient(self, entering: Entering, group: int) -> None:
-        step = self.step
-        masters = self._masters
-        count = len(masters.shards)
-        caught = step.caught = step.caught or Caught(
-            np.full(count, NO_GROUP), TensorRows(count, 1), table_for(self.grid, count), TensorRows(count, 2)
-        )
-        caught.groups[list(entering.parts)] = group
-        for numbers in bundles(entering.parts, masters.spans if step.depth else None):
-            rows = rows_of(entering.parts, numbers)
-            caught.norms.put(numbers, exact_norm(rows) * entering.factor)
-            if step.depth:
-                shard = masters.shards[numbers[0]]
-                sums = sketch(rows, shard.start, self.grid.blocks[shard.name])
-                caught.sketches.put(numbers, sums * entering.factor)
-        if step.depth and not self._repeats_rank_0:
-            picks = masters.picker.read(entering.wholes)
-            caught.picks.append((list(entering.parts), picks, Reading.of(entering.factor)))
-            if step.depth == Depth.WHOLE and self._header["has_formula"]:
-                masters.put_changes(entering, step.counts, caught.changes)
+    # The methods named `_read_...` queue work on the device while the step runs, and never wait for it.
 
     def _read_state(self) -> Later[State]:
         weights = list(self._subject.weights.values())
         is_whole = self.step.depth == Depth.WHOLE
-        picks = None if self._repeats_rank_0 else self._masters.read_picks()
-        totals = self._masters.read_totals() if is_whole and not self._repeats_rank_0 else None
-        model_picks = self._model_picker.read(dict(enumerate(weights))) if self._holds_all else None
-        model_totals = totals if self._holds_all and self._masters.are(weights) else None
+
+        picks = None
+        totals = None
+        if not self._repeats_rank_0:
+            picks = self._masters.read_picks()
+            if is_whole:
+                totals = self._masters.read_totals()
+
+        model_picks = None
+        model_totals = None
+        if self._holds_whole_weights:
+            model_picks = self._model_picker.read(dict(enumerate(weights)))
+            if self._masters.are_same_tensors_as(weights):
+                model_totals = totals
         if is_whole and not model_totals:
             parts = [part_of(weight) for weight in weights]
-            model_totals = totals_of(parts, [(0, part.numel()) for part in parts])
+            model_totals = totals_of(parts, [Location(0, part.numel()) for part in parts])
+
         buffers = read_buffers(self._subject.buffers() if is_whole else {})
         return lambda: {
             "picks": picks() if picks else {},
@@ -358,105 +329,276 @@ class Recorder:
             "buffers": buffers(),
         }
 
-    def _read_sample(self) -> Reading | None:
-        names = self._replicated
-        if not (self._holds_all and self.reads_tensors and names):
-            return None
-        first = self.step.number * SAMPLED_TENSORS
-        chosen = [names[(first + offset) % len(names)] for offset in range(min(SAMPLED_TENSORS, len(names)))]
-        with torch.no_grad():
-            return Reading([self._pick(name) for name in chosen])
+    def _read_gradient(self, gradient: GroupGradient, group_number: int) -> None:
+        step = self.step
+        masters = self._masters
+        if step.given is None:
+            shard_count = len(masters.shards)
+            step.given = _GivenReadings(
+                groups=np.full(shard_count, NO_GROUP),
+                norms=TensorRows(shard_count, 1),
+                sketches=table_for(self.grid, shard_count),
+                changes=TensorRows(shard_count, 2),
+            )
+        given = step.given
+        given.groups[list(gradient.by_shard)] = group_number
 
-    def _pick(self, name: str) -> Tensor:
+        # Shards can be sketched together only if they have the same location. A norm does not depend on that.
+        is_detailed = self._is_detailed
+        for numbers in bundles(gradient.by_shard, masters.locations if is_detailed else None):
+            rows = rows_of(gradient.by_shard, numbers)
+            given.norms.put(numbers, exact_norm(rows) * gradient.factor)
+            if is_detailed:
+                shard = masters.shards[numbers[0]]
+                sums = sketch(rows, shard.start, self.grid.blocks[shard.name])
+                given.sketches.put(numbers, sums * gradient.factor)
+
+        if is_detailed and not self._repeats_rank_0:
+            picks = masters.picker.read(gradient.by_holder)
+            given.picks.append(_GroupPicks(list(gradient.by_shard), picks, Reading.of(gradient.factor)))
+            if step.depth == Depth.WHOLE and self._header["has_formula"]:
+                masters.put_expected_changes(gradient, step.counts, given.changes)
+
+    def _read_sample(self) -> Reading | None:
+        """Reads a few elements of some of the weights that every replica should hold alike."""
+        names = self._replicated_names
+        if not (self._holds_whole_weights and self.reads_tensors and names):
+            return None
+        first = self.step.number * _SAMPLED_TENSORS
+        count = min(_SAMPLED_TENSORS, len(names))
+        sampled_names = [names[(first + offset) % len(names)] for offset in range(count)]
+        with torch.no_grad():
+            return Reading([self._picked_elements(name) for name in sampled_names])
+
+    def _picked_elements(self, name: str) -> Tensor:
         weight = self._subject.weights[name]
         key = name, weight.device
-        if key not in self._sampled_places:
-            self._sampled_places[key] = to_device(self.grid.picks[name], weight.device)
-        return weight.take(self._sampled_places[key])
+        if key not in self._sample_indices:
+            self._sample_indices[key] = to_device(self.grid.picks[name], weight.device)
+        return weight.take(self._sample_indices[key])
 
-    def _sample(self) -> tuple[float, float] | None:
+    # The methods below turn the readings into parts of the line, once the step has ended.
+
+    def _sample_totals(self) -> tuple[float, float] | None:
+        """Returns the sampled elements' sum with alternating signs, and their norm."""
         if not self.step.sample:
             return None
         values = self.step.sample.values()
-        return float(values[::2].sum() - values[1::2].sum()), float(np.linalg.norm(values))
+        signed_sum = values[::2].sum() - values[1::2].sum()
+        return float(signed_sum), float(np.linalg.norm(values))
 
     def _detail(self, next_loss_scale: float) -> Detail:
         step = self.step
         assert step.before and step.after
         before = step.before()
         frozen = self._frozen_fingerprints()
-        gradient_type = coarsest(*(each.dtype for each in step.gradients))
+        moved_frozen = [name for name, value in frozen.items() if value != self._frozen_at_start[name]]
+        gradient_type = coarsest(*(gradient.dtype for gradient in step.gradients))
         return {
-            "before": None if before == self._left else before,
+            # A step usually begins with what the one before left, which need not be written twice.
+            "before": None if before == self._state_after_last_step else before,
             "after": step.after(),
             "was_loaded": step.was_loaded,
             "counts": step.counts.values(),
             "terms": terms_of(step.gradients, self._header["resolution"]["terms"]),
             "gradient_type": str(gradient_type).removeprefix("torch."),
-            "given": self._given(step.caught) if step.caught else None,
+            "given": self._describe_given(step.given) if step.given else None,
             "groups": list(step.groups.values()),
             "next_loss_scale": next_loss_scale,
             "paused": [name for name, weight in self._subject.weights.items() if not weight.requires_grad],
-            "moved_frozen": [name for name, value in frozen.items() if value != self._frozen[name]],
+            "moved_frozen": moved_frozen,
         }
 
-    def _given(self, caught: Caught) -> Given:
-        masters = self._masters
-        by_shard = caught.sketches.latest()
+    def _describe_given(self, given: _GivenReadings) -> Given:
+        shards = self._masters.shards
+
+        # A sketch is linear, so the sketches of a tensor's shards add up to this rank's part of the tensor's.
+        by_shard = given.sketches.latest()
         by_tensor = np.zeros((len(self.grid.sizes), by_shard.shape[1]))
-        np.add.at(by_tensor, [self.grid.numbers[shard.name] for shard in masters.shards], by_shard)
-        shard_of_pick = np.repeat(np.arange(len(masters.shards)), masters.pick_counts)
+        tensor_of_shard = [self.grid.numbers[shard.name] for shard in shards]
+        np.add.at(by_tensor, tensor_of_shard, by_shard)
+
+        # Each group supplies the picks of its own shards.
+        shard_of_pick = np.repeat(np.arange(len(shards)), self._masters.pick_counts)
         picks = np.zeros(len(shard_of_pick))
-        for numbers, own, factor in caught.picks:
-            picks = np.where(np.isin(shard_of_pick, numbers), own() * factor.number(), picks)
+        for group in given.picks:
+            is_in_group = np.isin(shard_of_pick, group.shard_numbers)
+            picks = np.where(is_in_group, group.values() * group.factor.number(), picks)
+
         return {
             "sketch": pack(whole_sketch(by_tensor, self.grid)),
-            "picks": pack(picks) if caught.picks else "",
-            "norms": pack(caught.norms.latest()),
-            "groups": caught.groups.tolist(),
-            "change": pack(caught.changes.latest()) if caught.changes.is_filled().any() else "",
+            "picks": pack(picks) if given.picks else "",
+            "norms": pack(given.norms.latest()),
+            "groups": given.groups.tolist(),
+            "change": pack(given.changes.latest()) if given.changes.is_filled().any() else "",
         }
 
     def _frozen_fingerprints(self) -> dict[str, str]:
         return {name: fingerprint(part_of(weight)) for name, weight in self._subject.frozen.items()}
 
-    def _lost_weights(self, detail: Detail | None, is_suspect: bool) -> list[str]:
-        """The tensors whose master weights are no longer finite. All are read only where there is a sign."""
+    def _non_finite_weights(self, detail: Detail | None, is_suspect: bool) -> list[str]:
+        """Names the tensors whose master weights are no longer finite.
+
+        That takes a sum of every element, so it is only done where the step shows a sign of trouble.
+        """
         if detail:
-            seen = detail["after"]["totals"] or detail["after"]["picks"].get("weight", "")
-            is_suspect |= not np.isfinite(unpack(seen)).all()
+            already_read = detail["after"]["totals"] or detail["after"]["picks"].get("weight", "")
+            is_suspect |= not np.isfinite(unpack(already_read)).all()
         if not is_suspect:
             return []
+
+        # A shard's totals are its signed sum and then a size. One NaN or infinity shows in the sum.
         if detail and detail["after"]["totals"]:
             sums = unpack(detail["after"]["totals"])[::2]
         else:
-            sums = (self.step.master_totals or self._masters.read_totals()).latest()[:, 0]
+            totals = self.step.master_totals or self._masters.read_totals()
+            sums = totals.latest()[:, 0]
         return [
             shard.name
-            for shard, own in zip(self._masters.shards, sums, strict=True)
-            if not math.isfinite(own)
+            for shard, signed_sum in zip(self._masters.shards, sums, strict=True)
+            if not math.isfinite(signed_sum)
         ]
 
-    def _trace(self, row: Step, lost_weights: list[str]) -> Trace | None:
-        """A skipped step is traced too, in case no lower loss scale cures it."""
-        lost = next((each for each in QUANTITIES if each == row["non_finite"]), None)
-        if row["skipped"] and not lost:
-            lost = "gradient"
-        trace = self._peaks.end_step(
-            row["step"], None if self._has_traced else lost, self._subject.module_names
-        )
-        # Only the first real loss of finite numbers is told, and tracing later ones would fill the recording.
-        self._has_traced |= bool(row["non_finite"]) or (row["skipped"] and row["loss_scale"] <= 1)
+    def _trace(self, row: Step, non_finite_weights: list[str]) -> Trace | None:
+        """Finds the module in which this step's first NaN or infinity appeared, if it has one."""
+        quantity = None if self._has_traced else _quantity_to_trace(row)
+        trace = self._peaks.end_step(row["step"], quantity, self._subject.module_names)
+
+        # Only the first failure that is more than an ordinary fp16 overflow is reported, and tracing the
+        # later ones would fill the recording.
+        if row["non_finite"] or (row["skipped"] and row["loss_scale"] <= 1):
+            self._has_traced = True
+
         if trace and not trace["module"]:
-            terms = row["detail"]["terms"] if row["detail"] else []
-            norms = sum((unpack(term["norms"]) for term in terms), np.zeros(len(self.grid.sizes)))
-            gradients = [
-                name for name, norm in zip(self.grid.sizes, norms, strict=True) if not math.isfinite(norm)
-            ]
-            trace["module"] = owner_of_lost(trace["quantity"], gradients, lost_weights)
+            # No module's output showed it, so the tensors that are not finite have to say where it is.
+            non_finite_gradients = self._non_finite_gradients(row["detail"])
+            trace["module"] = owner_of_lost(trace["quantity"], non_finite_gradients, non_finite_weights)
         return trace
+
+    def _non_finite_gradients(self, detail: Detail | None) -> list[str]:
+        """Names the tensors whose gradient is not finite in some micro-batch. A cheap step knows of none."""
+        terms = detail["terms"] if detail else []
+        norms = np.zeros(len(self.grid.sizes))
+        for term in terms:
+            norms += unpack(term["norms"])
+        return [name for name, norm in zip(self.grid.sizes, norms, strict=True) if not math.isfinite(norm)]
+
+
+def _quantity_to_trace(row: Step) -> Quantity | None:
+    for quantity in QUANTITIES:
+        if quantity == row["non_finite"]:
+            return quantity
+    # A skipped step is traced too, in case no lower loss scale cures it.
+    return "gradient" if row["skipped"] else None
 
 
 def part_of(weight: Tensor) -> Tensor:
-    """What this rank keeps of a weight between steps."""
+    """Returns what this rank keeps of a weight between steps: ZeRO-3's or FSDP's shard, or else all of it."""
     return local(getattr(weight, "ds_tensor", weight))
+
+
+class _StateKey(NamedTuple):
+    """Identifies one tensor of the optimizer's state.
+
+    A tensor that has been moved or converted is summed with other rounding, so it gets another key.
+    """
+
+    parameter_id: int
+    name: str
+    number: int
+    """Its place among the tensors under that name, since an entry of the state may be a list of them."""
+    dtype: torch.dtype
+    device: torch.device
+    size: int
+
+
+_StateTotals = dict[_StateKey, list[float]]
+"""For each tensor of the state, a signed sum of all its elements, and the size of such a sum."""
+
+
+class SkipGuard:
+    """Checks that a skipped step leaves the optimizer's state as it was. That needs no formula.
+
+    The state is as large as the model, so it is summed only after a skipped step, and before a step that
+    follows a skipped one or whose weights are read whole.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._before: Later[_StateTotals] | None = None
+        self._after: Later[_StateTotals] | None = None
+        self._latest: _StateTotals | None = None
+        """An earlier step's reading still says what was finite, as long as the updates since were."""
+        self._follows_skip = False
+
+    def begin_step(self, is_whole: bool) -> None:
+        self._before = self._read() if is_whole or self._follows_skip else None
+        self._after = None
+
+    def read_ahead(self) -> None:
+        """Reads the state after a step that is known to be skipped, which spares it a second wait."""
+        self._after = self._read()
+
+    def forget(self) -> None:
+        """Drops the earlier readings, since a load may rightly have changed the state to anything."""
+        self._before = None
+        self._latest = None
+
+    def end_step(self, skipped: bool, is_finite: bool) -> SpoiltState | None:
+        """Returns the first part of the state that a skipped step has changed, if there is one."""
+        before = self._before() if self._before else None
+        earlier = self._latest if before is None else before
+        self._latest = earlier if is_finite else None
+        self._follows_skip = skipped
+        if not skipped:
+            return None
+
+        fetch_after = self._after or self._read()
+        after = fetch_after()
+        self._latest = after
+        if earlier is None:
+            return None
+
+        already_non_finite = _non_finite_names(earlier)
+        for name in _non_finite_names(after):
+            if name not in already_non_finite:
+                return {"name": name, "is_finite": False}
+
+        # A change that stays finite shows only against a reading from the start of this very step.
+        for key, totals in (before or {}).items():
+            # A script may clear the state on purpose when it sees an overflow.
+            was_cleared = key not in after or not any(after[key])
+            if not was_cleared and key.name not in already_non_finite and after[key] != totals:
+                return {"name": key.name, "is_finite": True}
+        return None
+
+    def _read(self) -> Later[_StateTotals]:
+        tensors = dict(self._state_tensors())
+        keys = list(tensors)
+        table = totals_of(list(tensors.values()), [Location(0, key.size) for key in keys])
+        return lambda: dict(zip(keys, table.latest().tolist(), strict=True))
+
+    def _state_tensors(self) -> Iterator[tuple[_StateKey, Tensor]]:
+        for parameter, state in self._optimizer.state.items():
+            # An optimizer may also keep a value of its own directly in `state`, beside the parameters' dicts.
+            entries = state.items() if isinstance(state, dict) else [(parameter, state)]
+            for key, value in entries:
+                for number, tensor in enumerate(map(local, tensors_in(value))):
+                    if is_plain(tensor) and tensor.is_floating_point():
+                        name = _recordable_name(key)
+                        size = tensor.numel()
+                        yield (
+                            _StateKey(id(parameter), name, number, tensor.dtype, tensor.device, size),
+                            tensor,
+                        )
+
+
+def _non_finite_names(totals: _StateTotals) -> list[str]:
+    names = [key.name for key, pair in totals.items() if not all(map(math.isfinite, pair))]
+    return list(dict.fromkeys(names))
+
+
+def _recordable_name(key: Any) -> str:
+    """Keeps a key such as `exp_avg` and replaces any other, as a recording holds no free text of a script."""
+    is_word = isinstance(key, str) and key.isidentifier() and len(key) <= _LONGEST_STATE_NAME
+    return key if is_word else "state"
