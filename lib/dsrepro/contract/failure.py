@@ -1,15 +1,39 @@
-"""What a rank that fails writes for the caller."""
+"""What a rank that raises an error leaves for the caller.
 
-from typing import Any, Literal
+A rank of our own loop writes a `RankFailure`, which has the message and the traceback.
+
+A watched rank's results get attached to public threads, so it keeps no message and no value. It describes
+what it was working on as a `Scene`, with names, types and sizes only. `worker/watching/errors.py` reads that
+from the traceback's frames, and `analysis/judge/checks/raising.py` looks in it for a cause.
+"""
+
+from typing import Literal
 
 from typing_extensions import NotRequired, TypedDict
 
+from dsrepro.contract.job import Config
 from dsrepro.contract.journal import Activity
 
-# MERGED: (was rank_failure.py) What a rank that fails writes for the caller.
+MOST_NAMED = 6
+"""A `Scene` names at most this many operands, containers, contexts, attributes or weights of a kind."""
+SCRIPT = ""
+"""This stands for the package of code that is in no library."""
+ZERO_INIT = "deepspeed.zero.Init"
+META_DEVICE = 'torch.device("meta")'
+"""This and `ZERO_INIT` are the names of two contexts, as a `Context` gives them."""
+
+Oddity = Literal["inference", "meta", "freed", "sparse", "strided"]
+"""The ways in which a tensor can be out of the ordinary.
+
+It can be made in inference mode, be on the meta device, have no storage, be sparse, or not be contiguous.
+"""
+Holder = Literal["engine", "wrapped model", "model's config"]
+"""The objects that get mixed up with another once a model is wrapped."""
 
 
 class RankFailure(TypedDict):
+    """Why a rank of our own loop stopped."""
+
     rank: int
     time: float
     step: int | None
@@ -17,29 +41,15 @@ class RankFailure(TypedDict):
     origin: str | None
     """Whose fault it is, or None where only another run can tell."""
     raised_in: str
-    """Whose code: `dsrepro`, `hook`, `config`, `deepspeed`, `workload` or `library`."""
+    """Whose code raised it: `dsrepro`, `hook`, `config`, `deepspeed`, `workload` or `library`."""
     message: str
     details: str
     ran_out: bool
+    """Whether it ran out of memory."""
     disk_errno: int | None
-    """Set if a write failed for lack of room."""
+    """The error's number, if a write failed for lack of room."""
     patches: dict[str, str]
-
-
-# MERGED: (was scene.py) What a watched rank was working on as it raised an error. It holds names, types and
-# MERGED: sizes, and no value.
-
-
-MOST_NAMED = 6
-SCRIPT = ""
-"""This is the package of code that is in no library."""
-ZERO_INIT = "deepspeed.zero.Init"
-META_DEVICE = 'torch.device("meta")'
-
-Oddity = Literal["inference", "meta", "freed", "sparse", "strided"]
-"""These are the ways in which a tensor can be out of the ordinary."""
-Holder = Literal["engine", "wrapped model", "model's config"]
-"""These are the objects that get mixed up with another once a model is wrapped."""
+    """The name of each compatibility patch that dsrepro made, with what it does."""
 
 
 class Operand(TypedDict):
@@ -63,6 +73,7 @@ class Container(TypedDict):
 
     name: str
     kind: str
+    """The name of its type."""
     length: int | None
     is_handed_in: bool
     """Whether the scene's `caller` gave it to its `entry`."""
@@ -73,15 +84,16 @@ class Context(TypedDict):
 
     name: str
     opened_in: str
-    """This is empty if the place is not known."""
+    """Where it was opened. This is empty if the place is not known."""
 
 
 class SetUp(TypedDict):
     """What a rank that raised ran with. It may never have got as far as an engine."""
 
     packages: dict[str, str]
-    config: dict[str, Any] | None
-    """This is the latest that DeepSpeed was given."""
+    """The version of each package, by name."""
+    config: Config | None
+    """The latest config that DeepSpeed was given."""
 
 
 class CodeOwner(TypedDict):
@@ -98,50 +110,56 @@ class Missing(TypedDict):
     name: str
     owner: CodeOwner
     held_by: NotRequired[Holder]
-    """This object does have it, and so is the one that was meant."""
+    """The object that does have it, and so is the one that was meant."""
 
 
 class Scene(TypedDict):
+    """What a watched rank was doing when it raised an error."""
+
     calls: list[str]
-    """These are the script's own functions and the libraries' public ones, outermost first."""
+    """The script's own functions and the libraries' public ones, outermost first."""
     activity: Activity
     raiser: CodeOwner
-    """This is the innermost function outside torch."""
+    """The innermost function outside torch."""
     entry: CodeOwner
-    """This is the function through which the raiser's package was entered."""
+    """The function through which the raiser's package was entered."""
     caller: CodeOwner
-    """This is the function that called `entry`."""
+    """The function that called `entry`."""
     module: str
-    """This is the innermost module that was running, with its class."""
+    """The innermost module that was running, with its class. It is empty if none was."""
     is_held: bool
     """Whether that module is part of an engine's model."""
     operands: list[Operand]
     stage: int | None
-    """This is ZeRO's, and None if no engine has been built."""
+    """ZeRO's stage, or None if no engine has been built."""
     dtype: str
-    """This is the type in which the engine keeps the model's weights."""
+    """The type in which the engine keeps the model's weights. It is empty without an engine."""
     has_partitioned_weights: bool
     shown_dtypes: list[str]
-    """These are the floating-point types that the message names."""
+    """The floating-point types that the error's message names."""
     shows_empty_size: bool
+    """Whether the message has a size of 0, which is that of a weight that ZeRO-3 has not gathered."""
     shows_device: bool
+    """Whether the message speaks of a device."""
     shows_time_out: bool
+    """Whether the message speaks of a time-out."""
     missing: Missing | None
     refused_by: list[str] | None
-    """These are the attributes that the condition of a failing `assert` or `raise` reads."""
+    """The attributes that the condition of a failing `assert` or `raise` reads, or None for other errors."""
     has_detached_loss: bool
+    """Whether the loss that went into `backward` requires no gradient."""
     late_weights: list[str]
-    """These are in a ZeRO-3 engine's model, and were never partitioned."""
+    """The weights in a ZeRO-3 engine's model that were never partitioned."""
     unreduced_weights: list[str]
-    """DDP waited in vain for the gradients of these."""
+    """The weights for whose gradients DDP waited in vain."""
     latest_modules: list[str]
-    """These have been called since the journal's last line."""
+    """The modules that have been called since the journal's last line."""
     shown_oddities: NotRequired[list[Oddity]]
-    """These are the ones that the message speaks of."""
+    """The oddities that the message speaks of."""
     of_torch: NotRequired[str]
-    """This method of an optimizer or a scheduler of torch's failed, on its caller's behalf."""
+    """The method of an optimizer or a scheduler of torch's that failed, on its caller's behalf."""
     containers: NotRequired[list[Container]]
     contexts: NotRequired[list[Context]]
-    """The outermost comes first."""
+    """The open contexts, outermost first."""
     is_born_partitioned: NotRequired[bool]
     """Whether the module that was running was built under zero.Init, and has no engine yet."""

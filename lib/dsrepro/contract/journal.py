@@ -1,6 +1,10 @@
 """What a rank leaves of its collectives and of where it is, in files that outlive an abort or a kill.
 
-torch's flight recorder keeps its entries in the process, loses them on SIGKILL, and names no module.
+A rank's *journal* has a `JournalEntry` for each collective, which `worker/recorder/journal.py` writes before
+issuing it. The check `collectives` looks for the first entry in which the ranks of a group differ. torch's
+flight recorder would not do: it keeps its entries in the process, loses them on SIGKILL, and names no module.
+
+A watched rank also keeps a heartbeat, its `Pulse`, in a file. From those, `watch` notices a `Stall`.
 """
 
 from pathlib import Path
@@ -9,9 +13,12 @@ from typing import Literal, NamedTuple
 from typing_extensions import TypedDict
 
 SEGMENTS = 3
-"""A journal's first file is kept for good. The other two take turns, so the latest collectives are there."""
+"""A journal has this many files. The first is kept for good, and the others take turns with the latest lines.
+"""
 LARGEST_SEGMENT = 1 << 20
+"""A file is full once it has more bytes than this."""
 MOST_CALLS = 10
+"""A `Site` keeps this many calls, the innermost."""
 PASS_MARK = ">"
 """This goes before the name of a whole model, whose call begins a forward pass."""
 POINT_TO_POINT = ("send", "recv")
@@ -29,55 +36,66 @@ Activity = Literal[
     "leaving",
     "script",
 ]
+"""What a thread is doing, going by the libraries' functions on its stack.
+
+`joining` and `leaving` are making and destroying a process group, and `building` is compiling a kernel. It is
+`script` where no function says more.
+"""
 
 
 class ProcessGroup(NamedTuple):
+    """One of torch's process groups. Its `members` are global ranks."""
+
     name: str
     members: tuple[int, ...]
     backend: str
 
 
 class Operation(NamedTuple):
-    """All ranks of a group must issue equal ones, in the same order."""
+    """One collective. All ranks of a group must issue equal ones, in the same order."""
 
     kind: str
+    """Such as "all_reduce", or "all_reduce of DDP" for those that DDP issues from C++."""
     size: int
-    """This counts elements. It is 0 where ranks may differ in that, as in an all-to-all."""
+    """The number of elements. It is 0 where ranks may differ in that, as in an all-to-all."""
     dtype: str
     root: int | None
+    """The root of a collective that has one, such as a broadcast."""
     weights: int
-    """This is a hash of which parameters ZeRO-3 gathers, since two layers may be equally large."""
+    """A hash of which parameters ZeRO-3 gathers, since two layers may be equally large. Otherwise it is 0."""
 
 
 class Site(NamedTuple):
     """Where a thread is."""
 
     calls: tuple[str, ...]
-    """These are the script's own functions and the libraries' public ones, outermost first."""
+    """The script's own functions and the libraries' public ones, outermost first."""
     activity: Activity
     is_engines: bool
-    """Whether it is in the code of DeepSpeed, DDP or FSDP, and not of the script or its trainer."""
+    """Whether it is within a call of DeepSpeed, DDP or FSDP, and not just in the script or its trainer."""
 
 
 class JournalEntry(NamedTuple):
-    """A line of a journal. `group`, `operation`, `site`, `weight` and `modules` are numbers of values.
+    """A line of a journal, written as a JSON list.
 
-    An earlier line of the same file gives each of those values, as {"number": value}.
+    Values repeat from step to step, so `group`, `operation`, `site`, `weight` and `modules` hold numbers that
+    stand for them. An earlier line of the same file defines each number, as in {"0": ["0", [0, 1], "gloo"]}.
     """
 
     serial: int
+    """The rank's count of progress, which puts the lines of all its files in order."""
     number: int
-    """This is its place among its group's, from 1. Sends and receives have 0."""
+    """Its place among its group's collectives, from 1. Sends and receives have 0."""
     digest: int
-    """This is a hash of all the group's operations up to this one."""
+    """A hash of all the group's operations up to this one, which also covers lines that were overwritten."""
     step: int
     group: int
     operation: int
     site: int
     weight: int
-    """The name of the first parameter that ZeRO-3 gathers."""
+    """The name of the first parameter that ZeRO-3 gathers, or the empty name."""
     modules: list[int]
-    """These have been called since the line before."""
+    """The modules that have been called since the line before."""
     is_unwinding: bool
     """Whether an exception was being handled."""
     has_run_out: bool
@@ -85,16 +103,18 @@ class JournalEntry(NamedTuple):
 
 
 class Pulse(TypedDict):
-    """A rank writes this anew whenever it changes, from a thread of its own."""
+    """A rank's heartbeat. The rank writes it anew whenever it changes, from a thread of its own."""
 
     ranks: int
     host: str
     process: int
+    """The id of the rank's process on `host`."""
     progress: int
-    """This counts calls of modules, collectives and updates."""
+    """The count of calls of modules, collectives and updates."""
     step: int
-    """This is the step that is under way."""
+    """The step that is under way."""
     calls: list[str]
+    """This and `activity` say where the training thread is, as in a `Site`."""
     activity: Activity
     has_exited: bool
     has_failed: bool
@@ -105,19 +125,23 @@ class Stall(TypedDict):
 
     seconds: float
     waiting: list[int]
-    """These ranks have issued a collective that another has not."""
+    """The ranks that have issued a collective that another has not."""
     waited_for: list[int]
+    """The ranks that have not issued it."""
     pulses: dict[str, Pulse]
-    """These go by rank."""
+    """Each rank's last heartbeat, under its number as text."""
 
 
 def journal_file(folder: Path, rank: int, segment: int) -> Path:
+    """Returns the path of one of the `SEGMENTS` files of a rank's journal."""
     return folder / f"journal{rank}.{segment}"
 
 
 def pulse_file(folder: Path, rank: int) -> Path:
+    """Returns the path of a rank's heartbeat."""
     return folder / f"pulse{rank}.json"
 
 
 def beat_seconds(stall: float) -> float:
+    """Returns the time between heartbeats, if `stall` seconds without progress count as a stall."""
     return min(2.0, stall / 4)

@@ -1,7 +1,15 @@
-"""What a rank tells of loading and saving, and how a tensor in a file is paired with one in the model."""
+"""What a watched rank writes of loading and saving, and how a tensor in a file is paired with the model's.
+
+The checks `loading` and `saving` rest on these lines of the recording. The rank compares a load with the
+model itself, and writes the outcome as `Loaded`. For a save it writes both sides, the model's weights as
+`Held` and the file's as `Saved`, and the judge compares them.
+
+A tensor is known by a few of its elements, at `positions`. `Names` pairs a file's keys with the model's
+names, and `are_close` compares the elements. In each line, `updates` counts the updates made so far.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Literal, get_args
 
@@ -9,8 +17,9 @@ import numpy as np
 from typing_extensions import NotRequired, TypedDict
 
 PICKS = 32
+"""At most this many elements stand for a tensor."""
 # Wrappers put these into a parameter's name, and saving may or may not take them out again.
-_WRAPPERS = {
+_WRAPPER_PARTS = {
     "module",
     "_orig_mod",
     "_forward_module",
@@ -21,34 +30,47 @@ _WRAPPERS = {
 }
 Float = Literal["float64", "float32", "bfloat16", "float16"]
 FLOATS = get_args(Float)
-# Picks are kept in fp32.
+# These are the machine epsilons. Picks are kept in fp32, so fp64 is no finer here.
 _EPS = {"float64": 2.0**-23, "float32": 2.0**-23, "bfloat16": 2.0**-7, "float16": 2.0**-10}
+# Near zero, fp16 rounds to multiples of this, so its error is no longer relative.
 _FP16_SMALLEST = 2.0**-24
 
 Copy = Literal["model", "master", "gathered", "secondary"]
-"""Under ZeRO-3 or FSDP, `model` is this rank's part. `secondary` is the part that hpZ gathers from."""
+"""The copies of one weight that a rank may hold.
+
+- `model` is the model's own, or under ZeRO-3 or FSDP this rank's part of it.
+- `master` is the one that the optimizer updates.
+- `gathered` is the whole weight, while it is gathered.
+- `secondary` is the part that hpZ gathers from.
+"""
 
 
 class Picked(TypedDict):
-    """These are the values at `positions`, from its `first`, that one copy of a tensor holds."""
+    """The values at a tensor's `positions`, as far as one copy holds them. A shard holds only some."""
 
     first: int
+    """The index, among the positions, of the first value."""
     values: str
+    """They are packed as in `recording.py`."""
     dtype: Float
+    """The type of the copy that they were read from."""
 
 
 class HeldTensor(TypedDict):
+    """One of the model's tensors. Its `size` counts the elements of the whole."""
+
     size: int
     aliases: list[str]
-    """These are the other names of a tied weight."""
+    """The other names of a tied weight."""
     is_trained: bool
     copies: list[Picked]
+    """The picks of the model's copy and of the master weights, where the rank has them."""
     is_buffer: NotRequired[bool]
-    """Only persistent buffers are held."""
+    """Whether it is a buffer. Only persistent ones are listed."""
 
 
 class Held(TypedDict):
-    """These are the weights that a rank holds as training begins, or as they are saved."""
+    """The weights that a rank holds as training begins, or as they are saved."""
 
     row: Literal["held"]
     updates: int
@@ -58,23 +80,27 @@ class Held(TypedDict):
 
 
 class SavedTensor(TypedDict):
+    """One tensor in a file. Its `size` counts elements."""
+
     size: int
     picked: Picked | None
     """It is None for integers, and for what is quantized or sharded."""
 
 
 class Saved(TypedDict):
-    """These tensors were handed to torch.save or safetensors under their names."""
+    """The tensors that were handed to torch.save or safetensors, by their keys."""
 
     row: Literal["saved"]
     updates: int
     by: str
+    """The name of the function that saved them."""
     is_deepspeeds: bool
+    """Whether that function is DeepSpeed's."""
     is_meant_whole: bool
     """Whether the function promises all of the trained model, as its `save_pretrained` does."""
     tensors: dict[str, SavedTensor]
     read: list[int]
-    """For an export, these are the fingerprints of the checkpoint that it was made from."""
+    """For an export, the fingerprints of the checkpoint that it was made from."""
     omits_frozen: NotRequired[bool]
     """Whether the script gave `exclude_frozen_parameters`."""
     is_declined: NotRequired[bool]
@@ -82,15 +108,20 @@ class Saved(TypedDict):
 
 
 class Removed(TypedDict):
-    """As the rank ends, so many shards that it wrote are gone, though their index still lists them."""
+    """As the rank ends, some files of a sharded save are gone, though their index still lists them."""
 
     row: Literal["removed"]
     updates: int
     shards: int
+    """How many files are gone."""
 
 
 class Checkpointed(TypedDict):
-    """This is a rank's part in `save_checkpoint`, whose tensors have no names, and so go by fingerprint."""
+    """A rank's part in `save_checkpoint`.
+
+    The tensors in those files have no names, so each is known by a fingerprint, which is a hash of some of
+    its elements. `weights`, `masters` and `moments` are the fingerprints of what the rank held.
+    """
 
     row: Literal["checkpointed"]
     updates: int
@@ -98,38 +129,44 @@ class Checkpointed(TypedDict):
     masters: list[int]
     moments: list[int]
     written: list[int]
+    """The fingerprints of the tensors that it wrote."""
     omits_frozen: NotRequired[bool]
 
 
 class Misplaced(TypedDict):
+    """A copy of the weight `name` that does not hold the values that it should."""
+
     name: str
     copy: Copy
 
 
 class Loaded(TypedDict):
-    """This is what came of the loads before a step, as that step found it. Lists keep their first few."""
+    """What came of the loads before a step, as that step found it. Each list keeps only its first few."""
 
     row: Literal["loaded"]
     step: int
     by: list[str]
+    """The names of the functions that loaded."""
     arrived: int
+    """How many tensors hold what was loaded."""
     lost: list[Misplaced]
-    """These copies do not hold what was loaded."""
+    """The copies that do not hold what was loaded."""
     misnamed: list[str]
-    """These tensors were left out, since their keys have another prefix."""
+    """The tensors that were left out, since their keys have another prefix."""
     changed: list[str]
-    """These arrived, and were changed before the step."""
+    """The tensors that arrived, and were changed before the step."""
     new: list[str]
-    """These were not loaded at all."""
+    """The tensors that were not loaded at all."""
     fits_nothing: bool
     """Whether a load had no key that fits any parameter."""
     optimizer: Literal["arrived", "lost", "left out", "not judged"]
+    """What became of the optimizer's state. It is `left out` if the script did not ask for it."""
     found_nothing: bool
     """Whether `load_checkpoint` returned without loading."""
     updates: NotRequired[int]
-    """The run goes on after so many updates. It is 0 if the script asked for the weights alone."""
+    """The run goes on after this many updates. It is 0 if the script asked for the weights alone."""
     lr: NotRequired[float]
-    """This is the first group's, as the optimizer's state was loaded."""
+    """The first group's learning rate, as the optimizer's state was loaded."""
     ignored_sizes: NotRequired[bool]
     """Whether `from_pretrained` lost most weights under ZeRO-3, when told to ignore mismatched sizes."""
 
@@ -143,38 +180,56 @@ class Refusal(TypedDict):
 
 @lru_cache(maxsize=1024)
 def positions(size: int) -> np.ndarray:
-    """There is one in each of so many equal stretches, at a place that does not line up with a column."""
+    """Returns the sorted indices of the elements that stand for a flattened tensor of this size."""
     if size <= PICKS:
         return np.arange(size)
-    within = np.arange(1, PICKS + 1) * (math.sqrt(5) - 1) / 2 % 1
-    return np.unique(((np.arange(PICKS) + within) * size / PICKS).astype(np.int64))
+    # There is one in each of `PICKS` equal ranges. Multiples of the golden ratio give each another offset
+    # within its range, so that they do not all fall in one column of a matrix.
+    offsets = np.arange(1, PICKS + 1) * (math.sqrt(5) - 1) / 2 % 1
+    indices = (np.arange(PICKS) + offsets) * size / PICKS
+    return np.unique(indices.astype(np.int64))
 
 
 def are_close(one: np.ndarray, other: np.ndarray, *dtypes: str) -> np.ndarray:
-    """This says of each pair whether it is equal up to one rounding to the coarsest of the types."""
-    floor = _FP16_SMALLEST if "float16" in dtypes else 0
-    return np.isclose(one, other, rtol=max(_EPS.get(each, 1) for each in dtypes), atol=floor, equal_nan=True)
+    """Says of each pair of values whether it is equal up to one rounding to the coarsest of the types."""
+    relative = max(_EPS.get(dtype, 1) for dtype in dtypes)
+    absolute = _FP16_SMALLEST if "float16" in dtypes else 0
+    return np.isclose(one, other, rtol=relative, atol=absolute, equal_nan=True)
 
 
 class Names:
-    """Finds the parameter that a key stands for. Either may have a prefix that the other lacks."""
+    """Finds the parameter that a file's key stands for. Either may have a prefix that the other lacks.
+
+    So the key "module.encoder.fc.weight" fits the parameter "encoder.fc.weight", and so does "fc.weight".
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._whole: dict[tuple[str, ...], str] = {}
-        self._by_end: dict[tuple[str, ...], str | None] = {}
+        self._by_parts: dict[tuple[str, ...], str] = {}
+        self._by_suffix: dict[tuple[str, ...], str | None] = {}
         for name in names:
-            parts = _parts(name)
-            self._whole[parts] = name
-            for start in range(1, len(parts) - 1):
-                self._by_end[parts[start:]] = None if parts[start:] in self._by_end else name
+            parts = _unwrapped_parts(name)
+            self._by_parts[parts] = name
+            for suffix in _suffixes(parts):
+                # A suffix that two parameters share stands for neither.
+                self._by_suffix[suffix] = None if suffix in self._by_suffix else name
 
     def of(self, key: str) -> str | None:
-        parts = _parts(key)
-        found = self._whole.get(parts) or self._by_end.get(parts)
-        # A bare "weight" would fit anything, so two parts must be left.
-        shorter = (self._whole.get(parts[start:]) for start in range(1, len(parts) - 1))
-        return found or next(filter(None, shorter), None)
+        """Returns the name of the parameter that the key stands for, if there is one."""
+        parts = _unwrapped_parts(key)
+        name = self._by_parts.get(parts) or self._by_suffix.get(parts)
+        if name:
+            return name
+        for suffix in _suffixes(parts):
+            if name := self._by_parts.get(suffix):
+                return name
+        return None
 
 
-def _parts(name: str) -> tuple[str, ...]:
-    return tuple(part for part in name.split(".") if part not in _WRAPPERS)
+def _unwrapped_parts(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+
+
+def _suffixes(parts: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Drops ever more of a name's prefix. A bare "weight" would fit anything, so two parts must be left."""
+    for start in range(1, len(parts) - 1):
+        yield parts[start:]
