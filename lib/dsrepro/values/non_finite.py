@@ -1,4 +1,11 @@
-"""Where a run's numbers stop being finite."""
+"""Says where a run's numbers first stop being finite, and puts that into words.
+
+Such a run never agrees. A NaN spreads to the other ranks within a step, so each rank's results give
+candidates, and `earliest` picks the one nearest to the source. An fp16 overflow that the loss scaler cures by
+skipping the step is ordinary, and is no candidate.
+
+`first_in` searches the results of our own loop, and `in_steps` one rank's recorded steps.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -9,7 +16,7 @@ from dsrepro.contract.recording import Step, Trace
 from dsrepro.contract.witness import Expected, WitnessPasses
 from dsrepro.system.wording import rounded
 
-MOST_STEPS_TOLD = 3
+_MOST_STEPS_SHOWN = 3
 # An overflow within a module can come out of it as NaN, as it does from a softmax.
 _IN_FP16 = {
     "infinite": "The value is infinite in fp16, whose range ends at 65,504. Try bf16 or fp32.",
@@ -17,7 +24,8 @@ _IN_FP16 = {
 }
 
 STATE = "optimizer's state"
-# In the order of a step. The held-out data is scored after it.
+# Each quantity that can stop being finite, with the pass that makes it. They are in the order of a step, and
+# the held-out data is scored after it.
 QUANTITIES = {
     "loss": "forward",
     "gradient": "backward",
@@ -30,27 +38,33 @@ QUANTITIES = {
 
 @dataclass(frozen=True)
 class NonFinite:
+    """A NaN or an infinity in a run."""
+
     step: int
     quantity: str
+    """One of `QUANTITIES`."""
     rank: int | None = None
     trace: Trace | None = field(default=None, repr=False, compare=False)
+    """Where the recorder saw it appear among the modules, if it did."""
     loss_scale: float = 1.0
 
     @property
     def module(self) -> str | None:
-        return self.trace and self.trace["module"]
+        return self.trace["module"] if self.trace else None
 
     @property
     def pass_name(self) -> str:
+        """The pass in which it appears. A trace may put that earlier than the quantity that showed it."""
         return QUANTITIES[self.trace["quantity"] if self.trace else self.quantity]
 
     @property
     def loss_scale_can_help(self) -> bool:
-        """It acts on the backward pass alone, and can only be lowered to 1."""
+        """A loss scale acts on the backward pass alone, and can only be lowered to 1."""
         return self.pass_name == "backward" and self.loss_scale > 1
 
     def to_dict(self) -> dict[str, Any]:
-        by_step, by_module = (self.trace["by_step"], self.trace["by_module"]) if self.trace else ([], [])
+        by_step = self.trace["by_step"] if self.trace else []
+        by_module = self.trace["by_module"] if self.trace else []
         return {
             "step": self.step,
             "module": self.module,
@@ -64,127 +78,168 @@ class NonFinite:
         }
 
     def story(self, subject: str = "It") -> str:
-        """Sentences on where it is born, what led up to it, and whether a loss scale can help."""
-        if not (trace := self.trace):
+        """Says where it appears, what led up to it, and whether a loss scale can help. That needs a trace."""
+        if not self.trace:
             return ""
-        module, name = self.module, self.pass_name
+        sentences = [
+            self._where_it_appears(self.trace, subject),
+            _what_led_up_to_it(self.trace),
+            *self._advice(self.trace),
+        ]
+        return " ".join(sentence for sentence in sentences if sentence)
+
+    def _where_it_appears(self, trace: Trace, subject: str) -> str | None:
+        module = self.module
+        rank = self.rank
+        is_forward = self.pass_name == "forward"
         if module and trace["is_given"]:
-            source = "with the data, or from the script's own code" if name == "forward" else "from the loss"
-            said = [f"On rank {self.rank} it comes to {module} {source}."]
-        elif trace.get("is_outline") and name != "update":
-            said = [_in_outline(subject, module, name, self.rank)]
-        elif module:
-            part = "update" if name == "update" else f"{name} pass"
-            said = [f"{subject} is born in the {part} of {module}, on rank {self.rank}."]
-        else:
-            said = (
-                [f"On rank {self.rank} every module's output is finite, so it is born in the loss."]
-                if name == "forward"
-                else []
+            source = "with the data, or from the script's own code" if is_forward else "from the loss"
+            return f"On rank {rank} it comes to {module} {source}."
+
+        # To keep a fast step fast, `watch` may have traced only the forward pass of the outer modules.
+        if trace.get("is_outline") and self.pass_name == "backward":
+            return f"{subject} shows in the backward pass on rank {rank}, which was not traced in that step."
+        if trace.get("is_outline") and is_forward:
+            where = f"the output of {module}" if module else "the loss"
+            return (
+                f"{subject} first shows in {where}, on rank {rank}. "
+                "Only outer modules were traced in that step."
             )
-        if by_step := trace["by_step"][-MOST_STEPS_TOLD:]:
-            values = ", ".join(f"{_size(peak)} at step {step}" for step, peak in by_step)
-            said.append(f"The largest value there was {values}.")
-        elif trace["by_module"]:
-            before, peak = max(trace["by_module"], key=lambda each: each[1])
-            said.append(f"Just before it, the largest value is {_size(peak)}, in {before}.")
+
+        if module:
+            part = "update" if self.pass_name == "update" else f"{self.pass_name} pass"
+            return f"{subject} is born in the {part} of {module}, on rank {rank}."
+        if is_forward:
+            return f"On rank {rank} every module's output is finite, so it is born in the loss."
+        return None
+
+    def _advice(self, trace: Trace) -> list[str]:
         if self.loss_scale_can_help:
-            return " ".join([*said, f"A loss scale below {self.loss_scale:g} may help."])
-        why = (
-            "the backward pass is lost under a scale of 1"
-            if name == "backward"
-            else "it acts only on the backward pass"
-        )
-        said.append(f"No loss scale can help, as {why}.")
+            return [f"A loss scale below {self.loss_scale:g} may help."]
+        if self.pass_name == "backward":
+            reason = "the backward pass is lost under a scale of 1"
+        else:
+            reason = "it acts only on the backward pass"
+        sentences = [f"No loss scale can help, as {reason}."]
         if "in_fp16" in trace:
-            said.append(_IN_FP16[trace["in_fp16"]])
-        return " ".join(said)
+            sentences.append(_IN_FP16[trace["in_fp16"]])
+        return sentences
 
     def __str__(self) -> str:
         article = "a" if self.quantity == "buffer" else "the"
         return f"at step {self.step} {article} {self.quantity} is NaN or infinite"
 
     def beside(self, plain: "NonFinite | None") -> str:
-        """With what a run of plain PyTorch does."""
+        """Words it together with what a run of plain PyTorch does."""
         if plain is None:
             return f"{self}, while plain PyTorch stays finite"
         when = "" if plain.step == self.step else f" at step {plain.step}"
         return f"{self}, and plain PyTorch does the same{when}"
 
 
-def first_in(raw: list[dict[str, Any]]) -> NonFinite | None:
-    """From the results of a run's ranks. An fp16 overflow that a lower loss scale cures does not count."""
-    return earliest([*_recorded(raw), *(each for rank in raw for each in _logged(rank))])
+def _what_led_up_to_it(trace: Trace) -> str | None:
+    """Gives the module's largest values in the steps before, or else the largest in the modules before it."""
+    if by_step := trace["by_step"][-_MOST_STEPS_SHOWN:]:
+        values = ", ".join(f"{_format_magnitude(peak)} at step {step}" for step, peak in by_step)
+        return f"The largest value there was {values}."
+    if trace["by_module"]:
+        module, peak = max(trace["by_module"], key=lambda name_and_peak: name_and_peak[1])
+        return f"Just before it, the largest value is {_format_magnitude(peak)}, in {module}."
+    return None
 
 
-def earliest(found: list[NonFinite]) -> NonFinite | None:
-    """Other ranks only catch it, through a reduction or a pipeline, so where it is born comes first."""
-
-    def order(each: NonFinite) -> tuple[int, int, bool, bool]:
-        trace = each.trace
-        is_traced = bool(trace and (trace["by_module"] or trace["by_step"] or trace["is_given"]))
-        return each.step, list(QUANTITIES).index(each.quantity), not each.module, not is_traced
-
-    return min(found, key=order, default=None)
-
-
-def _in_outline(subject: str, module: str | None, pass_name: str, rank: int | None) -> str:
-    if pass_name == "backward":
-        return f"{subject} shows in the backward pass on rank {rank}, which was not traced in that step."
-    where = f"the output of {module}" if module else "the loss"
-    return f"{subject} first shows in {where}, on rank {rank}. Only outer modules were traced in that step."
-
-
-def _size(value: float) -> str:
+def _format_magnitude(value: float) -> str:
     return rounded(value, 3) if 1e-3 <= value < 1e7 else f"{value:.2g}"
 
 
+def first_in(raw: list[dict[str, Any]]) -> NonFinite | None:
+    """Finds the first NaN or infinity in the results of a run's ranks."""
+    candidates = list(_in_recordings(raw))
+    for result in raw:
+        candidates.extend(_in_logged_values(result))
+    return earliest(candidates)
+
+
 def first_in_reference(raw: list[dict[str, Any]]) -> NonFinite | None:
-    """The same for the reference, which took each witnessed step from the engine's weights."""
-    return next(
-        (NonFinite(step, row["non_finite"]) for step, row in _witnessed(raw) if row["non_finite"]), None
-    )
+    """Does the same for the reference, which took each witnessed step from the engine's weights."""
+    for step, passes in _witnessed_passes(raw):
+        if passes["non_finite"]:
+            return NonFinite(step, passes["non_finite"])
+    return None
+
+
+def earliest(found: list[NonFinite]) -> NonFinite | None:
+    """Picks the first by step and then by quantity.
+
+    Within those, a rank that can name a module and what led up to it comes first. The other ranks have only
+    caught it from that one, through a reduction or a pipeline.
+    """
+
+    def order(candidate: NonFinite) -> tuple[int, int, bool, bool]:
+        trace = candidate.trace
+        is_traced = bool(trace and (trace["by_module"] or trace["by_step"] or trace["is_given"]))
+        place_in_step = list(QUANTITIES).index(candidate.quantity)
+        return candidate.step, place_in_step, not candidate.module, not is_traced
+
+    return min(found, key=order, default=None)
 
 
 def in_steps(
     rank: int, rows: Iterable[Step], incurable: Collection[int] = (), omitted: Collection[int] = ()
 ) -> Iterator[NonFinite]:
-    """No lower loss scale cures the `incurable` steps, and the `omitted` ones never came to an update."""
+    """Yields each of one rank's recorded steps that was not finite.
+
+    A skipped step counts only if no lower loss scale could cure it: the scale is already 1, or the step is
+    among the `incurable`. The `omitted` steps never came to an update, so their skip is no overflow.
+    """
     for row in rows:
-        has_overflowed = row["skipped"] and row["step"] not in omitted
+        step = row["step"]
+        has_overflowed = row["skipped"] and step not in omitted
         if row["non_finite"]:
-            yield NonFinite(row["step"], row["non_finite"], rank, row["trace"], row["loss_scale"])
-        elif has_overflowed and (row["step"] in incurable or row["loss_scale"] <= 1):
-            yield NonFinite(row["step"], "gradient", rank, row["trace"])
+            yield NonFinite(step, row["non_finite"], rank, row["trace"], row["loss_scale"])
+        elif has_overflowed and (step in incurable or row["loss_scale"] <= 1):
+            yield NonFinite(step, "gradient", rank, row["trace"])
         elif "spoilt_state" in row and not row["spoilt_state"]["is_finite"]:
-            yield NonFinite(row["step"], STATE, rank)
+            yield NonFinite(step, STATE, rank)
 
 
-def _recorded(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
-    incurable = {step for step, backward in _witnessed(raw) if backward["gradient_is_lost"]}
-    omitted = {step for each in raw for step, row in enumerate(each.get("steps", []), 1) if "omitted" in row}
-    for rank, own in enumerate(raw):
-        if "recording" in own:
-            yield from in_steps(rank, own["recording"]["steps"], incurable, omitted)
+def _in_recordings(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
+    """Searches the ranks' recordings, which only a replayed run has."""
+    incurable = {step for step, passes in _witnessed_passes(raw) if passes["gradient_is_lost"]}
+    omitted = set()
+    for result in raw:
+        for step, row in enumerate(result.get("steps", []), 1):
+            if "omitted" in row:
+                omitted.add(step)
+    for rank, result in enumerate(raw):
+        if "recording" in result:
+            yield from in_steps(rank, result["recording"]["steps"], incurable, omitted)
 
 
-def _witnessed(raw: list[dict[str, Any]]) -> Iterator[tuple[int, WitnessPasses]]:
-    steps: list[Expected] = raw[0]["witnessed"]["steps"] if raw and "witnessed" in raw[0] else []
-    return ((step, row["backward"]) for step, row in enumerate(steps, 1) if row["backward"])
+def _witnessed_passes(raw: list[dict[str, Any]]) -> Iterator[tuple[int, WitnessPasses]]:
+    """Yields each step whose passes the witness repeated, with what came of them."""
+    if not raw or "witnessed" not in raw[0]:
+        return
+    steps: list[Expected] = raw[0]["witnessed"]["steps"]
+    for step, row in enumerate(steps, 1):
+        if row["backward"]:
+            yield step, row["backward"]
 
 
-def _logged(rank: dict[str, Any]) -> Iterator[NonFinite]:
-    for step, row in enumerate(rank.get("steps", []), 1):
+def _in_logged_values(result: dict[str, Any]) -> Iterator[NonFinite]:
+    """Searches the losses and norms that a rank logs in every run, recorded or not."""
+    for step, row in enumerate(result.get("steps", []), 1):
         if not all(map(math.isfinite, row["losses"])):
             yield NonFinite(step, "loss")
-        elif _gradient_is_lost(row):
+        elif _has_non_finite_gradient(row):
             yield NonFinite(step, "gradient")
-    for row in rank.get("evaluations", []):
+    for row in result.get("evaluations", []):
         if not math.isfinite(row["loss"]):
             yield NonFinite(row["step"], "evaluation loss")
 
 
-def _gradient_is_lost(row: dict[str, Any]) -> bool:
+def _has_non_finite_gradient(row: dict[str, Any]) -> bool:
     if row["skipped"]:
+        # Above a loss scale of 1 this is an ordinary overflow.
         return row.get("loss_scale", math.inf) <= 1 and "omitted" not in row
     return not math.isfinite(row["grad_norm"] or 0)

@@ -1,4 +1,10 @@
-"""What finished runs measured."""
+"""What finished runs measured: `Record` for one run, and `Arms` for the runs of one comparison.
+
+`launch/` makes a `Record` from the JSON that each rank wrote, and keeps that as `raw`. The tables that users
+read, such as `steps` and `evaluations`, combine the ranks' results when they are first asked for.
+
+The functions at the end gather the notes and the versions of several records, for a finding or a report.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +28,6 @@ from dsrepro.values.non_finite import NonFinite, first_in
 from dsrepro.values.recording import Journal
 from dsrepro.values.run import Run
 
-# MERGED: (was notes.py) Notes that are shown in a place of their own. To a reader, and in JSON, they are
-# MERGED: plain text.
-
-
 FROM_STORE = "From the store:"
 """A note on reused runs starts with this, by which it is also found in a report's JSON."""
 HOW_TO_RUN_AGAIN = "--fresh, or DSREPRO_FRESH=1, runs everything again."
@@ -34,21 +36,6 @@ SHARED_GPUS = (
     "Where ranks outnumbered the GPUs they shared one, and NCCL took each for a separate host. That cannot "
     "speak for NVLink or peer-to-peer copies."
 )
-
-
-class CpuNote(str):
-    """Says why a run was on the CPU."""
-
-
-class CpuFallbackNote(CpuNote):
-    """The reason is that it could not have the GPUs."""
-
-
-class PatchNote(str):
-    """Says what one compatibility patch does."""
-
-
-# MERGED: (was record.py) What finished runs measured.
 
 
 PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
@@ -68,11 +55,26 @@ STEP_COLUMNS = [
 COUNT_COLUMNS = ["rank", "step", "phase", "operator", "collective", "dtype", "calls", "bytes"]
 EVALUATION_COLUMNS = ["step", "epoch", "split", "loss", "accuracy"]
 METRICS = ("loss", "accuracy")
+# For each origin of a failure other than DeepSpeed, this sentence goes before the error.
 _NOT_DEEPSPEEDS = {
     "your_code": "The fault is in the workload, its hooks or its config, not in DeepSpeed.",
     "machine": "This machine stopped the run.",
     "dsrepro": "dsrepro itself cannot handle this run, which says nothing about DeepSpeed.",
 }
+
+
+# These notes are shown in a place of their own, for which they are told apart by class. To a reader, and in
+# JSON, they are plain text.
+class CpuNote(str):
+    """Says why a run was on the CPU."""
+
+
+class CpuFallbackNote(CpuNote):
+    """Says that a run was on the CPU because it could not have the GPUs."""
+
+
+class PatchNote(str):
+    """Says what one compatibility patch does."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,13 +108,17 @@ class Record(Explained):
     notes: list[str] = field(default_factory=list)
     from_store: bool = False
     job: Job | None = None
+    """What the ranks were told."""
     raw: list[dict[str, Any]] = field(default_factory=list)
+    """Each rank's results, as it wrote them."""
     patches: dict[str, str] = field(default_factory=dict)
+    """The name of each compatibility patch that dsrepro made, with what it does."""
     ran_out: bool = False
-    """Of time or memory, or was killed from outside. That may be the machine's doing."""
+    """Whether it ran out of time or memory, or was killed from outside. That may be the machine's doing."""
     origin: str | None = None
     """Whose fault a failure is: `deepspeed`, `your_code`, `machine`, `dsrepro`, or None if not known."""
     raised_in: str | None = None
+    """Whose code raised the error, as in `RankFailure`."""
     failed_step: int | None = None
     caveats: list[str] = field(default_factory=list)
     """Clauses that a verdict must give in its first sentence."""
@@ -125,14 +131,21 @@ class Record(Explained):
     """These are the ranks' latest collectives, in a replayed run that failed."""
 
     scored_split: ClassVar[str] = "evaluation"
+    """The split whose accuracy `summary` gives."""
     is_watched: ClassVar[bool] = False
-    """Whether it is of a script that was watched, which cannot be run again."""
+    """Whether this is the record of a watched script, which cannot be run again."""
 
     @property
     def verdict(self) -> str:
         """`status`, but `crashed` only where that can be put on DeepSpeed."""
-        excused = self.origin in _NOT_DEEPSPEEDS or (self.ran_out and self.origin != "deepspeed")
-        return "cannot_test" if self.status == "crashed" and excused else self.status
+        if self.status != "crashed":
+            return self.status
+        if self.origin in _NOT_DEEPSPEEDS:
+            return "cannot_test"
+        # Running out of time or memory may be the machine's doing, unless it was shown to be DeepSpeed's.
+        if self.ran_out and self.origin != "deepspeed":
+            return "cannot_test"
+        return "crashed"
 
     @property
     def problem(self) -> str | None:
@@ -143,6 +156,7 @@ class Record(Explained):
 
     @cached_property
     def non_finite(self) -> NonFinite | None:
+        # A hollow run's losses are made up.
         return None if self.run.hollow else first_in(self.raw)
 
     @property
@@ -161,20 +175,28 @@ class Record(Explained):
     @property
     def peak_memory(self) -> float:
         """Bytes on the rank that used most: tensors on a GPU, the whole process on a CPU."""
-        return max((rank.get("peak_memory", math.nan) for rank in self.raw), default=math.nan)
+        return max((result.get("peak_memory", math.nan) for result in self.raw), default=math.nan)
 
     @cached_property
     def steps(self) -> pd.DataFrame:
         """A row for each optimizer step. Loss is the mean over ranks; times are the slowest rank's."""
         rows = []
-        for step, ranks in enumerate(zip(*(rank["steps"] for rank in self.raw), strict=True), 1):
-            losses = [loss for rank in ranks for loss in rank["losses"]]
-            slowest = max(ranks, key=lambda rank: sum(rank[phase] for phase in PHASES))
+        steps_by_rank = [result["steps"] for result in self.raw]
+        for step, rank_rows in enumerate(zip(*steps_by_rank, strict=True), 1):
+            losses = [loss for row in rank_rows for loss in row["losses"]]
+            slowest = max(rank_rows, key=lambda row: sum(row[phase] for phase in PHASES))
             times = {phase: slowest[phase] for phase in PHASES}
             rows.append(
-                {**ranks[0], **times, "step": step, "epoch": step / self.settings["steps per epoch"]}
-                | {"allreduce_ms": slowest["allreduce_ms"]}
-                | {"loss": sum(losses) / len(losses), "rank0_loss": losses[0], "step_ms": sum(times.values())}
+                {
+                    **rank_rows[0],  # The norm, the learning rate and the loss scale are rank 0's.
+                    **times,
+                    "step": step,
+                    "epoch": step / self.settings["steps per epoch"],
+                    "allreduce_ms": slowest["allreduce_ms"],
+                    "loss": sum(losses) / len(losses),
+                    "rank0_loss": losses[0],
+                    "step_ms": sum(times.values()),
+                }
             )
         return pd.DataFrame(rows, columns=STEP_COLUMNS).astype(
             {"grad_norm": float, "loss": float, "loss_scale": float}
@@ -184,42 +206,52 @@ class Record(Explained):
     def evaluations(self) -> pd.DataFrame:
         """Loss and accuracy (0 to 1) on the `evaluation` and `test` splits."""
         rows = []
-        for shares in zip(*(rank["evaluations"] for rank in self.raw), strict=True):
-            count = sum(share["count"] for share in shares) or math.nan
-            loss, score, out_of = (sum(share[key] for share in shares) for key in ("loss", "score", "out_of"))
-            means = {"loss": loss / count, "accuracy": score / (out_of or math.nan)}
-            rows.append(shares[0] | means | {"epoch": shares[0]["step"] / self.settings["steps per epoch"]})
+        evaluations_by_rank = [result["evaluations"] for result in self.raw]
+        # Each rank gives sums over its own share of the split.
+        for shares in zip(*evaluations_by_rank, strict=True):
+            count = sum(share["count"] for share in shares)
+            loss = sum(share["loss"] for share in shares)
+            score = sum(share["score"] for share in shares)
+            out_of = sum(share["out_of"] for share in shares)
+            rows.append(
+                {
+                    **shares[0],
+                    "loss": loss / count if count else math.nan,
+                    "accuracy": score / out_of if out_of else math.nan,
+                    "epoch": shares[0]["step"] / self.settings["steps per epoch"],
+                }
+            )
         return pd.DataFrame(rows, columns=EVALUATION_COLUMNS)
 
     @cached_property
     def watched(self) -> pd.DataFrame:
         """What a hook's `training.watch` returned, by rank and step."""
-        places = [
-            (rank, step + 1) for rank, result in enumerate(self.raw) for step in range(len(result["steps"]))
-        ]
-        rows = [row["watched"] for result in self.raw for row in result["steps"]]
-        return pd.DataFrame(rows, index=pd.MultiIndex.from_tuples(places, names=["rank", "step"]))
+        index = []
+        rows = []
+        for rank, result in enumerate(self.raw):
+            for step, row in enumerate(result["steps"], 1):
+                index.append((rank, step))
+                rows.append(row["watched"])
+        return pd.DataFrame(rows, index=pd.MultiIndex.from_tuples(index, names=["rank", "step"]))
 
     @cached_property
     def counts(self) -> pd.DataFrame:
         """For a run with `count=True`, calls and bytes by rank, step, phase, operator and data type."""
-        rows = [
-            [rank, step, *counted]
-            for rank, result in enumerate(self.raw)
-            for step, row in enumerate(result["steps"], 1)
-            for counted in row["counts"]
-        ]
+        rows = []
+        for rank, result in enumerate(self.raw):
+            for step, row in enumerate(result["steps"], 1):
+                rows += [[rank, step, *counted] for counted in row["counts"]]
         return pd.DataFrame(rows, columns=COUNT_COLUMNS).astype({"collective": bool})
 
     @cached_property
     def memories(self) -> list[Memory]:
-        """For a run with `memory=True`, each rank's."""
-        return [Memory(rank["memory"]) for rank in self.raw if rank.get("memory")]
+        """For a run with `memory=True`, where each rank's memory went."""
+        return [Memory(result["memory"]) for result in self.raw if result.get("memory")]
 
     @property
     def memory(self) -> Memory | None:
-        """That of the rank whose device peak is highest."""
-        return max(self.memories, key=lambda each: each.device_peak, default=None)
+        """The memory of the rank whose device peak is highest."""
+        return max(self.memories, key=lambda memory: memory.device_peak, default=None)
 
     def final(self, metric: str, split: str = "evaluation") -> float:
         """The last `loss` or `accuracy` on a split. The loss on `training` is that of the last step.
@@ -228,8 +260,9 @@ class Record(Explained):
         """
         if metric not in METRICS:
             raise unknown("metric", metric, METRICS)
-        if (metric, split) == ("loss", "training"):
+        if metric == "loss" and split == "training":
             return float(self.steps["loss"].iloc[-1]) if len(self.steps) else math.nan
+        # Which splits an unfinished run would have had is not known, so it is given NaN for either.
         splits = list(dict.fromkeys(self.evaluations["split"])) if self.finished else ["evaluation", "test"]
         if metric == "loss":
             splits = list(dict.fromkeys([*splits, "training"]))
@@ -239,11 +272,14 @@ class Record(Explained):
         return self.final_or_nan(metric, split)
 
     def final_or_nan(self, metric: str, split: str = "evaluation") -> float:
-        """For a table of runs, not all of which need have that split."""
+        """Like `final`, but gives NaN for an unknown split, as a table of different runs needs."""
         values = self.evaluations.loc[self.evaluations["split"] == split, metric]
         return float(values.iloc[-1]) if len(values) else math.nan
 
     def summary(self) -> dict[str, Any]:
+        """Returns the run's main numbers, under the labels that tables show. Times are medians over the
+        steps.
+        """
         steps = self.steps
         if self.run.hollow:
             peak = self.memory.device_peak if self.memory else math.nan
@@ -262,8 +298,9 @@ class Record(Explained):
         return f"<Record: {self.run.engine}, {self.run.ranks} rank(s), {self.error or self.status}>"
 
     def _repr_html_(self) -> str:
-        outcome = self.summary() if self.finished else {"error": self.problem}
-        outcome |= {"problem": self.non_finite} if self.non_finite else {}
+        outcome: dict[str, Any] = self.summary() if self.finished else {"error": self.problem}
+        if self.non_finite:
+            outcome["problem"] = self.non_finite
         return _notes_html([self]) + pairs_html({"status": self.verdict, "device": self.run.device} | outcome)
 
 
@@ -295,23 +332,31 @@ class Arms(Explained):
 
     @property
     def computed(self) -> Arms:
-        """Without the hollow runs, whose losses and times are made up."""
-        return Arms({arm: each for arm, each in self.records.items() if not any(r.run.hollow for r in each)})
+        """The same comparison without the hollow runs, whose losses and times are made up."""
+        computed = {}
+        for arm, records in self.records.items():
+            if not any(record.run.hollow for record in records):
+                computed[arm] = records
+        return Arms(computed)
 
     def only(self, *arms: str) -> Arms:
+        # `self[arm]` is there for its error, which names the arms that exist.
         return Arms({arm: self.records[arm] for arm in arms if self[arm]})
 
     def per_seed(self, measure: Callable[[Record], float]) -> pd.DataFrame:
         """`measure` of each record, as seeds by arms. A run that did not finish gives NaN."""
-        return pd.DataFrame(
-            {
-                arm: {record.run.seed: measure(record) if record.finished else math.nan for record in records}
-                for arm, records in self.records.items()
+        columns = {}
+        for arm, records in self.records.items():
+            columns[arm] = {
+                record.run.seed: measure(record) if record.finished else math.nan for record in records
             }
-        )
+        return pd.DataFrame(columns)
 
     def largest_loss_gap(self) -> float:
-        """Between any two arms in any step, for the first seed. It is NaN unless all have every loss."""
+        """The largest gap in loss between any two arms in any step, for the first seed.
+
+        It is NaN unless all arms have every loss.
+        """
         if not all(self[arm].finished for arm in self.records):
             return math.nan
         losses = pd.DataFrame({arm: self[arm].steps["loss"] for arm in self.records})
@@ -329,24 +374,25 @@ class Arms(Explained):
         """A row for each arm, with means over the seeds that finished."""
         rows = []
         for arm, records in self.records.items():
-            done = [record.summary() for record in records if record.finished]
-            row = {
-                "arm": arm,
-                "runs": f"{len(done)}/{len(records)}",
-                **pd.DataFrame(done).mean(skipna=False).to_dict(),
-            }
-            problems = [f"{each.verdict}: {each.problem}" for each in records if not each.finished]
-            problems += [str(each.non_finite) for each in records if each.non_finite]
-            rows.append(row | ({"problem": problems[0]} if problems else {}))
+            summaries = [record.summary() for record in records if record.finished]
+            means = pd.DataFrame(summaries).mean(skipna=False).to_dict()
+            row = {"arm": arm, "runs": f"{len(summaries)}/{len(records)}", **means}
+            problems = [f"{record.verdict}: {record.problem}" for record in records if not record.finished]
+            problems += [str(record.non_finite) for record in records if record.non_finite]
+            if problems:
+                row["problem"] = problems[0]
+            rows.append(row)
         return pd.DataFrame(rows)
 
-    def _stacked(self, part: Callable[[Record], pd.DataFrame]) -> pd.DataFrame:
+    def _stacked(self, table_of: Callable[[Record], pd.DataFrame]) -> pd.DataFrame:
         frames = [
-            part(record).assign(arm=arm, seed=record.run.seed)
+            table_of(record).assign(arm=arm, seed=record.run.seed)
             for arm, records in self.records.items()
             for record in records
         ]
-        return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+        filled = [frame for frame in frames if len(frame)]
+        # If all are empty, one of them still supplies the columns.
+        return pd.concat(filled or frames[:1], ignore_index=True)
 
     def __repr__(self) -> str:
         return self.table().to_string(index=False)
@@ -357,16 +403,17 @@ class Arms(Explained):
 
 
 def notes_of(records: Iterable[Record]) -> list[str]:
-    """Each note once, starting with why a CPU was used."""
+    """Returns each of the records' notes once, starting with why a CPU was used."""
     notes = dict.fromkeys(note for record in records for note in record.notes)
     on_cpu = [note for note in notes if isinstance(note, CpuNote)]
-    # A follow-up run asks for the device that an earlier one fell back to.
+    # A follow-up run asks for the device that an earlier one fell back to, so the fallback is the reason.
     fallbacks = [note for note in on_cpu if isinstance(note, CpuFallbackNote)]
-    return [*(fallbacks or on_cpu), *(note for note in notes if note not in on_cpu)]
+    others = [note for note in notes if note not in on_cpu]
+    return [*(fallbacks or on_cpu), *others]
 
 
 def store_notes(records: Sequence[Record], before: float = math.inf) -> list[str]:
-    """Says whether all or some of the records came from the store, if any was put there `before`."""
+    """Says whether all or some of the records came from the store, counting those put there `before`."""
     reused = [record for record in records if record.from_store and (record.stored_at or 0) < before]
     if not reused:
         return []
@@ -376,8 +423,8 @@ def store_notes(records: Sequence[Record], before: float = math.inf) -> list[str
 
 
 def provenance_of(records: Iterable[Record]) -> dict[str, str]:
-    """Each fact, with every value that it had."""
-    seen: dict[str, dict[str, None]] = {}
+    """Returns each fact of the records' provenance, such as a version, with every value that it had."""
+    seen: dict[str, dict[str, None]] = {}  # The inner dicts serve as sets that keep their order.
     for record in records:
         for name, value in record.provenance.items():
             seen.setdefault(name, {})[str(value)] = None

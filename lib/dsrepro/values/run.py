@@ -1,4 +1,9 @@
-"""`Run`: one training run, as a value."""
+"""`Run`: one training run, as a frozen value.
+
+A `Run` checks all its fields as it is made, so bad input is refused with a sentence before any process
+starts. Verbs such as `check` and `shrink` derive the runs that they need with `but` and `with_config`, and
+`launch/` turns each into the `Job` that the ranks are given.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from typing import Any
 from dsrepro.config.arguments import TrainerConfig, changed_alike, join
 from dsrepro.config.keys import SEQUENCE_RANKS, TENSOR_RANKS, assign, ranks_for, read_numbers
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
-from dsrepro.contract.job import BACKWARD, ENGINES, PLAIN_DEEPSPEED, RESUME_FROM, Abilities
+from dsrepro.contract.job import BACKWARD, ENGINES, PLAIN_DEEPSPEED, RESUME_FROM, Abilities, Config
 from dsrepro.contract.memory import KERNELS
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.explained import Explained
@@ -23,11 +28,26 @@ from dsrepro.values.mirrors import Mirror
 from dsrepro.values.release_name import normal_release, short_name
 
 DEVICES = ("auto", "cpu", "cuda")
-MAX_RANKS, MAX_HOLLOW_RANKS = 256, 1024
-_SMALLEST = dict.fromkeys(("ranks", "pipeline_stages", "steps", "epochs", "eval_every", "resume_at"), 1)
-_SMALLEST |= dict.fromkeys(("seed", "replay", "noise", "trace", "hollow_rank"), 0)
+MAX_RANKS = 256
+# A hollow run is one process, which stands in for the other ranks.
+MAX_HOLLOW_RANKS = 1024
+# These fields are whole numbers, and this is the least that each may be.
+_SMALLEST = {
+    "ranks": 1,
+    "pipeline_stages": 1,
+    "steps": 1,
+    "epochs": 1,
+    "eval_every": 1,
+    "resume_at": 1,
+    "seed": 0,
+    "replay": 0,
+    "noise": 0,
+    "trace": 0,
+    "hollow_rank": 0,
+}
 
 Function = str | Callable[..., Any]
+"""A workload or a hook, given as the function itself or by name."""
 
 
 class Frozen(Mapping[str, Any]):
@@ -46,6 +66,7 @@ class Frozen(Mapping[str, Any]):
         return len(self._settings)
 
     def __hash__(self) -> int:
+        # The values may be dicts and lists, so only the keys are hashed.
         return hash(frozenset(self._settings))
 
     def __repr__(self) -> str:
@@ -127,35 +148,28 @@ class Run(Explained):
     kernels: str = "ampere"
 
     def __post_init__(self) -> None:
-        for name in ("config", "options", "arguments"):
-            object.__setattr__(self, name, _frozen(name, getattr(self, name)))
-        config = dict(self.config)
-        read_numbers(config)
-        object.__setattr__(self, "config", Frozen(config))
-        for name in ("hooks", "reference_hooks"):
-            hooks = getattr(self, name)
-            if not isinstance(hooks, list | tuple):
-                raise BadInput(f"{name} takes a list of functions, such as {name}=[my_hook].")
-            object.__setattr__(self, name, tuple(hooks))
-        if self.release is not None:
-            object.__setattr__(self, "release", normal_release(self.release))
-        if self.python is not None:
-            object.__setattr__(self, "python", _interpreter(self.python))
+        self._normalize_fields()
         self._check_choices()
+        self._check_combinations()
         self._check_numbers()
-        self._check_ways()
+        self._check_parallelism()
+        self._check_stops()
+        self._check_backward_and_resuming()
+        # This is called only for its errors, so that a bad config is refused here and not in a rank.
         read_recipe(self.full_config(), self.batch_ranks)
 
     @property
     def saved_by(self) -> str:
-        """This is DeepSpeed's name for what writes the weights that the run resumes from."""
-        exporters = {"fp32 export": "zero_to_fp32.py", "16-bit export": "save_16bit_model"}
-        return exporters.get(
-            self.resume_from, "save_checkpoint" if self.abilities.deepspeed else "torch.save"
-        )
+        """The name of the function or script that writes the weights that the run resumes from."""
+        if self.resume_from == "fp32 export":
+            return "zero_to_fp32.py"
+        if self.resume_from == "16-bit export":
+            return "save_16bit_model"
+        return "save_checkpoint" if self.abilities.deepspeed else "torch.save"
 
     @property
     def abilities(self) -> Abilities:
+        """What this run's engine can do."""
         return ENGINES[self.engine]
 
     @property
@@ -165,7 +179,7 @@ class Run(Explained):
 
     @property
     def batch_ranks(self) -> int:
-        """DeepSpeed divides train_batch_size by this, and counts each rank that holds a slice of a model."""
+        """The ranks that DeepSpeed divides train_batch_size by. Each tensor-parallel rank counts in it."""
         return self.ranks // self.pipeline_stages // self.sequence_ranks
 
     @property
@@ -184,7 +198,7 @@ class Run(Explained):
 
     def but(self, **changes: Any) -> Run:
         """This run with some fields replaced."""
-        names = [each.name for each in dataclasses.fields(self)]
+        names = [spec.name for spec in dataclasses.fields(self)]
         for name in changes.keys() - set(names):
             raise unknown("field", name, names)
         return dataclasses.replace(self, **changes)
@@ -200,11 +214,13 @@ class Run(Explained):
         fields.setdefault("arguments", changed_alike(self.arguments, dict(self.config), config))
         return self.but(config=config, **fields)
 
-    def full_config(self) -> dict[str, Any]:
+    def full_config(self) -> Config:
         """The config with `precision` and what the `arguments` decide written into it."""
         return self.joined().config
 
     def joined(self) -> TrainerConfig:
+        """Combines the config with `precision` and Trainer's `arguments`, which fill in its "auto" values."""
+        # The round trip through JSON gives plain copies, as a rank would read them.
         config, arguments = json.loads(json.dumps([dict(self.config), dict(self.arguments)]))
         if self.precision:
             config = with_precision(config, self.precision)
@@ -212,7 +228,26 @@ class Run(Explained):
         if not self.arguments:
             return TrainerConfig(config)
         trainer_alone = self.abilities.trainer and not self.abilities.deepspeed
-        return join(config, arguments, self.batch_ranks, None if self.epochs else self.steps, trainer_alone)
+        steps = None if self.epochs else self.steps
+        return join(config, arguments, self.batch_ranks, steps, trainer_alone)
+
+    def _normalize_fields(self) -> None:
+        """Copies what the caller could still change, and gives each value one spelling."""
+        # The dataclass is frozen, so its own `__setattr__` would refuse these.
+        for name in ("config", "options", "arguments"):
+            object.__setattr__(self, name, _freeze_settings(name, getattr(self, name)))
+        config = dict(self.config)
+        read_numbers(config)
+        object.__setattr__(self, "config", Frozen(config))
+        for name in ("hooks", "reference_hooks"):
+            hooks = getattr(self, name)
+            if not isinstance(hooks, list | tuple):
+                raise BadInput(f"{name} takes a list of functions, such as {name}=[my_hook].")
+            object.__setattr__(self, name, tuple(hooks))
+        if self.release is not None:
+            object.__setattr__(self, "release", normal_release(self.release))
+        if self.python is not None:
+            object.__setattr__(self, "python", _find_interpreter(self.python))
 
     def _check_choices(self) -> None:
         if not isinstance(self.engine, str) or self.engine not in ENGINES:
@@ -226,6 +261,9 @@ class Run(Explained):
         for name in ("count", "memory", "hollow", "coverage", "fingerprints", "streams"):
             if type(getattr(self, name)) is not bool:
                 raise BadInput(f"{name} is True or False, not {getattr(self, name)!r}.")
+
+    def _check_combinations(self) -> None:
+        """Refuses ways of measuring that would disturb each other, or that the engine cannot serve."""
         if self.replay and (self.memory or self.hollow):
             raise BadInput("Replay needs real numbers and memory of its own, so leave out memory and hollow.")
         if self.hollow and (self.pipeline_stages != 1 or self.resume_at or self.device == "cuda"):
@@ -250,14 +288,18 @@ class Run(Explained):
             value = getattr(self, name)
             if value is None and name in ("epochs", "eval_every", "resume_at"):
                 continue
+            # `isinstance` would let True pass for 1.
             if type(value) is not int or not smallest <= value < 2**31:
                 raise BadInput(f"{name} must be a whole number from {smallest} to 2**31, not {value!r}.")
-        if self.ranks > (most := MAX_HOLLOW_RANKS if self.hollow else MAX_RANKS):
-            raise BadInput(f"ranks is {self.ranks}; the limit is {most}.")
+        most_ranks = MAX_HOLLOW_RANKS if self.hollow else MAX_RANKS
+        if self.ranks > most_ranks:
+            raise BadInput(f"ranks is {self.ranks}; the limit is {most_ranks}.")
         if self.hollow_rank >= self.ranks:
             raise BadInput(f"hollow_rank is {self.hollow_rank}, and must be under ranks, {self.ranks}.")
         if self.gpu_gb is not None and (type(self.gpu_gb) not in (int, float) or not 0 < self.gpu_gb < 1e6):
             raise BadInput(f"gpu_gb must be a positive number of GiB, not {self.gpu_gb!r}.")
+
+    def _check_parallelism(self) -> None:
         if self.ranks % self.pipeline_stages:
             raise BadInput(
                 f"ranks is {self.ranks}, and must be a multiple of {self.pipeline_stages} pipeline stages."
@@ -269,6 +311,9 @@ class Run(Explained):
             raise BadInput(f"dsrepro runs either autotp_size or {SEQUENCE_RANKS}, and the config has both.")
         if self.pipeline_stages > 1 and not self.abilities.pipeline_module:
             raise BadInput(f"The {self.engine} engine has no pipeline. Use engine='deepspeed'.")
+
+    def _check_stops(self) -> None:
+        """Checks where the run is cut short: by saving and resuming, or by its time limit."""
         if self.resume_at and not self.abilities.resumes:
             raise BadInput(f"The {self.engine} engine cannot be resumed here. Use engine='deepspeed'.")
         if self.resume_at and not self.epochs and self.resume_at >= self.steps:
@@ -278,10 +323,11 @@ class Run(Explained):
         if type(self.time_limit) not in (int, float) or not 0 < self.time_limit < 1e9:
             raise BadInput(f"time_limit must be a positive number of seconds, not {self.time_limit!r}.")
 
-    def _check_ways(self) -> None:
-        for name, ways in (("backward", BACKWARD), ("resume_from", RESUME_FROM)):
-            if not isinstance(way := getattr(self, name), str) or way not in ways:
-                raise unknown(f"{name}:", way, ways)
+    def _check_backward_and_resuming(self) -> None:
+        for name, choices in (("backward", BACKWARD), ("resume_from", RESUME_FROM)):
+            choice = getattr(self, name)
+            if not isinstance(choice, str) or choice not in choices:
+                raise unknown(f"{name}:", choice, choices)
         is_driven_for_us = self.abilities.front_end or self.pipeline_stages > 1
         if self.backward != "engine" and self.abilities.deepspeed and is_driven_for_us:
             raise BadInput("A pipeline, accelerate and Trainer drive backward themselves, so leave it out.")
@@ -295,33 +341,45 @@ class Run(Explained):
     def _repr_html_(self) -> str:
         from dsrepro.system.tables import pairs_html
 
-        def shown(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return ", ".join(map(shown, value))
-            return getattr(value, "__name__", value)
-
-        values = {each.name: shown(getattr(self, each.name)) for each in dataclasses.fields(self)}
-        values["options"] = {k: v.name if isinstance(v, Path) else v for k, v in self.options.items()}
-        values["release"] = self.release and short_name(self.release)
+        values = {spec.name: _shown(getattr(self, spec.name)) for spec in dataclasses.fields(self)}
+        # A page may be published, so paths are cut down to their last part.
+        values["options"] = {
+            key: option.name if isinstance(option, Path) else option for key, option in self.options.items()
+        }
+        values["release"] = short_name(self.release) if self.release else None
         return pairs_html({name: value for name, value in values.items() if value not in (None, "", {})})
 
 
-def _interpreter(python: Any) -> str:
-    """Not resolved: an environment's python is a link, and its place decides which packages it sees."""
+def _shown(value: Any) -> Any:
+    """Shows a function by its name, and a tuple of hooks as a list of names."""
+    if isinstance(value, tuple):
+        return ", ".join(map(_shown, value))
+    return getattr(value, "__name__", value)
+
+
+def _find_interpreter(python: Any) -> str:
+    """Returns the absolute path of an interpreter that was given by its name, path or environment.
+
+    Links are not followed: an environment's python is one, and its place decides which packages it sees.
+    """
     if isinstance(python, str | os.PathLike):
         given = os.path.expanduser(python)  # noqa: PTH111
-        if found := "\0" not in given and (shutil.which(given) or shutil.which(f"{given}/bin/python")):
-            return str(Path(found).absolute())
+        if "\0" not in given:
+            executable = shutil.which(given) or shutil.which(f"{given}/bin/python")
+            if executable:
+                return str(Path(executable).absolute())
     raise BadInput(f"python is {str(python)!r:.80}, which is not an interpreter or an environment's folder.")
 
 
-def _frozen(name: str, settings: Any) -> Frozen:
+def _freeze_settings(name: str, settings: Any) -> Frozen:
+    """Copies the field `name`. It is sent to the ranks as JSON, though a workload's option may be a path."""
     if not isinstance(settings, Mapping):
         raise BadInput(f"{name} must be a dict, not {type(settings).__name__}.")
     for key, value in settings.items():
+        if name == "options" and isinstance(value, Path):
+            continue
         try:
-            if not (name == "options" and isinstance(value, Path)):
-                json.dumps({key: value}, allow_nan=False)
+            json.dumps({key: value}, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise BadInput(f"{name}[{key!r}] must be a plain JSON value: {error}.") from None
     return Frozen(settings)
