@@ -1,4 +1,15 @@
-"""Finds a run in which the gradient can be accounted for, and asks what its weights mean."""
+"""What did the engine do to the gradient, so that it differs from the reference's?
+
+`suspects` tries three kinds of answer in turn, and `explain.py` tests them:
+
+1. The division by the accumulation misses a second forward pass, or hits a gradient twice.
+2. The clipping is wrong. Each of a list of wrong rules is held against the engine's gradient.
+3. Micro-batches or ranks count wrongly. `accounting.py` fits a weight to each, and this file says what the
+   weights mean: a wrong scale, lost micro-batches, a missing reduction or a stale gradient.
+
+A watched command cannot be run again, so `watching/causes.py` calls `clipping_suspects` and
+`weighting_suspects` itself.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,13 +17,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsrepro.analysis.causes.accounting import TOLERANCES, Account, GradientFit
+from dsrepro.analysis.causes.accounting import USUAL, Account, GradientFit, Table
 from dsrepro.analysis.causes.suspect import (
     Remedies,
     Suspect,
     Train,
     affected_steps,
-    by_factor,
+    describe_factor,
     listed,
     resized,
     simplest,
@@ -34,238 +45,102 @@ from dsrepro.worker.hooks import (
     weighing_losses,
 )
 
-# MERGED: (was weighting.py) Says what fitted weights mean: a wrong scale, lost micro-batches, a missing
-# MERGED: reduction, a stale gradient.
-
-
+# A model's copied outputs can change the order in which gradients are added, and so their last bits. Only
+# a norm that moves by more than this share has really changed.
+CLEAR_CHANGE = 0.01
 MOST_WEIGHTS_SHOWN = 16
 MOST_CLAUSES = 3
+# These are the poolings of segments that an engine might wrongly clip apart, with the word for one pool.
+_PARTS = {("stage",): "pipeline stage", ("stage", "rank"): "shard", ("name",): "tensor"}
 
 
-class Meaning(NamedTuple):
+class _ClippingRule(NamedTuple):
+    what: str
+    tags: frozenset[str]
+    mirror: Clipped
+
+
+class _Meaning(NamedTuple):
+    """What fitted weights say, as the fields of a `Suspect`."""
+
     kind: str
     what: str
     tags: frozenset[str] = frozenset()
 
 
-def weighting_suspects(account: Account, fit: GradientFit) -> Iterator[Suspect]:
-    """`account` is of a run without clipping."""
-    steps, when = affected_steps(account.assessment, GRADIENT)
-    wrong = {key: table for key, table in fit.weights.items() if (np.array(table) != 1).any()}
-    if wrong:
-        kind, what, tags = _meaning(account, fit, wrong)
-        apart = any(not alike.get("reduced gradient", True) for alike in account.assessment.alike.values())
-        yield Suspect(
-            kind,
-            when + what,
-            GRADIENT,
-            # Through the losses where that is possible, since a small weight also makes fp16 underflow.
-            Weighted(fit.over, wrong, steps) if fit.over else weighing_losses(wrong[()], steps),
-            _remedies(kind, account, fit, wrong, steps),
-            leaves=frozenset({"loss", "model weights", "replicas"} if apart else ()),
-            tags=tags,
-        )
-    elif fit.stale:
-        what = "gradients are not cleared: the previous step's is added"
-        what += "" if fit.stale == 1 else f", with weight {fit.stale:.4g}"
-        remedies = {"clearing them before each step": with_hook(clear_gradients)}
-        for clipped in (False, True):
-            yield Suspect("stale gradient", what, GRADIENT, Stale(fit.stale, clipped, steps), remedies)
-    else:
-        given = account.step.given.picks
-        for precision in ("bf16", "fp16"):
-            if EPS[precision] > account.eps and np.array_equal(rounded_to(precision, given), given):
-                what = f"the gradient is rounded to {precision}, which the config does not ask for"
-                remedy = {"communication_data_type fp32": with_keys({"communication_data_type": "fp32"})}
-                yield Suspect("precision", what, GRADIENT, Rounded(precision), remedy)
+def suspects(record: Record, train: Train) -> Iterator[Suspect]:
+    """Yields suspects for a run whose gradient departs. `train` runs the variants that some of them need."""
+    yield from _second_pass_suspects(record)
+    yield from _dependent_output_suspects(record, train)
 
+    def with_limit(limit: float) -> Assessment:
+        return assess(train(record.run.with_config({"gradient_clipping": limit})))
 
-def _meaning(account: Account, fit: GradientFit, wrong: dict[Pool, list[list[float]]]) -> Meaning:
-    if "rank" in fit.over and len(wrong) == len(fit.weights):
-        counted = {key: set(np.flatnonzero(np.array(table).any(1))) for key, table in wrong.items()}
-        if account.setup.ranks > 1 and all(ranks == {key[1]} for key, ranks in counted.items()):
-            what = "gradients are not averaged: each rank's shard gets only that rank's own"
-            return Meaning("reduction", what, frozenset({"own_shard"}))
-    places: dict[Meaning, list[Pool]] = {}
-    for key, table in wrong.items():
-        places.setdefault(_pattern(np.array(table), account), []).append(key)
-    clauses = [_where(fit, keys) + meaning.what for meaning, keys in places.items()]
-    if len(clauses) > MOST_CLAUSES:
-        clauses[MOST_CLAUSES:] = [f"and {len(clauses) - MOST_CLAUSES} more such groups"]
-    kinds = {meaning.kind for meaning in places}
-    tags = frozenset(f"by_{key}" for key in fit.over[-1:]).union(*(meaning.tags for meaning in places))
-    return Meaning(kinds.pop() if len(kinds) == 1 else "weighting", "; ".join(clauses), tags)
-
-
-def _pattern(table: np.ndarray, account: Account) -> Meaning:
-    if not table.any():
-        return Meaning("missing gradient", "no gradient reaches the optimizer")
-    if (table == table[0, 0]).all():
-        words, tags = by_factor(float(table[0, 0]), account.notable)
-        return Meaning("scale", f"the gradient is {words}", tags)
-    kind, tag, what = _unequal(table)
-    if table.size <= MOST_WEIGHTS_SHOWN:
-        shown = " | ".join(" ".join(f"{weight:.4g}" for weight in row) for row in table)
-        what += f" (weights by rank and micro-batch: {shown})"
-    return Meaning(kind, what, frozenset({tag}))
-
-
-def _unequal(table: np.ndarray) -> tuple[str, str, str]:
-    """The kind, a tag, and words."""
-    ranks, accumulation = table.shape
-    if (table == table[0]).all():
-        counted, lost = np.flatnonzero(table[0]), [str(index + 1) for index in np.flatnonzero(table[0] == 0)]
-        if len(counted) == 1 and (end := {0: "first", accumulation - 1: "last"}.get(counted[0])):
-            return "accumulation", end, f"only the {end} micro-batch counts"
-        if len(counted) == 1:
-            return "accumulation", "lost", f"only micro-batch {counted[0] + 1} counts"
-        if lost and list(counted) == [0, accumulation - 1]:
-            return (
-                "accumulation",
-                "first_and_last",
-                f"only the first and the last of {accumulation} micro-batches count",
-            )
-        if lost:
-            noun = "micro-batches" if len(lost) > 1 else "micro-batch"
-            return "accumulation", "lost", f"the gradient lacks {noun} {listed(lost)} of {accumulation}"
-        return "accumulation", "unequal", "micro-batches count unequally"
-    if (table[:, 0] == table.T).all():
-        if len(counted := np.flatnonzero(table[:, 0])) == ranks:
-            return "reduction", "unequal", "ranks count unequally"
-        which = (
-            f"rank {counted[0]} counts" if len(counted) == 1 else f"ranks {listed(map(str, counted))} count"
-        )
-        return "reduction", "lost", f"gradients are not averaged over all ranks: only {which}"
-    if set(table.flat) == {0, 1}:
-        lost = [f"micro-batch {micro + 1} of rank {rank}" for rank, micro in np.argwhere(table == 0)]
-        return "accumulation", "lost", f"the gradient lacks {listed(lost)}"
-    return "weighting", "unequal", "micro-batches and ranks count unequally"
-
-
-def _where(fit: GradientFit, keys: list[Pool]) -> str:
-    if len(keys) == len(fit.weights):
-        return ""
-    if "name" in fit.over:
-        names = list(dict.fromkeys(key[-1] for key in keys))
-        whole = all(key in keys for key in fit.weights if key[-1] in names)
-        return f"for {'' if whole else 'parts of '}{listed(names)}, "
-    staged = len({key[0] for key in fit.weights}) > 1
-    places = []
-    for stage, *ranks in keys:
-        parts = [f"rank {rank}'s shard" for rank in ranks]
-        places.append(" of ".join([*parts, f"pipeline stage {stage}"] if staged else parts))
-    return f"in {listed(places)}, "
-
-
-def _remedies(
-    kind: str, account: Account, fit: GradientFit, wrong: dict[Pool, list[list[float]]], steps: list[int]
-) -> Remedies:
-    ranks, recipe = account.setup.ranks, account.setup.recipe
-    remedies: Remedies = {}
-    if not fit.over and np.all(wrong[()]):
-        inverse = (1 / np.array(wrong[()])).tolist()
-        remedies["scaling the losses by the inverse"] = with_hook(weighing_losses(inverse, steps))
-    elif kind == "scale" and "name" in fit.over:
-        inverses = {key[-1]: 1 / table[0][0] for key, table in wrong.items()}
-        remedies["scaling those gradients by the inverse"] = with_hook(scaling_gradients(inverses, steps))
-    if recipe.accumulation > 1 and kind != "reduction":
-        remedies["accumulation 1"] = lambda run: resized(run, recipe.micro_batch, 1, ranks)
-    if ranks > 1:
-        remedies["one rank"] = lambda run: resized(run, recipe.micro_batch, recipe.accumulation, 1)
-    return remedies
-
-
-# MERGED: (was clipping.py) Which way of clipping turns the right gradient into the one that the engine
-# MERGED: used?
-
-
-_PARTS = {("stage",): "pipeline stage", ("stage", "rank"): "shard", ("name",): "tensor"}
-
-
-class ClippingRule(NamedTuple):
-    what: str
-    tags: frozenset[str]
-    rule: Clipped
-
-
-def clipping_suspects(
-    account: Account, with_limit: Callable[[float], Assessment] | None
-) -> Iterator[Suspect]:
-    """`with_limit` runs the same under another clipping limit, where that can be done."""
-    fitting = _fitting(account)
-    if len(fitting) > 1 and not fitting[0].rule.limit:
-        # No clipping at all, or clipping by a smaller norm that stayed below the limit? A lower limit tells.
-        probed = with_limit and Account.of(with_limit(account.setup.recipe.clipping / 1000))
-        still = _fitting(probed) if probed else []
-        shapes = {(each.tags, each.rule.only) for each in still}
-        fitting = [each for each in fitting if (each.tags, each.rule.only) in shapes]
-    for what, tags, rule in fitting:
-        remedies: Remedies = {
-            "turning clipping off": with_keys({"gradient_clipping": 0.0}),
-            f"giving the config a limit of {rule.limit:.4g}": with_keys({"gradient_clipping": rule.limit}),
-        }
-        yield Suspect("clipping", what, GRADIENT, rule, remedies, tags=tags)
-
-
-def _fitting(account: Account) -> list[ClippingRule]:
-    def fits(rule: Clipped) -> bool:
-        return all(
-            account.explains(factor * account.right, index, TOLERANCES[1])
-            for segments, factor in clipping_factors(account.run, account.step.given, account.expected, rule)
-            for index in segments
-        )
-
-    return [candidate for candidate in _candidates(account) if fits(candidate.rule)]
-
-
-def _candidates(account: Account) -> Iterator[ClippingRule]:
-    """Those with nothing to fit come first."""
-    run, scale = account.run, account.scale()
-    if limit := run.setup.recipe.clipping:
-        yield ClippingRule("the gradient is not clipped", frozenset({"none"}), Clipped(0.0))
-        what = "a gradient below the clipping limit is scaled up to it"
-        yield ClippingRule(what, frozenset({"upward"}), Clipped(limit, most=1e30))
-        for over, part in _PARTS.items():
-            if len(pools := run.pools(over)) > 1:
-                what = f"each {part} is clipped by its own norm, not the whole gradient's"
-                yield ClippingRule(what, frozenset({"each", *over}), Clipped(limit, over=over))
-                for pool in pools if "name" not in over else []:
-                    what = f"the norm for clipping counts only {part} {pool[-1]}"
-                    yield ClippingRule(what, frozenset({"one", *over}), Clipped(limit, over=over, only=pool))
-    if not 0 < scale < 1:
+    without_clipping = unclipped(record, train)
+    still_departs = departing(without_clipping) & GRADIENT
+    account = Account.of(assess(record))
+    # If the engine clips unasked, turning clipping off changes nothing.
+    if account and (not still_departs or _looks_clipped(without_clipping)):
+        yield from clipping_suspects(account, with_limit)
+    if not still_departs:
         return
-    size = true_norm(run, account.step.given, account.expected, list(range(len(run.layout))))
-    margin = account.eps / 2 + 1e-6
-    used = simplest(scale * (size + 1e-6), margin * scale * size)
-    told = account.step.rows[0]["grad_norm"] or math.nan
-    if (
-        limit
-        and run.header["settings"].get("clipping", limit) == limit
-        and not math.isclose(told, size, rel_tol=8 * margin)
-    ):
-        factor = simplest(value := (limit / scale - 1e-6) / size, margin * value, account.notable)
-        # With a factor of 1 the clipping is right, and only the norm that the engine tells is off.
-        if factor != 1:
-            words, tags = by_factor(factor, account.notable)
-            yield ClippingRule(f"the norm for clipping is {words}", tags, Clipped(limit, factor))
-    # Any shrunken gradient has some norm, but people choose round limits.
-    elif used == float(f"{used:.2g}"):
-        asked = f"the config asks for {limit:g}" if limit else "the reference does not clip"
-        yield ClippingRule(
-            f"the gradient is clipped at {used:g}, where {asked}", frozenset({"limit"}), Clipped(used)
-        )
+    for candidate in _records_to_fit(without_clipping, train):
+        account = Account.of(assess(candidate))
+        fit = account.fit() if account else None
+        if account and fit:
+            yield from weighting_suspects(account, fit)
+            return
 
 
-# MERGED: (was outputs.py) Asks whether the gradient is wrong because one of the model's outputs was
-# MERGED: computed from another.
+def unclipped(record: Record, train: Train) -> Record:
+    """Clipping is undone by running without it, since not every release tells the factor that it used."""
+    assert record.job
+    if not record.job.recipe.clipping:
+        return record
+    return train(record.run.with_config({"gradient_clipping": 0.0}))
 
 
-# Copies of the outputs can change the order in which gradients are added, and so their last bits.
-CLEAR_CHANGE = 0.01
+def _looks_clipped(record: Record) -> bool:
+    """Two steps that both have the largest norm suggest that something cuts the norm off there."""
+    norms = {row.step: row.engine for row in measurements(record) if row.quantity == "gradient"}
+    *_, second, largest = [0, 0, *sorted(norms.values())]
+    return second > 0.995 * largest
 
 
-def output_suspects(record: Record, train: Train) -> Iterator[Suspect]:
-    """A hook on each output divides by the accumulation, so a path through two is divided twice."""
+def _records_to_fit(record: Record, train: Train) -> Iterator[Record]:
+    """Yields the run itself, and then the same on `mlp`, as a model can be too small or its terms too alike.
+
+    What is fitted on `mlp` must still be confirmed on the run's own model.
+    """
+    yield record
+    if record.run.workload != "mlp":
+        on_mlp = train(record.run.but(workload="mlp", options={}))
+        yield on_mlp
+        # The run's hooks may work only with its own model.
+        if not on_mlp.finished:
+            yield train(on_mlp.run.but(hooks=[]))
+
+
+# 1. The division by the accumulation
+
+
+def _second_pass_suspects(record: Record) -> Iterator[Suspect]:
+    """No weighting of micro-batches can show this fault, as each micro-batch holds both passes."""
+    assert record.job
+    recipe = record.job.recipe
+    ranks = record.job.ranks
+    wrong = assess(record).wrong_gradient
+    loop = wrong.step.rows[0]["loop"] if wrong else None
+    if loop and 1 < recipe.accumulation < loop["passes"]:
+        what = "a second pass through the model, outside the engine's own, is not divided by the accumulation"
+        remedies: Remedies = {
+            "accumulation 1": lambda run: resized(run, recipe.micro_batch, accumulation=1, data_ranks=ranks)
+        }
+        yield Suspect("second pass", what, GRADIENT, leave_later_passes_undivided, remedies)
+
+
+def _dependent_output_suspects(record: Record, train: Train) -> Iterator[Suspect]:
+    """DeepSpeed's hook on each output divides by the accumulation, so a path through two is divided twice."""
     assert record.job
     job = record.job
     if job.recipe.accumulation == 1 or job.pipeline_stages > 1 or not job.uses_deepspeed:
@@ -283,61 +158,257 @@ def output_suspects(record: Record, train: Train) -> Iterator[Suspect]:
     yield Suspect("dependent outputs", what, GRADIENT, divide_at_each_output, remedies)
 
 
-def _norms_differ(one: Record, other: Record) -> bool:
-    norms = one.steps["grad_norm"]
+def _norms_differ(record: Record, other: Record) -> bool:
+    norms = record.steps["grad_norm"]
     other_norms = other.steps["grad_norm"]
     return not np.allclose(norms, other_norms, rtol=CLEAR_CHANGE, atol=0, equal_nan=True)
 
 
-# MERGED: (was gradient.py) Finds a run in which the gradient can be accounted for, and asks what its
-# MERGED: weights mean.
+# 2. Clipping
 
 
-def unclipped(record: Record, train: Train) -> Record:
-    """Clipping is undone by running without it, since not every release tells the factor that it used."""
-    assert record.job
-    return train(record.run.with_config({"gradient_clipping": 0.0})) if record.job.recipe.clipping else record
+def clipping_suspects(
+    account: Account, with_limit: Callable[[float], Assessment] | None
+) -> Iterator[Suspect]:
+    """Yields each wrong rule of clipping that turns the right gradient into the engine's.
+
+    `with_limit` repeats the run under another clipping limit. It is None where that cannot be done.
+    """
+    rules = _rules_that_fit(account)
+    if len(rules) > 1 and not rules[0].mirror.limit:
+        # No clipping at all, or clipping by a smaller norm that stayed below the limit? A lower limit tells.
+        lowered = Account.of(with_limit(account.setup.recipe.clipping / 1000)) if with_limit else None
+        still_fitting = _rules_that_fit(lowered) if lowered else []
+        shapes = {(rule.tags, rule.mirror.only) for rule in still_fitting}
+        rules = [rule for rule in rules if (rule.tags, rule.mirror.only) in shapes]
+    for rule in rules:
+        limit = rule.mirror.limit
+        remedies: Remedies = {
+            "turning clipping off": with_keys({"gradient_clipping": 0.0}),
+            f"giving the config a limit of {limit:.4g}": with_keys({"gradient_clipping": limit}),
+        }
+        yield Suspect("clipping", rule.what, GRADIENT, rule.mirror, remedies, tags=rule.tags)
 
 
-def suspects(record: Record, train: Train) -> Iterator[Suspect]:
-    yield from _later_passes(record)
-    yield from output_suspects(record, train)
-    probe = unclipped(record, train)
-    # If the engine clips unasked, turning clipping off changes nothing.
-    if (account := Account.of(assess(record))) and (
-        not departing(probe) & GRADIENT or _same_norm_twice(probe)
-    ):
-        yield from clipping_suspects(
-            account, lambda limit: assess(train(record.run.with_config({"gradient_clipping": limit})))
+def _rules_that_fit(account: Account) -> list[_ClippingRule]:
+    def fits(mirror: Clipped) -> bool:
+        for segments, factor in clipping_factors(account.run, account.step.given, account.expected, mirror):
+            if not all(account.explains(factor * account.right, segment, USUAL) for segment in segments):
+                return False
+        return True
+
+    # The rules with no number to fit come first.
+    rules = [*_fixed_rules(account), *_fitted_rules(account)]
+    return [rule for rule in rules if fits(rule.mirror)]
+
+
+def _fixed_rules(account: Account) -> Iterator[_ClippingRule]:
+    """Yields the ways to misapply the config's own limit."""
+    limit = account.setup.recipe.clipping
+    if not limit:
+        return
+    yield _ClippingRule("the gradient is not clipped", frozenset({"none"}), Clipped(limit=0.0))
+    what = "a gradient below the clipping limit is scaled up to it"
+    yield _ClippingRule(what, frozenset({"upward"}), Clipped(limit, most=1e30))
+    for over, part in _PARTS.items():
+        pools = account.run.pools(over)
+        if len(pools) <= 1:
+            continue
+        what = f"each {part} is clipped by its own norm, not the whole gradient's"
+        yield _ClippingRule(what, frozenset({"each", *over}), Clipped(limit, over=over))
+        if "name" in over:
+            continue
+        for pool in pools:
+            what = f"the norm for clipping counts only {part} {pool[-1]}"
+            yield _ClippingRule(what, frozenset({"one", *over}), Clipped(limit, over=over, only=pool))
+
+
+def _fitted_rules(account: Account) -> Iterator[_ClippingRule]:
+    """A gradient that was shrunk as a whole was clipped by a wrong norm, or at another limit."""
+    run = account.run
+    limit = run.setup.recipe.clipping
+    scale = account.scale()
+    if not 0 < scale < 1:
+        return
+    norm = true_norm(run, account.step.given, account.expected, list(range(len(run.layout))))
+    margin = account.eps / 2 + 1e-6
+    # Clipping multiplies by limit / (norm + 1e-6). That is solved here for the limit, and below for the norm.
+    implied_limit = simplest(scale * (norm + 1e-6), margin * scale * norm)
+    reported_norm = account.step.rows[0]["grad_norm"] or math.nan
+    engine_has_limit = limit and run.header["settings"].get("clipping", limit) == limit
+    if engine_has_limit and not math.isclose(reported_norm, norm, rel_tol=8 * margin):
+        measured_factor = (limit / scale - 1e-6) / norm
+        factor = simplest(measured_factor, margin * measured_factor, account.notable)
+        # With a factor of 1 the clipping is right, and only the norm that the engine reports is off.
+        if factor != 1:
+            words, tags = describe_factor(factor, account.notable)
+            yield _ClippingRule(f"the norm for clipping is {words}", tags, Clipped(limit, norm_factor=factor))
+    # Any shrunken gradient has some norm, but people choose round limits.
+    elif implied_limit == float(f"{implied_limit:.2g}"):
+        asked = f"the config asks for {limit:g}" if limit else "the reference does not clip"
+        what = f"the gradient is clipped at {implied_limit:g}, where {asked}"
+        yield _ClippingRule(what, frozenset({"limit"}), Clipped(implied_limit))
+
+
+# 3. The weights of micro-batches and ranks
+
+
+def weighting_suspects(account: Account, fit: GradientFit) -> Iterator[Suspect]:
+    """Yields what the fitted weights point to. `account` must be of a gradient that was not clipped."""
+    steps, when = affected_steps(account.assessment, GRADIENT)
+    wrong = {pool: table for pool, table in fit.weights.items() if (np.array(table) != 1).any()}
+    if wrong:
+        meaning = _meaning_of_fit(account, fit, wrong)
+        # The mirror goes through the losses where it can, since a small weight also makes fp16 underflow.
+        mirror = Weighted(fit.over, wrong, steps) if fit.over else weighing_losses(wrong[()], steps)
+        ranks_disagree = any(
+            not alike.get("reduced gradient", True) for alike in account.assessment.alike.values()
         )
-    if departing(probe) & GRADIENT:
-        for each in _probes(probe, train):
-            if (account := Account.of(assess(each))) and (fit := account.fit()):
-                yield from weighting_suspects(account, fit)
-                return
+        yield Suspect(
+            meaning.kind,
+            when + meaning.what,
+            GRADIENT,
+            mirror,
+            _weighting_remedies(meaning.kind, account, fit, wrong, steps),
+            leaves=frozenset({"loss", "model weights", "replicas"} if ranks_disagree else ()),
+            tags=meaning.tags,
+        )
+    elif fit.stale:
+        what = "gradients are not cleared: the previous step's is added"
+        if fit.stale != 1:
+            what += f", with weight {fit.stale:.4g}"
+        remedies = {"clearing them before each step": with_hook(clear_gradients)}
+        # What is left over may be the gradient from before clipping, or from after.
+        for clipped in (False, True):
+            yield Suspect("stale gradient", what, GRADIENT, Stale(fit.stale, clipped, steps), remedies)
+    else:
+        # Every weight is right, so look for elements that are all exact in a coarser type than was asked for.
+        elements = account.step.given.picks
+        for precision in ("bf16", "fp16"):
+            if EPS[precision] > account.eps and np.array_equal(rounded_to(precision, elements), elements):
+                what = f"the gradient is rounded to {precision}, which the config does not ask for"
+                remedies = {"communication_data_type fp32": with_keys({"communication_data_type": "fp32"})}
+                yield Suspect("precision", what, GRADIENT, Rounded(precision), remedies)
 
 
-def _later_passes(record: Record) -> Iterator[Suspect]:
-    """No weighting of micro-batches shows this, as each holds both passes."""
-    assert record.job
-    recipe, ranks, wrong = record.job.recipe, record.job.ranks, assess(record).wrong_gradient
-    loop = wrong and wrong.step.rows[0]["loop"]
-    if loop and 1 < recipe.accumulation < loop["passes"]:
-        what = "a second pass through the model, outside the engine's own, is not divided by the accumulation"
-        remedies: Remedies = {"accumulation 1": lambda run: resized(run, recipe.micro_batch, 1, ranks)}
-        yield Suspect("second pass", what, GRADIENT, leave_later_passes_undivided, remedies)
+def _meaning_of_fit(account: Account, fit: GradientFit, wrong: dict[Pool, Table]) -> _Meaning:
+    """Words the tables in `wrong`, with one clause for all the pools that are wrong in the same way."""
+    if account.setup.ranks > 1 and _is_unreduced(fit, wrong):
+        what = "gradients are not averaged: each rank's shard gets only that rank's own"
+        return _Meaning("reduction", what, frozenset({"own_shard"}))
+    pools_by_meaning: dict[_Meaning, list[Pool]] = {}
+    for pool, table in wrong.items():
+        pools_by_meaning.setdefault(_meaning_of_table(np.array(table), account), []).append(pool)
+    clauses = [_where_clause(fit, pools) + meaning.what for meaning, pools in pools_by_meaning.items()]
+    if len(clauses) > MOST_CLAUSES:
+        clauses[MOST_CLAUSES:] = [f"and {len(clauses) - MOST_CLAUSES} more such groups"]
+    kinds = {meaning.kind for meaning in pools_by_meaning}
+    kind = kinds.pop() if len(kinds) == 1 else "weighting"
+    pooling_tags = frozenset(f"by_{key}" for key in fit.over[-1:])
+    tags = pooling_tags.union(*(meaning.tags for meaning in pools_by_meaning))
+    return _Meaning(kind, "; ".join(clauses), tags)
 
 
-def _probes(record: Record, train: Train) -> Iterator[Record]:
-    """A model can be too small to fit, or its terms too alike. A fit on another is still confirmed on it."""
-    yield record
-    if record.run.workload != "mlp":
-        yield (larger := train(record.run.but(workload="mlp", options={})))
-        if not larger.finished:
-            yield train(larger.run.but(hooks=[]))
+def _is_unreduced(fit: GradientFit, wrong: dict[Pool, Table]) -> bool:
+    """Is the rank that owns a shard the only one that counts in it, for every shard?"""
+    if "rank" not in fit.over or len(wrong) != len(fit.weights):
+        return False
+    for (_, owner, *_), table in wrong.items():
+        counted_ranks = set(np.flatnonzero(np.array(table).any(axis=1)))
+        if counted_ranks != {owner}:
+            return False
+    return True
 
 
-def _same_norm_twice(record: Record) -> bool:
-    norms = {row.step: row.engine for row in measurements(record) if row.quantity == "gradient"}
-    *_, second, largest = [0, 0, *sorted(norms.values())]
-    return second > 0.995 * largest
+def _meaning_of_table(table: np.ndarray, account: Account) -> _Meaning:
+    if not table.any():
+        return _Meaning("missing gradient", "no gradient reaches the optimizer")
+    if (table == table[0, 0]).all():
+        words, tags = describe_factor(float(table[0, 0]), account.notable)
+        return _Meaning("scale", f"the gradient is {words}", tags)
+    meaning = _unequal_weights(table)
+    if table.size > MOST_WEIGHTS_SHOWN:
+        return meaning
+    rows = [" ".join(f"{weight:.4g}" for weight in row) for row in table]
+    return meaning._replace(what=f"{meaning.what} (weights by rank and micro-batch: {' | '.join(rows)})")
+
+
+def _unequal_weights(table: np.ndarray) -> _Meaning:
+    # Every rank has the same row, so the fault is in the accumulation.
+    if (table == table[0]).all():
+        tag, what = _unequal_micro_batches(table[0])
+        return _Meaning("accumulation", what, frozenset({tag}))
+    # Every micro-batch has the same column, so the fault is in the reduction.
+    if (table[:, 0] == table.T).all():
+        tag, what = _unequal_ranks(table[:, 0])
+        return _Meaning("reduction", what, frozenset({tag}))
+    if set(table.flat) == {0, 1}:
+        lost = [f"micro-batch {micro + 1} of rank {rank}" for rank, micro in np.argwhere(table == 0)]
+        return _Meaning("accumulation", f"the gradient lacks {listed(lost)}", frozenset({"lost"}))
+    return _Meaning("weighting", "micro-batches and ranks count unequally", frozenset({"unequal"}))
+
+
+def _unequal_micro_batches(weights: np.ndarray) -> tuple[str, str]:
+    """Returns a tag and a clause."""
+    accumulation = len(weights)
+    counted = np.flatnonzero(weights).tolist()
+    lost = [str(index + 1) for index in np.flatnonzero(weights == 0)]
+    if len(counted) == 1:
+        if end := {0: "first", accumulation - 1: "last"}.get(counted[0]):
+            return end, f"only the {end} micro-batch counts"
+        return "lost", f"only micro-batch {counted[0] + 1} counts"
+    if lost and counted == [0, accumulation - 1]:
+        return "first_and_last", f"only the first and the last of {accumulation} micro-batches count"
+    if lost:
+        noun = "micro-batches" if len(lost) > 1 else "micro-batch"
+        return "lost", f"the gradient lacks {noun} {listed(lost)} of {accumulation}"
+    return "unequal", "micro-batches count unequally"
+
+
+def _unequal_ranks(weights: np.ndarray) -> tuple[str, str]:
+    """Returns a tag and a clause."""
+    counted = np.flatnonzero(weights)
+    if len(counted) == len(weights):
+        return "unequal", "ranks count unequally"
+    which = f"rank {counted[0]} counts" if len(counted) == 1 else f"ranks {listed(map(str, counted))} count"
+    return "lost", f"gradients are not averaged over all ranks: only {which}"
+
+
+def _where_clause(fit: GradientFit, pools: list[Pool]) -> str:
+    """Names the pools, as in "in rank 1's shard, ". It is empty if they are the whole model."""
+    if len(pools) == len(fit.weights):
+        return ""
+    if "name" in fit.over:
+        names = list(dict.fromkeys(name for *_, name in pools))
+        are_whole_tensors = all(pool in pools for pool in fit.weights if pool[-1] in names)
+        return f"for {'' if are_whole_tensors else 'parts of '}{listed(names)}, "
+    is_pipeline = len({stage for stage, *_ in fit.weights}) > 1
+    places = []
+    for stage, *ranks in pools:
+        parts = [f"rank {rank}'s shard" for rank in ranks]
+        if is_pipeline:
+            parts.append(f"pipeline stage {stage}")
+        places.append(" of ".join(parts))
+    return f"in {listed(places)}, "
+
+
+def _weighting_remedies(
+    kind: str, account: Account, fit: GradientFit, wrong: dict[Pool, Table], steps: list[int]
+) -> Remedies:
+    """Lists changes that undo the wrong weights, and then changes that give the fault nothing to act on."""
+    ranks = account.setup.ranks
+    recipe = account.setup.recipe
+    remedies: Remedies = {}
+    if not fit.over and np.all(wrong[()]):
+        inverse = (1 / np.array(wrong[()])).tolist()
+        remedies["scaling the losses by the inverse"] = with_hook(weighing_losses(inverse, steps))
+    elif kind == "scale" and "name" in fit.over:
+        inverses = {name: 1 / table[0][0] for (*_, name), table in wrong.items()}
+        remedies["scaling those gradients by the inverse"] = with_hook(scaling_gradients(inverses, steps))
+    if recipe.accumulation > 1 and kind != "reduction":
+        remedies["accumulation 1"] = lambda run: resized(
+            run, recipe.micro_batch, accumulation=1, data_ranks=ranks
+        )
+    if ranks > 1:
+        remedies["one rank"] = lambda run: resized(run, recipe.micro_batch, recipe.accumulation, data_ranks=1)
+    return remedies
