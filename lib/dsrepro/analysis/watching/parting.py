@@ -1,9 +1,22 @@
-"""Where two watched runs first part. Their tensors are compared only while their weights are the same."""
+"""Where do two watched runs part?
+
+`Pair.partings` yields each place at which two recordings differ, and `comparison.py` reports the earliest.
+What can be compared depends on how far the runs have come:
+
+- Samples and the optimizer's settings are compared in each step that both read in detail, and the learning
+  rate in all steps.
+- Outputs, loss and gradient are compared only while the weights are the same, within the `Limits` of their
+  precision. A recording has no whole tensors, so this goes by sums under random signs.
+- After that, only the curves of the loss and the gradient's norm are left. Rounding makes correct runs drift
+  apart, but by degrees. So a gap that opens in one step has a cause, and one that grew slowly is a doubt.
+
+Whatever could not be compared is kept as a doubt, which stops the pair from agreeing. docs/watching.md gives
+the limits, under "How two are compared".
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -13,10 +26,43 @@ from dsrepro.contract.recording import Packed, Settings, unpack
 from dsrepro.system.wording import rounded
 from dsrepro.values.watched import CoarseStep, Measured, Point
 
-# MERGED: (was drift.py) Holds two runs' curves against each other, once their weights are no longer the
-# MERGED: same.  Rounding makes correct runs drift apart, but by degrees. So a gap that opens in one step
-# MERGED: has a cause, and one that has grown slowly may have one or not. docs/watching.md gives the limits.
-
+# The stages of a step are in the order in which each affects the next.
+STAGES = (
+    "model",
+    "batch",
+    "initial state",
+    "buffers",
+    "collectives",
+    "forward pass",
+    "loss",
+    "reduced gradient",
+    "clipping",
+    "learning rate",
+    "optimizer state",
+    "update",
+    "saved model",
+)
+# Weights in fp32, and settings, count as the same within these shares.
+SAME_WEIGHTS = 1e-5
+SAME_SETTING = 1e-6
+# A tensor with less of the gradient than this can be all rounding, as a bias before a softmax is.
+SMALLEST_SHARE = 0.05
+_ADAM_AND_SGD_SETTINGS = (
+    "lr",
+    "betas",
+    "eps",
+    "momentum",
+    "dampening",
+    "nesterov",
+    "weight_decay",
+    "decoupled",
+)
+_SETTING_NAMES = {"lr": "the learning rate", "decoupled": "decoupled weight decay"}
+_SMALL_TENSORS = "the smallest tensors"
+_DRAWS = (
+    "The forward pass draws random numbers, as dropout does, and each run has its own. So loss and gradient "
+    "were not compared."
+)
 
 # Fewer steps say too little of how far two runs usually are apart.
 FEWEST_EARLIER_STEPS = 5
@@ -25,7 +71,9 @@ SUDDEN_FACTOR = 200
 # One ReLU on the edge, or one token that goes to another expert, moves a step at once too, but by less.
 SUDDEN_LOSS = 0.25
 SUDDEN_NORM = 0.5
+# A sudden gap in the loss that is over this, but under `SUDDEN_LOSS`, is only a doubt.
 SUSPICIOUS_LOSS = 0.01
+# So are mean losses over a window of steps that are far apart.
 WINDOW = 20
 FAR_APART = 0.05
 # A loss that has fallen to almost nothing is measured against this share of the first.
@@ -33,72 +81,8 @@ SMALLEST_DRIFT = 0.01
 
 
 @dataclass(frozen=True)
-class CurveGap:
-    step: int
-    values: tuple[float, float]
-    share: float
-    """Of the larger value, or of the values' recent size if that is more."""
-
-
-def gaps_of(curves: pd.DataFrame) -> pd.Series:
-    """`curves` has a column for each run, and is indexed by step."""
-    sizes = curves.abs().max(axis=1)
-    recent = sizes.rolling(WINDOW, min_periods=1).median()
-    scales = sizes.clip(lower=recent).clip(lower=SMALLEST_DRIFT * sizes.iloc[0])
-    return (curves.iloc[:, 0] - curves.iloc[:, 1]).abs().div(scales).fillna(0)
-
-
-def sudden_gap(curves: pd.DataFrame, least: float, least_if_equal: float) -> CurveGap | None:
-    """The first that is far wider than any before. Runs that were equal bit for bit need a smaller one."""
-    if curves.empty:
-        return None
-    gaps = gaps_of(curves)
-    widest = 0.0
-    for earlier_steps, (step, gap) in enumerate(gaps.items()):
-        limit = max(least, SUDDEN_FACTOR * widest) if widest else least_if_equal
-        if earlier_steps >= FEWEST_EARLIER_STEPS and gap > limit:
-            return _gap_at(curves, gaps, step)
-        widest = max(widest, gap)
-    return None
-
-
-def widest_gap(curves: pd.DataFrame) -> CurveGap | None:
-    """Between means over `WINDOW` steps, or over all if there are fewer. Its step is the last of them."""
-    if curves.empty:
-        return None
-    means = curves.rolling(min(WINDOW, len(curves))).mean().dropna()
-    gaps = gaps_of(means)
-    return _gap_at(means, gaps, gaps.idxmax())
-
-
-def _gap_at(curves: pd.DataFrame, gaps: pd.Series, step: int) -> CurveGap:
-    one, other = curves.loc[step]
-    return CurveGap(int(step), (float(one), float(other)), float(gaps[step]))
-
-
-# MERGED: (was parting.py) Where two watched runs first part. Their tensors are compared only while their
-# MERGED: weights are the same.
-
-
-# These are in the order in which each affects the next.
-STAGES = (
-    *("model", "batch", "initial state", "buffers", "collectives", "forward pass", "loss"),
-    *("reduced gradient", "clipping", "learning rate", "optimizer state", "update", "saved model"),
-)
-SAME_WEIGHTS = 1e-5
-SAME_SETTING = 1e-6
-# A tensor with less of the gradient than this can be all rounding, as a bias before a softmax is.
-SMALLEST_SHARE = 0.05
-_SMALL_TENSORS = "the smallest tensors"
-_DRAWS = (
-    "The forward pass draws random numbers, as dropout does, and each run has its own. So loss and gradient "
-    "were not compared."
-)
-
-
-@dataclass(frozen=True)
 class Limits:
-    """Shares by which correct runs can differ."""
+    """The shares by which correct runs can differ. `gradient` is for its direction, `norm` for its size."""
 
     output: float
     loss: float
@@ -107,14 +91,16 @@ class Limits:
 
 
 # One ReLU on the edge moves a small batch's gradient by several percent.
-FP32_AT_FIRST = Limits(0.01, 0.001, 0.1, 0.02)
-FP32_LATER = Limits(0.01, 0.001, 0.3, 0.05)
-IN_16_BITS = Limits(0.3, 0.03, 0.7, 0.2)
-WITH_EQUAL_OUTPUTS = Limits(0.3, 0.03, 0.125, 0.03)
+FP32_AT_FIRST = Limits(output=0.01, loss=0.001, gradient=0.1, norm=0.02)
+FP32_LATER = Limits(output=0.01, loss=0.001, gradient=0.3, norm=0.05)
+IN_16_BITS = Limits(output=0.3, loss=0.03, gradient=0.7, norm=0.2)
+WITH_EQUAL_OUTPUTS = Limits(output=0.3, loss=0.03, gradient=0.125, norm=0.03)
 
 
 @dataclass(frozen=True)
 class Parting:
+    """One difference between the two runs, in one of `STAGES`."""
+
     step: int
     stage: str
     what: str
@@ -124,106 +110,133 @@ class Parting:
 
     @property
     def place(self) -> tuple[int, int]:
+        """A key that sorts the earliest parting first."""
         return self.step, STAGES.index(self.stage)
 
 
+@dataclass(frozen=True)
+class CurveGap:
+    """The gap between the two runs' curves at one step."""
+
+    step: int
+    values: tuple[float, float]
+    share: float
+    """It is a share of the larger value, or of the values' recent size if that is more."""
+
+
 class Pair:
+    """Compares two runs whose steps are lined up. Going through `partings` fills in the public attributes."""
+
     def __init__(self, one: Measured, other: Measured, labels: tuple[str, str]) -> None:
-        self.doubts: dict[str, None] = {}
+        self.doubts: list[str] = []
         """These say why some things could not be compared."""
         self.limits: list[Limits] = []
         """There is one for each step whose numbers were compared."""
         self.steps_with_same_samples = 0
         self.widest: CurveGap | None = None
-        """This is between their mean losses."""
+        """This is the widest gap between their mean losses."""
+        self.first_step = 1 + max(one.shift, other.shift)
+        """This is the first step that both have."""
         self._one = one
         self._other = other
         self._labels = labels
         self._is_fp32 = one.precision == other.precision == "fp32"
-        self.first = 1 + max(one.shift, other.shift)
-        """This is the first step that both have."""
+        # Wrappers may rename the tensors, so the same sizes in the same order will do.
         self._is_laid_out_alike = (
             not (one.sizes and other.sizes)
             or one.sizes == other.sizes
             or list(one.sizes.values()) == list(other.sizes.values())
         )
-        self._is_split_alike = one.split == other.split
-        if self.first > 1:
-            batches = [(each.ranks, each.micro_batch, each.accumulation) for each in (one, other)]
-            self._is_split_alike = batches[0] == batches[1]
-        theirs = {point.step: point for point in other.points}
-        shared = [(point, theirs[point.step]) for point in one.points if point.step in theirs]
-        # Loss scalers differ in when they skip. From there on the two are no longer at the same update.
-        alike = list(takewhile(lambda pair: pair[0].skipped == pair[1].skipped, shared))
-        self.points = {pair[0].step: pair for pair in alike}
-        if len(alike) < len(shared):
-            step = shared[len(alike)][0].step
-            self._doubt(f"Only one skipped step {step} for overflow, so later steps were not compared.")
+        if self.first_step == 1:
+            self._is_split_alike = one.split == other.split
+        else:
+            # `split` is of each run's own first step, and those are not the same step here.
+            ours, theirs = ((run.ranks, run.micro_batch, run.accumulation) for run in (one, other))
+            self._is_split_alike = ours == theirs
+        self.points = self._pair_points()
+        """Both runs' numbers, for each step that can be compared."""
+
+    def _pair_points(self) -> dict[int, tuple[Point, Point]]:
+        their_points = {point.step: point for point in self._other.points}
+        points = {}
+        for ours in self._one.points:
+            theirs = their_points.get(ours.step)
+            if theirs is None:
+                continue
+            # Loss scalers differ in when they skip. From there on the two are no longer at the same update.
+            if ours.skipped != theirs.skipped:
+                self._doubt(
+                    f"Only one skipped step {ours.step} for overflow, so later steps were not compared."
+                )
+                break
+            points[ours.step] = ours, theirs
+        return points
 
     def partings(self) -> Iterator[Parting]:
+        """Yields the differences that are found, in no particular order. Call it once."""
+        if other_model := self._compare_models():
+            yield other_model
+            return
+        their_steps = {step.step: step for step in self._other.steps}
+        shared = [step for step in self._one.steps if step.step in their_steps and step.step in self.points]
+        if self.first_step > 1 and self.first_step not in [step.step for step in shared]:
+            yield from self._compare_resumed_loss()
+        for step in shared:
+            yield from self._compare_step(step, their_steps[step.step])
+        if not self.limits and not self.doubts:
+            self._doubt("Their first steps could not be compared.")
+        yield from self._compare_later_learning_rates()
+        yield from self._compare_curves()
+
+    def _compare_models(self) -> Parting | None:
+        if self._is_laid_out_alike:
+            return None
         ours = self._one.sizes
         theirs = self._other.sizes
-        if not self._is_laid_out_alike and sum(ours.values()) == sum(theirs.values()):
+        if sum(ours.values()) == sum(theirs.values()):
             self._doubt(
                 f"They hold as many weights, but in {self._both(f'{len(ours)} tensors', len(theirs))}, as "
                 "when experts are fused. So only samples, loss, norm and learning rate were compared."
             )
-        elif not self._is_laid_out_alike:
-            name = next((each for each in [*ours, *theirs] if ours.get(each) != theirs.get(each)), None)
-            counts = (f"{sum(own.values()):,} weights in {len(own)} tensors" for own in (ours, theirs))
-            yield Parting(1, "model", f"they train other models: {self._both(*counts)}", name)
-            return
-        others = {step.step: step for step in self._other.steps}
-        shared = [
-            (one, others[one.step])
-            for one in self._one.steps
-            if one.step in others and one.step in self.points
-        ]
-        if self.first > 1 and self.first not in [one.step for one, _ in shared]:
-            yield from self._resumed_unread()
-        for one, other in shared:
-            yield from self._in_step(one, other)
-        if not self.limits and not self.doubts:
-            self._doubt("Their first steps could not be compared.")
-        yield from self._later_learning_rates()
-        yield from self._later_curves()
+            return None
+        first_unlike = next((name for name in [*ours, *theirs] if ours.get(name) != theirs.get(name)), None)
+        counts = (f"{sum(sizes.values()):,} weights in {len(sizes)} tensors" for sizes in (ours, theirs))
+        return Parting(1, "model", f"they train other models: {self._both(*counts)}", first_unlike)
 
-    def _in_step(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
-        yield from self._samples(one, other)
-        if one.step == self.first:
-            yield from self._initial_state(one, other)
-        limits = self._limits(one, other) if len(self.limits) == one.step - self.first else None
-        if limits:
-            self.limits.append(limits)
-            yield from self._numbers(one, other, limits)
-        if not self.points[one.step][0].skipped:
-            yield from self._clipping_limit(one, other)
-            if self._is_laid_out_alike:
-                yield from self._settings(one, other)
-
-    def _resumed_unread(self) -> Iterator[Parting]:
-        """The run that went on by itself was not read in detail there, but it has its loss and its norm."""
+    def _compare_resumed_loss(self) -> Iterator[Parting]:
+        """The run that went on by itself was not read in detail where the other resumed, but has its loss."""
         resumed = self._one if self._one.shift else self._other
-        if self.first not in self.points or not resumed.steps:
+        if self.first_step not in self.points or not resumed.steps:
             return
         limits = FP32_LATER if self._is_fp32 else IN_16_BITS
-        ours, theirs = self.points[self.first]
-        if _gap(ours.loss, theirs.loss) <= limits.loss:
+        ours, theirs = self.points[self.first_step]
+        if _relative_gap(ours.loss, theirs.loss) <= limits.loss:
             self.limits.append(limits)
         elif resumed.steps[0].random_state:
             self._doubt(_DRAWS)
         else:
-            what = f"the loss is {self._both(rounded(ours.loss, 4), rounded(theirs.loss, 4))}"
-            yield Parting(self.first, "loss", what)
+            yield Parting(self.first_step, "loss", self._losses_in_words(ours, theirs))
 
-    def _both(self, one: object, other: object) -> str:
-        return f"{one} in {self._labels[0]} and {other} in {self._labels[1]}"
+    # One step that both runs read in detail
 
-    def _doubt(self, sentence: str) -> None:
-        self.doubts[sentence] = None
+    def _compare_step(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+        yield from self._compare_samples(one, other)
+        if one.step == self.first_step:
+            yield from self._compare_initial_state(one, other)
+        # Once one step's numbers could not be compared, no later step's are.
+        compared_all_so_far = len(self.limits) == one.step - self.first_step
+        limits = self._choose_limits(one, other) if compared_all_so_far else None
+        if limits:
+            self.limits.append(limits)
+            yield from self._compare_numbers(one, other, limits)
+        point, _ = self.points[one.step]
+        if not point.skipped:
+            yield from self._compare_clipping_limits(one, other)
+            if self._is_laid_out_alike:
+                yield from self._compare_optimizer_settings(one, other)
 
-    def _samples(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
-        types = {one.input_type, other.input_type}
+    def _compare_samples(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+        input_types = {one.input_type, other.input_type}
         if not (one.batch and other.batch):
             if self._one.sizes and self._other.sizes:
                 self._doubt("The samples could not be compared.")
@@ -231,64 +244,44 @@ class Pair:
             yield Parting(one.step, "batch", f"a step has {self._both(f'{one.batch} samples', other.batch)}")
         elif one.samples == other.samples:
             self.steps_with_same_samples += 1
-            are_seen_alike = one.labels.partition(":")[0] == other.labels.partition(":")[0]
-            if are_seen_alike and one.labels != other.labels:
+            # Two hashes of labels can be compared only if the labels were seen in the same place.
+            our_source, *_ = one.labels.partition(":")
+            their_source, *_ = other.labels.partition(":")
+            if our_source == their_source and one.labels != other.labels:
                 yield Parting(one.step, "batch", "they read the same samples, but the labels differ")
-        elif "derived" in types or ("float16" in types and len(types) > 1):
+        elif "derived" in input_types or ("float16" in input_types and len(input_types) > 1):
+            # Inputs that another model made, or that only one run cast to fp16, differ by rounding.
             self._doubt("The model's inputs differ, though perhaps only by rounding.")
         else:
             yield Parting(one.step, "batch", "they read other samples")
 
-    def _by_part(self, ours: Packed, theirs: Packed) -> tuple[np.ndarray, np.ndarray] | None:
-        """This gives both runs' sums, in the order of the first's parts. Wrappers may have renamed those."""
-        one = self._one
-        other = self._other
-        if not (ours and theirs) or one.picks_id != other.picks_id or len(one.parts) != len(other.parts):
-            return None
-        if not self._is_laid_out_alike:
-            return None
-        order = list(range(len(other.parts)))
-        if set(one.parts) == set(other.parts):
-            places = dict(zip(other.parts, order, strict=True))
-            order = [places[name] for name in one.parts]
-        return unpack(ours).reshape(len(order), -1), unpack(theirs).reshape(len(order), -1)[order]
-
-    def _weight_gaps(self, one: CoarseStep, other: CoarseStep) -> np.ndarray | None:
-        """These are by part, as a share of its size. A tiny model has no sums, and then this is None."""
-        sums = self._by_part(one.weights, other.weights)
-        if sums is None or not sums[0].any():
-            return None
-        sizes = np.maximum(sums[0][:, -1], sums[1][:, -1])
-        return np.linalg.norm(sums[0] - sums[1], axis=1) / np.where(sizes > 0, sizes, 1)
-
-    def _initial_state(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+    def _compare_initial_state(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
         # Weights in fp32 may have passed through the run's precision, as peft's adapters do.
         limit = 4 * max(EPS[self._one.precision], EPS[self._other.precision])
         gaps = self._weight_gaps(one, other)
-        counts = [self._steps_before(each) for each in (self._one, self._other)]
+        our_count = self._earlier_updates(self._one)
+        their_count = self._earlier_updates(self._other)
         if gaps is not None and gaps.max() > limit:
             name = self._one.parts[int(np.argmax(gaps > limit))]
             what = f"they start from other weights, first in {name or _SMALL_TENSORS}"
-            yield Parting(self.first, "initial state", what, name or None)
-        elif None not in counts and counts[0] != counts[1]:
-            yield Parting(
-                self.first,
-                "initial state",
-                f"the optimizer has taken {self._both(f'{counts[0]} steps', counts[1])}",
-            )
+            yield Parting(self.first_step, "initial state", what, name or None)
+        elif None not in (our_count, their_count) and our_count != their_count:
+            what = f"the optimizer has taken {self._both(f'{our_count} steps', their_count)}"
+            yield Parting(self.first_step, "initial state", what)
 
-    def _steps_before(self, run: Measured) -> int | None:
-        """So many has its optimizer taken before the first step that both have."""
+    def _earlier_updates(self, run: Measured) -> int | None:
+        """Counts the steps that a run's optimizer has taken before the first step that both runs have."""
         if run.optimizer_steps is None or run.shift:
             return run.optimizer_steps
-        skipped = sum(point.skipped for point in run.points if point.step < self.first)
-        return run.optimizer_steps + self.first - 1 - skipped
+        skipped = sum(point.skipped for point in run.points if point.step < self.first_step)
+        return run.optimizer_steps + self.first_step - 1 - skipped
 
-    def _limits(self, one: CoarseStep, other: CoarseStep) -> Limits | None:
-        """This is None if the step's numbers cannot be compared."""
+    def _choose_limits(self, one: CoarseStep, other: CoarseStep) -> Limits | None:
+        """Returns how far this step's numbers may differ, or None if they cannot be compared."""
+        # Dropout's masks are the same only from the same random state, over micro-batches of the same shape.
         is_random = one.random_state or other.random_state
         if is_random and (one.random_state != other.random_state or not self._is_split_alike):
-            if one.step == self.first:
+            if one.step == self.first_step:
                 self._doubt(_DRAWS)
             return None
         if one.step > 1 and not (one.is_unmoved and other.is_unmoved):
@@ -305,85 +298,125 @@ class Pair:
         )
         return WITH_EQUAL_OUTPUTS if self._is_split_alike and has_equal_outputs else IN_16_BITS
 
-    def _numbers(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Iterator[Parting]:
+    def _weight_gaps(self, one: CoarseStep, other: CoarseStep) -> np.ndarray | None:
+        """Returns each part's gap as a share of its norm. A tiny model has no sums, and then this is None."""
+        sums = self._sums_by_part(one.weights, other.weights)
+        if sums is None:
+            return None
+        ours, theirs = sums
+        if not ours.any():
+            return None
+        norms = np.maximum(ours[:, -1], theirs[:, -1])
+        return np.linalg.norm(ours - theirs, axis=1) / np.where(norms > 0, norms, 1)
+
+    def _sums_by_part(self, ours: Packed, theirs: Packed) -> tuple[np.ndarray, np.ndarray] | None:
+        """Returns both runs' sums with their rows in the same order, or None if they cannot be compared.
+
+        A row is of one part, which is a tensor or all the smallest tensors. It has signed sums and then the
+        norm. Parts are matched by name, or by position if a wrapper has renamed them.
+        """
+        one = self._one
+        other = self._other
+        if not (ours and theirs) or one.picks_id != other.picks_id or len(one.parts) != len(other.parts):
+            return None
+        if not self._is_laid_out_alike:
+            return None
+        order = list(range(len(other.parts)))
+        if set(one.parts) == set(other.parts):
+            places = dict(zip(other.parts, order, strict=True))
+            order = [places[name] for name in one.parts]
+        return unpack(ours).reshape(len(order), -1), unpack(theirs).reshape(len(order), -1)[order]
+
+    def _compare_numbers(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Iterator[Parting]:
         ours, theirs = self.points[one.step]
-        found = []
-        if _gap(ours.loss, theirs.loss) > limits.loss:
-            what = f"the loss is {self._both(rounded(ours.loss, 4), rounded(theirs.loss, 4))}"
-            found.append(Parting(one.step, "loss", what, ratio=ratio(ours.loss, theirs.loss)))
+        partings = []
+        if _relative_gap(ours.loss, theirs.loss) > limits.loss:
+            what = self._losses_in_words(ours, theirs)
+            partings.append(Parting(one.step, "loss", what, ratio=ratio(ours.loss, theirs.loss)))
         if not ours.skipped:
-            found += self._gradient(one, other, limits)
+            partings += self._compare_gradients(one, other, limits)
         # Where batches are split otherwise, a module's output only says where a difference comes from.
-        if one.step == 1 and self._is_laid_out_alike and (found or self._is_split_alike):
-            yield from self._buffers()
-            yield from self._routing(limits)
-            yield from self._outputs(limits)
-        yield from found
+        if one.step == 1 and self._is_laid_out_alike and (partings or self._is_split_alike):
+            yield from self._compare_buffers()
+            yield from self._compare_routing(limits)
+            yield from self._compare_outputs(limits)
+        yield from partings
 
-    def _buffers(self) -> Iterator[Parting]:
-        ours = self._one.buffers
-        theirs = self._other.buffers
-        if len(ours) != len(theirs) or self._one.sketch_id != self._other.sketch_id:
+    def _compare_buffers(self) -> Iterator[Parting]:
+        our_buffers = self._one.buffers
+        their_buffers = self._other.buffers
+        if len(our_buffers) != len(their_buffers) or self._one.sketch_id != self._other.sketch_id:
             return
-        for (name, one), other in zip(ours.items(), theirs.values(), strict=True):
-            sums = [np.nan_to_num(unpack(each["sketch"])) for each in (one, other)]
-            if len(sums[0]) == len(sums[1]):
-                error = ratio(float(np.linalg.norm(sums[0] - sums[1])), float(max(map(np.linalg.norm, sums))))
-                if error > max(4 * eps_of(one["dtype"]), 4 * eps_of(other["dtype"]), 1000 * EPS32):
-                    yield Parting(1, "buffers", f"the buffer {name} differs by about {_percent(error)}", name)
-                    return
+        for (name, one), other in zip(our_buffers.items(), their_buffers.values(), strict=True):
+            ours = np.nan_to_num(unpack(one["sketch"]))
+            theirs = np.nan_to_num(unpack(other["sketch"]))
+            if len(ours) != len(theirs):
+                continue
+            size = float(max(np.linalg.norm(ours), np.linalg.norm(theirs)))
+            error = ratio(float(np.linalg.norm(ours - theirs)), size)
+            if error > max(4 * eps_of(one["dtype"]), 4 * eps_of(other["dtype"]), 1000 * EPS32):
+                yield Parting(1, "buffers", f"the buffer {name} differs by about {_percent(error)}", name)
+                return
 
-    def _routing(self, limits: Limits) -> Iterator[Parting]:
-        """An expert's capacity goes by the micro-batch, so another split routes otherwise by right."""
-        for name, ours in self._one.experts_per_token.items() if self._is_split_alike else ():
+    def _compare_routing(self, limits: Limits) -> Iterator[Parting]:
+        # An expert's capacity goes by the micro-batch, so another split routes otherwise by right.
+        if not self._is_split_alike:
+            return
+        for name, ours in self._one.experts_per_token.items():
             theirs = self._other.experts_per_token.get(name, ours)
-            if _gap(ours, theirs) > max(limits.output, SMALLEST_SHARE):
+            if _relative_gap(ours, theirs) > max(limits.output, SMALLEST_SHARE):
                 both = self._both(f"{ours:.2f} experts", f"{theirs:.2f}")
                 yield Parting(1, "forward pass", f"the gate {name} gives a token {both}", name)
                 return
 
-    def _outputs(self, limits: Limits) -> Iterator[Parting]:
+    def _compare_outputs(self, limits: Limits) -> Iterator[Parting]:
         for name, one in self._one.outputs.items():
             other = self._other.outputs.get(name)
+            # Sums that were taken by sample do not depend on how the batch was split.
             if not other or not (self._is_split_alike or (one["by_sample"] and other["by_sample"])):
                 continue
-            *ours, our_square, _ = unpack(one["sums"])
-            *theirs, their_square, _ = unpack(other["sums"])
+            *our_sums, our_square, _ = unpack(one["sums"])
+            *their_sums, their_square, _ = unpack(other["sums"])
             our_norm = abs(our_square) ** 0.5
-            size = float(max(np.linalg.norm(ours), np.linalg.norm(theirs), our_norm))
-            of_sums = ratio(float(np.linalg.norm(np.subtract(ours, theirs))), size)
-            error = max(of_sums, _gap(our_norm, abs(their_square) ** 0.5))
+            their_norm = abs(their_square) ** 0.5
+            size = float(max(np.linalg.norm(our_sums), np.linalg.norm(their_sums), our_norm))
+            gap_in_sums = ratio(float(np.linalg.norm(np.subtract(our_sums, their_sums))), size)
+            error = max(gap_in_sums, _relative_gap(our_norm, their_norm))
             if math.isfinite(size) and error > limits.output:
-                yield Parting(
-                    1, "forward pass", f"the output of {name} differs by about {_percent(error)}", name
-                )
+                what = f"the output of {name} differs by about {_percent(error)}"
+                yield Parting(1, "forward pass", what, name)
                 return
 
-    def _gradient(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Iterator[Parting]:
-        given = one.given_norm, other.given_norm
-        norms = self.points[one.step][0].grad_norm, self.points[one.step][1].grad_norm
-        if not (self._one.clipping or self._other.clipping or math.isnan(sum(given))):
-            norms = given
-        turned = self._turned(one, other, limits)
-        if _gap(*norms) > limits.norm:
-            shown = (rounded(each, 6 if each > 1000 else 4) for each in norms)
-            what = f"the gradient's norm is {self._both(*shown)}"
+    def _compare_gradients(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Iterator[Parting]:
+        """Compares the norm before clipping, then the direction, and then the norm after clipping."""
+        ours, theirs = self.points[one.step]
+        clipped_norms = one.given_norm, other.given_norm
+        # What the optimizer was given is measured alike in both runs, so without clipping it is preferred.
+        if self._one.clipping or self._other.clipping or math.isnan(sum(clipped_norms)):
+            norms = ours.grad_norm, theirs.grad_norm
+        else:
+            norms = clipped_norms
+        other_direction = self._compare_directions(one, other, limits)
+        if _relative_gap(*norms) > limits.norm:
+            both = self._both(*(rounded(norm, 6 if norm > 1000 else 4) for norm in norms))
+            tensor = other_direction.tensor if other_direction else None
             yield Parting(
-                one.step, "reduced gradient", what, turned.tensor if turned else None, ratio(*norms)
+                one.step, "reduced gradient", f"the gradient's norm is {both}", tensor, ratio(*norms)
             )
-        elif turned:
-            yield turned
-        elif _gap(*given) > limits.norm:
-            both = self._both(*(rounded(each, 3) for each in given))
+        elif other_direction:
+            yield other_direction
+        elif _relative_gap(*clipped_norms) > limits.norm:
+            both = self._both(*(rounded(norm, 3) for norm in clipped_norms))
             yield Parting(one.step, "clipping", f"the gradient's norm after clipping is {both}")
 
-    def _turned(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Parting | None:
-        """This compares the gradients' directions."""
-        sums = self._by_part(one.gradient, other.gradient)
+    def _compare_directions(self, one: CoarseStep, other: CoarseStep, limits: Limits) -> Parting | None:
+        sums = self._sums_by_part(one.gradient, other.gradient)
         if sums is None or self._one.sketch_id != self._other.sketch_id:
             return None
-        ours = sums[0] / (one.given_norm or 1)
-        theirs = sums[1] / (other.given_norm or 1)
+        our_sums, their_sums = sums
+        # Both gradients are scaled to length 1, so the last column is each part's share of the whole.
+        ours = our_sums / (one.given_norm or 1)
+        theirs = their_sums / (other.given_norm or 1)
         gaps = np.linalg.norm((ours - theirs)[:, :-1], axis=1)
         errors = gaps / np.maximum(ours[:, -1], theirs[:, -1]).clip(SMALLEST_SHARE)
         worst = int(np.argmax(errors))
@@ -395,103 +428,167 @@ class Pair:
         what = f"the gradient of {name or _SMALL_TENSORS} differs by about {_percent(errors[worst])}"
         return Parting(one.step, "reduced gradient", what, name or None)
 
-    def _clipping_limit(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
-        """Another limit counts once a gradient is over the lower."""
+    def _compare_clipping_limits(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+        """Limits that differ count only once a gradient is over the lower. A limit of 0 is no clipping."""
         limits = self._one.clipping, self._other.clipping
-        largest = max(one.given_norm, other.given_norm)
-        if _gap(*limits) > SAME_SETTING and largest > min(filter(None, limits)) * (1 + IN_16_BITS.norm / 10):
-            both = self._both(*(f"at {each:g}" if each else "off" for each in limits))
+        if not _relative_gap(*limits) > SAME_SETTING:
+            return
+        lower_limit = min(limit for limit in limits if limit)
+        if max(one.given_norm, other.given_norm) > lower_limit * (1 + IN_16_BITS.norm / 10):
+            both = self._both(*(f"at {limit:g}" if limit else "off" for limit in limits))
             yield Parting(one.step, "clipping", f"clipping is {both}")
 
-    def _settings(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+    def _compare_optimizer_settings(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
+        """Compares the settings that each tensor gets, as two runs may group their parameters otherwise."""
         if not (one.groups and other.groups and self._one.sizes and self._other.sizes):
             return
+        group_pairs = [
+            (tensor, one.groups[ours], other.groups[theirs])
+            for (ours, theirs), tensor in self._pair_groups().items()
+        ]
+        # An earlier recording lacks the settings of other optimizers, so those count only if both have them.
+        in_both = set.intersection(*map(set, [*one.groups, *other.groups]))
+        for key in dict.fromkeys([*_ADAM_AND_SGD_SETTINGS, *sorted(in_both)]):
+            unlike = [
+                (tensor, ours, theirs)
+                for tensor, ours, theirs in group_pairs
+                if _setting_differs(key, ours, theirs)
+            ]
+            if not unlike:
+                continue
+            first_tensor, ours, theirs = unlike[0]
+            # No tensor is named if the setting differs for all of them.
+            tensor = first_tensor if len(unlike) < len(group_pairs) else None
+            name = _SETTING_NAMES.get(key, key)
+            both = self._both(_setting_in_words(ours.get(key)), _setting_in_words(theirs.get(key)))
+            what = f"{name} of {tensor} is {both}" if tensor else f"{name} is {both}"
+            yield Parting(one.step, "learning rate" if key == "lr" else "update", what, tensor)
+            return
+
+    def _pair_groups(self) -> dict[tuple[int, int], str]:
+        """Finds each pair of parameter groups that share a tensor, with the first such tensor's name."""
         their_groups = self._other.group_of
         if self._one.sizes == self._other.sizes:
             by_name = dict(zip(self._other.sizes, their_groups, strict=True))
             their_groups = [by_name[name] for name in self._one.sizes]
-        # Each pair of groups is looked at once, under the name of its first tensor.
         pairs: dict[tuple[int, int], str] = {}
         for name, ours, theirs in zip(self._one.sizes, self._one.group_of, their_groups, strict=True):
             pairs.setdefault((ours, theirs), name)
-        of_adam_and_sgd = [
-            "lr",
-            "betas",
-            "eps",
-            "momentum",
-            "dampening",
-            "nesterov",
-            "weight_decay",
-            "decoupled",
-        ]
-        # An earlier recording lacks the settings of other optimizers, so those count only if both have them.
-        in_both = set.intersection(*map(set, [*one.groups, *other.groups]))
-        for key in dict.fromkeys([*of_adam_and_sgd, *sorted(in_both)]):
-            unlike = [pair for pair in pairs if _differ(key, one.groups[pair[0]], other.groups[pair[1]])]
-            if unlike:
-                ours, theirs = unlike[0]
-                tensor = pairs[ours, theirs] if len(unlike) < len(pairs) else None
-                label = {"lr": "the learning rate", "decoupled": "decoupled weight decay"}.get(key, key)
-                both = self._both(_shown(one.groups[ours].get(key)), _shown(other.groups[theirs].get(key)))
-                what = f"{label} of {tensor} is {both}" if tensor else f"{label} is {both}"
-                yield Parting(one.step, "learning rate" if key == "lr" else "update", what, tensor)
-                return
+        return pairs
 
-    def _later_learning_rates(self) -> Iterator[Parting]:
-        """Only the first group's is kept, which is the same group in both if the rates began alike."""
-        by_group = {step.step for step in self._one.steps if step.groups}
-        by_group &= {step.step for step in self._other.steps if step.groups}
+    # All steps
+
+    def _compare_later_learning_rates(self) -> Iterator[Parting]:
+        """Only the first group's rate is kept, which is the same group in both if the rates began alike."""
+        with_groups = {step.step for step in self._one.steps if step.groups}
+        with_groups &= {step.step for step in self._other.steps if step.groups}
         for step, (ours, theirs) in self.points.items():
-            if _gap(ours.lr, theirs.lr) > SAME_SETTING:
-                if step not in by_group or not self._is_laid_out_alike:
-                    both = self._both(_shown(ours.lr), _shown(theirs.lr))
+            if _relative_gap(ours.lr, theirs.lr) > SAME_SETTING:
+                # Where the groups were compared by tensor, that has settled it.
+                if step not in with_groups or not self._is_laid_out_alike:
+                    both = self._both(_setting_in_words(ours.lr), _setting_in_words(theirs.lr))
                     yield Parting(step, "learning rate", f"the learning rate is {both}")
                 return
 
-    def _later_curves(self) -> Iterator[Parting]:
+    def _compare_curves(self) -> Iterator[Parting]:
         """Labels and most later samples are not recorded, so a slip in them shows only here."""
         losses = self._curves("loss")
-        self.widest = widest_gap(losses)
+        self.widest = _widest_gap(losses)
         if self.widest is None:
             self._doubt("The losses could not be compared.")
         elif self.widest.share > FAR_APART:
-            means = self._both(*(rounded(each, 3) for each in self.widest.values))
+            means = self._both(*(rounded(mean, 3) for mean in self.widest.values))
             self._doubt(
                 f"By step {self.widest.step} the mean loss is {means}. Rounding alone can grow to that, so "
                 "try several seeds."
             )
         if not self.limits:
             return  # They were not comparable from the start.
-        limits = FP32_LATER if self._is_fp32 else IN_16_BITS
-        gap = sudden_gap(losses, SUDDEN_LOSS, limits.loss)
-        if gap and gap.step >= self.first + len(self.limits):
-            yield self._sudden(gap, "loss", "the loss")
-        gap = sudden_gap(losses, SUSPICIOUS_LOSS, limits.loss)
-        if gap and gap.step >= self.first + len(self.limits):
-            what = self._sudden(gap, "loss", "the loss").what
-            self._doubt(f"At step {gap.step} {what}. Rounding seldom does that.")
-        gap = sudden_gap(self._curves("grad_norm"), SUDDEN_NORM, limits.norm)
-        if gap and gap.step >= self.first + len(self.limits):
-            yield self._sudden(gap, "reduced gradient", "the gradient's norm")
 
-    def _curves(self, column: str) -> pd.DataFrame:
-        """This has only the steps in which both values are known and finite."""
-        place = Point._fields.index(column)
-        values = [(ours[place], theirs[place]) for ours, theirs in self.points.values()]
-        curves = pd.DataFrame(values, list(self.points), dtype=float)
+        limits = FP32_LATER if self._is_fp32 else IN_16_BITS
+        first_uncompared = self.first_step + len(self.limits)
+        gap = _sudden_gap(losses, SUDDEN_LOSS, limits.loss)
+        if gap and gap.step >= first_uncompared:
+            yield Parting(gap.step, "loss", self._jump_in_words("the loss", gap))
+        gap = _sudden_gap(losses, SUSPICIOUS_LOSS, limits.loss)
+        if gap and gap.step >= first_uncompared:
+            self._doubt(
+                f"At step {gap.step} {self._jump_in_words('the loss', gap)}. Rounding seldom does that."
+            )
+        gap = _sudden_gap(self._curves("grad_norm"), SUDDEN_NORM, limits.norm)
+        if gap and gap.step >= first_uncompared:
+            yield Parting(gap.step, "reduced gradient", self._jump_in_words("the gradient's norm", gap))
+
+    def _curves(self, name: str) -> pd.DataFrame:
+        """Returns one field of `Point` by step, with a column for each run, where both values are finite."""
+        values = [(getattr(ours, name), getattr(theirs, name)) for ours, theirs in self.points.values()]
+        curves = pd.DataFrame(values, index=list(self.points), dtype=float)
         return curves[np.isfinite(curves).all(axis=1)]
 
-    def _sudden(self, gap: CurveGap, stage: str, name: str) -> Parting:
-        values = self._both(*(rounded(each, 4) for each in gap.values))
-        return Parting(gap.step, stage, f"{name} is {values}, and until then the two kept together")
+    # Words
+
+    def _doubt(self, sentence: str) -> None:
+        if sentence not in self.doubts:
+            self.doubts.append(sentence)
+
+    def _both(self, ours: object, theirs: object) -> str:
+        our_label, their_label = self._labels
+        return f"{ours} in {our_label} and {theirs} in {their_label}"
+
+    def _losses_in_words(self, ours: Point, theirs: Point) -> str:
+        return f"the loss is {self._both(rounded(ours.loss, 4), rounded(theirs.loss, 4))}"
+
+    def _jump_in_words(self, name: str, gap: CurveGap) -> str:
+        values = self._both(*(rounded(value, 4) for value in gap.values))
+        return f"{name} is {values}, and until then the two kept together"
 
 
-def _differ(key: str, one: Settings, other: Settings) -> bool:
-    """A setting counts once it can act."""
+def _sudden_gap(curves: pd.DataFrame, least: float, least_if_equal: float) -> CurveGap | None:
+    """Finds the first gap that is far wider than any before it, and over `least`.
+
+    Runs that were equal bit for bit until then have no gap to go by, so `least_if_equal` is their limit.
+    """
+    if curves.empty:
+        return None
+    gaps = _gaps_by_step(curves)
+    widest = 0.0
+    for earlier_steps, (step, gap) in enumerate(gaps.items()):
+        limit = max(least, SUDDEN_FACTOR * widest) if widest else least_if_equal
+        if earlier_steps >= FEWEST_EARLIER_STEPS and gap > limit:
+            return _gap_at(curves, gaps, step)
+        widest = max(widest, gap)
+    return None
+
+
+def _widest_gap(curves: pd.DataFrame) -> CurveGap | None:
+    """Finds the widest gap between means over `WINDOW` steps, or over all. Its step is the last of them."""
+    if curves.empty:
+        return None
+    means = curves.rolling(min(WINDOW, len(curves))).mean().dropna()
+    gaps = _gaps_by_step(means)
+    return _gap_at(means, gaps, gaps.idxmax())
+
+
+def _gaps_by_step(curves: pd.DataFrame) -> pd.Series:
+    """Returns the relative gap between the two columns. A dip in the values does not inflate it."""
+    sizes = curves.abs().max(axis=1)
+    recent = sizes.rolling(WINDOW, min_periods=1).median()
+    scales = sizes.clip(lower=recent).clip(lower=SMALLEST_DRIFT * sizes.iloc[0])
+    return (curves.iloc[:, 0] - curves.iloc[:, 1]).abs().div(scales).fillna(0)
+
+
+def _gap_at(curves: pd.DataFrame, gaps: pd.Series, step: int) -> CurveGap:
+    one, other = curves.loc[step]
+    return CurveGap(int(step), (float(one), float(other)), float(gaps[step]))
+
+
+def _setting_differs(key: str, one: Settings, other: Settings) -> bool:
+    """Do two parameter groups differ in this setting, in a step in which it can act?"""
     ours = np.array(one.get(key, 0), dtype=float)
     theirs = np.array(other.get(key, 0), dtype=float)
     if key == "lr" and np.isnan([ours, theirs]).any():
         return False
+    # Nothing moves the weights while the learning rate is 0, as at the start of a warm-up.
     if key != "lr" and not np.array(one["lr"]) > 0:
         return False
     if key == "decoupled" and not one.get("weight_decay"):
@@ -499,12 +596,12 @@ def _differ(key: str, one: Settings, other: Settings) -> bool:
     return ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=SAME_SETTING, atol=0)
 
 
-def _gap(one: float, other: float) -> float:
-    """This is NaN, which is over no limit, if either is not known."""
+def _relative_gap(one: float, other: float) -> float:
+    """Returns the gap as a share of the larger. If either is not known it is NaN, which is over no limit."""
     return abs(one - other) / (max(abs(one), abs(other)) or 1)
 
 
-def _shown(value: object) -> str:
+def _setting_in_words(value: object) -> str:
     if value is None:
         return "not set"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
