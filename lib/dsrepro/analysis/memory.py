@@ -1,7 +1,13 @@
-"""What a run's memory comes to, in words, and how two runs' differ."""
+"""What does a run's memory come to, in words, and what does one run hold more of than another?
+
+A `Memory` has the tensors that a rank held at the peak of each phase, with the lines that made them.
+`Prediction` is the finding that `experiments/predicting.py` makes of that. The functions after it word a
+peak, and find the lines behind a gap, for predictions, searches and watched commands alike. Whether a run
+fits a card is decided in `cards.py`.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -13,8 +19,10 @@ from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory, place_of
 from dsrepro.values.place import Place
 
-# CUDA's allocator rounds each block up, and libraries keep workspaces of their own in it.
-COUNTERS_SHARE, COUNTERS_BYTES = 0.02, 128 << 20
+# Our count is close to torch's if it is within this share plus so many bytes. CUDA's allocator rounds each
+# block up, and libraries keep workspaces of their own in it.
+COUNTERS_SHARE = 0.02
+COUNTERS_BYTES = 128 << 20
 WHEN = {
     "start": "at start-up",
     "forward": "in the forward pass",
@@ -37,6 +45,8 @@ FITS = {"fits": True, "may_fit": None, "does_not_fit": False}
 
 @dataclass(frozen=True)
 class Alternative:
+    """The prediction for the same run with some settings changed, in search of one that fits."""
+
     changes: tuple[str, ...]
     device_peak: int
     host_peak: int
@@ -46,7 +56,7 @@ class Alternative:
 
 @dataclass(frozen=True, eq=False)
 class Prediction(Finding):
-    """`predicted`, or for a given GPU `fits`, `may_fit` or `does_not_fit`."""
+    """Its verdict is `predicted`, or for a given GPU `fits`, `may_fit` or `does_not_fit`."""
 
     fits: bool | None = None
     """None if it may fit, or if no GPU was given."""
@@ -62,7 +72,7 @@ class Prediction(Finding):
 
     @property
     def notes(self) -> list[str]:
-        """A run's own notes are about its numbers, which a hollow run does not have."""
+        """Leaves out the run's own notes, which are about values. A prediction's tensors have only sizes."""
         return self.remarks
 
     @property
@@ -79,34 +89,49 @@ class Prediction(Finding):
         return self.memory.host_peak if self.memory else None
 
     def to_dict(self) -> dict[str, Any]:
-        sizes = self.memory.to_dict() if self.memory else dict.fromkeys(("device_peak", "host_peak"))
+        # The sizes stand at the top level here, and not under "memory" as in other findings.
+        fields = {key: value for key, value in super().to_dict().items() if key != "memory"}
+        fields |= self.memory.to_dict() if self.memory else dict.fromkeys(("device_peak", "host_peak"))
         if self.need:
-            sizes |= {
+            fields |= {
                 "assumed": self.assumed,
                 "rank": self.records[0].run.hollow_rank,
                 "reserved": self.need.reserved,
                 "at_least": self.need.least,
                 "with_margin": self.need.with_margin,
             }
-        fitting = {
-            "fits": self.fits,
-            "overflows_in": self.overflows_in,
-            "cheapest": self.cheapest and vars(self.cheapest),
-            "tried": [vars(each) for each in self.tried],
-        }
         if self.memory and self.records[0].run.count:
-            sizes["collectives"] = self.collectives.to_dict("records")
-        common = {key: value for key, value in super().to_dict().items() if key != "memory"}
-        return common | sizes | (fitting if self.verdict in FITS else {})
+            fields["collectives"] = self.collectives.to_dict("records")
+        if self.verdict in FITS:
+            fields |= {
+                "fits": self.fits,
+                "overflows_in": self.overflows_in,
+                "cheapest": vars(self.cheapest) if self.cheapest else None,
+                "tried": [vars(alternative) for alternative in self.tried],
+            }
+        return fields
+
+
+class HeldMore(NamedTuple):
+    """A function that holds more memory in one run than in another."""
+
+    place: Place
+    kind: str
+    extra_bytes: int
 
 
 def peak_in_words(memory: Memory) -> str:
-    kinds = sorted(memory.kinds().items(), key=lambda kind: -kind[1])
-    parts = [f"{kind} {in_bytes(size)}" for kind, size in kinds if size > memory.device_peak / 50]
+    """Words the device's peak and its phase, with each kind of tensor that is over 2% of it."""
+    sizes = memory.kinds()
+    largest_first = sorted(sizes, key=lambda kind: -sizes[kind])
+    parts = [
+        f"{kind} {in_bytes(sizes[kind])}" for kind in largest_first if sizes[kind] > memory.device_peak / 50
+    ]
     return f"{in_bytes(memory.device_peak)} {WHEN[memory.peak_phase()]} ({', '.join(parts)})"
 
 
 def largest_lines(memory: Memory, side: Side = "device") -> str:
+    """Lists the source lines that made most of the peak, as a block of text."""
     rows = memory.lines(side=side).head(LINES_SHOWN).to_dict("records")
     listed = [f"  {in_bytes(row['bytes']):>10}  {row['kind']:<14}  {place_of(row)}" for row in rows]
     peak = "the peak" if side == "device" else "the host's peak"
@@ -114,46 +139,51 @@ def largest_lines(memory: Memory, side: Side = "device") -> str:
 
 
 def remarks_on(memory: Memory) -> list[str]:
-    """Growth, and on CUDA how our count stands to torch's."""
+    """Remarks on what grows, on what is never freed, and on how our count stands to torch's on CUDA."""
     remarks = [f"The {growth}." for growth in memory.growth[:3]]
     if memory.left_over:
-        remarks.append(_of_left_over(memory.left_over))
+        remarks.append(_left_over_remark(memory.left_over))
     if counters := memory.counters:
-        gap = abs(counters["allocated"] - memory.device_peak)
-        is_close = gap <= COUNTERS_SHARE * memory.device_peak + COUNTERS_BYTES
-        remarks.append(
+        remark = (
             f"torch itself counted {in_bytes(counters['allocated'])} at most, and reserved "
             f"{in_bytes(counters['reserved'])}."
-            + ("" if is_close else f" That is {in_bytes(gap)} from our count, so trust torch's total.")
         )
+        gap = abs(counters["allocated"] - memory.device_peak)
+        if gap > COUNTERS_SHARE * memory.device_peak + COUNTERS_BYTES:
+            remark += f" That is {in_bytes(gap)} from our count, so trust torch's total."
+        remarks.append(remark)
     return remarks
 
 
-def _of_left_over(left: LeftOver) -> str:
-    said = (
+def _left_over_remark(left: LeftOver) -> str:
+    remark = (
         f"{in_bytes(left['bytes'])} is never freed. It belongs to the optimizers of "
         f"{counted(left['engines'], 'engine')} that the script has "
         f"{'destroyed' if left['were_destroyed'] else 'let go of'}"
     )
-    said += f", and is held by {left['holder']}." if left["holder"] else "."
-    return said if left["were_destroyed"] else f"{said} Call engine.destroy() before you delete one."
+    remark += f", and is held by {left['holder']}." if left["holder"] else "."
+    return remark if left["were_destroyed"] else f"{remark} Call engine.destroy() before you delete one."
 
 
-def rises(smaller: Memory, larger: Memory, phase: str, side: Side = "device") -> list[tuple[Place, str, int]]:
-    """At a phase's peak, the lines whose functions hold more in `larger`, with kind and extra bytes.
+def rises(smaller: Memory, larger: Memory, phase: str, side: Side = "device") -> list[HeldMore]:
+    """Lists the functions that hold more in `larger` at a phase's peak, by the largest gain first.
 
     Lines move between releases, so they are matched by file and function.
     """
-    more, fewer = larger.lines(phase, side), smaller.lines(phase, side)
-    if more.empty:
+    larger_lines = larger.lines(phase, side)
+    smaller_lines = smaller.lines(phase, side)
+    if larger_lines.empty:
         return []
-    extra = _by_function(more).sub(_by_function(fewer), fill_value=0).sort_values(ascending=False)
-    first = more.drop_duplicates(["file", "function"]).set_index(["file", "function"])
-    return [
-        (Place(file, int(first.loc[(file, name), "line"]), name), first.loc[(file, name), "kind"], int(size))
-        for (file, name), size in extra[extra > 0].items()
-    ]
+    extra = _bytes_by_function(larger_lines).sub(_bytes_by_function(smaller_lines), fill_value=0)
+    extra = extra.sort_values(ascending=False)
+    # A function is shown by the first of its lines in the table.
+    first_lines = larger_lines.drop_duplicates(["file", "function"]).set_index(["file", "function"])
+    held = []
+    for (file, function), size in extra[extra > 0].items():
+        place = Place(file, int(first_lines.loc[(file, function), "line"]), function)
+        held.append(HeldMore(place, first_lines.loc[(file, function), "kind"], int(size)))
+    return held
 
 
-def _by_function(lines: pd.DataFrame) -> pd.Series:
+def _bytes_by_function(lines: pd.DataFrame) -> pd.Series:
     return lines.groupby(["file", "function"])["bytes"].sum()

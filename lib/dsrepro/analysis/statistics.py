@@ -1,4 +1,15 @@
-"""How far free runs drift apart for innocent reasons."""
+"""Is a gap between free runs larger than their noise?
+
+Runs that train on by themselves drift apart through rounding and seeds, and their times vary. So this file
+compares them by statistics, where the judge compares single steps:
+
+    Noise           How far reruns of the reference drift apart for innocent reasons. It gives no verdict.
+    compare_seeds   Whether two arms reach the same loss or accuracy, over paired seeds.
+    Timing          Whether two arms that took turns have the same step time.
+    fairness        Whether the arms were set up alike in the first place.
+
+docs/method.md explains the choices, under "Free runs" and "Timing".
+"""
 
 import math
 from collections.abc import Callable
@@ -14,7 +25,14 @@ from dsrepro.system.wording import decimals_for, estimate, rounded, signed
 from dsrepro.values.finding import Finding, unfinished
 from dsrepro.values.record import PHASES, Arms, Record
 
-# MERGED: (was noise.py) How far free runs drift apart for innocent reasons.
+# The first steps of each launch are not timed.
+WARM_UP = 3
+# Nor is the last, since an arm that has finished tears down while the others take their last step.
+COOL_DOWN = 1
+CONFIDENCE = 0.99
+# A ratio of times or counts that is closer to 1 than this is no difference.
+SMALLEST_EFFECT = 0.02
+TIMED_PHASES = ("forward", "backward", "allreduce", "optimizer")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,33 +44,21 @@ class Noise:
 
     def band(self, gap: Callable[[Record, Record], pd.Series] | None = None) -> pd.Series:
         """By step, the largest gap so far between the reference and any rerun. The default gap is in loss."""
+        measure = gap or loss_gap
         finished = [rerun for rerun in self.reruns if rerun.finished and self.reference.finished]
-        gaps = [(gap or loss_gap)(rerun, self.reference) for rerun in finished]
-        return pd.concat(gaps, axis=1).max(axis=1).cummax() if gaps else pd.Series(dtype=float)
+        gaps = [measure(rerun, self.reference) for rerun in finished]
+        if not gaps:
+            return pd.Series(dtype=float)
+        return pd.concat(gaps, axis=1).max(axis=1).cummax()
 
     def _repr_html_(self) -> str:
         return pairs_html({"reruns": len(self.reruns), "largest gap in loss": float(self.band().max())})
 
 
 def loss_gap(one: Record, other: Record) -> pd.Series:
-    """In the steps where both losses are finite."""
+    """Returns the absolute gap in loss, for the steps in which both losses are finite."""
     gap = (one.steps.set_index("step")["loss"] - other.steps.set_index("step")["loss"]).abs()
     return gap[gap < math.inf]
-
-
-# MERGED: (was seeds.py) Compares two arms over paired seeds.
-
-
-def mean_interval(values: ArrayLike, confidence: float) -> tuple[float, float, float]:
-    """The low end, mean and high end of Student's interval."""
-    from scipy import stats  # It takes a second to import, which `check` should not pay.
-
-    sample = np.asarray(values, dtype=float)
-    mean = float(sample.mean())
-    half = float(stats.t.ppf((1 + confidence) / 2, len(sample) - 1) * sample.std(ddof=1)) / math.sqrt(
-        len(sample)
-    )
-    return mean - half, mean, mean + half
 
 
 def compare_seeds(
@@ -78,41 +84,48 @@ def compare_seeds(
     values = pair.per_seed(measure)
     if len(values) < 2:
         raise BadInput("Comparing over seeds needs at least two: pass seeds=range(5) to train.")
-    if lost := next((record for record in pair.all if record.non_finite), None):
-        where = arm if lost in pair.records[arm] else baseline
-        summary = f"In {where} with seed {lost.run.seed}, {lost.non_finite}, so no interval can be given."
-        return Finding(question, "inconclusive", summary, records=pair.all, non_finite=lost.non_finite)
+    for record in pair.all:
+        if record.non_finite:
+            where = arm if record in pair.records[arm] else baseline
+            summary = (
+                f"In {where} with seed {record.run.seed}, {record.non_finite}, so no interval can be given."
+            )
+            return Finding(question, "inconclusive", summary, records=pair.all, non_finite=record.non_finite)
     if not np.isfinite(values.to_numpy()).all():
         summary = f"The {name} is not a finite number for some seeds, so no interval can be given."
         return Finding(question, "inconclusive", summary, records=pair.all)
-    low, mean, high = interval = mean_interval(values[arm] - values[baseline], confidence)
+
+    interval = _mean_interval(values[arm] - values[baseline], confidence)
+    low, mean, high = interval
     limit = rounded(margin) + unit
     if -margin <= low and high <= margin:
-        verdict, reading = "agrees", f"That rules out a gap of more than {limit}."
+        verdict = "agrees"
+        conclusion = f"That rules out a gap of more than {limit}."
     elif (low > 0 or high < 0) and abs(mean) > margin:
         verdict = "differs"
-        reading = f"It is {'higher' if mean > 0 else 'lower'}, by more than {limit} on average."
+        conclusion = f"It is {'higher' if mean > 0 else 'lower'}, by more than {limit} on average."
     else:
-        verdict, reading = "inconclusive", f"These seeds neither show nor rule out a gap of {limit}."
+        verdict = "inconclusive"
+        conclusion = f"These seeds neither show nor rule out a gap of {limit}."
     decimals = decimals_for(interval, margin)
     summary = (
         f"Over {len(values)} paired seeds, {name} is {values[arm].mean():.{decimals}f} against "
         f"{values[baseline].mean():.{decimals}f}: a difference of {signed(mean, decimals)}{unit} "
-        f"({confidence:.0%} interval {signed(low, decimals)} to {signed(high, decimals)}). {reading}"
+        f"({confidence:.0%} interval {signed(low, decimals)} to {signed(high, decimals)}). {conclusion}"
     )
     amount = estimate(interval, unit, margin)
     return Finding(question, verdict, summary, interval=interval, records=pair.all, amount=amount)
 
 
-# MERGED: (was timing.py) Compares the step times of arms that took turns.
+def _mean_interval(values: ArrayLike, confidence: float) -> tuple[float, float, float]:
+    """Returns the low end, the mean and the high end of Student's interval."""
+    from scipy import stats  # It takes a second to import, which `check` should not pay.
 
-
-WARM_UP = 3
-# An arm that has finished tears down while the others take their last step.
-COOL_DOWN = 1
-CONFIDENCE = 0.99
-SMALLEST_EFFECT = 0.02
-TIMED_PHASES = ("forward", "backward", "allreduce", "optimizer")
+    sample = np.asarray(values, dtype=float)
+    mean = float(sample.mean())
+    quantile = stats.t.ppf((1 + confidence) / 2, len(sample) - 1)
+    half_width = float(quantile * sample.std(ddof=1)) / math.sqrt(len(sample))
+    return mean - half_width, mean, mean + half_width
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,10 +134,11 @@ class Timing:
 
     arms: Arms
     together: bool = True
+    """Whether the arms were alive at once and took turns by step. Otherwise they took turns by launch."""
 
     @property
     def steps(self) -> pd.DataFrame:
-        """The steps that count, with their arm and launch. One that was skipped made no update."""
+        """The steps that count, with their arm and launch. A skipped step made no update, so it does not."""
         frames = [
             record.steps.iloc[WARM_UP:-COOL_DOWN].assign(arm=arm, launch=launch)
             for arm, records in self.arms.records.items()
@@ -134,6 +148,7 @@ class Timing:
         return steps[~steps["skipped"].astype(bool)]
 
     def table(self) -> pd.DataFrame:
+        """Each arm's median milliseconds, or the arms' own table if some run did not finish."""
         if not all(record.finished for record in self.arms.all):
             return self.arms.table()
         medians = self.steps.groupby("arm", sort=False)[[*PHASES, "step_ms"]].median().round(2)
@@ -151,39 +166,37 @@ class Timing:
         return {baseline: "the baseline"} | {arm: self.compare(baseline, arm).amount for arm in others}
 
     def compare(self, baseline: str, arm: str) -> Finding:
+        """Is a step of `arm` `slower` or `faster` than one of `baseline`, or the `same`?"""
         question = f"Does a step of {arm} take as long as one of {baseline}?"
         records = self.arms.only(baseline, arm).all
         if failed := unfinished(question, [*records, *self.arms.all]):
             return Finding(question, "inconclusive", f"Could not be timed. {failed.summary}", records=records)
+        # Each step is paired with the other arm's in the same launch, so that slow drifts cancel.
         times = self.steps.pivot(index=["launch", "step"], columns="arm", values="step_ms")
         times = times.reindex(columns=[baseline, arm]).dropna()
         if len(times) < 2:
-            return Finding(
-                question, "inconclusive", "Too many steps were skipped for overflow.", records=records
-            )
+            summary = "Too many steps were skipped for overflow."
+            return Finding(question, "inconclusive", summary, records=records)
+
+        verdict, interval = judge_ratios(times[arm] / times[baseline])
+        low, ratio, high = interval
+        device = "GPUs" if records[0].run.device == "cuda" else "this CPU"
         pairs = "alternating pairs" if self.together else "pairs of steps, with each set-up alone,"
-        verdict, (low, ratio, high) = judge_ratios(times[arm] / times[baseline])
         summary = (
-            f"On {'GPUs' if records[0].run.device == 'cuda' else 'this CPU'} a step takes {ratio:.2f} times "
+            f"On {device} a step takes {ratio:.2f} times "
             f"as long (median of {len(times)} {pairs} in {len(self.arms.records[arm])} launches; "
             f"{CONFIDENCE:.0%} interval {low:.2f} to {high:.2f}). Typical steps are "
             f"{rounded(times[arm].median(), 3)} ms and {rounded(times[baseline].median(), 3)} ms."
         )
-        return Finding(
-            question,
-            verdict,
-            summary,
-            interval=(low, ratio, high),
-            records=records,
-            amount=f"{ratio:.2f} times ({low:.2f} to {high:.2f})",
-        )
+        amount = f"{ratio:.2f} times ({low:.2f} to {high:.2f})"
+        return Finding(question, verdict, summary, interval=interval, records=records, amount=amount)
 
     def _repr_html_(self) -> str:
         return table_html(self.table())
 
 
 def judge_ratios(ratios: pd.Series) -> tuple[str, tuple[float, float, float]]:
-    """The verdict and interval for paired ratios, indexed by launch.
+    """Judges paired ratios that are indexed by launch. Also returns their low end, median and high end.
 
     The interval is the median's, which assumes no distribution. It is widened to hold each launch's own
     median, because a process can be a little fast or slow for life.
@@ -192,6 +205,7 @@ def judge_ratios(ratios: pd.Series) -> tuple[str, tuple[float, float, float]]:
 
     interval = stats.quantile_test(ratios.to_numpy()).confidence_interval(CONFIDENCE)
     by_launch = ratios.groupby(level="launch").median()
+    # With too few pairs, scipy gives NaN for an end that it cannot bound.
     low = min(float(np.nan_to_num(interval.low, nan=0)), float(by_launch.min()))
     high = max(float(np.nan_to_num(interval.high, nan=np.inf)), float(by_launch.max()))
     ratio = float(ratios.median())
@@ -206,17 +220,23 @@ def judge_ratios(ratios: pd.Series) -> tuple[str, tuple[float, float, float]]:
     return verdict, (low, ratio, high)
 
 
-# MERGED: (was fairness.py) Shows whether the arms of a comparison were set up alike.
+def fairness(arms: Arms) -> tuple[dict[str, str], pd.DataFrame]:
+    """Returns the settings that all the arms share, and a table of the rest, for the first seed."""
+    table = pd.DataFrame({arm: settings_of(arms[arm]) for arm in arms.records}).T.fillna("")
+    same = [name for name in table if table[name].nunique() == 1]
+    shared = {name: table[name].iloc[0] for name in same if table[name].iloc[0]}
+    return shared, table.drop(columns=same).rename_axis("arm").reset_index()
 
 
 def settings_of(record: Record) -> dict[str, str]:
-    """What was read back from the running engine, as text."""
+    """Returns as text what was read back from the running engine, which may not be what was asked for."""
     if not record.finished:
         return {"status": record.verdict}
-    settings, learning_rates = dict(record.settings), record.steps["lr"]
+    settings = dict(record.settings)
     settings["global batch"] = settings["ranks"] * settings["micro-batch"] * settings["accumulation"]
-    extremes = map(cell, [learning_rates.min(), learning_rates.max()])
-    settings["applied learning rate"] = " to ".join(dict.fromkeys(extremes))
+    lowest = cell(record.steps["lr"].min())
+    highest = cell(record.steps["lr"].max())
+    settings["applied learning rate"] = lowest if lowest == highest else f"{lowest} to {highest}"
     settings["clipping"] = settings["clipping"] or "off"
     hooks = ", ".join(hook.name for hook in record.job.hooks) if record.job else ""
     shown = {
@@ -227,11 +247,3 @@ def settings_of(record: Record) -> dict[str, str]:
         "hooks": hooks,
     }
     return {name: cell(value) for name, value in shown.items()}
-
-
-def fairness(arms: Arms) -> tuple[dict[str, str], pd.DataFrame]:
-    """The settings that all the arms share, and a table of the rest, for the first seed."""
-    table = pd.DataFrame({arm: settings_of(arms[arm]) for arm in arms.records}).T.fillna("")
-    same = [name for name in table if table[name].nunique() == 1]
-    shared = {name: table[name].iloc[0] for name in same if table[name].iloc[0]}
-    return shared, table.drop(columns=same).rename_axis("arm").reset_index()

@@ -1,4 +1,14 @@
-"""Reads Python source as statements, so that comments, docstrings and layout make no difference."""
+"""Which of the changes between a good and a bad DeepSpeed causes a difference?
+
+`experiments/locating.py` makes the runs, and calls this file for four steps:
+
+1. `statements_in` reads source as statements, so that comments, docstrings and layout are no change.
+2. `hunks_between` finds the statements that differ. A *hunk* is a run of adjacent ones.
+3. `ranked` keeps the hunks that a run reached, and orders them by what is known before any is undone.
+4. `narrowed` looks for few hunks whose undoing removes the difference. `undone` gives the source to try.
+
+Only the last step proves anything. The order from the third is a guess that saves experiments.
+"""
 
 import io
 import keyword
@@ -12,24 +22,48 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from dsrepro.values.place import Place
 from dsrepro.values.record import Record
 
-# MERGED: (was statements.py) Reads Python source as statements, so that comments, docstrings and layout
-# MERGED: make no difference.
+Change = TypeVar("Change")
+Steps = Mapping[tuple[str, int], set[int]]
+"""For each file and line, the steps in which it ran on any rank. Step 0 is the start."""
+
+# DeepSpeed's build writes this file, with the version and the commit, so it always differs.
+_GENERATED = "git_version_info_installed.py"
+# A hunk's diff has so many unchanged lines around it, and at most so many of each side.
+CONTEXT = 2
+MOST_LINES_SHOWN = 20
+# So many of the likeliest changes are undone alone before any group is.
+TRIED_ALONE = 3
+MOST_EXPERIMENTS = 30
+# These are parts of the names in code that works on each stage of a step. The key None is for all others.
+_WORDS = {
+    "loss": "forward|gat|logit|expert|loss|cast|gather",
+    "reduced gradient": "grad|reduce|norm|clip|scale|accum|backward|averag",
+    "learning rate": "lr|schedul|warmup|gamma",
+    "restored state": "load|state_dict|checkpoint|restore",
+    None: "optimizer|step|param|weight|fp32|state",
+}
+
+
+# 1. Statements
 
 
 @dataclass(frozen=True)
 class LogicalLine:
-    """One logical line. That of an `if` or a `def` ends at its colon."""
+    """One statement, which equals another with the same indentation and tokens wherever the two stand.
+
+    That of an `if` or a `def` ends at its colon.
+    """
 
     depth: int
     tokens: tuple[str, ...]
     lines: range = field(compare=False)
     function: str = field(compare=False)
-    """The innermost that holds it, or that it defines. Empty outside all functions."""
+    """The innermost function that holds it, or that it defines. It is empty outside all functions."""
 
     @property
     def names(self) -> set[str]:
@@ -37,41 +71,51 @@ class LogicalLine:
 
     @property
     def heads_a_function(self) -> bool:
+        """Whether it is a decorator or a `def`."""
         return self.tokens[0] == "@" or "def" in self.tokens[:2]
 
 
+class _OpenFunction(NamedTuple):
+    depth: int
+    name: str
+
+
 def statements_in(source: str) -> list[LogicalLine]:
-    """Those before the first that cannot be read as tokens."""
+    """Splits source into statements, up to the first that cannot be read as tokens."""
     statements: list[LogicalLine] = []
-    functions: list[tuple[int, str]] = []
-    pending: list[tokenize.TokenInfo] = []
-    depth = 0
-    try:
-        for token in tokenize.generate_tokens(io.StringIO(source).readline):
-            if token.type in (tokenize.INDENT, tokenize.DEDENT):
-                depth += 1 if token.type == tokenize.INDENT else -1
-            elif token.type == tokenize.NEWLINE:
-                if any(each.type != tokenize.STRING for each in pending):
-                    words = tuple(each.string for each in pending)
-                    functions = [each for each in functions if each[0] < depth]
-                    if "def" in words[:2]:
-                        functions.append((depth, words[words.index("def") + 1]))
-                    lines = range(pending[0].start[0], token.start[0] + 1)
-                    statements.append(LogicalLine(depth, words, lines, functions[-1][1] if functions else ""))
-                pending = []
-            elif token.type not in (tokenize.COMMENT, tokenize.NL):
-                pending.append(token)
-    except (tokenize.TokenError, SyntaxError, IndexError):
-        pass  # A head that does not compile is found by its traceback.
+    functions: list[_OpenFunction] = []  # The outermost comes first.
+    # A release that does not compile is found by its traceback.
+    with suppress(tokenize.TokenError, SyntaxError, IndexError):
+        for depth, tokens, lines in _tokens_by_statement(source):
+            functions = [outer for outer in functions if outer.depth < depth]
+            if "def" in tokens[:2]:
+                functions.append(_OpenFunction(depth, name=tokens[tokens.index("def") + 1]))
+            function = functions[-1].name if functions else ""
+            statements.append(LogicalLine(depth, tokens, lines, function))
     return statements
 
 
-# MERGED: (was hunks.py) The statements that differ between a good and a bad DeepSpeed.
+def _tokens_by_statement(source: str) -> Iterator[tuple[int, tuple[str, ...], range]]:
+    """Yields each statement's depth of indentation, its tokens and its line numbers."""
+    pending: list[tokenize.TokenInfo] = []
+    depth = 0
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        if token.type == tokenize.INDENT:
+            depth += 1
+        elif token.type == tokenize.DEDENT:
+            depth -= 1
+        elif token.type == tokenize.NEWLINE:
+            # A statement of nothing but strings is a docstring.
+            if any(part.type != tokenize.STRING for part in pending):
+                first_line, _ = pending[0].start
+                last_line, _ = token.start
+                yield depth, tuple(part.string for part in pending), range(first_line, last_line + 1)
+            pending = []
+        elif token.type not in (tokenize.COMMENT, tokenize.NL):
+            pending.append(token)
 
 
-# Written by the build, with the version and the commit.
-_GENERATED = "git_version_info_installed.py"
-CONTEXT, MOST_LINES_SHOWN = 2, 20
+# 2. Hunks
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +133,11 @@ class SourceFile:
         return self.text.split("\n")
 
     def lines(self, numbers: range) -> list[str]:
+        """Returns the text of these lines, which are numbered from 1."""
         return self._lines[max(numbers.start, 1) - 1 : numbers.stop - 1]
 
     def span(self, part: slice) -> range:
-        """The lines of these statements. With none, the empty range where they would stand."""
+        """Returns the line numbers of these statements, or with none the empty range where they would be."""
         if chosen := self.statements[part]:
             return range(chosen[0].lines.start, chosen[-1].lines.stop)
         start = self.statements[part.start - 1].lines.stop if part.start else 1
@@ -108,6 +153,7 @@ class Hunk:
     bad: SourceFile
     in_good: slice
     in_bad: slice
+    """These two are slices of each file's statements. One is empty for an addition or a removal."""
 
     @property
     def old(self) -> list[LogicalLine]:
@@ -123,45 +169,53 @@ class Hunk:
 
     @property
     def span(self) -> range:
+        """Its line numbers in the bad file."""
         return self.bad.span(self.in_bad)
 
     def place_of(self, statement: LogicalLine | None) -> Place:
-        """Its first line that is new. What was removed is placed where it stood."""
+        """Returns the statement's first line that is new. None stands for a removal, and gives its place."""
         if statement is None:
             return Place(self.file, self.span.start, self.old[0].function or "<module>")
-        before = set(map(str.strip, self.old_lines))
+        old_texts = set(map(str.strip, self.old_lines))
         numbered = zip(statement.lines, self.bad.lines(statement.lines), strict=False)
-        line = next((n for n, text in numbered if text.strip() not in before), statement.lines.start)
-        return Place(self.file, line, statement.function or "<module>")
+        new_numbers = (number for number, text in numbered if text.strip() not in old_texts)
+        return Place(self.file, next(new_numbers, statement.lines.start), statement.function or "<module>")
 
     def reversed(self) -> "Hunk":
-        """This is the change that leads from the bad one to the good one, as a fix does."""
+        """Returns the change that leads from the bad file to the good one, as a fix does."""
         return Hunk(self.file, self.bad, self.good, self.in_bad, self.in_good)
 
     def diff(self) -> str:
-        start, stop = self.span.start, self.span.stop
+        """Shows the hunk with a little context, and without the indentation that all its lines share."""
+        span = self.span
         parts = [
-            (" ", self.bad.lines(range(start - CONTEXT, start))),
+            (" ", self.bad.lines(range(span.start - CONTEXT, span.start))),
             ("-", _shortened(self.old_lines)),
-            ("+", _shortened(self.bad.lines(self.span))),
-            (" ", self.bad.lines(range(stop, stop + CONTEXT))),
+            ("+", _shortened(self.bad.lines(span))),
+            (" ", self.bad.lines(range(span.stop, span.stop + CONTEXT))),
         ]
-        marks = [mark for mark, lines in parts for _ in lines]
-        texts = textwrap.dedent("\n".join(line for _, lines in parts for line in lines)).split("\n")
-        rows = [f"{mark} {text}".rstrip() for mark, text in zip(marks, texts, strict=True)]
+        marks = []
+        texts = []
+        for mark, lines in parts:
+            marks += [mark] * len(lines)
+            texts += lines
+        dedented = textwrap.dedent("\n".join(texts)).split("\n")
+        rows = [f"{mark} {text}".rstrip() for mark, text in zip(marks, dedented, strict=True)]
         return "\n".join(rows).strip("\n")
 
 
 def hunks_between(good: Path, bad: Path) -> Iterator[Hunk]:
-    """Both are `deepspeed` packages."""
+    """Yields the changes between the Python files of two `deepspeed` packages."""
     files = {path.relative_to(folder).as_posix() for folder in (good, bad) for path in folder.rglob("*.py")}
     for file in sorted(files - {_GENERATED}):
-        before, after = (SourceFile(_text_of(folder / file)) for folder in (good, bad))
-        if before.text != after.text:
-            yield from hunks_in(file, before, after)
+        good_file = _read_source(good / file)
+        bad_file = _read_source(bad / file)
+        if good_file.text != bad_file.text:
+            yield from hunks_in(file, good_file, bad_file)
 
 
 def hunks_in(file: str, good: SourceFile, bad: SourceFile) -> Iterator[Hunk]:
+    """Yields the changes between two versions of one file."""
     matcher = SequenceMatcher(None, good.statements, bad.statements, autojunk=False)
     for kind, good_start, good_stop, bad_start, bad_stop in matcher.get_opcodes():
         if kind != "equal":
@@ -169,16 +223,17 @@ def hunks_in(file: str, good: SourceFile, bad: SourceFile) -> Iterator[Hunk]:
 
 
 def undone(hunks: Iterable[Hunk]) -> dict[str, str]:
-    """The text of each of the bad one's files, with the good one's lines in place of these changes."""
+    """Returns the text of each bad file, with the good one's lines in place of these changes."""
     files: dict[str, list[str]] = {}
-    for hunk in sorted(hunks, key=lambda each: each.span.start, reverse=True):
+    # Going from the bottom up keeps the line numbers of the remaining hunks true.
+    for hunk in sorted(hunks, key=lambda hunk: hunk.span.start, reverse=True):
         lines = files.setdefault(hunk.file, hunk.bad.text.split("\n"))
         lines[hunk.span.start - 1 : hunk.span.stop - 1] = hunk.old_lines
     return {file: "\n".join(lines) for file, lines in files.items()}
 
 
-def _text_of(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+def _read_source(path: Path) -> SourceFile:
+    return SourceFile(path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else "")
 
 
 def _shortened(lines: list[str]) -> list[str]:
@@ -188,44 +243,50 @@ def _shortened(lines: list[str]) -> list[str]:
     return [*lines[:MOST_LINES_SHOWN], f"{indent}({len(lines) - MOST_LINES_SHOWN} more lines)"]
 
 
-# MERGED: (was ranking.py) Keeps the changes that a run reached, and orders them by what is known before any
-# MERGED: is undone.
-
-
-Steps = Mapping[tuple[str, int], set[int]]
-"""By file and line, the steps in which it ran on any rank. 0 is the start."""
-# Parts of the names in code that works on each stage of a step. The key None is for all others.
-_WORDS = {
-    "loss": "forward|gat|logit|expert|loss|cast|gather",
-    "reduced gradient": "grad|reduce|norm|clip|scale|accum|backward|averag",
-    "learning rate": "lr|schedul|warmup|gamma",
-    "restored state": "load|state_dict|checkpoint|restore",
-    None: "optimizer|step|param|weight|fp32|state",
-}
+# 3. Ranking
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """What was seen in one run on each DeepSpeed."""
+
     good: Steps
     bad: Steps
-    """Empty if it crashed."""
+    """It is empty if the bad run crashed."""
     frames: list[tuple[str, int]]
-    """Of the bad one's traceback, innermost first."""
+    """The file and line of each frame in the bad run's traceback, innermost first."""
     stage: str | None
-    """Where its steps first depart."""
+    """The stage of a step in which the bad run first departs."""
     mentioned: frozenset[str]
     """The names in all lines that ran."""
 
 
+class _Score(NamedTuple):
+    """Scores are compared as tuples, so each field only breaks the ties of those above it."""
+
+    has_line_in_traceback: bool
+    has_function_in_traceback: bool
+    ran: bool
+    weaker_signs: int
+
+
 @dataclass(frozen=True, eq=False)
 class RankedHunk:
+    """A hunk that a run reached, with how likely it is to be the cause."""
+
     hunk: Hunk
     places: list[Place]
     """Its statements that ran, likeliest first."""
-    score: tuple[float, ...]
+    score: _Score
+
+
+class _Executed(NamedTuple):
+    statement: LogicalLine
+    steps: set[int]
 
 
 def steps_by_line(record: Record) -> Steps:
+    """Merges the coverage of all the ranks."""
     steps = defaultdict(set)
     for rank in record.raw:
         for file, line, ran_in in rank["coverage"]:
@@ -234,80 +295,100 @@ def steps_by_line(record: Record) -> Steps:
 
 
 def ranked(hunks: Iterable[Hunk], evidence: Evidence) -> list[RankedHunk]:
-    reached = filter(None, (_candidate(hunk, evidence) for hunk in hunks))
-    return sorted(reached, key=lambda each: each.score, reverse=True)
+    """Returns the hunks that either run reached, likeliest first."""
+    reached = filter(None, (_rank(hunk, evidence) for hunk in hunks))
+    return sorted(reached, key=lambda candidate: candidate.score, reverse=True)
 
 
-def _candidate(hunk: Hunk, evidence: Evidence) -> RankedHunk | None:
-    new = _that_ran(hunk.file, hunk.bad.statements, hunk.in_bad, evidence.bad)
-    old = _that_ran(hunk.file, hunk.good.statements, hunk.in_good, evidence.good)
-    raised = [line for file, line in evidence.frames if file == hunk.file and line in hunk.span]
-    # After a crash, only the good one can tell that the place of an addition is reached.
-    before = slice(max(hunk.in_good.start - 1, 0), hunk.in_good.start + 1)
-    beside = [] if evidence.bad else _that_ran(hunk.file, hunk.good.statements, before, evidence.good)
-    if not (new or old or raised or beside or _defines_what_is_used(hunk, evidence)):
+def _rank(hunk: Hunk, evidence: Evidence) -> RankedHunk | None:
+    """Scores a hunk. Returns None if nothing shows that either run reached it."""
+    new = _executed(hunk.file, hunk.bad.statements, hunk.in_bad, evidence.bad)
+    old = _executed(hunk.file, hunk.good.statements, hunk.in_good, evidence.good)
+    ran = [*new, *old]
+    traceback_lines = [line for file, line in evidence.frames if file == hunk.file]
+    raised_at = [line for line in traceback_lines if line in hunk.span]
+    if not (
+        ran or raised_at or _is_reached_after_crash(hunk, evidence) or _defines_what_is_used(hunk, evidence)
+    ):
         return None
-    words = re.compile(_WORDS.get(evidence.stage, _WORDS[None]))
+    topic = re.compile(_WORDS.get(evidence.stage, _WORDS[None]))
 
     def is_on_topic(statement: LogicalLine) -> bool:
-        return any(map(words.search, statement.names))
+        return any(map(topic.search, statement.names))
 
-    own = [each for line in raised for each in hunk.new if line in each.lines]
-    own += sorted((each for each, _ in new), key=lambda each: (each.heads_a_function, not is_on_topic(each)))
-    places = [hunk.place_of(each) for each in own] or [hunk.place_of(hunk.new[0] if hunk.new else None)]
-    ran = [*new, *old]
-    functions = {each.function for each in [*hunk.new, *hunk.old]} - {""}
-    in_traceback = functions & {
-        each.function
-        for file, line in evidence.frames
-        if file == hunk.file
-        for each in hunk.bad.statements
-        if line in each.lines
+    # The statements in the traceback come first. A `def` comes last, and a name that suits the stage helps.
+    statements = _statements_at(raised_at, hunk.new)
+    statements += sorted(
+        (executed.statement for executed in new),
+        key=lambda statement: (statement.heads_a_function, not is_on_topic(statement)),
+    )
+    places = [hunk.place_of(statement) for statement in statements]
+    if not places:
+        places = [hunk.place_of(hunk.new[0] if hunk.new else None)]
+
+    functions = {statement.function for statement in [*hunk.new, *hunk.old]} - {""}
+    traceback_functions = {
+        statement.function for statement in _statements_at(traceback_lines, hunk.bad.statements)
     }
-    signs = [
-        any(max(steps) > 0 for _, steps in ran),
-        any(is_on_topic(each) for each, _ in ran),
-        any(map(words.search, functions)),
+    weaker_signs = [
+        any(max(executed.steps) > 0 for executed in ran),  # It runs in a step, and not only at the start.
+        any(is_on_topic(executed.statement) for executed in ran),
+        any(map(topic.search, functions)),
         bool(new and old),  # It replaces what ran, where most changes only add to it.
     ]
-    score = (bool(raised), bool(in_traceback), bool(ran), sum(signs))
+    score = _Score(bool(raised_at), bool(functions & traceback_functions), bool(ran), sum(weaker_signs))
     return RankedHunk(hunk, list(dict.fromkeys(places)), score)
 
 
-def _that_ran(
-    file: str, statements: list[LogicalLine], part: slice, steps: Steps
-) -> list[tuple[LogicalLine, set[int]]]:
-    """A function's decorators and `def` ran at import. They count as its first statement does."""
-    found = []
+def _statements_at(lines: list[int], statements: list[LogicalLine]) -> list[LogicalLine]:
+    return [statement for line in lines for statement in statements if line in statement.lines]
+
+
+def _executed(file: str, statements: list[LogicalLine], part: slice, steps: Steps) -> list[_Executed]:
+    """Returns those of the statements in `part` that ran."""
+    executed = []
     for index in range(*part.indices(len(statements))):
-        first = index
-        while first + 1 < len(statements) and statements[first].heads_a_function:
-            first += 1
-        if ran_in := {step for line in statements[first].lines for step in steps.get((file, line), ())}:
-            found.append((statements[index], ran_in))
-    return found
+        # A function's decorators and `def` ran at import. They count as its first statement does.
+        body = index
+        while body + 1 < len(statements) and statements[body].heads_a_function:
+            body += 1
+        ran_in = {step for line in statements[body].lines for step in steps.get((file, line), ())}
+        if ran_in:
+            executed.append(_Executed(statements[index], ran_in))
+    return executed
+
+
+def _is_reached_after_crash(hunk: Hunk, evidence: Evidence) -> bool:
+    """A crash leaves no coverage, so only the good run can tell that the place of an addition is reached."""
+    if evidence.bad:
+        return False
+    neighbours = slice(max(hunk.in_good.start - 1, 0), hunk.in_good.start + 1)
+    return bool(_executed(hunk.file, hunk.good.statements, neighbours, evidence.good))
 
 
 def _defines_what_is_used(hunk: Hunk, evidence: Evidence) -> bool:
-    """A class, a constant, a default or an import, which was set before anything could be followed."""
+    """Does it change a class, a constant, a default or an import that some line which ran mentions?
 
-    def defined(statement: LogicalLine) -> set[str]:
-        if "import" in statement.tokens:
-            return statement.names
-        return {statement.tokens[1] if statement.tokens[0] == "class" else statement.tokens[0]}
-
-    old, new = ([each for each in side if not each.function] for side in (hunk.old, hunk.new))
-    names = {name for each in [*old, *new] for name in defined(each)}
-    if all("import" in each.tokens for each in [*old, *new]):
-        names -= {name for each in old for name in each.names} & {name for each in new for name in each.names}
+    Those are set at import, before any line can be followed.
+    """
+    old = [statement for statement in hunk.old if not statement.function]
+    new = [statement for statement in hunk.new if not statement.function]
+    names = {name for statement in [*old, *new] for name in _names_defined_by(statement)}
+    # If only imports change, a name that both sides have is no change.
+    if all("import" in statement.tokens for statement in [*old, *new]):
+        old_names = {name for statement in old for name in statement.names}
+        new_names = {name for statement in new for name in statement.names}
+        names -= old_names & new_names
     return bool(names.difference(keyword.kwlist) & evidence.mentioned)
 
 
-# MERGED: (was narrowing.py) Finds few changes whose undoing removes a difference, in few experiments.
+def _names_defined_by(statement: LogicalLine) -> set[str]:
+    if "import" in statement.tokens:
+        return statement.names
+    return {statement.tokens[1] if statement.tokens[0] == "class" else statement.tokens[0]}
 
 
-Change = TypeVar("Change")
-TRIED_ALONE, MOST_EXPERIMENTS = 3, 30
+# 4. Narrowing
 
 
 class _OutOfExperiments(Exception):
@@ -315,13 +396,16 @@ class _OutOfExperiments(Exception):
 
 
 class _Experiments(Generic[Change]):
+    """Tries each set of changes once, within `MOST_EXPERIMENTS`, and keeps the last set that cured."""
+
     def __init__(self, cures: Callable[[list[Change]], bool]) -> None:
         self._cures = cures
         self._answers: dict[frozenset[Change], bool] = {}
         self.smallest: list[Change] = []
 
-    def __call__(self, changes: list[Change]) -> bool:
-        if (key := frozenset(changes)) not in self._answers:
+    def cures(self, changes: list[Change]) -> bool:
+        key = frozenset(changes)
+        if key not in self._answers:
             if len(self._answers) == MOST_EXPERIMENTS:
                 raise _OutOfExperiments
             self._answers[key] = self._cures(changes)
@@ -333,27 +417,28 @@ class _Experiments(Generic[Change]):
 def narrowed(
     changes: Sequence[Change], groups: Sequence[list[Change]], cures: Callable[[list[Change]], bool]
 ) -> list[Change]:
-    """The smallest set that was seen to cure, or none. `changes` are likeliest first.
+    """Returns the smallest set of changes that was seen to cure, or none. `changes` are likeliest first.
 
-    A change may depend on another, so where the first few do not cure alone, one of `groups` must.
+    A change may depend on another, so if the first few do not cure alone, `groups` are tried before the rest.
     """
     experiments = _Experiments(cures)
     with suppress(_OutOfExperiments):
-        alone = [[each] for each in changes]
-        if any(map(experiments, [*alone[:TRIED_ALONE], *groups, *alone])):
+        alone = [[change] for change in changes]
+        if any(map(experiments.cures, [*alone[:TRIED_ALONE], *groups, *alone])):
             _reduce(experiments)
     return experiments.smallest
 
 
 def _reduce(experiments: _Experiments[Change]) -> None:
-    """Leaves out ever shorter stretches, the least likely first."""
+    """Leaves ever shorter slices out of the set that cures, the least likely first."""
     length = len(experiments.smallest)
     while length > 1:
         length = (length + 1) // 2
         stop = len(experiments.smallest)
         while stop > 0:
-            start, kept = max(stop - length, 0), experiments.smallest
-            if rest := kept[:start] + kept[stop:]:
-                experiments(rest)
+            start = max(stop - length, 0)
+            rest = experiments.smallest[:start] + experiments.smallest[stop:]
+            if rest:
+                experiments.cures(rest)  # If it does, `rest` becomes the smallest set.
             stop = start
         length = min(length, len(experiments.smallest))

@@ -1,15 +1,23 @@
-"""What a step exchanges."""
+"""How many collectives, operators and Python calls does one step make?
+
+Counts repeat exactly, so they can show a cost that the clock is too noisy for. `collectives_of` lists what a
+step exchanges. `Count` is a total that `bisect --judge count` follows, and `changed_most` chooses it from the
+two ends of the search.
+"""
 
 from dataclasses import dataclass
 
 import pandas as pd
 
-from dsrepro.analysis.attribution.rises import charges_of, collective_behind, factor_of, summed, total
+from dsrepro.analysis.attribution.rises import charges_of, collective_behind, growth_factor, summed, total
 from dsrepro.contract.probes import TracedQuantity
 from dsrepro.system.errors import BadInput
 from dsrepro.values.record import Record
 
-# MERGED: (was collectives.py) What a step exchanges.
+# Nearly every release changes its Python calls a little, so they count as changed only beyond this factor.
+CALLS_CHANGE = 1.05
+# If the operators or the collectives have changed too, the calls compete with them only beyond this one.
+CALLS_LEAD = 1.25
 
 
 def collectives_of(record: Record) -> pd.DataFrame:
@@ -25,23 +33,16 @@ def collectives_of(record: Record) -> pd.DataFrame:
     return totals.sort_values("bytes", ascending=False).rename_axis("collective").reset_index()
 
 
-# MERGED: (was step_counts.py) What a search by count compares: a step's operators, its collectives, and its
-# MERGED: Python and C calls.
-
-
-# Nearly every release changes its Python calls a little. They count as changed from the first of these
-# factors, and can come before a change of operators or collectives from the second.
-CALLS_CHANGE, CALLS_LEAD = 1.05, 1.25
-
-
 @dataclass(frozen=True)
 class Count:
+    """One total of a step that can be read from any traced run."""
+
     quantity: TracedQuantity
     collective: str | None = None
-    """Leaves out all others."""
+    """If this is given, no other collective is counted."""
 
     def of(self, record: Record) -> float:
-        """In a traced run's step, on all its ranks. As in `Record.counts`, a collective is an operator."""
+        """Counts over all the ranks. As in `Record.counts`, a collective is also an operator."""
         if self.quantity is TracedQuantity.CALLS:
             return float(round(total(charges_of(record, TracedQuantity.CALLS)) * len(record.raw)))
         if self.quantity is TracedQuantity.OPERATORS:
@@ -54,19 +55,23 @@ class Count:
         return f"{self.of(record):,.0f} {unit}"
 
 
-CALLS, OPERATORS = Count(TracedQuantity.CALLS), Count(TracedQuantity.OPERATORS)
+CALLS = Count(TracedQuantity.CALLS)
+OPERATORS = Count(TracedQuantity.OPERATORS)
 COLLECTIVES = Count(TracedQuantity.COLLECTIVES)
 
 
 def changed_most(one: Record, other: Record) -> Count | None:
-    """By factor, so that a collective which is called twenty times as often is not lost in a total."""
+    """Returns the count that differs between two runs by the largest factor, if any does.
+
+    It goes by factor so that a collective which is called twenty times as often is not lost in a total.
+    """
     fewer, more = sorted([one, other], key=COLLECTIVES.of)
-    name = collective_behind(_calls_by_collective(fewer), _calls_by_collective(more))
-    factors = {
-        each: factor_of(each.quantity, *sorted([each.of(one), each.of(other)]))
-        for each in (Count(TracedQuantity.COLLECTIVES, name), OPERATORS, CALLS)
-    }
-    changed = [each for each, factor in factors.items() if each != CALLS and factor > 1]
+    collective = collective_behind(_calls_by_collective(fewer), _calls_by_collective(more))
+    factors = {}
+    for count in (Count(TracedQuantity.COLLECTIVES, collective), OPERATORS, CALLS):
+        smaller, larger = sorted([count.of(one), count.of(other)])
+        factors[count] = growth_factor(count.quantity, smaller, larger)
+    changed = [count for count, factor in factors.items() if count != CALLS and factor > 1]
     if factors[CALLS] > (CALLS_LEAD if changed else CALLS_CHANGE):
         changed.append(CALLS)
     return max(changed, key=factors.__getitem__, default=None)

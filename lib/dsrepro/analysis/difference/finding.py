@@ -1,4 +1,9 @@
-"""A finding that rests on two runs, and what the gate, the audit and a search need to know of any finding."""
+"""What does a comparison of two runs mean for a verdict, and how is it worded?
+
+`DifferenceFinding` is a finding that rests on two runs. The functions after it let the gate, the audit and a
+search treat any finding alike, whether it is of that kind or not. The rest turn a `RunDifference` into
+sentences, a table and checks, for `experiments/switching.py` and `experiments/gate.py`.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -15,13 +20,25 @@ from dsrepro.values.record import Record
 from dsrepro.values.release_name import short_name
 from dsrepro.values.run import Run
 
-# MERGED: (was finding.py) A finding that rests on two runs, and what the gate, the audit and a search need
-# MERGED: to know of any finding.
+_STOPS = {
+    Stop.OTHER_WEIGHTS: "the two runs' weights are not near enough",
+    Stop.OTHER_DRAWS: "the two runs may draw other random numbers",
+    Stop.OVERFLOW: "a run has overflowed",
+}
+_CHECK_OF: dict[Quantity, Name] = {
+    Quantity.LOSS: "forward",
+    Quantity.NORM: "gradient",
+    Quantity.UPDATE: "update",
+    Quantity.WEIGHTS: "update",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class DifferenceFinding(Located):
-    """For a setting that was switched off, the first record has it on and the second is replayed without."""
+    """A finding that rests on two runs.
+
+    For a setting that was switched off, the first record has it on and the second is replayed without.
+    """
 
     asked: Run = field(kw_only=True, repr=False)
     """Checking this run gives the finding again."""
@@ -36,30 +53,31 @@ class DifferenceFinding(Located):
 
 
 def asked_run(finding: Finding) -> Run:
+    """Returns the run that gives this finding again when it is checked."""
     return finding.asked if isinstance(finding, DifferenceFinding) else finding.records[0].run
 
 
 def parted_comparison(finding: Finding) -> RunDifference | None:
-    """Gives the comparison if the finding is that two runs part."""
+    """Returns the comparison if the finding is that two runs part."""
     if isinstance(finding, DifferenceFinding) and finding.title and finding.departs:
         return finding.comparison
     return None
 
 
 def parting_of(finding: Finding) -> Gap | None:
+    """Returns the gap at which two runs part, if that is the finding."""
     comparison = parted_comparison(finding)
     return comparison.parting if comparison else None
 
 
 def only_races(finding: Finding) -> bool:
-    """Whether its numbers were not seen to differ, so that it departs by a stream race alone."""
-    return bool(finding.races) and [check.name for check in finding.checks if check.result == "failed"] == [
-        "streams"
-    ]
+    """Does it depart by a stream race alone, with no numbers that were seen to differ?"""
+    failed = [check.name for check in finding.checks if check.result == "failed"]
+    return bool(finding.races) and failed == ["streams"]
 
 
 def failed_record(finding: Finding) -> Record:
-    """Gives the run that shows the fault. A fault that stays with a setting off shows in that replay."""
+    """Returns the run that shows the fault. A fault that stays with a setting off shows in that replay."""
     comparison = parted_comparison(finding)
     if comparison:
         return comparison.own
@@ -70,18 +88,11 @@ def failed_record(finding: Finding) -> Record:
     return finding.records[1] if is_switched else first
 
 
-# MERGED: (was words.py) Puts a comparison of two runs into sentences, and into a table.
-
-
-_STOPS = {
-    Stop.OTHER_WEIGHTS: "the two runs' weights are not near enough",
-    Stop.OTHER_DRAWS: "the two runs may draw other random numbers",
-    Stop.OVERFLOW: "a run has overflowed",
-}
+# Sentences and the table
 
 
 def described(gap: Gap, own: str, other: str) -> str:
-    """`own` and `other` name the two runs, as in "on 0.19.0" and "with it off"."""
+    """Words a gap. `own` and `other` name the two runs, as in "on 0.19.0" and "with it off"."""
     if gap.quantity is Quantity.WEIGHTS:
         return (
             f"after step {gap.step}, the weights {own} lie {_percent(gap.relative)} of an update from those "
@@ -109,7 +120,7 @@ def agreement(comparison: RunDifference) -> str:
 
 
 def why_stopped(comparison: RunDifference) -> str:
-    """Gives a sentence, or nothing if every step was compared."""
+    """Says in a sentence why later steps were not compared. It is empty if all were."""
     if not comparison.stop or comparison.steps == len(comparison.own.steps):
         return ""
     if not comparison.steps:
@@ -118,13 +129,14 @@ def why_stopped(comparison: RunDifference) -> str:
 
 
 def releases_of(comparison: RunDifference) -> tuple[str, str]:
+    """Names the two runs for `described`, as in "on 0.19.0"."""
     own = comparison.own.run
     other = comparison.other.run
     return f"on {short_name(own.release, own.python)}", f"on {short_name(other.release, other.python)}"
 
 
 def between_releases(comparison: RunDifference) -> str:
-    """Both releases pass `check`."""
+    """Says what the numbers show of two releases that both pass `check`."""
     own, other = releases_of(comparison)
     if comparison.parting:
         return (
@@ -143,62 +155,59 @@ def between_releases(comparison: RunDifference) -> str:
 
 
 def table_of(comparison: RunDifference) -> pd.DataFrame:
+    """Gives a row for each quantity that was compared. A column with nothing in it is left out."""
     rows = []
-    for quantity in _worst_gaps(comparison):
-        gaps = [gap for gap in comparison.gaps if gap.quantity is quantity]
-        over = next((str(gap.step) for gap in gaps if gap.units > AGREES_UP_TO), "")
-        rows.append([str(quantity), round(max(gap.units for gap in gaps), 2), over])
+    for quantity, gaps in _gaps_by_quantity(comparison).items():
+        largest = max(gap.units for gap in gaps)
+        first_over = next((str(gap.step) for gap in gaps if gap.units > AGREES_UP_TO), "")
+        rows.append([str(quantity), round(largest, 2), first_over])
     table = pd.DataFrame(rows, columns=["quantity", "largest gap (units)", "first step over the limit"])
     return table.loc[:, (table != "").any()]
 
 
-def _worst_gaps(comparison: RunDifference) -> dict[Quantity, Gap]:
-    worst = {}
+def _gaps_by_quantity(comparison: RunDifference) -> dict[Quantity, list[Gap]]:
+    by_quantity = {}
     for quantity in Quantity:
-        gaps = [gap for gap in comparison.gaps if gap.quantity is quantity]
-        if gaps:
-            worst[quantity] = max(gaps, key=lambda gap: gap.relative)
-    return worst
+        if gaps := [gap for gap in comparison.gaps if gap.quantity is quantity]:
+            by_quantity[quantity] = gaps
+    return by_quantity
+
+
+def _worst_gaps(comparison: RunDifference) -> dict[Quantity, Gap]:
+    by_quantity = _gaps_by_quantity(comparison)
+    return {quantity: max(gaps, key=lambda gap: gap.relative) for quantity, gaps in by_quantity.items()}
 
 
 def _percent(share: float) -> str:
     return f"{rounded(100 * share)}%"
 
 
-# MERGED: (was checks.py) Says what a comparison of two runs has shown of each check.
-
-
-_CHECK_OF: dict[Quantity, Name] = {
-    Quantity.LOSS: "forward",
-    Quantity.NORM: "gradient",
-    Quantity.UPDATE: "update",
-    Quantity.WEIGHTS: "update",
-}
+# Checks
 
 
 def with_the_parting(checks: list[Check], comparison: RunDifference, sides: tuple[str, str]) -> list[Check]:
-    """The check in which the runs first part has failed."""
+    """Returns `checks`, with the one in which the runs first part marked as failed."""
     gap = comparison.parting
     assert gap
-    said = described(gap, *sides)
-    failed = Check(_CHECK_OF[gap.quantity], "failed", f"{said[0].upper()}{said[1:]}.")
-    return [failed if each.name == failed.name else each for each in checks]
+    clause = described(gap, *sides)
+    failed = Check(_CHECK_OF[gap.quantity], "failed", f"{clause[0].upper()}{clause[1:]}.")
+    return [failed if check.name == failed.name else check for check in checks]
 
 
 def left_open(checks: list[Check], settings: str) -> list[Check]:
-    """What passed with the settings off is not known with them on."""
+    """Marks the checks as not run, since what held with the settings off is not known with them on."""
     reason = f"It was made only with {settings} off."
     return [
-        each if each.result == "not_run" else Check(each.name, "not_run", reason)
-        for each in checks
-        if each.name != "ending"
+        check if check.result == "not_run" else Check(check.name, "not_run", reason)
+        for check in checks
+        if check.name != "ending"
     ]
 
 
 def carried_over(checks: list[Check], comparison: RunDifference, settings: str) -> list[Check]:
     """A check that passed with the settings off holds with them on, as far as the runs' numbers match."""
-    passed = {each.name for each in checks if each.result == "passed"}
-    carried = {each.name: each for each in left_open(checks, settings)}
+    passed = {check.name for check in checks if check.result == "passed"}
+    carried = {check.name: check for check in left_open(checks, settings)}
     for quantity in (Quantity.LOSS, Quantity.NORM, Quantity.UPDATE):
         name = _CHECK_OF[quantity]
         steps = sum(gap.quantity is quantity for gap in comparison.gaps)
