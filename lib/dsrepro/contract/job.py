@@ -1,4 +1,12 @@
-"""What the ranks are told: a run with every default and name resolved, as plain data."""
+"""What are the ranks told to do?
+
+A `Job` is a `Run` with every default and name resolved, as plain data. It holds all that can change the
+result, and a `Placement` holds the rest: where the job runs and for how long. The caller writes both to
+`order.json` in the run's folder, and the servers and ranks read them from there.
+
+The tables of what each engine can do, and of the ways to drive backward and to resume, are here too, since
+both the caller and the ranks go by them. `docs/api.md` explains the fields that a `Job` shares with a `Run`.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +20,53 @@ from dsrepro.system.files import write_json
 # A DeepSpeed config, or one section of it. Its keys are DeepSpeed's, so it stays a dict.
 Config = dict[str, Any]
 
-# MERGED: (was engines.py) What each engine can do. No other file tests an engine's name.
 
-
+# These two engines are named elsewhere. The others are told apart by their `Abilities`.
 REFERENCE = "pytorch"
 PLAIN_DEEPSPEED = "deepspeed"
+
+# These are the ways in which a run may drive backward, and what it may resume from. Each has the text by
+# which a release's runtime/engine.py shows that it offers that way.
+BACKWARD = {
+    "engine": "def backward(",
+    "loss": "def scale(",
+    "divided": "scale_wrt_gas",
+    "twice": "retain_graph",
+    "boundary": "def set_gradient_accumulation_boundary(",
+    "no_sync": "def no_sync(",
+    "coalesced": "def coalesce_grad_reduction(",
+}
+RESUME_FROM = {
+    "checkpoint": "def load_checkpoint(",
+    "fp32 export": "zero_to_fp32",
+    "16-bit export": "def save_16bit_model(",
+    "fewer ranks": "load_universal_checkpoint",
+}
+
+
+# Only a rank can fill in "auto" for these keys, since it depends on the model's hidden size.
+SIZED_BY_THE_MODEL = (
+    "zero_optimization.reduce_bucket_size",
+    "zero_optimization.stage3_prefetch_bucket_size",
+    "zero_optimization.stage3_param_persistence_threshold",
+)
 
 
 @dataclass(frozen=True)
 class Abilities:
+    """What one engine can do. Code asks this, and does not test the engine's name."""
+
     module: str
-    """In `worker/loop/engines`."""
+    """The file in `worker/loop/engines` that builds it."""
     deepspeed: bool = False
     distributed: bool = True
-    """Otherwise one process stands for all ranks."""
+    """Whether each rank is a process. Otherwise one process stands for all ranks."""
     pipeline_module: str | None = None
+    """This and the next two take the place of `module`, if the engine has that kind of parallelism."""
     tensor_parallel_module: str | None = None
     sequence_parallel_module: str | None = None
     resumes: bool = False
+    """Whether it takes `resume_at`."""
     shards_weights: bool = False
     """Whether each rank keeps only a part of the weights, whatever the config says."""
     front_end: bool = False
@@ -40,7 +77,7 @@ class Abilities:
     """Slow statements that are safe to run before a fork."""
 
 
-_TRAINER = ("from transformers import Trainer",)
+_TRAINER_IMPORTS = ("from transformers import Trainer",)
 ENGINES = {
     REFERENCE: Abilities("reference", distributed=False, pipeline_module="reference", resumes=True),
     "ddp": Abilities("ddp"),
@@ -59,48 +96,11 @@ ENGINES = {
         front_end=True,
         imports=("import accelerate", "import transformers.integrations.deepspeed"),
     ),
-    "trainer": Abilities("trainer", trainer=True, imports=_TRAINER),
+    "trainer": Abilities("trainer", trainer=True, imports=_TRAINER_IMPORTS),
     "trainer_deepspeed": Abilities(
-        "trainer_deepspeed", deepspeed=True, front_end=True, trainer=True, imports=_TRAINER
+        "trainer_deepspeed", deepspeed=True, front_end=True, trainer=True, imports=_TRAINER_IMPORTS
     ),
 }
-
-
-# MERGED: (was ways.py) How a run may drive backward, and what it may resume from.
-
-
-# Each with the text by which a release's engine.py shows that it has it.
-BACKWARD = {
-    "engine": "def backward(",
-    "loss": "def scale(",
-    "divided": "scale_wrt_gas",
-    "twice": "retain_graph",
-    "boundary": "def set_gradient_accumulation_boundary(",
-    "no_sync": "def no_sync(",
-    "coalesced": "def coalesce_grad_reduction(",
-}
-RESUME_FROM = {
-    "checkpoint": "def load_checkpoint(",
-    "fp32 export": "zero_to_fp32",
-    "16-bit export": "def save_16bit_model(",
-    "fewer ranks": "load_universal_checkpoint",
-}
-
-
-# MERGED: (was job.py) What the ranks are told: a run with every default and name resolved, as plain data.
-
-
-# Keys whose "auto" only a rank can fill in, from the model's hidden size.
-SIZED_BY_THE_MODEL = (
-    "zero_optimization.reduce_bucket_size",
-    "zero_optimization.stage3_prefetch_bucket_size",
-    "zero_optimization.stage3_param_persistence_threshold",
-)
-
-
-def sized_by_width(width: int) -> dict[str, int]:
-    """What Trainer puts in place of those "auto", for a model of this hidden size."""
-    return dict(zip(SIZED_BY_THE_MODEL, (width**2, int(0.9 * width**2), 10 * width), strict=True))
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,7 @@ class Code:
     name: str
     source: str
     path: str | None = None
+    """The file that the source is from, if it is from one."""
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,17 @@ class Recipe:
     communication_precision: str
     buffer_precision: str | None
     clipping: float
+    """The limit on the gradient norm, or 0 for none."""
     optimizer: str
     optimizer_settings: dict[str, Any]
+    """The keyword arguments of the optimizer in plain PyTorch."""
     scheduler: str | None
-    scheduler_settings: dict[str, Any]
-    loss_scaling: dict[str, Any]
+    scheduler_settings: Config
+    loss_scaling: Config
+    """The loss scale's keys from the config's fp16 section. It is empty in other precisions."""
 
     def batch_keys(self) -> dict[str, int]:
+        """Gives the config keys that fix the batch, on any number of ranks."""
         return {
             "train_micro_batch_size_per_gpu": self.micro_batch,
             "gradient_accumulation_steps": self.accumulation,
@@ -145,11 +150,12 @@ class Job:
     """How many ranks share the data. Each is a whole pipeline, if there are stages."""
     pipeline_stages: int
     device: str
-    config: dict[str, Any]
+    config: Config
     recipe: Recipe
     workload: Code
     options: dict[str, Any]
     files: dict[str, str]
+    """Those of the workload's options that are paths."""
     hooks: list[Code]
     reference_hooks: list[Code]
     steps: int
@@ -163,14 +169,14 @@ class Job:
     script: str | None = None
     """A program for each rank to run, in place of the training loop."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """Trainer's, with every default. The recipe has the batch and the precision."""
+    """Trainer's arguments, with every default. The batch and the precision are in the recipe."""
     memory: bool = False
     hollow: bool = False
     gpu_gb: float | None = None
     hollow_rank: int = 0
     kernels: str = "ampere"
     trace: int = 0
-    """The step from which work is charged to functions, if it is."""
+    """The step from which work is charged to functions, or 0 for none."""
     coverage: bool = False
     fingerprints: bool = False
     streams: bool = False
@@ -189,6 +195,7 @@ class Job:
 
     @property
     def processes(self) -> int:
+        """How many processes are really started."""
         if self.hollow or not self.abilities.distributed:
             return 1
         return self.ranks * self.pipeline_stages * self.tensor_ranks * self.sequence_ranks
@@ -196,15 +203,18 @@ class Job:
     @property
     def zero_stage(self) -> int:
         zero = self.config.get("zero_optimization")
-        return zero.get("stage", 0) if isinstance(zero, dict) else int(bool(zero))
-
-    def on_fewer_ranks(self) -> Job:
-        config = {key: value for key, value in self.config.items() if key != "train_batch_size"}
-        return replace(self, ranks=self.ranks - 1, config=config | self.recipe.batch_keys())
+        if isinstance(zero, dict):
+            return zero.get("stage", 0)
+        return int(bool(zero))  # In DeepSpeed's oldest form, `"zero_optimization": true` means stage 1.
 
     @property
     def uses_deepspeed(self) -> bool:
         return self.abilities.deepspeed
+
+    def on_fewer_ranks(self) -> Job:
+        """Gives the job on one rank fewer. The global batch would no longer divide, so it is left implied."""
+        config = {key: value for key, value in self.config.items() if key != "train_batch_size"}
+        return replace(self, ranks=self.ranks - 1, config=config | self.recipe.batch_keys())
 
 
 @dataclass(frozen=True)
@@ -212,9 +222,12 @@ class TurnTaking:
     """One arm's place among arms that are timed together."""
 
     folder: str
+    """It holds the named pipes through which the arms pass the turn on."""
     arm: int
     order: list[int]
+    """Which arm steps in each turn."""
     processes: list[int]
+    """How many processes each arm has."""
 
 
 @dataclass(frozen=True)
@@ -232,10 +245,12 @@ class Placement:
 
 
 def write_order(folder: Path, job: Job, placement: Placement) -> None:
+    """Leaves the job and its placement in the run's folder."""
     write_json(folder / "order.json", [asdict(job), asdict(placement)])
 
 
 def read_order(folder: Path) -> tuple[Job, Placement]:
+    """Reads back what `write_order` left."""
     job, placement = json.loads((folder / "order.json").read_text())
     if placement["turns"]:
         placement["turns"] = TurnTaking(**placement["turns"])
@@ -243,6 +258,18 @@ def read_order(folder: Path) -> tuple[Job, Placement]:
 
 
 def job_from(values: dict[str, Any]) -> Job:
-    parts: dict[str, Any] = {"recipe": Recipe(**values["recipe"]), "workload": Code(**values["workload"])}
-    parts |= {key: [Code(**code) for code in values[key]] for key in ("hooks", "reference_hooks")}
-    return Job(**values | parts)
+    """Undoes `asdict`, for a job that was read from JSON."""
+    fields = dict(values)
+    fields["recipe"] = Recipe(**values["recipe"])
+    fields["workload"] = Code(**values["workload"])
+    for key in ("hooks", "reference_hooks"):
+        fields[key] = [Code(**code) for code in values[key]]
+    return Job(**fields)
+
+
+def sized_by_width(width: int) -> dict[str, int]:
+    """Gives what Trainer fills in for each key of `SIZED_BY_THE_MODEL`, for a model of this hidden size."""
+    reduce_bucket = width**2
+    prefetch_bucket = int(0.9 * width**2)
+    persistence_threshold = 10 * width
+    return dict(zip(SIZED_BY_THE_MODEL, (reduce_bucket, prefetch_bucket, persistence_threshold), strict=True))

@@ -1,16 +1,20 @@
-"""Points NVMe offload at the run's own scratch folder. A path from the config is never written to."""
+"""Where does NVMe offload write, and did it write anything?
+
+A config may come from a stranger, so its `nvme_path` is never written to. Each rank points the offload at
+the run's own scratch folder before it builds the engine. Files there then show that it was really used.
+"""
 
 from __future__ import annotations
 
 import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from dsrepro.contract.job import Job
+from dsrepro.contract.job import Config, Job
 
 
 def in_scratch(job: Job, folder: Path) -> Job:
+    """Gives a copy of the job whose NVMe paths are all inside `folder`."""
     job = replace(job, config=copy.deepcopy(job.config))
     for name, section in _nvme_sections(job).items():
         # Each kind of offload has a folder of its own, which shows whether it wrote anything.
@@ -27,7 +31,7 @@ def unswapped(job: Job) -> list[str]:
     return keys
 
 
-def _nvme_sections(job: Job) -> dict[str, dict[str, Any]]:
+def _nvme_sections(job: Job) -> dict[str, Config]:
     zero = job.config.get("zero_optimization")
     sections = {}
     for name in ("offload_optimizer", "offload_param"):
