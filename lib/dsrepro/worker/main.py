@@ -1,4 +1,15 @@
-"""A rank's life: read the order, set the process up, train, and write what happened."""
+"""What does a rank's process do, from its start to its end?
+
+It reads the job from `order.json` in the run's folder, sets itself up, joins the process group, and trains.
+It ends by writing `rankN.json` with its results, or `errorN.json` if anything was raised.
+
+The elastic agent in `launch/servers/agent.py` starts each of the three entry points in new processes:
+
+    run_rank                                                 a plain run
+    run_rank -> run_rank(resumed=True)                       with `resume_at`
+    run_rank -> run_relay -> run_rank(resumed=True)          resuming from fewer ranks
+    any of these -> run_witness                              with `replay`
+"""
 
 from __future__ import annotations
 
@@ -29,117 +40,84 @@ from dsrepro.worker.probes.calls import around_modules
 from dsrepro.worker.recorder.journal import JournalWriter
 from dsrepro.worker.witness import repeat_steps
 
-# MERGED: (was script.py) Runs a reproducer as one rank: in a new interpreter, with the variables that
-# MERGED: torchrun gives it.
-
-
-_PATCHED = (
+# This program runs a reproducer on a release that cannot be imported without our patches.
+_RUN_WITH_PATCHES = (
     "import runpy; from dsrepro.worker.patches import import_deepspeed; import_deepspeed({device!r}); "
     "runpy.run_path({path!r}, run_name='__main__')"
 )
-
-
-def run(job: Job, folder: Path, rank: int) -> dict[str, Any]:
-    path = folder / f"repro{rank}.py"
-    path.write_text(job.script or "", encoding="utf-8")
-    spec = util.find_spec("deepspeed")
-    assert spec and spec.origin
-    first = [str(Path(spec.origin).parents[1]), os.environ.get("PYTHONPATH")]
-    patched = patches.cannot_import_unaided(job.device)
-    arguments = ["-c", _PATCHED.format(device=job.device, path=str(path))] if patched else [str(path)]
-    ran = subprocess.run(
-        [sys.executable, *arguments],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, first))},
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        preexec_fn=end_with_parent,
-        check=False,
-    )
-    if ran.returncode < 0:
-        raise RuntimeError(f"The script was killed by {signal.Signals(-ran.returncode).name}.")
-    said = {"exit": ran.returncode, "output": ran.stdout[-4000:], "errors": ran.stderr[-4000:]}
-    return said | {
-        "patched": patched,
-        "provenance": {"deepspeed": metadata.version("deepspeed")},
-        "patches": {},
-    }
-
-
-# MERGED: (was main.py) A rank's life: read the order, set the process up, train, and write what happened.
+# So many characters are kept from the end of what a reproducer prints.
+_KEPT_OUTPUT = 4000
 
 
 def run_rank(order_folder: str, resumed: bool = False) -> None:
-    folder, rank = Path(order_folder), int(os.environ["RANK"])
-    with _supervised(folder, rank):
+    """Runs the job as the rank that the environment names."""
+    folder = Path(order_folder)
+    rank = int(os.environ["RANK"])
+    with _reporting_failure(folder, rank):
         job, placement = read_order(folder)
         if job.script:
-            write_json(folder / f"rank{rank}.json", run(job, folder, rank))
+            write_json(folder / f"rank{rank}.json", _run_reproducer(job, folder, rank))
             return
+        # A rank that waits for a GPU or for its turn is idle too, so only here can idleness mean a deadlock.
         if job.uses_deepspeed and job.device == "cpu" and not placement.turns:
             mark_while_idle(folder / f"idle{rank}")
         preloaded = set(sys.modules)
-        device = _set_up(job, placement, rank)
-        # The reference needs no process group.
+        device = _set_up_process(job, placement, rank)
+        # The reference needs no process group, and a hollow run only pretends to have the other ranks.
         if job.hollow and job.abilities.distributed:
             hollow.join(job)
         elif job.abilities.distributed:
-            _join(job, placement, folder / f"group{int(resumed)}", rank)
+            _join_process_group(job, placement, folder / f"group{int(resumed)}", rank)
         if job.hollow:
             hollow.hollow_out(job)
-        journal = _journal_in(folder) if job.replay else None
+        journal = _start_journal(folder) if job.replay else None
+
         result = steps.train(job, placement, device, folder, resumed)
+
         if journal:
             result["collectives"] = journal.totals()
-        result |= {
-            "provenance": provenance.describe(device, job.uses_deepspeed),
-            "patches": applied.patches(),
-        }
+        result["provenance"] = provenance.describe(device, job.uses_deepspeed)
+        result["patches"] = applied.patches()
         if rank == 0 and job.replay and job.uses_deepspeed:
             result["known_keys"] = provenance.known_keys()
         if rank == 0 and job.device == "cpu":
+            # The release's server imports these ahead of later runs, which then start sooner.
             write_json(folder / "imports.json", [name for name in sys.modules if name not in preloaded])
-        # Under another name, so that half a run is never taken for a whole one.
-        earlier = folder / f"interrupted{rank}.json"
-        if resumed:
-            result = steps.joined(json.loads(earlier.read_text()), result)
-        write_json(earlier if job.resume_at and not resumed else folder / f"rank{rank}.json", result)
+        _write_result(result, job, folder, rank, resumed)
         if job.abilities.distributed:
-            # A rank that left early would break the connection under one that is still using it.
-            dist.barrier()
-            dist.destroy_process_group()
+            _leave_process_group()
 
 
 def run_relay(order_folder: str) -> None:
-    """Between the two halves of a run that resumes from fewer ranks."""
-    folder, rank = Path(order_folder), int(os.environ["RANK"])
-    with _supervised(folder, rank):
+    """Loads and saves the checkpoint on one rank fewer, between the two halves of a run."""
+    folder = Path(order_folder)
+    rank = int(os.environ["RANK"])
+    with _reporting_failure(folder, rank):
         job, placement = read_order(folder)
-        job, failure.position.step = job.on_fewer_ranks(), (job.resume_at or 0) + 1
-        device = _set_up(job, placement, rank)
-        _join(job, placement, folder / "group_of_relay", rank)
+        job = job.on_fewer_ranks()
+        failure.position.step = (job.resume_at or 0) + 1
+        device = _set_up_process(job, placement, rank)
+        _join_process_group(job, placement, folder / "group_of_relay", rank)
         resuming.relay(job, rank, device, folder)
-        dist.barrier()
-        dist.destroy_process_group()
+        _leave_process_group()
 
 
 def run_witness(order_folder: str) -> None:
-    """In rank 0's place and with its variables, but in no process group."""
+    """Repeats the recorded steps. It runs with rank 0's variables, but in no process group."""
     folder = Path(order_folder)
-    with _supervised(folder, 0):
+    with _reporting_failure(folder, rank=0):
         job, placement = read_order(folder)
         give_back_large_blocks()
-        device = _set_up(job, placement, 0)
+        device = _set_up_process(job, placement, rank=0)
         recordings = [read_lines(folder, rank) for rank in range(job.processes)]
         witnessed = repeat_steps(job, device, folder, recordings)
-        write_json(
-            folder / WITNESS_FILE, WitnessFile(witnessed=witnessed, patches=applied.patches(), ran_out=False)
-        )
+        result = WitnessFile(witnessed=witnessed, patches=applied.patches(), ran_out=False)
+        write_json(folder / WITNESS_FILE, result)
 
 
 @contextmanager
-def _supervised(folder: Path, rank: int) -> Iterator[None]:
+def _reporting_failure(folder: Path, rank: int) -> Iterator[None]:
+    """Leaves the caller a description of any error, and lets it ask for the stack of a rank that hangs."""
     try:
         be_supervised(folder / f"stack{rank}")
         yield
@@ -148,23 +126,17 @@ def _supervised(folder: Path, rank: int) -> Iterator[None]:
         sys.exit(1)
 
 
-def _journal_in(folder: Path) -> JournalWriter:
-    journal = JournalWriter(folder, lambda: failure.position.step or 1, may_begin=lambda: True)
-    journal.tap()
-    around_modules(lambda module, inputs: journal.enter(module), lambda module, outputs: None)
-    return journal
-
-
-def _set_up(job: Job, placement: Placement, rank: int) -> torch.device:
+def _set_up_process(job: Job, placement: Placement, rank: int) -> torch.device:
+    """Takes on the caller's folder and import path, chooses cores and the device, and imports DeepSpeed."""
     os.chdir(placement.cwd)
     sys.path += placement.import_path
     # A cached .pyc would hide an edit made within the same second.
     sys.dont_write_bytecode = True
     ranks_here = int(os.environ["LOCAL_WORLD_SIZE"])
     if placement.turns and hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
-        share = max(1, len(cores) // (ranks_here if placement.nodes else max(placement.turns.processes)))
-        os.sched_setaffinity(0, {cores[(rank * share + each) % len(cores)] for each in range(share)})
+        # On one machine the largest arm decides, so that a rank of any arm gets equally many cores.
+        sharing_ranks = ranks_here if placement.nodes else max(placement.turns.processes)
+        _pin_to_cores(rank, sharing_ranks)
     torch.set_num_threads(1)
     device = torch.device("cpu")
     if job.device == "cuda":
@@ -179,16 +151,11 @@ def _set_up(job: Job, placement: Placement, rank: int) -> torch.device:
     return device
 
 
-def _join(job: Job, placement: Placement, meeting_file: Path, rank: int) -> None:
-    """On one machine ranks meet through a file, which opens no port. On several, at the agents' store."""
-    dist.init_process_group(
-        "nccl" if job.device == "cuda" else "gloo",
-        init_method="env://" if placement.nodes else f"file://{meeting_file}",
-        rank=rank,
-        world_size=job.processes,
-        # Later than the run's own limit, at which the rank that hangs is named and not one that waits.
-        timeout=timedelta(seconds=placement.time_limit, minutes=1),
-    )
+def _pin_to_cores(rank: int, sharing_ranks: int) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    cores_per_rank = max(1, len(cores) // sharing_ranks)
+    first = rank * cores_per_rank
+    os.sched_setaffinity(0, {cores[(first + offset) % len(cores)] for offset in range(cores_per_rank)})
 
 
 def _make_cuda_repeatable() -> None:
@@ -200,3 +167,74 @@ def _make_cuda_repeatable() -> None:
     # Otherwise every torch.empty is filled, which DeepSpeed's large buckets would pay for.
     if hasattr(torch.utils, "deterministic"):
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _join_process_group(job: Job, placement: Placement, meeting_file: Path, rank: int) -> None:
+    """On one machine ranks meet through a file, which opens no port. On several, at the agents' store."""
+    dist.init_process_group(
+        "nccl" if job.device == "cuda" else "gloo",
+        init_method="env://" if placement.nodes else f"file://{meeting_file}",
+        rank=rank,
+        world_size=job.processes,
+        # The run's own limit must come first, since that names the rank that hangs and not one that waits.
+        timeout=timedelta(seconds=placement.time_limit, minutes=1),
+    )
+
+
+def _leave_process_group() -> None:
+    # A rank that left early would break the connection under one that is still using it.
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _start_journal(folder: Path) -> JournalWriter:
+    """Starts writing down this rank's collectives, and the modules that it enters between them."""
+    journal = JournalWriter(folder, lambda: failure.position.step or 1, may_begin=lambda: True)
+    journal.tap()
+    around_modules(lambda module, inputs: journal.enter(module), lambda module, outputs: None)
+    return journal
+
+
+def _write_result(result: dict[str, Any], job: Job, folder: Path, rank: int, resumed: bool) -> None:
+    # The first half of an interrupted run has another name, so that it is never taken for a whole run.
+    first_half = folder / f"interrupted{rank}.json"
+    if resumed:
+        result = steps.join_results(json.loads(first_half.read_text()), result)
+    is_first_half = job.resume_at and not resumed
+    write_json(first_half if is_first_half else folder / f"rank{rank}.json", result)
+
+
+def _run_reproducer(job: Job, folder: Path, rank: int) -> dict[str, Any]:
+    """Runs `job.script` as a user would: in a new interpreter, with the variables that torchrun gives it."""
+    path = folder / f"repro{rank}.py"
+    path.write_text(job.script or "", encoding="utf-8")
+    # The new interpreter must find the same release as this one.
+    spec = util.find_spec("deepspeed")
+    assert spec and spec.origin
+    release_folder = str(Path(spec.origin).parents[1])
+    import_path = [release_folder, os.environ.get("PYTHONPATH")]
+    needs_patches = patches.cannot_import_unaided(job.device)
+    if needs_patches:
+        arguments = ["-c", _RUN_WITH_PATCHES.format(device=job.device, path=str(path))]
+    else:
+        arguments = [str(path)]
+    process = subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, import_path))},
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        preexec_fn=end_with_parent,
+        check=False,
+    )
+    if process.returncode < 0:
+        raise RuntimeError(f"The script was killed by {signal.Signals(-process.returncode).name}.")
+    return {
+        "exit": process.returncode,
+        "output": process.stdout[-_KEPT_OUTPUT:],
+        "errors": process.stderr[-_KEPT_OUTPUT:],
+        "patched": needs_patches,
+        "provenance": {"deepspeed": metadata.version("deepspeed")},
+        "patches": {},
+    }

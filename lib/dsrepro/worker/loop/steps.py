@@ -1,4 +1,11 @@
-"""The training loop that every engine shares, and what it records."""
+"""What does a rank do between building the model and handing in its results?
+
+`train` is the one loop that every engine shares. It builds the engine, and takes each step inside the
+probes that the job asks for. The first `job.replay` steps go through the recorder. Held-out data is scored
+along the way, and in a timed comparison the rank waits for its turn before each step.
+
+`main.py` calls it, and writes what it returns to the rank's result file.
+"""
 
 from __future__ import annotations
 
@@ -6,109 +13,340 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from dsrepro.contract.job import Job, Placement, TurnTaking
 from dsrepro.contract.memory import StepMemory
 from dsrepro.system.errors import BadInput
 from dsrepro.worker import failure, hollow, nvme
 from dsrepro.worker.loop import resuming
-from dsrepro.worker.loop.recorded import RecordedLoop, naming_other_precisions
-from dsrepro.worker.loop.training import Training, call, make_workload, seed_all
-from dsrepro.worker.probes.asked import memory_probe, probes_for
+from dsrepro.worker.loop.engine import ScoringShare, StepOutcome
+from dsrepro.worker.loop.rank_state import Batch, call_model, seed_all
+from dsrepro.worker.loop.recorded import RecordedLoop, explaining_precision_errors
+from dsrepro.worker.loop.training import Training, make_workload
+from dsrepro.worker.probes.asked import Probe, memory_probe, probes_for
 from dsrepro.worker.probes.counts import Coverage
 from dsrepro.worker.probes.memory import sides
 from dsrepro.worker.probes.streams.probe import StreamsProbe
-from dsrepro.worker.probes.timer import PhaseTimer
+from dsrepro.worker.probes.timer import Marks, PhaseTimer
 from dsrepro.worker.provenance import peak_memory
 
-# MERGED: (was evaluation.py) Scores rank 0's model on held-out data, with the work shared among the ranks.
+# Reading a value waits for the device, so values are read this many steps at a time.
+_READ_EVERY = 200
+_PROGRESS_SECONDS = 0.25
+_EVALUATION_BATCH = 64
+# These results are lists that grow as the run goes on, so the two halves of a resumed run add up.
+_GROWING_RESULTS = ("steps", "evaluations", "memory", "coverage")
 
 
-BATCH = 64
+def train(
+    job: Job, placement: Placement, device: torch.device, folder: Path, resumed: bool
+) -> dict[str, Any]:
+    """Takes all of a run's steps or, if it is interrupted, those before or after its checkpoint."""
+    job = resuming.with_checkpoint_keys(job, loads=resumed)
+    failure.position.step = 0
+    job = nvme.in_scratch(job, folder)
+
+    # These probes must exist before the model does. Some have it built on a stand-in for a GPU.
+    coverage = Coverage() if job.coverage else None
+    memory_rows: list[StepMemory] = []
+    memory, device = memory_probe(job, device, memory_rows.append)
+    streams = StreamsProbe() if job.streams else None
+    if streams:
+        device = sides.DEVICE
+
+    training, recorded = _build(job, device, folder, streams)
+    with memory.blocks.uncounted() if memory else nullcontext():
+        settings = training.engine.settings() | {"steps per epoch": training.sampler.steps_per_epoch}
+    plan = _plan_steps(job, training.sampler.steps_per_epoch, resumed)
+    if resumed:
+        failure.position.step = plan.first
+        resuming.load(training, folder)
+    if recorded:
+        recorded.attach(settings)
+    turns = _Turns(placement.turns, training.rank, device) if placement.turns else None
+    probes = _step_probes(training, streams)
+    progress = _Progress(folder, plan.total) if training.rank == 0 and not turns else None
+    is_scored = not (turns or streams)
+
+    rows: list[dict[str, Any]] = []
+    unread: list[_UnreadStep] = []
+    evaluations: list[_Scores] = []
+    for step in range(plan.first, plan.last + 1):
+        loss_scale = training.engine.loss_scale
+        failure.position.step = step
+        with turns.turn() if turns else nullcontext(), explaining_precision_errors(training):
+            batches = training.batches(step)
+            if turns:
+                turns.line_up()  # Otherwise a rank's time would include waiting for another's data.
+            outcome = _take_step(training, step, batches, probes, recorded)
+        unread.append(_UnreadStep.collect(training, outcome, loss_scale, probes))
+        # Unread tensors would count as the run's memory, and reading them would disturb a timed run.
+        if step == plan.last or memory or (step % _READ_EVERY == 0 and not turns):
+            rows += [pending.read(training.timer) for pending in unread]
+            unread.clear()
+        if is_scored and plan.evaluates_after(step):
+            evaluations += _evaluate(training, "evaluation", step)
+        if progress:
+            progress.report(step)
+
+    if plan.last < plan.total:
+        resuming.save(training, folder)
+    elif is_scored:
+        evaluations += _evaluate(training, "test", plan.total)
+    if memory:
+        memory.finish()
+        if job.hollow:
+            memory_rows[-1]["outlook"] = memory.outlook(hollow.made)
+    return {
+        "memory": memory_rows,
+        "coverage": coverage.take() if coverage else [],
+        "steps": rows,
+        "evaluations": evaluations,
+        "replay": [],  # Readers of format 1 expect this key.
+        "settings": settings,
+        "peak_memory": peak_memory(device),
+    }
+
+
+def join_results(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Makes one rank's results from before and after a checkpoint into those of a whole run."""
+    joined_lists = {key: earlier[key] + later[key] for key in _GROWING_RESULTS}
+    return later | joined_lists | {"peak_memory": max(earlier["peak_memory"], later["peak_memory"])}
+
+
+def _build(
+    job: Job, device: torch.device, folder: Path, streams: StreamsProbe | None
+) -> tuple[Training, RecordedLoop | None]:
+    """Builds the workload and the engine, and for a replayed run also the recorder's driver."""
+    training = Training(job, make_workload(job, device), int(os.environ["RANK"]), device)
+    if streams:
+        streams.scale_sizes(job, training.model)
+    if not job.replay:
+        training.start(job.hooks)
+        return training, None
+    recorded = RecordedLoop(training, folder)
+    recorded.start(job.hooks)
+    return training, recorded
+
+
+class _StepPlan(NamedTuple):
+    """This process takes the steps from `first` to `last`, of the run's `total`."""
+
+    first: int
+    last: int
+    total: int
+    eval_every: int
+
+    def evaluates_after(self, step: int) -> bool:
+        return step % self.eval_every == 0 or step == self.total
+
+
+def _plan_steps(job: Job, steps_per_epoch: int, resumed: bool) -> _StepPlan:
+    total = job.epochs * steps_per_epoch if job.epochs else job.steps
+    eval_every = job.eval_every or (steps_per_epoch if job.epochs else total)
+    whole_run = _StepPlan(first=1, last=total, total=total, eval_every=eval_every)
+    if not job.resume_at:
+        return whole_run
+    if job.resume_at >= total:
+        raise BadInput(f"resume_at is {job.resume_at}, which leaves none of {total} steps to resume.")
+    if resumed:
+        return whole_run._replace(first=job.resume_at + 1)
+    return whole_run._replace(last=job.resume_at)
+
+
+def _step_probes(training: Training, streams: StreamsProbe | None) -> dict[str, Probe]:
+    """Gives the probes to enter around each step, by the key under which its row keeps what they saw."""
+    probes = probes_for(training)
+    if streams:
+        streams.begin(training)
+        probes["streams"] = streams
+    return probes
+
+
+def _take_step(
+    training: Training,
+    step: int,
+    batches: list[list[Batch]],
+    probes: dict[str, Probe],
+    recorded: RecordedLoop | None,
+) -> StepOutcome:
+    with ExitStack() as probing:
+        for probe in probes.values():
+            probing.enter_context(probe)
+        if recorded and step <= training.job.replay:
+            return recorded.step(step, batches)
+        return training.engine.train_step(batches)
+
+
+@dataclass
+class _UnreadStep:
+    """What one step gave, with its numbers still in tensors and events on the device."""
+
+    outcome: StepOutcome
+    loss_scale: float
+    losses: Tensor
+    marks: Marks
+    watched: dict[str, Any]
+    probed: dict[str, Any]
+
+    @classmethod
+    def collect(
+        cls, training: Training, outcome: StepOutcome, loss_scale: float, probes: dict[str, Probe]
+    ) -> _UnreadStep:
+        return cls(
+            outcome,
+            loss_scale,
+            losses=training.take_losses(),
+            marks=training.timer.take(),
+            watched=training.watch(),
+            probed={key: probe.take() for key, probe in probes.items()},
+        )
+
+    def read(self, timer: PhaseTimer) -> dict[str, Any]:
+        """Gives the step's row of the results, as plain JSON. This waits for the device."""
+        outcome = self.outcome
+        return {
+            "losses": self.losses.tolist(),
+            "grad_norm": None if outcome.grad_norm is None else float(outcome.grad_norm),
+            "lr": outcome.lr,
+            "skipped": outcome.skipped,
+            **({"omitted": True} if outcome.omitted else {}),
+            "loss_scale": self.loss_scale,
+            "watched": {name: float(value) for name, value in self.watched.items()},
+            "counts": [],  # A probe that counts replaces this.
+            **self.probed,
+            **timer.milliseconds(self.marks),
+        }
+
+
+class _Progress:
+    """Keeps the share of the run that is done in a file, which the caller reads."""
+
+    def __init__(self, folder: Path, total_steps: int) -> None:
+        self._path = folder / "progress"
+        self._total_steps = total_steps
+        self._written_at = 0.0
+
+    def report(self, step: int) -> None:
+        if time.monotonic() - self._written_at > _PROGRESS_SECONDS:
+            self._written_at = time.monotonic()
+            self._path.write_text(str(step / self._total_steps))
+
+
+class _Scores(TypedDict):
+    """One rank's sums over its share of a split. The caller adds those of all ranks before it divides."""
+
+    step: int
+    split: str
+    count: int
+    loss: float
+    score: float
+    out_of: float
+    """The accuracy is `score` over this."""
 
 
 @torch.no_grad()
-def evaluate(training: Training, split: str, step: int) -> list[dict[str, Any]]:
-    """This rank's sums over its share of the split; nothing if the workload has no such split."""
-    workload, share = training.workload, training.engine.scoring_share
-    place, processes = share or (0, 1)
+def _evaluate(training: Training, split: str, step: int) -> list[_Scores]:
+    """Scores this rank's share of a held-out split. It gives nothing if the workload has no such split."""
+    workload = training.workload
+    share = training.engine.scoring_share
+    place, scorers = share or ScoringShare(place=0, scorers=1)
     dataset = getattr(workload, split)
     if dataset is None:
         return []
-    starts = range(0, len(dataset), BATCH)
-    loss = score = out_of = 0.0
-    count = 0
-    with _scoring(training.model, same_buffers=training.job.pipeline_stages == 1):
-        # ZeRO-3 gathers weights in each forward pass, so every rank must make equally many.
-        for first in range(0, len(starts), processes):
-            index = first + place
+    starts = range(0, len(dataset), _EVALUATION_BATCH)
+    sums = _Scores(step=step, split=split, count=0, loss=0.0, score=0.0, out_of=0.0)
+    with _evaluation_mode(training.model, broadcasts_buffers=training.job.pipeline_stages == 1):
+        # ZeRO-3 gathers weights in each forward pass, so every rank must make equally many. A rank that
+        # runs out of batches wraps around, and that pass is not counted.
+        for first_of_round in range(0, len(starts), scorers):
+            index = first_of_round + place
             start = starts[index % len(starts)]
-            samples = list(range(start, min(start + BATCH, len(dataset))))
+            samples = list(range(start, min(start + _EVALUATION_BATCH, len(dataset))))
             seed_all(start, training.device)
             inputs, targets = training.fetch(dataset, samples)
-            outputs = call(training.engine.scored_module, inputs)
-            if share and index < len(starts):
-                count += len(samples)
-                loss += float(workload.loss(outputs, targets)) * len(samples)
-                if workload.accuracy:
-                    value = workload.accuracy(outputs, targets)
-                    part, whole = (
-                        value if isinstance(value, tuple) else (float(value) * len(samples), len(samples))
-                    )
-                    score, out_of = score + float(part), out_of + float(whole)
-    return [{"step": step, "split": split, "count": count, "loss": loss, "score": score, "out_of": out_of}]
+            outputs = call_model(training.engine.scored_module, inputs)
+            if not share or index >= len(starts):
+                continue
+            sums["count"] += len(samples)
+            sums["loss"] += float(workload.loss(outputs, targets)) * len(samples)
+            if workload.accuracy:
+                accuracy = workload.accuracy(outputs, targets)
+                score, out_of = _as_fraction(accuracy, len(samples))
+                sums["score"] += score
+                sums["out_of"] += out_of
+    return [sums]
+
+
+def _as_fraction(accuracy: Any, sample_count: int) -> tuple[float, float]:
+    """A metric such as F1 gives its own numerator and denominator. Any other is a mean over the samples."""
+    if isinstance(accuracy, tuple):
+        numerator, denominator = accuracy
+        return float(numerator), float(denominator)
+    return float(accuracy) * sample_count, float(sample_count)
 
 
 @contextmanager
-def _scoring(model: nn.Module, same_buffers: bool) -> Iterator[None]:
-    """Evaluation mode with rank 0's running statistics, leaving training as it was."""
+def _evaluation_mode(model: nn.Module, broadcasts_buffers: bool) -> Iterator[None]:
+    """Switches to evaluation mode, and afterwards leaves training as it was.
+
+    Each rank has running statistics of its own. With rank 0's broadcast, all score one and the same model.
+    """
     modes = {module: module.training for module in model.modules()}
-    own = [(buffer, buffer.clone()) for buffer in model.buffers() if buffer.is_floating_point()]
-    if same_buffers and dist.is_initialized():
-        for buffer, _ in own:
+    saved_buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if buffer.is_floating_point()]
+    if broadcasts_buffers and dist.is_initialized():
+        for buffer, _ in saved_buffers:
             dist.broadcast(buffer, 0)
     model.eval()
     yield
     for module, mode in modes.items():
         module.training = mode
-    for buffer, value in own:
-        buffer.copy_(value)
+    for buffer, saved in saved_buffers:
+        buffer.copy_(saved)
 
 
-# MERGED: (was turns.py) Lets arms that are alive together step one at a time, so that all meet the same
-# MERGED: machine.
+class _Turns:
+    """Lets the arms of a timed comparison step one at a time, so that all meet the same machine.
 
-
-class Turns:
-    """Passes a byte from arm to arm through named pipes. A rank that waits on one uses no core or GPU."""
+    A byte is passed from arm to arm through named pipes. A rank that waits on one uses no core or GPU.
+    """
 
     def __init__(self, plan: TurnTaking, rank: int, device: torch.device) -> None:
-        self._plan, self._rank, self._device = plan, rank, device
-        self._positions = iter([position for position, arm in enumerate(plan.order) if arm == plan.arm])
+        self._plan = plan
+        self._rank = rank
+        self._device = device
+        self._own_positions = iter([position for position, arm in enumerate(plan.order) if arm == plan.arm])
         # An arm by itself waits for no other, and its ranks may be on several machines.
-        self._shared = len(plan.processes) > 1
-        # Read and write, so that opening never blocks and a byte survives until it is read.
-        self._pipes = [
-            [os.open(f"{plan.folder}/{arm}.{each}", os.O_RDWR) for each in range(processes)]
-            for arm, processes in enumerate(plan.processes)
-            if self._shared
-        ]
+        self._has_other_arms = len(plan.processes) > 1
+        self._pipes_by_arm = []
+        if self._has_other_arms:
+            for arm, processes in enumerate(plan.processes):
+                paths = [f"{plan.folder}/{arm}.{process}" for process in range(processes)]
+                # With O_RDWR, opening never blocks and a byte survives until it is read.
+                self._pipes_by_arm.append([os.open(path, os.O_RDWR) for path in paths])
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        position = next(self._positions)
-        if position and self._shared:
-            os.read(self._pipes[self._plan.arm][self._rank], 1)
+        """Waits for this arm's next turn, and afterwards wakes the arm that follows.
+
+        `launch/outcome.py` knows a rank that only awaits its turn by this file and function being the
+        innermost frame of its stack. So the read must stay here.
+        """
+        position = next(self._own_positions)
+        if position and self._has_other_arms:
+            os.read(self._pipes_by_arm[self._plan.arm][self._rank], 1)
         yield
         self.line_up()
-        if self._shared and self._rank == 0 and position + 1 < len(self._plan.order):
-            for pipe in self._pipes[self._plan.order[position + 1]]:
+        if self._has_other_arms and self._rank == 0 and position + 1 < len(self._plan.order):
+            next_arm = self._plan.order[position + 1]
+            for pipe in self._pipes_by_arm[next_arm]:
                 os.write(pipe, b".")
 
     def line_up(self) -> None:
@@ -117,127 +355,3 @@ class Turns:
             dist.barrier()
         if self._device.type == "cuda":
             torch.cuda.synchronize()
-
-
-# MERGED: (was steps.py) The training loop that every engine shares, and what it records.
-
-
-# Reading a value waits for the device, so values are read many steps at a time.
-READ_EVERY = 200
-PROGRESS_SECONDS = 0.25
-_BY_STEP = ("steps", "evaluations", "memory", "coverage")
-
-
-def train(
-    job: Job, placement: Placement, device: torch.device, folder: Path, resumed: bool
-) -> dict[str, Any]:
-    """All of a run's steps or, if it is interrupted, those before or after its checkpoint."""
-    failure.position.step, job = 0, resuming.configured(job, loads=resumed)
-    job = nvme.in_scratch(job, folder)
-    coverage = Coverage() if job.coverage else None
-    stretches: list[StepMemory] = []
-    memory, device = memory_probe(job, device, stretches.append)
-    streams = StreamsProbe() if job.streams else None
-    device = sides.DEVICE if streams else device
-    training = Training(job, make_workload(job, device), int(os.environ["RANK"]), device)
-    if streams:
-        streams.scale_sizes(job, training.model)
-    recorded = RecordedLoop(training, folder) if job.replay else None
-    (recorded or training).start(job.hooks)
-    per_epoch = training.sampler.steps_per_epoch
-    with memory.blocks.uncounted() if memory else nullcontext():
-        settings = training.engine.settings() | {"steps per epoch": per_epoch}
-    total = job.epochs * per_epoch if job.epochs else job.steps
-    first, last = _span(job, total, resumed)
-    if resumed:
-        failure.position.step = first
-        resuming.load(training, folder)
-    if recorded:
-        recorded.attach(settings)
-    turns = Turns(placement.turns, training.rank, device) if placement.turns else None
-    probes = probes_for(training)
-    if streams:
-        streams.begin(training)
-        probes["streams"] = streams
-    eval_every = job.eval_every or (per_epoch if job.epochs else total)
-    steps: list[dict[str, Any]] = []
-    unread: list[dict[str, Any]] = []
-    evaluations = []
-    is_scored = not (turns or streams)
-    told = 0.0
-
-    for step in range(first, last + 1):
-        failure.position.step, loss_scale = step, training.engine.loss_scale
-        with turns.turn() if turns else nullcontext(), naming_other_precisions(training):
-            batches = training.batches(step)
-            if turns:
-                turns.line_up()
-            with ExitStack() as probing:
-                for probe in probes.values():
-                    probing.enter_context(probe)
-                if recorded and step <= job.replay:
-                    outcome = recorded.step(step, batches)
-                else:
-                    outcome = training.engine.train_step(batches)
-        unread.append(
-            {
-                "losses": training.take_losses(),
-                "grad_norm": outcome.grad_norm,
-                "lr": outcome.lr,
-                "skipped": outcome.skipped,
-                **({"omitted": True} if outcome.omitted else {}),
-                "loss_scale": loss_scale,
-                "marks": training.timer.take(),
-                "watched": training.watch(),
-                "counts": [],
-                **{key: probe.take() for key, probe in probes.items()},
-            }
-        )
-        if step == last or memory or (step % READ_EVERY == 0 and not turns):
-            steps += [_read(row, training.timer) for row in unread]
-            unread.clear()
-        if (step % eval_every == 0 or step == total) and is_scored:
-            evaluations += evaluate(training, "evaluation", step)
-        if training.rank == 0 and not turns and time.monotonic() - told > PROGRESS_SECONDS:
-            told = time.monotonic()
-            (folder / "progress").write_text(str(step / total))
-
-    if last < total:
-        resuming.save(training, folder)
-    elif is_scored:
-        evaluations += evaluate(training, "test", total)
-    if memory:
-        memory.finish()
-    if memory and job.hollow:
-        stretches[-1]["outlook"] = memory.outlook(hollow.made)
-    return {
-        "memory": stretches,
-        "coverage": coverage.take() if coverage else [],
-        "steps": steps,
-        "evaluations": evaluations,
-        "replay": [],  # Readers of format 1 expect it. Earlier versions kept their measurements here.
-        "settings": settings,
-        "peak_memory": peak_memory(device),
-    }
-
-
-def joined(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """One rank's results from before and after a checkpoint."""
-    added = {key: earlier[key] + later[key] for key in _BY_STEP}
-    return later | added | {"peak_memory": max(earlier["peak_memory"], later["peak_memory"])}
-
-
-def _span(job: Job, total: int, resumed: bool) -> tuple[int, int]:
-    if not job.resume_at:
-        return 1, total
-    if job.resume_at >= total:
-        raise BadInput(f"resume_at is {job.resume_at}, which leaves none of {total} steps to resume.")
-    return (job.resume_at + 1, total) if resumed else (1, job.resume_at)
-
-
-def _read(row: dict[str, Any], timer: PhaseTimer) -> dict[str, Any]:
-    marks = row.pop("marks")
-    row["losses"] = row["losses"].tolist()
-    row["grad_norm"] = None if row["grad_norm"] is None else float(row["grad_norm"])
-    row["watched"] = {name: float(value) for name, value in row["watched"].items()}
-    return row | timer.milliseconds(marks)

@@ -1,4 +1,8 @@
-"""torch's DistributedDataParallel, with the reference's master weights, clipping and optimizer."""
+"""How does a run train under torch's DistributedDataParallel?
+
+Each rank is a process, and DDP averages the gradients. The master weights, loss scale, clipping and
+optimizer are the reference's.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +11,14 @@ from contextlib import nullcontext
 from torch.nn.parallel import DistributedDataParallel
 
 from dsrepro.worker.loop.engines.reference import Reference
-from dsrepro.worker.loop.training import Batch, Training
+from dsrepro.worker.loop.rank_state import Batch
+from dsrepro.worker.loop.training import Training
 from dsrepro.worker.measures import Tensors
 
 
 class Ddp(Reference):
+    """The reference, with a real all-reduce in place of its loop over the ranks."""
+
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         self.ranks = [training.rank]
@@ -24,6 +31,7 @@ class Ddp(Reference):
     def gradient(self, batches: list[list[Batch]], scale: float) -> Tensors:
         (micro_batches,) = batches
         for batch in micro_batches:
+            # Gradients add up in `.grad`, and only the last backward pass reduces them.
             with nullcontext() if batch is micro_batches[-1] else self.module.no_sync():
                 loss = self.training.forward(self.module, batch)
                 with self.training.timer("backward"):

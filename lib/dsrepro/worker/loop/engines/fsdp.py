@@ -1,4 +1,8 @@
-"""torch's FSDP2 (`fully_shard`), with the reference's loss scale, clipping and optimizer."""
+"""How does a run train under torch's FSDP2?
+
+`fully_shard` is applied to each repeated layer and then to the whole model. FSDP gathers the weights and
+reduces the gradients. The loss scale, clipping and optimizer are the reference's, and act on the shards.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +17,10 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 from dsrepro.worker.failure import CannotJudge
-from dsrepro.worker.loop.engines.base import fp32_norm
+from dsrepro.worker.loop.engine import EngineSettings, fp32_norm
 from dsrepro.worker.loop.engines.reference import Reference, cast_buffers
-from dsrepro.worker.loop.training import DTYPES, Batch, Training
+from dsrepro.worker.loop.rank_state import DTYPES, Batch
+from dsrepro.worker.loop.training import Training
 from dsrepro.worker.measures import Tensors
 from dsrepro.worker.models import local
 from dsrepro.worker.recorder.masters import Shard
@@ -33,17 +38,23 @@ class Fsdp(Reference):
 
     def prepare_model(self, training: Training) -> None:
         if not hasattr(fsdp, "fully_shard"):
-            raise CannotJudge(f"FSDP2 needs torch 2.6 or later, and this is {torch.__version__}.", "machine")
+            message = f"FSDP2 needs torch 2.6 or later, and this is {torch.__version__}."
+            raise CannotJudge(message, origin="machine")
         if training.job.memory:
             cast_buffers(training, by_trial=False)  # A trial needs the whole model on the device.
         else:
             super().prepare_model(training)
         mesh = init_device_mesh(training.device.type, (training.job.ranks,))
-        reduced_in = DTYPES[training.job.recipe.communication_precision]
-        policy = fsdp.MixedPrecisionPolicy(training.dtype, reduced_in, cast_forward_inputs=False)
-        for unit in [*_blocks(training.model), training.model]:
+        policy = fsdp.MixedPrecisionPolicy(
+            param_dtype=training.dtype,
+            reduce_dtype=DTYPES[training.job.recipe.communication_precision],
+            cast_forward_inputs=False,
+        )
+        for unit in [*_repeated_layers(training.model), training.model]:
             for parameter in unit.parameters():
-                if local(parameter) is parameter:
+                is_sharded_already = local(parameter) is not parameter
+                if not is_sharded_already:
+                    # As in the reference, the master weights start from the rounded ones.
                     whole = parameter.data.to(training.device)
                     parameter.data = whole.to(training.dtype).float() if whole.is_floating_point() else whole
             fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
@@ -66,38 +77,47 @@ class Fsdp(Reference):
         return squared.sqrt()
 
     def copy_masters_to_model(self) -> None:
-        pass
+        """There is nothing to copy, as the next forward pass gathers the master weights themselves."""
 
     def module_weights(self) -> Tensors:
+        """No rank holds a weight whole between steps."""
         return {}
 
     def shards(self) -> list[Shard]:
-        """Each rank has an equal number of rows, until they run out."""
+        """FSDP gives each rank an equal number of rows, until they run out."""
         shards = []
         for name, master in self.masters.items():
-            if length := local(master).numel():
-                rows = -(-len(master) // self.training.job.ranks)
-                start = self.training.rank * rows * master.shape[1:].numel()
-                shards.append(Shard(name, start, length, master, 0))
+            length = local(master).numel()
+            if length:
+                rows_per_rank = -(-len(master) // self.training.job.ranks)  # This rounds up.
+                row_length = master.shape[1:].numel()
+                start = self.training.rank * rows_per_rank * row_length
+                shards.append(Shard(name, start, length, holder=master, offset=0))
         return shards
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> EngineSettings:
+        """Neither of these can be read off the model, which has no wrapper and keeps fp32 parameters."""
         return super().settings() | {"wrapper": "fully_shard", "precision": self.recipe.precision}
 
 
-def _blocks(model: nn.Module) -> Iterator[nn.Module]:
-    """The repeated layers, which are gathered one at a time. One that shares a weight stays with the root."""
+def _repeated_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """Finds the layers to gather one at a time. One that shares a weight stays with the root."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    for block in model if isinstance(model, nn.Sequential) else _listed_in(model):
-        if {uses[each] for each in block.parameters()} == {1} and type(
-            block
-        ).forward is not nn.Module.forward:
-            yield block
+    layers = model if isinstance(model, nn.Sequential) else _members_of_module_lists(model)
+    for layer in layers:
+        has_only_its_own_weights = {uses[parameter] for parameter in layer.parameters()} == {1}
+        # FSDP gathers in a forward hook, which a mere container never runs.
+        has_forward = type(layer).forward is not nn.Module.forward
+        if has_only_its_own_weights and has_forward:
+            yield layer
 
 
-def _listed_in(module: nn.Module) -> Iterator[nn.Module]:
+def _members_of_module_lists(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _listed_in(child)
+        if isinstance(child, nn.ModuleList):
+            yield from child
+        else:
+            yield from _members_of_module_lists(child)
 
 
 build = Fsdp

@@ -1,53 +1,80 @@
-"""The parameter groups, optimizer and scheduler that a run asks for, in its config or in its workload."""
+"""Which parameter groups, optimizer and scheduler does a run ask for?
+
+They can come from the DeepSpeed config or from the workload's own functions. The engines all build them
+here, so that they agree on which one wins, and refuse the same mistakes in the same words.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dsrepro.contract.job import Recipe
 from dsrepro.system.errors import BadInput
-from dsrepro.worker import plain_optimizers
 from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.loop.training import Training
 from dsrepro.worker.models import named_parameters
-from dsrepro.worker.plain_optimizers import Lamb
-
-Group = dict[str, Any]
-
-
-def make_optimizer(recipe: Recipe, weights: Iterable[Tensor] | Iterable[Group]) -> Optimizer:
-    kind = Lamb if recipe.optimizer == "Lamb" else getattr(torch.optim, recipe.optimizer)
-    return kind(weights, **recipe.optimizer_settings)
+from dsrepro.worker.plain_optimizers import Group, Lamb, Muon, split_for_muon
 
 
 def parameter_groups(training: Training, trained: Mapping[str, Tensor]) -> list[Group]:
-    """Cut down to the `trained` parameters. As in DeepSpeed, a group that is left empty is dropped."""
+    """Gives the run's groups, cut down to the `trained` parameters. As in DeepSpeed, empty ones go."""
     if training.asked_groups is not None:
-        groups = [
-            {key: value for key, value in asked.items() if key != "names"}
-            | {"params": [trained[name] for name in asked["names"] if name in trained]}
-            for asked in training.asked_groups
-        ]
+        groups = [_group_from_names(asked, trained) for asked in training.asked_groups]
     elif training.workload.parameter_groups:
-        groups = _of_the_workload(training, trained)
+        groups = _workloads_groups(training, trained)
     else:
         groups = [{"params": list(trained.values())}]
     return [group for group in groups if group["params"]]
 
 
-def optimizer_for(training: Training, groups: list[Group]) -> Optimizer:
-    """The workload's own overrides the config's, as `deepspeed.initialize` documents."""
+def _group_from_names(asked: Group, trained: Mapping[str, Tensor]) -> Group:
+    settings = {key: value for key, value in asked.items() if key != "names"}
+    return settings | {"params": [trained[name] for name in asked["names"] if name in trained]}
+
+
+def _workloads_groups(training: Training, trained: Mapping[str, Tensor]) -> list[Group]:
+    """Calls the workload's function, and checks that each trained parameter is in exactly one group."""
+    assert training.workload.parameter_groups
+    given = training.workload.parameter_groups(training.model)
+    if not isinstance(given, list | tuple) or not all(isinstance(g, dict) and "params" in g for g in given):
+        raise BadInput('A workload\'s parameter_groups must give a list of dicts, each with "params".')
+
+    wanted = set(trained.values())
+    in_model = set(named_parameters(training.model).values())
+    groups = []
+    for group in given:
+        members = _members_of(group)
+        if not all(isinstance(member, Tensor) and member in in_model for member in members):
+            raise BadInput('The "params" of a workload\'s parameter groups must be parameters of its model.')
+        groups.append(group | {"params": [member for member in members if member in wanted]})
+
+    times_listed = Counter(member for group in groups for member in group["params"])
+    for name, parameter in trained.items():
+        if times_listed[parameter] != 1:
+            raise BadInput(
+                f"{name} is in the workload's parameter groups {times_listed[parameter]} times. Put each "
+                "parameter in one group, or freeze it with requires_grad_(False)."
+            )
+    return groups
+
+
+def _members_of(group: Group) -> list[Any]:
+    """torch takes one tensor, several, or the pairs of name and tensor from `named_parameters`."""
+    if isinstance(group["params"], Tensor):
+        return [group["params"]]
+    return [member[-1] if isinstance(member, tuple) else member for member in group["params"]]
+
+
+def make_optimizer(training: Training, groups: list[Group]) -> Optimizer:
+    """The workload's own optimizer overrides the config's, as `deepspeed.initialize` documents."""
     recipe = training.job.recipe
     if not training.workload.optimizer:
-        if recipe.optimizer == "Muon":
-            return plain_optimizers.Muon(as_the_config_splits(training, groups), **recipe.optimizer_settings)
-        return make_optimizer(recipe, groups)
+        return _make_configs_optimizer(training, groups)
     if recipe.optimizer == "Muon":
         raise BadInput("The config asks for Muon and the workload has an optimizer of its own. Remove one.")
     optimizer = training.workload.optimizer(groups)
@@ -58,15 +85,40 @@ def optimizer_for(training: Training, groups: list[Group]) -> Optimizer:
     return optimizer
 
 
-def as_the_config_splits(training: Training, groups: list[Group]) -> list[Group]:
-    """The groups that the config's optimizer ends up with."""
+def _make_configs_optimizer(training: Training, groups: list[Group]) -> Optimizer:
+    recipe = training.job.recipe
+    if recipe.optimizer == "Muon":
+        return Muon(groups_of_configs_optimizer(training, groups), **recipe.optimizer_settings)
+    if recipe.optimizer == "Lamb":
+        return Lamb(groups, **recipe.optimizer_settings)
+    return getattr(torch.optim, recipe.optimizer)(groups, **recipe.optimizer_settings)
+
+
+def groups_of_configs_optimizer(training: Training, groups: list[Group]) -> list[Group]:
+    """Gives the groups that the config's optimizer ends up with. Only Muon changes them."""
     if training.job.recipe.optimizer == "Muon":
-        return plain_optimizers.split_groups(groups, named_parameters(training.model))
+        return split_for_muon(groups, named_parameters(training.model))
     return groups
 
 
-def own_scheduler(training: Training, optimizer: Optimizer) -> Any:
-    """The workload's, if it has one."""
+def move_to_masters(optimizer: Optimizer, masters: Mapping[Tensor, Tensor]) -> None:
+    """Points an optimizer at the master weights.
+
+    It is first made over the model's parameters, since those are all that a user's function knows.
+    """
+    for group in optimizer.param_groups:
+        group["params"] = [masters[parameter] for parameter in group["params"] if parameter in masters]
+    # Some optimizers have state before their first step, as Adagrad has its sums.
+    with_state = [parameter for parameter in optimizer.state if parameter in masters]
+    for parameter in with_state:
+        state = optimizer.state.pop(parameter)
+        optimizer.state[masters[parameter]] = {
+            key: value.float() if isinstance(value, Tensor) else value for key, value in state.items()
+        }
+
+
+def make_workloads_scheduler(training: Training, optimizer: Optimizer) -> Any:
+    """Gives None if the workload has no scheduler of its own."""
     if not training.workload.scheduler:
         return None
     scheduler = training.workload.scheduler(optimizer)
@@ -78,7 +130,8 @@ def own_scheduler(training: Training, optimizer: Optimizer) -> Any:
     return scheduler
 
 
-def check_schedule(training: Training, groups: int) -> None:
+def check_schedule(training: Training, group_count: int) -> None:
+    """Refuses two schedulers at once, and a list of learning rates that does not match the groups."""
     recipe = training.job.recipe
     if recipe.scheduler and training.workload.scheduler:
         raise BadInput(
@@ -86,41 +139,8 @@ def check_schedule(training: Training, groups: int) -> None:
             "releases differ over which one runs, so remove one."
         )
     for key, rates in recipe.scheduler_settings.items():
-        if isinstance(rates, list) and len(rates) != groups:
+        if isinstance(rates, list) and len(rates) != group_count:
             raise BadInput(
                 f"The config's scheduler.params.{key} lists {len(rates)} learning rates, and the number of "
-                f"parameter groups is {groups}. Give Workload(parameter_groups=...) one group for each."
+                f"parameter groups is {group_count}. Give Workload(parameter_groups=...) one group for each."
             )
-
-
-def move_to_masters(optimizer: Optimizer, masters: Mapping[Tensor, Tensor]) -> None:
-    """An optimizer is made over the model's parameters, which is all that a user's function knows."""
-    for group in optimizer.param_groups:
-        group["params"] = [masters[parameter] for parameter in group["params"] if parameter in masters]
-    for parameter in [each for each in optimizer.state if each in masters]:
-        state = optimizer.state.pop(parameter)  # Adagrad makes its sums at once.
-        optimizer.state[masters[parameter]] = {
-            key: value.float() if isinstance(value, Tensor) else value for key, value in state.items()
-        }
-
-
-def _of_the_workload(training: Training, trained: Mapping[str, Tensor]) -> list[Group]:
-    assert training.workload.parameter_groups
-    given = training.workload.parameter_groups(training.model)
-    if not isinstance(given, list | tuple) or not all(isinstance(g, dict) and "params" in g for g in given):
-        raise BadInput('A workload\'s parameter_groups must give a list of dicts, each with "params".')
-    groups, wanted, known = [], set(trained.values()), set(named_parameters(training.model).values())
-    for group in given:
-        members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
-        members = [each[-1] if isinstance(each, tuple) else each for each in members]  # With their names.
-        if not all(isinstance(member, Tensor) and member in known for member in members):
-            raise BadInput('The "params" of a workload\'s parameter groups must be parameters of its model.')
-        groups.append(group | {"params": [member for member in members if member in wanted]})
-    times = Counter(member for group in groups for member in group["params"])
-    for name, parameter in trained.items():
-        if times[parameter] != 1:
-            raise BadInput(
-                f"{name} is in the workload's parameter groups {times[parameter]} times. Put each parameter "
-                "in one group, or freeze it with requires_grad_(False)."
-            )
-    return groups

@@ -1,4 +1,9 @@
-"""DeepSpeed's pipeline engine, over the layers of an `nn.Sequential`."""
+"""How does a run train under DeepSpeed's pipeline engine?
+
+The layers of an `nn.Sequential` go into a `PipelineModule`, and `train_batch` takes the whole step. That
+engine runs a schedule of instructions and calls neither our `forward` nor `step`. So two instructions are
+wrapped: the forward pass, to seed it for its micro-batch, and the optimizer step, to observe it.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +19,22 @@ from deepspeed.runtime.pipe import schedule
 from torch import Tensor, nn
 
 from dsrepro.system.errors import BadInput
-from dsrepro.worker.loop.engines.base import StepOutcome
+from dsrepro.worker.loop.engine import EngineSettings, ScoringShare, StepOutcome
 from dsrepro.worker.loop.engines.deepspeed import DeepSpeed
-from dsrepro.worker.loop.training import Batch, Training
+from dsrepro.worker.loop.rank_state import Batch
+from dsrepro.worker.loop.training import Training
 
 
 class Pipeline(DeepSpeed):
+    """One stage of one pipeline. The job has `ranks` pipelines, which share the data."""
+
     def __init__(self, training: Training) -> None:
         _check_model(training.model, training.job.pipeline_stages)
         deepspeed.init_distributed(dist_backend=dist.get_backend())
 
         class Stages(PipelineModule):
             def _build(self) -> None:
+                # DeepSpeed has just chosen this stage's layers, and has not yet moved them to the device.
                 training.fill_layers(range(self._local_start, self._local_stop))
                 super()._build()
 
@@ -36,61 +45,77 @@ class Pipeline(DeepSpeed):
         )
         super().__init__(training)
         self.ranks = [self.module.grid.get_data_parallel_id()]
-        self.partitioned, self.stage = True, self.module.stage_id
-        self.scoring_share = (0, 1) if training.rank == 0 else None
-        self._waiting: deque[Batch] = deque()
-        instructions = self.module._INSTRUCTION_MAP = dict(self.module._INSTRUCTION_MAP)
-        self._forward, update = instructions[schedule.ForwardPass], instructions[schedule.OptimizerStep]
-        instructions[schedule.ForwardPass] = lambda engine, **named: self._observed_forward(**named)
-        instructions[schedule.OptimizerStep] = lambda engine: self.observe_update(lambda: update(engine))
+        self.partitioned = True
+        self.stage = self.module.stage_id
+        # Every rank gets the first pipeline's outputs, so only one may count them.
+        self.scoring_share = ScoringShare(place=0, scorers=1) if training.rank == 0 else None
+        self._awaiting_forward: deque[Batch] = deque()
+        self._wrap_instructions()
+
+    def _wrap_instructions(self) -> None:
+        # The map belongs to the class, so this engine gets a copy of its own.
+        instructions = dict(self.module._INSTRUCTION_MAP)
+        self.module._INSTRUCTION_MAP = instructions
+        self._real_forward = instructions[schedule.ForwardPass]
+        real_update = instructions[schedule.OptimizerStep]
+        instructions[schedule.ForwardPass] = lambda engine, **kwargs: self._observed_forward(**kwargs)
+        instructions[schedule.OptimizerStep] = lambda engine: self.observe_update(lambda: real_update(engine))
 
     def own_model(self) -> nn.Module:
         return self._stages
 
     def train_step(self, batches: list[list[Batch]]) -> StepOutcome:
         (micro_batches,) = batches
-        self._waiting.extend(micro_batches)
+        self._awaiting_forward.extend(micro_batches)
         # Waiting for other stages counts as backward, as reducing gradients does.
         with self.training.timer("backward"):
             self.module.train_batch(iter([(batch.inputs, batch.targets) for batch in micro_batches]))
         return self.outcome
 
-    def _observed_forward(self, **named: Any) -> None:
-        self.training.begin(self._waiting.popleft())
+    def _observed_forward(self, **kwargs: Any) -> None:
+        """Each stage runs its forward passes in the order of the micro-batches."""
+        self.training.begin(self._awaiting_forward.popleft())
         with self.training.timer("forward"):
-            self._forward(self.module, **named)
+            self._real_forward(self.module, **kwargs)
 
     @property
     def scored_module(self) -> Callable[..., Any]:
-        return self._through_first_pipeline
+        return self._run_first_pipeline
 
-    def _through_first_pipeline(self, value: Any) -> Any:
+    def _run_first_pipeline(self, activations: Any) -> Any:
+        """Runs the stages one after another, and broadcasts what each gives to all ranks."""
         for stage in range(self.training.job.pipeline_stages):
             owner = self._stages.topology().get_rank(pipe=stage, data=0)
-            held = [_to(self._stages(value), torch.device("cpu")) if owner == self.training.rank else None]
-            dist.broadcast_object_list(held, owner)
-            value = _to(held[0], self.training.device)
-        return value
+            is_owner = owner == self.training.rank
+            message = [_to_device(self._stages(activations), torch.device("cpu")) if is_owner else None]
+            dist.broadcast_object_list(message, owner)
+            activations = _to_device(message[0], self.training.device)
+        return activations
 
-    def own_settings(self) -> dict[str, Any]:
+    def own_settings(self) -> EngineSettings:
         return super().own_settings() | {"pipeline stages": self.module.num_stages}
 
 
-def _to(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, Tensor) else tuple(each.to(device) for each in value)
+def _to_device(activations: Any, device: torch.device) -> Any:
+    """Stages pass each other a tensor or a tuple of tensors."""
+    if isinstance(activations, Tensor):
+        return activations.to(device)
+    return tuple(tensor.to(device) for tensor in activations)
 
 
 def _check_model(model: nn.Module, stages: int) -> None:
+    # `children` and `parameters` leave out repeats, so a smaller count shows that something is shared.
     if not isinstance(model, nn.Sequential) or len(list(model.children())) < len(model):
         raise BadInput(
             "A pipeline needs a model that is an nn.Sequential of distinct layers, such as llama's."
         )
-    counts = [len(list(layer.parameters())) for layer in model]
-    if sum(counts) > len(list(model.parameters())):
+    parameter_counts = [len(list(layer.parameters())) for layer in model]
+    if sum(parameter_counts) > len(list(model.parameters())):
         raise BadInput("Layers that share a parameter cannot be split into pipeline stages here.")
-    if (weighted := sum(map(bool, counts))) < stages:
+    weighted_layers = sum(count > 0 for count in parameter_counts)
+    if weighted_layers < stages:
         raise BadInput(
-            f"{stages} pipeline stages need as many layers with weights, and the model has {weighted}."
+            f"{stages} pipeline stages need as many layers with weights, and the model has {weighted_layers}."
         )
 
 

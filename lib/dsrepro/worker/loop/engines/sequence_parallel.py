@@ -1,4 +1,9 @@
-"""DeepSpeed with Ulysses, where neighbouring ranks each take a stretch of the same sequences."""
+"""How does a run train under DeepSpeed with Ulysses sequence parallelism?
+
+Neighbouring ranks read the same samples, and each takes one chunk of every sequence. A hook before the
+model cuts the chunk out, and a hook after it gathers the logits again. So the workload sees whole sequences
+and the whole loss, as it does with sequence parallelism switched off.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +19,10 @@ from transformers import LlamaForCausalLM
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from dsrepro.worker.failure import CannotJudge
+from dsrepro.worker.loop.engine import ScoringShare
 from dsrepro.worker.loop.engines.deepspeed import DeepSpeed
 from dsrepro.worker.loop.training import Training
+from dsrepro.worker.measures import Tensors
 from dsrepro.worker.patches import contains
 
 _ATTENTION = "sdpa"
@@ -26,71 +33,81 @@ _UNSUITED = (
 
 
 class SequenceParallel(DeepSpeed):
+    """One of the `job.sequence_ranks` processes that together are one data-parallel rank."""
+
     def __init__(self, training: Training) -> None:
         if not contains("runtime/sequence_parallel/ulysses_sp.py", "register_with_transformers"):
-            raise CannotJudge(f"DeepSpeed {deepspeed.__version__} has no Ulysses for transformers.", None)
+            message = f"DeepSpeed {deepspeed.__version__} has no Ulysses for transformers."
+            raise CannotJudge(message, origin=None)
         model = training.model
-        self._size = training.job.sequence_ranks
-        if not isinstance(model, LlamaForCausalLM) or not _can_be_split(model.config, self._size):
+        self._chunk_count = training.job.sequence_ranks
+        if not isinstance(model, LlamaForCausalLM) or not _can_be_split(model.config, self._chunk_count):
             raise CannotJudge(_UNSUITED)
-        self._whole_attention = ALL_ATTENTION_FUNCTIONS[_ATTENTION]
-        self.mpu = _register_ulysses(training, model.config)
-        self._split_attention = ALL_ATTENTION_FUNCTIONS[_ATTENTION]
-        self._place = self.mpu.get_sequence_parallel_rank()
-        self._labels: torch.Tensor | None = None
-        model.register_forward_pre_hook(self._split, with_kwargs=True)
-        model.register_forward_hook(self._join)
-        super().__init__(training)
-        data_rank = training.rank // self._size
-        self.ranks = [data_rank]
-        self.scoring_share = (data_rank, training.job.ranks)
 
-    def _split(self, model: Any, arguments: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-        """Ulysses is set up for one size of batch, so an evaluation keeps its sequences whole."""
-        ALL_ATTENTION_FUNCTIONS[_ATTENTION] = (
-            self._split_attention if model.training else self._whole_attention
-        )
+        # Registering replaces transformers' attention function, and evaluation needs the original.
+        self._plain_attention = ALL_ATTENTION_FUNCTIONS[_ATTENTION]
+        self.mpu = _register_ulysses(training, model.config)
+        self._ulysses_attention = ALL_ATTENTION_FUNCTIONS[_ATTENTION]
+
+        self._chunk_index = self.mpu.get_sequence_parallel_rank()
+        self._labels: torch.Tensor | None = None
+        model.register_forward_pre_hook(self._take_own_chunk, with_kwargs=True)
+        model.register_forward_hook(self._join_chunks)
+        super().__init__(training)
+        data_rank = training.rank // self._chunk_count
+        self.ranks = [data_rank]
+        self.scoring_share = ScoringShare(data_rank, training.job.ranks)
+
+    def _take_own_chunk(self, model: Any, args: Any, inputs: Tensors) -> tuple[Any, Tensors] | None:
         if not model.training:
+            # Ulysses is set up for one size of batch, so an evaluation keeps its sequences whole.
+            ALL_ATTENTION_FUNCTIONS[_ATTENTION] = self._plain_attention
             return None
-        if inputs.keys() != {"input_ids", "labels"} or inputs["input_ids"].shape[1] % self._size:
+        ALL_ATTENTION_FUNCTIONS[_ATTENTION] = self._ulysses_attention
+        if inputs.keys() != {"input_ids", "labels"} or inputs["input_ids"].shape[1] % self._chunk_count:
             raise CannotJudge(_UNSUITED)
         self._labels = inputs["labels"]
         tokens = inputs["input_ids"]
+        # Without these, the model would number each chunk's positions from 0.
         positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-        whole = {"input_ids": tokens, "position_ids": positions}
-        return (), {key: each.chunk(self._size, 1)[self._place].contiguous() for key, each in whole.items()}
+        return (), {"input_ids": self._own_chunk(tokens), "position_ids": self._own_chunk(positions)}
 
-    def _join(self, model: Any, arguments: Any, outputs: Any) -> Any:
-        """Each rank gets the whole loss and its own stretch's gradient, as DeepSpeed adds those up."""
+    def _own_chunk(self, sequences: torch.Tensor) -> torch.Tensor:
+        return sequences.chunk(self._chunk_count, dim=1)[self._chunk_index].contiguous()
+
+    def _join_chunks(self, model: Any, args: Any, outputs: Any) -> Any:
+        """Each rank gets the whole loss but only its own chunk's gradient, as DeepSpeed adds those up."""
         if not model.training:
             return None
-        stretches = [torch.empty_like(outputs.logits) for _ in range(self._size)]
-        dist.all_gather(stretches, outputs.logits.detach(), self.mpu.get_sequence_parallel_group())
-        stretches[self._place] = outputs.logits
-        logits = torch.cat(stretches, 1)
+        chunks = [torch.empty_like(outputs.logits) for _ in range(self._chunk_count)]
+        dist.all_gather(chunks, outputs.logits.detach(), self.mpu.get_sequence_parallel_group())
+        chunks[self._chunk_index] = outputs.logits
+        logits = torch.cat(chunks, dim=1)
         loss = model.loss_function(logits, self._labels, model.config.vocab_size)
         return type(outputs)(loss=loss, logits=logits)
 
 
-def _can_be_split(config: Any, size: int) -> bool:
-    heads = (config.num_attention_heads, config.num_key_value_heads)
-    return config._attn_implementation == _ATTENTION and not any(count % size for count in heads)
+def _can_be_split(model_config: Any, ranks: int) -> bool:
+    """Within attention, Ulysses gives each rank whole sequences for its share of the heads."""
+    head_counts = (model_config.num_attention_heads, model_config.num_key_value_heads)
+    return model_config._attn_implementation == _ATTENTION and all(n % ranks == 0 for n in head_counts)
 
 
-def _register_ulysses(training: Training, config: Any) -> Any:
+def _register_ulysses(training: Training, model_config: Any) -> Any:
+    """Gives the `mpu` that `deepspeed.initialize` needs."""
     deepspeed.init_distributed(dist.get_backend())
     ulysses = import_module("deepspeed.runtime.sequence_parallel.ulysses_sp")
     register = ulysses.UlyssesSPAttentionHF.register_with_transformers
-    length = "seq_length" if "seq_length" in inspect.signature(register).parameters else "max_length"
+    length_keyword = "seq_length" if "seq_length" in inspect.signature(register).parameters else "max_length"
     # Early releases take the model only as a path.
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
+        model_config.save_pretrained(folder)
         return register(
             model_name_or_path=folder,
             core_attn_implementation=_ATTENTION,
             sequence_parallel_size=training.job.sequence_ranks,
             micro_batch_size=training.job.recipe.micro_batch,
-            **{length: config.max_position_embeddings},
+            **{length_keyword: model_config.max_position_embeddings},
         )
 
 
