@@ -1,7 +1,14 @@
-"""Which numbers stand for a tensor and in which steps they are read, so that a recording stays small.
+"""Which numbers stand for a tensor, and in which steps are they read, so that a recording stays small?
 
-A *sketch* cuts a tensor into blocks, and sums each with random signs. It is linear, every element counts
+A *sketch* cuts a flat tensor into blocks, and sums each with random signs. It is linear, every element counts
 in it, and its norm estimates the tensor's. *Picks* are single elements, for what is not linear.
+
+    elements   a  b  c  d  e  f  g  h  i
+    sketch     (a-b+c)  (d-e+f)  (g-h+i)
+    picks         b           f  g
+
+The recorder, the witness and the judge each build a `Grid` from the same sizes and `Resolution`, and so agree
+on every block and pick without sending any. `depth_of` and `is_kept` say how much of each step is recorded.
 """
 
 from __future__ import annotations
@@ -16,14 +23,19 @@ import numpy as np
 
 from dsrepro.contract.recording import Resolution, Segment
 
+# These two limits are for each tensor.
 MOST_BLOCKS = 128
 MOST_PICKS = 64
 WIDEST_ROW = 8191
+# The ranks share so many terms in a step. A rank with more micro-batches than its share pools some.
 MOST_TERMS = 48
-EDGE = 2
+# So many elements are picked at each end of a segment.
+_EDGE_PICKS = 2
+
+# A watched script's first steps are all detailed. There are fewer of them in a large run, so that ranks times
+# tensors times first steps stays under `_TENSORS_IN_FIRST_STEPS`, unless that leaves too few.
 FIRST_STEPS = 24
-FEWEST_FIRST_STEPS = 4
-# Ranks times tensors times first steps stays under this, unless that leaves too few steps.
+_FEWEST_FIRST_STEPS = 4
 _TENSORS_IN_FIRST_STEPS = 100_000
 _FIRST_WHOLE_STEPS = 3
 # After so many steps only one line in two is kept, after twice as many one in four, and so on.
@@ -44,6 +56,8 @@ class Depth(IntEnum):
 
 @dataclass(frozen=True)
 class Blocks:
+    """How a flat tensor is cut for its sketch: as if padded with zeros and viewed as [count, rows, width]."""
+
     count: int
     rows: int
     width: int
@@ -51,50 +65,60 @@ class Blocks:
 
     @classmethod
     def of(cls, size: int, most: int, widest_row: int = WIDEST_ROW) -> Blocks:
-        length = max(1, math.ceil(size / most))
-        rows = math.ceil(length / widest_row)
-        width = math.ceil(length / rows) | 1
-        return cls(math.ceil(size / (rows * width)), rows, width)
+        """Cuts a tensor of `size` elements into at most `most` blocks."""
+        least_length = max(1, math.ceil(size / most))
+        rows = math.ceil(least_length / widest_row)
+        width = math.ceil(least_length / rows) | 1
+        count = math.ceil(size / (rows * width))
+        return cls(count, rows, width)
 
     @property
     def length(self) -> int:
+        """The number of elements in one block."""
         return self.rows * self.width
 
 
 class Grid:
+    """The blocks and picks of each of a model's tensors. The model's sketch is theirs, laid end to end."""
+
     def __init__(self, sizes: dict[str, int], resolution: Resolution) -> None:
         self.sizes = sizes
         self.numbers = {name: number for number, name in enumerate(sizes)}
         self.blocks: dict[str, Blocks] = {}
         self.picks: dict[str, np.ndarray] = {}
+        """The picked places in each flat tensor, which are the same however it is sharded."""
         self.places: dict[str, slice] = {}
         """Where each tensor is in the whole model's sketch."""
         self.length = 0
+        """The length of the whole model's sketch."""
         for name, size in sizes.items():
-            self.blocks[name] = Blocks.of(size, resolution["blocks"], resolution["widest_row"])
-            self.picks[name] = _some_of(
-                name if resolution["picks_by_name"] else "", size, resolution["picks"]
-            )
-            self.places[name] = slice(self.length, self.length + self.blocks[name].count)
-            self.length += self.blocks[name].count
+            blocks = Blocks.of(size, resolution["blocks"], resolution["widest_row"])
+            seed_name = name if resolution["picks_by_name"] else ""
+            self.blocks[name] = blocks
+            self.picks[name] = _random_places(seed_name, size, resolution["picks"])
+            self.places[name] = slice(self.length, self.length + blocks.count)
+            self.length += blocks.count
+
         counts = np.array([blocks.count for blocks in self.blocks.values()], dtype=int)
         self.is_block = np.arange(counts.max(initial=0)) < counts[:, None]
         """This has a row for each tensor, which is true for as many columns as it has blocks."""
 
     def picks_in(self, segment: Segment) -> np.ndarray:
-        """These are the tensor's own, and both ends of the segment, where sharding goes wrong."""
+        """Returns the tensor's picks that lie in a segment, and its two ends, where sharding goes wrong."""
         start = segment["start"]
         end = start + segment["length"]
-        picks = {*self.picks[segment["name"]].tolist(), *range(start, start + EDGE), *range(end - EDGE, end)}
-        return np.array(sorted(each for each in picks if start <= each < end), dtype=int)
+        edges = [*range(start, start + _EDGE_PICKS), *range(end - _EDGE_PICKS, end)]
+        places = {*self.picks[segment["name"]].tolist(), *edges}
+        return np.array(sorted(place for place in places if start <= place < end), dtype=int)
 
 
 def fine_resolution(tensors: int, ranks: int) -> Resolution:
-    """Our own loop takes few steps, and its time does not count."""
+    """Returns the resolution for our own loop, which takes few steps, and whose time does not count."""
+    # The tensors share a budget of blocks and picks, so a model with more tensors gets fewer for each.
     return {
-        "blocks": _within(16384 // tensors, 32, MOST_BLOCKS),
+        "blocks": _clamp(16384 // tensors, 32, MOST_BLOCKS),
         "widest_row": WIDEST_ROW,
-        "picks": _within(8192 // tensors, 24, MOST_PICKS),
+        "picks": _clamp(8192 // tensors, 24, MOST_PICKS),
         "picks_by_name": True,
         "terms": MOST_TERMS // ranks,
         "first_steps": None,
@@ -102,22 +126,27 @@ def fine_resolution(tensors: int, ranks: int) -> Resolution:
 
 
 def lean_resolution(tensors: int, ranks: int) -> Resolution:
-    """A watched script may be large and long, and must not be slowed."""
+    """Returns the resolution for a watched script, which may be large and long, and must not be slowed."""
     return {
-        "blocks": _within(2048 // tensors, 8, MOST_BLOCKS),
+        "blocks": _clamp(2048 // tensors, 8, MOST_BLOCKS),
         "widest_row": 511,
-        "picks": _within(2048 // tensors, 8, MOST_PICKS),
+        "picks": _clamp(2048 // tensors, 8, MOST_PICKS),
         "picks_by_name": False,
         "terms": min(8 if tensors <= 64 else 4, MOST_TERMS // ranks),
-        "first_steps": _within(_TENSORS_IN_FIRST_STEPS // (tensors * ranks), FEWEST_FIRST_STEPS, FIRST_STEPS),
+        "first_steps": _clamp(_TENSORS_IN_FIRST_STEPS // (tensors * ranks), _FEWEST_FIRST_STEPS, FIRST_STEPS),
     }
 
 
 def depth_of(step: int, resolution: Resolution) -> Depth:
-    """Later steps are read in pairs, since some faults show only from one step to the next."""
+    """Returns how much of a step is read: the first steps in detail, and later ones at widening gaps.
+
+    Later steps are read in pairs, since some faults show only from one step to the next. With 24 first steps,
+    those that are read whole are 1 to 3, 23 and 24, 35 and 36, 53 and 54, and so on.
+    """
     first_steps = resolution["first_steps"]
     if first_steps is None or step <= _FIRST_WHOLE_STEPS:
         return Depth.WHOLE
+    # A run that is too large for all the first steps also gets wider gaps.
     growth = 1.5 if first_steps == FIRST_STEPS else 4
     end_of_pair = first_steps
     while end_of_pair < step:
@@ -128,19 +157,21 @@ def depth_of(step: int, resolution: Resolution) -> Depth:
 
 
 def is_kept(step: int, ranks: int) -> bool:
-    """Whether the line of a cheap step is written. Thinning begins sooner where many ranks write."""
-    thinned_from = _within(16 * THINNED_FROM // ranks, FEWEST_UNTHINNED, THINNED_FROM)
+    """Whether the line of a cheap step is written. Thinning begins sooner where over 16 ranks write."""
+    thinned_from = _clamp(16 * THINNED_FROM // ranks, FEWEST_UNTHINNED, THINNED_FROM)
     stride = 1 << (step // thinned_from).bit_length()
     return step % stride == 0
 
 
-def _within(value: int, least: int, most: int) -> int:
+def _clamp(value: int, least: int, most: int) -> int:
     return min(max(value, least), most)
 
 
 @lru_cache(maxsize=4096)
-def _some_of(name: str, size: int, count: int) -> np.ndarray:
+def _random_places(seed_name: str, size: int, count: int) -> np.ndarray:
+    """Returns up to `count` sorted places in a flat tensor, which are the same in every process."""
     if size <= count:
         return np.arange(size)
     # This is the one generator whose draws numpy promises never to change.
-    return np.unique(np.random.RandomState(zlib.crc32(name.encode())).randint(size, size=count))
+    generator = np.random.RandomState(zlib.crc32(seed_name.encode()))
+    return np.unique(generator.randint(size, size=count))
