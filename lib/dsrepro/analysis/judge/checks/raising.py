@@ -1,4 +1,10 @@
-"""Why a rank raised its error, as far as the state of what it was working on tells."""
+"""Why did a rank of a watched command raise its error?
+
+An error's message is never recorded, as it may hold a path or a sample. The rank writes a `Scene` instead
+(`contract/failure.py`): which function raised, which tensors the failing statement names, and which types or
+sizes the message spoke of. `explain` tries the known reasons on that, in order, and `wording_raising.py`
+words the first that fits. Nothing is run again to prove it. docs/hangs.md lists the reasons.
+"""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -8,12 +14,12 @@ from dsrepro.contract.journal import PASS_MARK
 from dsrepro.values.recording import Journal
 
 DEEPSPEED = "deepspeed"
-# What these lack is a slip of whoever asks, and says nothing of versions.
-_NO_VERSIONS = (SCRIPT, "__main__", "builtins")
+# What these lack is a slip of whoever asks for it, and says nothing of versions.
+_UNVERSIONED_PACKAGES = (SCRIPT, "__main__", "builtins")
 
 
 class ErrorReason(Enum):
-    """Each value is the kind of a cause."""
+    """Why an error was raised. Each value is the `kind` of the cause that a finding gives."""
 
     NO_ENGINE = "partitioned model without an engine"
     NOT_GATHERED = "weight not gathered"
@@ -30,14 +36,16 @@ class ErrorReason(Enum):
     REFUSED = "refused by DeepSpeed"
 
 
-# The others can as well be a front end's doing, or a limit of DeepSpeed's.
-_OF_THE_SCRIPT = (
+# Only the script can bring these about.
+_ALWAYS_THE_SCRIPTS = (
     ErrorReason.NO_ENGINE,
     ErrorReason.DETACHED_LOSS,
     ErrorReason.LATE_WEIGHT,
     ErrorReason.UNREDUCED,
 )
-_OF_THE_RAISER = (
+# These are the script's doing if its own code raised the error. Otherwise they, like the remaining reasons,
+# can as well be a front end's doing, or a limit of DeepSpeed's.
+_THE_RAISERS = (
     ErrorReason.NOT_GATHERED,
     ErrorReason.OTHER_DTYPE,
     ErrorReason.OTHER_DEVICE,
@@ -48,39 +56,46 @@ _OF_THE_RAISER = (
 
 @dataclass(frozen=True)
 class ExplainedError:
+    """An error, with the reason that its rank's state shows."""
+
     reason: ErrorReason
     scene: Scene
     names: tuple[str, ...] = ()
-    """These are the weights, modules or types that the reason is about."""
+    """The weights, modules or types that the reason is about."""
 
     @property
     def origin(self) -> str | None:
-        is_in_script = self.scene["raiser"]["package"] == SCRIPT
-        is_scripts = self.reason in _OF_THE_SCRIPT or (self.reason in _OF_THE_RAISER and is_in_script)
-        return "your_code" if is_scripts else None
+        """This is "your_code" where only the script can have done it, and otherwise None."""
+        script_raised_it = self.scene["raiser"]["package"] == SCRIPT
+        if self.reason in _ALWAYS_THE_SCRIPTS or (self.reason in _THE_RAISERS and script_raised_it):
+            return "your_code"
+        return None
 
 
 def explain(scene: Scene, journal: Journal) -> ExplainedError | None:
-    """What the failing statement itself shows goes before what is merely unusual in the run."""
+    """Returns the first reason that fits, given the journal of the rank that raised.
+
+    What the failing statement itself shows goes before what is merely unusual in the run.
+    """
     if scene["unreduced_weights"]:
         return ExplainedError(ErrorReason.UNREDUCED, scene, tuple(scene["unreduced_weights"]))
     if scene["has_detached_loss"]:
         return ExplainedError(ErrorReason.DETACHED_LOSS, scene)
     if scene["missing"] and "held_by" in scene["missing"]:
         return ExplainedError(ErrorReason.WRONG_OBJECT, scene)
-    is_deepspeeds = scene["raiser"]["package"] == DEEPSPEED
-    found = _of_versions(scene)
-    # DeepSpeed's own statements work on partitioned weights and on both types all the time.
-    if not is_deepspeeds:
-        found = found or _of_partitions(scene)
-    found = found or _of_empty_size(scene) or _of_types(scene) or _of_devices(scene)
-    if not found and odd_operand(scene):
-        found = ExplainedError(ErrorReason.ODD_TENSOR, scene)
-    return found or (_within_deepspeed(scene, journal) if is_deepspeeds else None)
+    return (
+        _explain_by_versions(scene)
+        or _explain_by_partitioned_weight(scene)
+        or _explain_by_empty_size(scene)
+        or _explain_by_types(scene)
+        or _explain_by_devices(scene)
+        or _explain_by_unusual_tensor(scene)
+        or _explain_within_deepspeed(scene, journal)
+    )
 
 
 def odd_operand(scene: Scene) -> tuple[Operand, Oddity] | None:
-    """This is a tensor of the failing statement that is unusual in the way that the message speaks of."""
+    """Finds a tensor of the failing statement that is unusual in the very way that the message speaks of."""
     for operand in scene["operands"]:
         for oddity in operand.get("oddities", []):
             if oddity in scene.get("shown_oddities", []):
@@ -88,78 +103,104 @@ def odd_operand(scene: Scene) -> tuple[Operand, Oddity] | None:
     return None
 
 
-def _of_versions(scene: Scene) -> ExplainedError | None:
+def _explain_by_versions(scene: Scene) -> ExplainedError | None:
+    """Finds that one package asks another for something that the installed version lacks."""
     missing = scene["missing"]
     if not missing:
         return None
     owner = missing["owner"]["package"]
     asker = scene["raiser"]["package"]
+    if owner in _UNVERSIONED_PACKAGES or owner == asker or not missing["owner"]["version"]:
+        return None
     # A script's own typing error in a call of torch has nothing to do with versions.
-    is_between_packages = owner not in (*_NO_VERSIONS, asker) and (asker != SCRIPT or owner == DEEPSPEED)
+    if asker == SCRIPT and owner != DEEPSPEED:
+        return None
     # DeepSpeed asks torch's tensors and modules for attributes that it has given them itself.
-    is_deepspeeds_mark = asker == DEEPSPEED and "." not in missing["owner"]["name"] and owner == "torch"
-    if not is_between_packages or is_deepspeeds_mark or not missing["owner"]["version"]:
+    if asker == DEEPSPEED and owner == "torch" and "." not in missing["owner"]["name"]:
         return None
     return ExplainedError(ErrorReason.LACKING, scene)
 
 
-def _of_partitions(scene: Scene) -> ExplainedError | None:
-    partitioned = tuple(each["name"] for each in scene["operands"] if each["is_partitioned"])
+def _explain_by_partitioned_weight(scene: Scene) -> ExplainedError | None:
+    """Finds that the statement uses a weight that ZeRO-3 has not gathered."""
+    # DeepSpeed's own statements work on partitioned weights all the time.
+    if scene["raiser"]["package"] == DEEPSPEED:
+        return None
+    partitioned = [operand["name"] for operand in scene["operands"] if operand["is_partitioned"]]
     if not partitioned or scene["missing"]:
         return None
-    is_alone = scene["module"] and not scene["is_held"] and scene["activity"] in ("forward", "generating")
-    return ExplainedError(
-        ErrorReason.NO_ENGINE if is_alone else ErrorReason.NOT_GATHERED, scene, partitioned[:1]
-    )
+    # Only an engine puts the hooks on a model that gather its weights.
+    is_running = scene["module"] and scene["activity"] in ("forward", "generating")
+    reason = ErrorReason.NO_ENGINE if is_running and not scene["is_held"] else ErrorReason.NOT_GATHERED
+    return ExplainedError(reason, scene, (partitioned[0],))
 
 
-def _of_empty_size(scene: Scene) -> ExplainedError | None:
+def _explain_by_empty_size(scene: Scene) -> ExplainedError | None:
+    """Finds a size of 0 in the message, which is what ZeRO-3 leaves in place of a partitioned weight."""
     if scene["shows_empty_size"] and (scene["has_partitioned_weights"] or scene["stage"] == 3):
         return ExplainedError(ErrorReason.EMPTY_TENSOR, scene)
     return None
 
 
-def _of_types(scene: Scene) -> ExplainedError | None:
-    """The engine must have chosen one of the types that the message sets against each other."""
-    shown = scene["shown_dtypes"]
-    if scene["stage"] is None or scene["dtype"] not in shown:
+def _explain_by_types(scene: Scene) -> ExplainedError | None:
+    """Finds that the engine has chosen one of the types that the message sets against each other."""
+    in_message = scene["shown_dtypes"]
+    engine_dtype = scene["dtype"]
+    if scene["stage"] is None or engine_dtype not in in_message:
         return None
-    if len(shown) == 1 and scene["dtype"] == "float32":
+    # The model would be in fp32 without the engine too.
+    if in_message == ["float32"]:
         return None
-    return ExplainedError(
-        ErrorReason.OTHER_DTYPE, scene, tuple(each for each in shown if each != scene["dtype"])
-    )
+    other_dtypes = tuple(dtype for dtype in in_message if dtype != engine_dtype)
+    return ExplainedError(ErrorReason.OTHER_DTYPE, scene, other_dtypes)
 
 
-def _of_devices(scene: Scene) -> ExplainedError | None:
+def _explain_by_devices(scene: Scene) -> ExplainedError | None:
     # A single number may be on the CPU beside tensors on any device.
-    tensors: list[Operand] = [each for each in scene["operands"] if each["shape"]]
-    if scene["shows_device"] and len({each["device"] for each in tensors}) > 1:
+    devices = {operand["device"] for operand in scene["operands"] if operand["shape"]}
+    if scene["shows_device"] and len(devices) > 1:
         return ExplainedError(ErrorReason.OTHER_DEVICE, scene)
     return None
 
 
-def _within_deepspeed(scene: Scene, journal: Journal) -> ExplainedError | None:
+def _explain_by_unusual_tensor(scene: Scene) -> ExplainedError | None:
+    return ExplainedError(ErrorReason.ODD_TENSOR, scene) if odd_operand(scene) else None
+
+
+def _explain_within_deepspeed(scene: Scene, journal: Journal) -> ExplainedError | None:
+    """Explains an error of DeepSpeed's own by what is unusual in the run, or by what it was asked to do."""
+    if scene["raiser"]["package"] != DEEPSPEED:
+        return None
     if scene["late_weights"]:
         return ExplainedError(ErrorReason.LATE_WEIGHT, scene, tuple(scene["late_weights"]))
+
+    # ZeRO-3 prefetches weights by the order in which the modules ran in an earlier pass.
     if scene["stage"] == 3 and scene["activity"] in ("forward", "backward", "evaluating", "generating"):
         called = [name for collective in journal.collectives for name in collective.modules]
-        changed = _where_passes_part([*called, *scene["latest_modules"]])
+        changed = _first_changed_modules([*called, *scene["latest_modules"]])
         if changed:
             return ExplainedError(ErrorReason.OTHER_PATH, scene, changed)
-    # Deep inside DeepSpeed an assertion is about its own state, and not about what it was asked.
-    is_at_the_door = scene["entry"] == scene["raiser"] or scene["stage"] is None
-    if scene["refused_by"] is not None and is_at_the_door:
+
+    # Deep inside DeepSpeed an assertion is about its own state. It is about what was asked only in the very
+    # function that was called, or before there is an engine.
+    is_about_request = scene["entry"] == scene["raiser"] or scene["stage"] is None
+    if scene["refused_by"] is not None and is_about_request:
         return ExplainedError(ErrorReason.REFUSED, scene, tuple(scene["refused_by"]))
     return None
 
 
-def _where_passes_part(called: list[str]) -> tuple[str, ...]:
-    """This gives the first module in which the last pass leaves the one before, and the one in its place."""
+def _first_changed_modules(called: list[str]) -> tuple[str, ...]:
+    """Finds where the latest forward pass leaves the path of the same model's pass before.
+
+    It returns the module that the latest pass ran and the one that the earlier ran there, or else nothing.
+    """
     starts = [place for place, name in enumerate(called) if name.startswith(PASS_MARK)]
-    alike = [place for place in starts if called[place] == called[starts[-1]]]
-    if len(alike) < 2:
+    starts_of_same_model = [place for place in starts if called[place] == called[starts[-1]]]
+    if len(starts_of_same_model) < 2:
         return ()
-    end_of_earlier = starts[starts.index(alike[-2]) + 1]
-    pairs = zip(called[alike[-1] :], called[alike[-2] : end_of_earlier], strict=False)
-    return next((pair for pair in pairs if pair[0] != pair[1]), ())
+    earlier_start, latest_start = starts_of_same_model[-2:]
+    earlier_end = starts[starts.index(earlier_start) + 1]
+    for latest, earlier in zip(called[latest_start:], called[earlier_start:earlier_end], strict=False):
+        if latest != earlier:
+            return latest, earlier
+    return ()

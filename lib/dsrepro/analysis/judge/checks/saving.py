@@ -1,10 +1,23 @@
-"""The check `saving`: does what was written hold the trained weights?"""
+"""The check `saving`: does what a watched script wrote hold the trained weights?
+
+The ranks record three kinds of rows (`contract/weights.py`), each with the number of updates made so far:
+
+    Held          About 32 elements of each tensor in the model, as training begins and at each save.
+    Saved         The same elements of each tensor that was handed to torch.save or safetensors.
+    Checkpointed  Fingerprints of what a rank held and wrote in `save_checkpoint`, where tensors lack names.
+
+`saves_in` pairs each file's keys with the model's tensors, compares their values, and looks for tensors that
+no file has. `deciding` then picks the outcome that the verdict goes by. DeepSpeed's own functions are held to
+their promise. A script is given more room, as it may mean to save an average, an adapter or a part.
+`analysis/watching` calls both, and docs/checkpoints.md lists the outcomes.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +26,13 @@ from dsrepro.contract.weights import Checkpointed, Held, HeldTensor, Names, Pick
 from dsrepro.values.recording import Recording
 
 # An average or an earlier copy is about as near to both ends of a training as they are to each other.
-NEAR_THE_WAY = 1.5
+_NEAR_THE_WAY = 1.5
 
 
 class SaveOutcome(Enum):
-    """Each value is the kind of a cause. Those before `OTHER` fail the check."""
+    """What came of a save, from the worst to the best. Each value is the `kind` of a finding's cause."""
 
+    # These fail the check.
     EMPTY = "empty tensors"
     CUT = "parts of tensors saved"
     WRONG = "wrong export"
@@ -30,8 +44,10 @@ class SaveOutcome(Enum):
     DECLINED = "nothing saved"
     NO_OPTIMIZER = "optimizer not saved"
     REMOVED = "shards removed"
+    # These may be meant, and leave the verdict in doubt.
     OTHER = "other weights saved"
     NO_BUFFERS = "buffers not saved"
+    # These do not stand in the way of an `agrees`.
     EARLIER = "earlier weights saved"
     PARTIAL = "part of the model saved"
     RIGHT = "right"
@@ -43,308 +59,406 @@ DOUBTS = (SaveOutcome.OTHER, SaveOutcome.NO_BUFFERS)
 
 @dataclass(frozen=True)
 class Save:
-    """This is what one call of a saving function came to."""
+    """What one call of a saving function came to."""
 
     updates: int
+    """It was called after so many updates."""
     by: str
+    """The name of the function."""
     is_deepspeeds: bool
     outcome: SaveOutcome
     tensors: list[str] = field(default_factory=list)
-    """These are the ones that the outcome is about."""
+    """The tensors that the outcome is about."""
     compared: int = 0
-    """So many tensors were."""
+    """So many tensors were compared."""
+
+
+class _ModelValues(NamedTuple):
+    """What the model held at the places that were picked from a saved tensor."""
+
+    values: np.ndarray
+    """These are NaN where no rank recorded that place."""
+    is_equal: np.ndarray
+    """Whether any copy in the model equals the saved value, up to one rounding."""
 
 
 def saves_in(recording: Recording) -> list[Save]:
+    """Judges every save that was recorded. One call can have several outcomes."""
     ranks = recording.ranks.values()
-    held = [row for own in ranks for row in own.held]
-    checkpoints = [row for own in ranks for row in own.checkpointed]
-    calls = [row for own in ranks for row in own.saved]
+    held = [row for recorded in ranks for row in recorded.held]
+    checkpoints = [row for recorded in ranks for row in recorded.checkpointed]
+    calls = [row for recorded in ranks for row in recorded.saved]
     files = [row for row in calls if not row.get("is_declined")]
-    files += _exports(recording.exports, checkpoints)
-    initial = _Model([row for row in held if not row["updates"]])
-    steps = sorted({row["updates"] for row in [*files, *checkpoints]})
-    # A script may fall back on another way to save, as Trainer does.
+    files += _dated_exports(recording.exports, checkpoints)
+    save_points = sorted({row["updates"] for row in [*files, *checkpoints]})
+    last_point = max(save_points, default=-1)
+
+    # A call that wrote nothing counts only if no save follows. A script may fall back on another way to
+    # save, as Trainer does.
     saves = [
-        Save(row["updates"], row["by"], False, SaveOutcome.DECLINED)
+        Save(row["updates"], row["by"], is_deepspeeds=False, outcome=SaveOutcome.DECLINED)
         for row in calls
-        if row.get("is_declined") and row["updates"] > max(steps, default=-1)
+        if row.get("is_declined") and row["updates"] > last_point
     ]
-    for updates in steps:
-        model = _Model([row for row in held if row["updates"] == updates])
-        own = [row for row in files if row["updates"] == updates]
-        of_step = [_of_file(row, model, initial) for row in own]
-        of_step += _of_checkpoint([row for row in checkpoints if row["updates"] == updates])
-        is_last = updates == steps[-1]
-        has_checkpoint = any(save.by == "save_checkpoint" for save in of_step)
-        saves += [save for save in of_step if save.compared or save.outcome != SaveOutcome.RIGHT]
-        for by in dict.fromkeys(row["by"] for row in own):
-            of_saver = [row for row in own if row["by"] == by]
-            if of_saver[0]["is_deepspeeds"]:
-                saves += _left_out_by_deepspeed(of_saver, model)
-            elif not (has_checkpoint and _is_mere_extra(of_saver, model, is_last)):
-                # Snapshots of the weights alone are common, so only the last save needs the buffers.
-                moved = model.buffers_moved_since(initial) if is_last else []
-                saves += _left_out_by_script(of_saver[0], own, model, moved)
-    for removed in filter(None, (own.removed for own in ranks)):
-        saves.append(Save(removed["updates"], "save_pretrained", False, SaveOutcome.REMOVED))
+
+    initial = _HeldModel([row for row in held if not row["updates"]])
+    for updates in save_points:
+        saves += _judge_save_point(
+            files=[row for row in files if row["updates"] == updates],
+            checkpoints=[row for row in checkpoints if row["updates"] == updates],
+            model=_HeldModel([row for row in held if row["updates"] == updates]),
+            initial=initial,
+            is_last=updates == last_point,
+        )
+
+    for recorded in ranks:
+        if recorded.removed:
+            updates = recorded.removed["updates"]
+            saves.append(Save(updates, "save_pretrained", is_deepspeeds=False, outcome=SaveOutcome.REMOVED))
     return saves
 
 
 def deciding(saves: list[Save]) -> Save | None:
-    """This is the worst. Other weights are no concern where the trained ones were saved as late."""
+    """Returns the worst save that counts, which the verdict goes by."""
+    # A script may save other weights, as long as it also saves the trained ones, then or later.
     latest_right = max((save.updates for save in saves if save.outcome == SaveOutcome.RIGHT), default=-1)
     excusable = (SaveOutcome.UNTRAINED, SaveOutcome.OTHER, SaveOutcome.EARLIER)
     counted = [save for save in saves if save.outcome not in excusable or save.updates > latest_right]
     return min(counted, key=lambda save: list(SaveOutcome).index(save.outcome), default=None)
 
 
-class _Model:
-    """These are the weights that the ranks held after one step."""
+class _HeldModel:
+    """The weights that the ranks held between them after one step, and how a file's keys fit them.
+
+    A *key* names a tensor in a file, and a *name* one in the model. A tied weight goes by its first name.
+    """
 
     def __init__(self, rows: list[Held]) -> None:
         self.tensors: dict[str, HeldTensor] = {}
         self.copies: dict[str, list[Picked]] = {}
-        for name, tensor in (each for row in rows for each in row["tensors"].items()):
-            self.tensors[name] = tensor
-            self.copies.setdefault(name, []).extend(tensor["copies"])
+        """The picks from every copy of each tensor that any rank has. A shard has only some of the places."""
+        for row in rows:
+            for name, tensor in row["tensors"].items():
+                self.tensors[name] = tensor
+                self.copies.setdefault(name, []).extend(tensor["copies"])
         self.is_state_dict = all(row.get("is_state_dict") for row in rows)
-        self._first_name = {
-            alias: name for name, own in self.tensors.items() for alias in (name, *own["aliases"])
-        }
+        """Whether the model's state dict has all these names, since nothing overrides it or hooks into it."""
+
+        self._first_name = {}
+        for name, tensor in self.tensors.items():
+            for alias in (name, *tensor["aliases"]):
+                self._first_name[alias] = name
         self._names = Names(self._first_name)
 
-    def paired(self, row: Saved) -> dict[str, str]:
-        """This gives each key's tensor, where both have the same size or the saved one has none."""
+    def names_by_key(self, file: Saved) -> dict[str, str]:
+        """Returns the tensor that each key stands for, leaving out the keys that fit none."""
+        names = {}
+        for key in file["tensors"]:
+            alias = self._names.of(key)
+            if alias:
+                names[key] = self._first_name[alias]
+        # A script's saver may have keys of its own, as peft has for a trained prompt.
+        if not file["is_deepspeeds"]:
+            names |= self._pair_by_value(file, names)
+        return names
+
+    def comparable_names(self, file: Saved) -> dict[str, str]:
+        """Returns `names_by_key` for the keys whose tensor has the model's size, or is empty."""
         return {
             key: name
-            for key, name in self.named(row).items()
-            if row["tensors"][key]["size"] in (0, self.tensors[name]["size"])
+            for key, name in self.names_by_key(file).items()
+            if file["tensors"][key]["size"] in (0, self.tensors[name]["size"])
         }
 
-    def named(self, row: Saved) -> dict[str, str]:
-        """This gives the tensor that each key stands for, under its first name."""
-        found = {key: self._first_name[name] for key in row["tensors"] if (name := self._names.of(key))}
-        # A script's saver may have names of its own, as peft has for a trained prompt.
-        if not row["is_deepspeeds"]:
-            found |= self._by_value(row, found)
-        return found
-
-    def lacking_names(self, rows: list[Saved], tensors: list[str]) -> list[str]:
-        """These are the names of those tensors, tied ones too, that no key stands for."""
-        saved = {self._names.of(key) for row in rows for key in row["tensors"]}
-        names = [each for name in tensors for each in (name, *self.tensors[name]["aliases"])]
-        return [name for name in names if self._names.of(name) not in saved]
-
-    def buffers_moved_since(self, initial: "_Model") -> list[str]:
-        """Such a buffer is learned too, as the running statistics of a batch norm are."""
-        return [
-            name
-            for name, tensor in self.tensors.items()
-            if tensor.get("is_buffer")
-            and name in initial.copies
-            and any(copy not in initial.copies[name] for copy in self.copies[name])
-        ]
-
-    def _by_value(self, row: Saved, found: dict[str, str]) -> dict[str, str]:
-        taken = set(found.values())
-        left = [name for name, each in self.tensors.items() if each["is_trained"] and name not in taken]
-        pairs = {}
-        for key, saved in row["tensors"].items():
-            picked = saved["picked"]
-            if key in found or not picked:
-                continue
-            values = unpack(picked["values"])
-            alike = (
-                name
-                for name in left
-                if self.tensors[name]["size"] == saved["size"] and self._begins_like(name, values)
-            )
-            name = next((name for name in alike if self._has_values(name, picked)), None)
-            if name:
-                pairs[key] = name
-                left.remove(name)
-        return pairs
-
-    def _begins_like(self, name: str, saved: np.ndarray) -> bool:
-        """This is a quick first look, since a saver may rename each of a thousand tensors of one size."""
-        place, value = self._first_picks.get(name, (len(saved), 0.0))
-        return place < len(saved) and math.isclose(saved[place], value, rel_tol=0.02, abs_tol=1e-6)
-
-    @cached_property
-    def _first_picks(self) -> dict[str, tuple[int, float]]:
-        return {
-            name: (copy["first"], float(value))
-            for name, copies in self.copies.items()
-            for copy in copies
-            for value in unpack(copy["values"])[:1]
-        }
-
-    def _has_values(self, name: str, picked: Picked) -> bool:
-        values, is_equal = self.beside(name, picked)
-        is_known = ~np.isnan(values)
-        return bool(values[is_known].any() and is_equal[is_known].all())
-
-    def beside(self, name: str, picked: Picked) -> tuple[np.ndarray, np.ndarray]:
-        """For each saved value, this has the model's or NaN, and whether any copy equals it."""
+    def values_beside(self, name: str, picked: Picked) -> _ModelValues:
+        """Holds the picks of a saved tensor against every copy of the model's tensor."""
         saved = unpack(picked["values"])
         values = np.full(len(saved), np.nan)
         is_equal = np.zeros(len(saved), bool)
         for copy in self.copies.get(name, []):
-            own = unpack(copy["values"])[: max(0, len(saved) - copy["first"])]
-            places = slice(copy["first"], copy["first"] + len(own))
-            values[places] = own
-            is_equal[places] |= are_close(saved[places], own, picked["dtype"], copy["dtype"])
-        return values, is_equal
+            room = max(0, len(saved) - copy["first"])
+            copy_values = unpack(copy["values"])[:room]
+            places = slice(copy["first"], copy["first"] + len(copy_values))
+            values[places] = copy_values
+            is_equal[places] |= are_close(saved[places], copy_values, picked["dtype"], copy["dtype"])
+        return _ModelValues(values, is_equal)
+
+    def unsaved_names(self, files: list[Saved], tensors: list[str]) -> list[str]:
+        """Returns every name of these tensors, tied ones too, that no key in the files stands for."""
+        saved = {self._names.of(key) for file in files for key in file["tensors"]}
+        aliases = [alias for name in tensors for alias in (name, *self.tensors[name]["aliases"])]
+        return [alias for alias in aliases if self._names.of(alias) not in saved]
+
+    def buffers_changed_since(self, initial: "_HeldModel") -> list[str]:
+        """Returns the buffers that training has changed, such as the running statistics of a batch norm."""
+        changed = []
+        for name, tensor in self.tensors.items():
+            is_known_buffer = tensor.get("is_buffer") and name in initial.copies
+            if is_known_buffer and any(copy not in initial.copies[name] for copy in self.copies[name]):
+                changed.append(name)
+        return changed
+
+    def _pair_by_value(self, file: Saved, paired: dict[str, str]) -> dict[str, str]:
+        """Pairs the keys that fit no name with trained tensors that are left over and have their values."""
+        taken = set(paired.values())
+        unpaired = [
+            name for name, tensor in self.tensors.items() if tensor["is_trained"] and name not in taken
+        ]
+        pairs = {}
+        for key, saved in file["tensors"].items():
+            picked = saved["picked"]
+            if key in paired or not picked:
+                continue
+            values = unpack(picked["values"])
+            candidates = (
+                name
+                for name in unpaired
+                if self.tensors[name]["size"] == saved["size"] and self._begins_like(name, values)
+            )
+            match = next((name for name in candidates if self._has_values(name, picked)), None)
+            if match:
+                pairs[key] = match
+                unpaired.remove(match)
+        return pairs
+
+    def _begins_like(self, name: str, saved: np.ndarray) -> bool:
+        """Takes a quick look at one pick, since a saver may rename each of a thousand tensors of one size."""
+        if name not in self._one_pick:
+            return False
+        place, value = self._one_pick[name]
+        return place < len(saved) and math.isclose(saved[place], value, rel_tol=0.02, abs_tol=1e-6)
+
+    @cached_property
+    def _one_pick(self) -> dict[str, tuple[int, float]]:
+        """For each tensor, this has the place and the value of the first pick of one of its copies."""
+        picks = {}
+        for name, copies in self.copies.items():
+            for copy in copies:
+                values = unpack(copy["values"])
+                if len(values):
+                    picks[name] = (copy["first"], float(values[0]))
+        return picks
+
+    def _has_values(self, name: str, picked: Picked) -> bool:
+        """Whether the tensor equals these picks wherever it is known. Zeros alone would fit too many."""
+        values, is_equal = self.values_beside(name, picked)
+        is_known = ~np.isnan(values)
+        return bool(values[is_known].any() and is_equal[is_known].all())
 
 
-def _exports(exports: list[Saved], checkpoints: list[Checkpointed]) -> Iterator[Saved]:
-    """An export is of the checkpoint whose master weights it has read. One of another run's is left out."""
+def _dated_exports(exports: list[Saved], checkpoints: list[Checkpointed]) -> Iterator[Saved]:
+    """Dates each export by the checkpoint whose master weights it read. One of another run's is left out."""
     for export in exports:
         read = set(export["read"])
-        alike = [row for row in checkpoints if any(row["masters"]) and set(row["masters"]) <= read]
-        if alike:
-            omits_frozen = any(row.get("omits_frozen") for row in (export, alike[-1]))
-            yield export | {"updates": alike[-1]["updates"], "omits_frozen": omits_frozen}
+        sources = [row for row in checkpoints if any(row["masters"]) and set(row["masters"]) <= read]
+        if sources:
+            source = sources[-1]
+            omits_frozen = bool(export.get("omits_frozen") or source.get("omits_frozen"))
+            yield export | {"updates": source["updates"], "omits_frozen": omits_frozen}
 
 
-def _of_file(row: Saved, model: _Model, initial: _Model) -> Save:
-    paired = model.paired(row)
+def _judge_save_point(
+    files: list[Saved], checkpoints: list[Checkpointed], model: _HeldModel, initial: _HeldModel, is_last: bool
+) -> list[Save]:
+    """Judges all that was written after the same number of updates."""
+    # Is what was written right? A file in which nothing could be compared has not shown that.
+    written = [_judge_file(file, model, initial) for file in files]
+    written += _judge_checkpoint(checkpoints)
+    has_checkpoint = any(save.by == "save_checkpoint" for save in written)
+    saves = [save for save in written if save.compared or save.outcome != SaveOutcome.RIGHT]
+
+    # Is anything left out? A model may be cut into several files, so this is asked once for each function.
+    for saver in dict.fromkeys(file["by"] for file in files):
+        saver_files = [file for file in files if file["by"] == saver]
+        if saver_files[0]["is_deepspeeds"]:
+            saves += _left_out_by_deepspeed(saver_files, model)
+        # Beside a checkpoint, only the final model must be whole.
+        elif not has_checkpoint or (is_last and _is_meant_as_model(saver_files, model)):
+            # Snapshots of the weights alone are common, so only the last save needs the buffers.
+            changed_buffers = model.buffers_changed_since(initial) if is_last else []
+            saves += _left_out_by_script(saver_files[0], files, model, changed_buffers)
+    return saves
+
+
+def _judge_file(file: Saved, model: _HeldModel, initial: _HeldModel) -> Save:
+    """Judges the tensors that are in one file: first their sizes and keys, and then their values."""
+    names = model.comparable_names(file)
+    # Under ZeRO-3, one rank's `state_dict` has an empty tensor for each partitioned weight.
     empty = [
         name
-        for key, name in paired.items()
-        if not row["tensors"][key]["size"] and model.tensors[name]["size"]
+        for key, name in names.items()
+        if not file["tensors"][key]["size"] and model.tensors[name]["size"]
     ]
     if empty:
-        return Save(row["updates"], row["by"], row["is_deepspeeds"], SaveOutcome.EMPTY, empty, len(paired))
+        return _save_of(file, SaveOutcome.EMPTY, empty, compared=len(names))
 
-    # Whoever loads what such a function wrote has no say in its sizes and keys.
-    if row["is_meant_whole"] and not row["is_deepspeeds"]:
-        for outcome, wrong in ((SaveOutcome.CUT, _cut(row, model)), (SaveOutcome.MISNAMED, _wrapped(paired))):
-            if wrong:
-                return Save(row["updates"], row["by"], False, outcome, wrong, len(row["tensors"]))
+    # Whoever loads what a function such as `save_pretrained` wrote has no say in its sizes and keys.
+    if file["is_meant_whole"] and not file["is_deepspeeds"]:
+        cut = _cut_tensors(file, model)
+        if cut:
+            return _save_of(file, SaveOutcome.CUT, cut, compared=len(file["tensors"]))
+        wrapped = _keys_with_wrapper(names)
+        if wrapped:
+            return _save_of(file, SaveOutcome.MISNAMED, wrapped, compared=len(file["tensors"]))
 
-    unlike: dict[str, Picked] = {}
+    unequal: dict[str, Picked] = {}
     compared = 0
-    for key, name in paired.items():
-        picked = row["tensors"][key]["picked"]
+    for key, name in names.items():
+        picked = file["tensors"][key]["picked"]
         # A script may change frozen weights as it saves, as when it merges LoRA into them.
-        if picked and (row["is_deepspeeds"] or model.tensors[name]["is_trained"]):
-            values, is_equal = model.beside(name, picked)
-            compared += bool((~np.isnan(values)).any())
-            if not (is_equal | np.isnan(values)).all():
-                unlike[name] = picked
-    outcome = SaveOutcome.RIGHT
-    if unlike:
-        outcome = SaveOutcome.WRONG if row["is_deepspeeds"] else _what_else(unlike, model, initial)
-    return Save(row["updates"], row["by"], row["is_deepspeeds"], outcome, list(unlike), compared)
+        if picked and (file["is_deepspeeds"] or model.tensors[name]["is_trained"]):
+            values, is_equal = model.values_beside(name, picked)
+            is_known = ~np.isnan(values)
+            if is_known.any():
+                compared += 1
+            if not is_equal[is_known].all():
+                unequal[name] = picked
+
+    if not unequal:
+        outcome = SaveOutcome.RIGHT
+    elif file["is_deepspeeds"]:
+        outcome = SaveOutcome.WRONG
+    else:
+        outcome = _classify_other_weights(unequal, model, initial)
+    return _save_of(file, outcome, list(unequal), compared)
 
 
-def _cut(row: Saved, model: _Model) -> list[str]:
-    """A script may trim the padding of a vocabulary, but hardly most tensors."""
-    trained = {key: name for key, name in model.named(row).items() if model.tensors[name]["is_trained"]}
+def _save_of(file: Saved, outcome: SaveOutcome, tensors: list[str], compared: int) -> Save:
+    return Save(file["updates"], file["by"], file["is_deepspeeds"], outcome, tensors, compared)
+
+
+def _cut_tensors(file: Saved, model: _HeldModel) -> list[str]:
+    """Returns the trained tensors that are smaller in the file, if most of them are."""
+    trained = {
+        key: name for key, name in model.names_by_key(file).items() if model.tensors[name]["is_trained"]
+    }
     smaller = [
         name
         for key, name in trained.items()
-        if row["tensors"][key]["picked"] and row["tensors"][key]["size"] < model.tensors[name]["size"]
+        if file["tensors"][key]["picked"] and file["tensors"][key]["size"] < model.tensors[name]["size"]
     ]
+    # A script may trim the padding of a vocabulary, but hardly most tensors.
     return smaller if len(smaller) > max(2, len(trained) / 2) else []
 
 
-def _wrapped(paired: dict[str, str]) -> list[str]:
-    """These keys tell of torch.compile or DDP, which the model that is to load them will be without."""
+def _keys_with_wrapper(names: dict[str, str]) -> list[str]:
+    """Returns the keys with torch.compile's or DDP's prefix, which the model that loads them will lack."""
     return [
         key
-        for key, name in paired.items()
+        for key, name in names.items()
         if "_orig_mod" in key.split(".") or (key.startswith("module.") and not name.startswith("module."))
     ]
 
 
-def _what_else(unlike: dict[str, Picked], model: _Model, initial: _Model) -> SaveOutcome:
-    """A script may save an average, its best model so far or another one, all under the same names."""
-    saved = np.concatenate([unpack(picked["values"]) for picked in unlike.values()])
-    trained = np.concatenate([model.beside(name, picked)[0] for name, picked in unlike.items()])
-    at_first = [initial.beside(name, picked) for name, picked in unlike.items()]
-    first, is_first = (np.concatenate(part) for part in zip(*at_first, strict=True))
+def _classify_other_weights(
+    unequal: dict[str, Picked], model: _HeldModel, initial: _HeldModel
+) -> SaveOutcome:
+    """Tells what a script saved in place of the trained weights. It may be an average, or its best so far."""
+    saved = np.concatenate([unpack(picked["values"]) for picked in unequal.values()])
     if not saved.any() or not np.isfinite(saved).all():
         return SaveOutcome.BLANK
-    is_known = ~np.isnan(first + trained)
-    if is_known.any() and is_first[is_known].all():
+
+    trained = np.concatenate([model.values_beside(name, picked).values for name, picked in unequal.items()])
+    at_start = [initial.values_beside(name, picked) for name, picked in unequal.items()]
+    untrained = np.concatenate([part.values for part in at_start])
+    equals_untrained = np.concatenate([part.is_equal for part in at_start])
+    is_known = ~np.isnan(untrained + trained)
+    if is_known.any() and equals_untrained[is_known].all():
         return SaveOutcome.UNTRAINED
-    way, *distances = (
-        np.linalg.norm(each[is_known]) for each in (trained - first, saved - first, saved - trained)
-    )
-    return SaveOutcome.EARLIER if max(distances) < NEAR_THE_WAY * way else SaveOutcome.OTHER
+
+    whole_way = np.linalg.norm((trained - untrained)[is_known])
+    from_start = np.linalg.norm((saved - untrained)[is_known])
+    from_end = np.linalg.norm((saved - trained)[is_known])
+    is_near_the_way = max(from_start, from_end) < _NEAR_THE_WAY * whole_way
+    return SaveOutcome.EARLIER if is_near_the_way else SaveOutcome.OTHER
 
 
-def _left_out_by_deepspeed(rows: list[Saved], model: _Model) -> Iterator[Save]:
-    """Its exports promise a state dict that loads strictly. One may be cut into several files."""
-    first = rows[0]
-    saved = {name for row in rows for name in model.paired(row).values()}
-    named = {name for row in rows for name in model.named(row).values()}
-    omits_frozen = not first["is_meant_whole"] or all(row.get("omits_frozen") for row in rows)
-    # The exporter takes frozen weights from the model itself, whatever its state dict has.
-    has_frozen = not omits_frozen and (bool(first["read"]) or model.is_state_dict)
-    due = [
-        name
-        for name, each in model.tensors.items()
-        if each["size"] and (each["is_trained"] or each.get("is_buffer") or has_frozen)
-    ]
-    weights = [name for name in due if not model.tensors[name].get("is_buffer")]
-    lacking = [
-        name for name in weights if name not in (saved if model.tensors[name]["is_trained"] else named)
-    ]
-    outcome = SaveOutcome.INCOMPLETE
-    if not lacking and model.is_state_dict:
-        lacking = model.lacking_names(rows, due)
-        outcome = SaveOutcome.NAMES_LACKING
-    if lacking:
-        yield Save(first["updates"], first["by"], True, outcome, lacking, len(saved))
-
-
-def _is_mere_extra(rows: list[Saved], model: _Model, is_last: bool) -> bool:
-    """Beside a checkpoint only the final model must be whole. Trainer writes one with no tensors at all."""
-    return not (is_last and any(row["is_meant_whole"] and model.paired(row) for row in rows))
-
-
-def _left_out_by_script(first: Saved, rows: list[Saved], model: _Model, moved: list[str]) -> Iterator[Save]:
-    """A model may be cut into several files, so `rows` are all of the step that `first` is of."""
-    pairs = [model.paired(row) for row in rows]
-    saved = {name for paired in pairs for name in paired.values()}
-    weights = [name for name, each in model.tensors.items() if each["size"] and not each.get("is_buffer")]
-    lacking = [name for name in weights if name not in saved and model.tensors[name]["is_trained"]]
-    has_strange_keys = any(len(paired) < _floats_in(row) for row, paired in zip(rows, pairs, strict=True))
-    outcome = SaveOutcome.PARTIAL
-    if lacking and first["is_meant_whole"] and not has_strange_keys:
-        outcome = SaveOutcome.INCOMPLETE
-    elif not lacking and model.is_state_dict and not has_strange_keys:
-        has_every_weight = saved.issuperset(weights)
-        lacking = [name for name in moved if name not in saved]
-        if lacking and has_every_weight:
-            outcome = SaveOutcome.NO_BUFFERS
-        elif has_every_weight and all(row["by"] == "torch.save" for row in rows):
-            # Other savers drop the names of tied weights, and their loaders tie them again.
-            lacking = model.lacking_names(
-                rows, [name for name, each in model.tensors.items() if each["size"]]
-            )
-    if lacking:
-        yield Save(first["updates"], first["by"], False, outcome, lacking, len(saved))
-
-
-def _floats_in(row: Saved) -> int:
-    return sum(each["picked"] is not None for each in row["tensors"].values())
-
-
-def _of_checkpoint(rows: list[Checkpointed]) -> Iterator[Save]:
-    """Whichever rank holds a tensor, some rank must have written it. Zeros tell nothing."""
+def _judge_checkpoint(rows: list[Checkpointed]) -> Iterator[Save]:
+    """Judges one `save_checkpoint`: whichever rank holds a tensor, some rank must have written it."""
+    # Zeros tell nothing, so the fingerprint 0 always counts as written.
     written = {0}.union(*(row["written"] for row in rows))
     if len(written) == 1:
-        return  # Another process or library does the writing.
-    weights = {each for row in rows for each in row["weights"] + row["masters"]}
-    moments = {each for row in rows for each in row["moments"]}
+        return  # There is no checkpoint, or another process or library does the writing.
+    weights = {fingerprint for row in rows for fingerprint in row["weights"] + row["masters"]}
+    moments = {fingerprint for row in rows for fingerprint in row["moments"]}
     outcome = SaveOutcome.RIGHT
     if not weights <= written:
         outcome = SaveOutcome.WRONG
     elif not moments <= written:
         outcome = SaveOutcome.NO_OPTIMIZER
-    yield Save(rows[0]["updates"], "save_checkpoint", True, outcome, [], len(weights))
+    yield Save(
+        rows[0]["updates"], "save_checkpoint", is_deepspeeds=True, outcome=outcome, compared=len(weights)
+    )
+
+
+def _left_out_by_deepspeed(files: list[Saved], model: _HeldModel) -> Iterator[Save]:
+    """Reports what an export lacks. DeepSpeed's exports promise a state dict that loads strictly."""
+    first = files[0]
+    saved = {name for file in files for name in model.comparable_names(file).values()}
+    saved_in_any_size = {name for file in files for name in model.names_by_key(file).values()}
+    omits_frozen = not first["is_meant_whole"] or all(file.get("omits_frozen") for file in files)
+    # An export from a checkpoint has the model's frozen weights, whatever its state dict has.
+    needs_frozen = not omits_frozen and (bool(first["read"]) or model.is_state_dict)
+    due = [
+        name
+        for name, tensor in model.tensors.items()
+        if tensor["size"] and (tensor["is_trained"] or tensor.get("is_buffer") or needs_frozen)
+    ]
+
+    missing = []
+    for name in due:
+        tensor = model.tensors[name]
+        is_there = name in (saved if tensor["is_trained"] else saved_in_any_size)
+        if not is_there and not tensor.get("is_buffer"):
+            missing.append(name)
+    if missing:
+        yield _save_of(first, SaveOutcome.INCOMPLETE, missing, compared=len(saved))
+    elif model.is_state_dict:
+        # Every weight is there, but a strict load also wants the buffers, and each name of a tied weight.
+        unsaved = model.unsaved_names(files, due)
+        if unsaved:
+            yield _save_of(first, SaveOutcome.NAMES_LACKING, unsaved, compared=len(saved))
+
+
+def _is_meant_as_model(files: list[Saved], model: _HeldModel) -> bool:
+    """Whether the files promise the whole model and have some of it. Trainer writes one with no tensors."""
+    return any(file["is_meant_whole"] and model.comparable_names(file) for file in files)
+
+
+def _left_out_by_script(
+    first: Saved, files: list[Saved], model: _HeldModel, changed_buffers: list[str]
+) -> Iterator[Save]:
+    """Reports what no file of a save point has, as an outcome of the call that wrote `first`."""
+    names_by_file = [model.comparable_names(file) for file in files]
+    saved = {name for names in names_by_file for name in names.values()}
+    # A key that fits no tensor may hold one that seems to be missing.
+    has_unknown_keys = any(
+        len(names) < _count_picked(file) for file, names in zip(files, names_by_file, strict=True)
+    )
+    tensors = [name for name, tensor in model.tensors.items() if tensor["size"]]
+    weights = [name for name in tensors if not model.tensors[name].get("is_buffer")]
+
+    missing = [name for name in weights if name not in saved and model.tensors[name]["is_trained"]]
+    if missing:
+        is_fault = first["is_meant_whole"] and not has_unknown_keys
+        outcome = SaveOutcome.INCOMPLETE if is_fault else SaveOutcome.PARTIAL
+        yield _save_of(first, outcome, missing, compared=len(saved))
+        return
+    if not model.is_state_dict or has_unknown_keys:
+        return
+
+    has_every_weight = saved.issuperset(weights)
+    missing_buffers = [name for name in changed_buffers if name not in saved]
+    if missing_buffers:
+        outcome = SaveOutcome.NO_BUFFERS if has_every_weight else SaveOutcome.PARTIAL
+        yield _save_of(first, outcome, missing_buffers, compared=len(saved))
+    # Other savers than torch.save drop the names of tied weights, and their loaders tie them again.
+    elif has_every_weight and all(file["by"] == "torch.save" for file in files):
+        unsaved = model.unsaved_names(files, tensors)
+        if unsaved:
+            yield _save_of(first, SaveOutcome.PARTIAL, unsaved, compared=len(saved))
+
+
+def _count_picked(file: Saved) -> int:
+    """Counts the file's tensors that have picks. Integers, and quantized or sharded tensors, have none."""
+    return sum(tensor["picked"] is not None for tensor in file["tensors"].values())
