@@ -1,87 +1,126 @@
-"""What a recorded run was asked to do. Our loop and its witness say so, and a script's config shows it."""
+"""What was a recorded run asked to do? The checks hold the run against this.
+
+`setup_of` gives the same `RecordedSetup` for both kinds of recording, and `JoinedRun` calls it. For our own
+loop it is simple: the header has the recipe, and the witness kept its own learning rates. For a watched
+script it is pieced together from the DeepSpeed config, the parameter groups that the script made, and what
+the ranks saw. Whatever cannot be followed is listed, so that it is left unjudged and not called a fault.
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
 from dsrepro.config.keys import DROPPED, beyond_reference, lookup, unknown_keys
 from dsrepro.config.recipe import NO_OPTIMIZER, Remarks, read_recipe
 from dsrepro.config.schedules import learning_rate
 from dsrepro.config.traps import Defaults
-from dsrepro.contract.arithmetic import EPS, TORCH_NAMES
-from dsrepro.contract.job import Recipe
+from dsrepro.contract.arithmetic import EPS, TORCH_NAMES, OptimizerSettings
+from dsrepro.contract.job import Config, Recipe
 from dsrepro.contract.recording import NO_GROUP, Header, Loop, Script, Settings, TorchOptimizer
 from dsrepro.contract.witness import ParameterGroup, WitnessResult
 from dsrepro.system.errors import BadInput
 from dsrepro.values.recording import Recording
 
-# These optimizers change what reaches them, and not only what they do with it.
+# Under DeepSpeed, optimizers with these words in their names change what reaches them, and not only what they
+# do with it.
 _OWN_REDUCTION = ("muon", "onebit", "zeroone")
 _PRECISIONS = {name: precision for precision, name in TORCH_NAMES.items()}
 
 
 @dataclass
 class RecordedSetup:
+    """What the checks should expect of a run, and what about it they cannot judge."""
+
     recipe: Recipe
-    """Its accumulation is the most micro-batches that a step had."""
+    """For a watched script, its accumulation is the most micro-batches that a step had."""
     ranks: int
     """So many ranks, or whole pipelines, share each batch."""
+
+    # These say how the update can be judged.
     has_formula: bool
+    """Whether the optimizer is Adam or SGD, whose update `contract/arithmetic.py` writes out."""
     follows_recipe: bool = False
     """Whether the recipe alone says what the optimizer should do."""
     torch_optimizer: TorchOptimizer | None = None
-    """Where there is no formula, this class may say what the update should be."""
+    """Where there is no formula, this class of torch's may say what the update should be."""
     is_fitted: bool = False
-    """Or the update may be fitted to the gradients."""
+    """Whether the update is instead fitted to the gradients, by `checks/descent.py`."""
+
+    # These say what each update should use.
     follows_schedule: bool = False
     """Whether a script's config has a schedule that we know. Otherwise its rates are taken as they are."""
     group_of: dict[str, int] = field(default_factory=dict)
+    """For each tensor, this is its place in a step's `groups`."""
     groups: dict[int, list[ParameterGroup]] = field(default_factory=dict)
-    """By step, this is what the update should use."""
+    """By step, these are the learning rates and settings that the update should use."""
     first_rates: dict[int, float] = field(default_factory=dict)
     """By step, this is the first group's learning rate, where the config's schedule gives it."""
     schedule_places: dict[int, int] = field(default_factory=dict)
     """By step, this is how many updates the schedule has behind it."""
     muon_matrices: list[str] = field(default_factory=list)
     is_given_updates: bool = False
+    """Whether Muon's matrices reach the optimizer orthogonalized, as under ZeRO, and hide their gradient."""
+
+    # These are phrases for the verdict, on what limits it.
     remarks: Remarks = field(default_factory=Remarks)
     beyond: list[str] = field(default_factory=list)
-    """Under these settings no step can be judged."""
+    """The settings that are beyond the reference. Under any of these, no step can be judged."""
     unfollowed: list[str] = field(default_factory=list)
-    """These leave the update unjudged, and the rest to be judged."""
+    """The optimizers and schedulers that we cannot follow. The rest of a step is still judged."""
     doubtful_keys: list[str] = field(default_factory=list)
-    """The reference does not know these, and the release is too old to say whether it does."""
+    """The reference does not know these config keys, and the release is too old to say whether it does."""
+
+
+class _GroupSource(NamedTuple):
+    """Where to look up the settings of a tensor's parameter group, as it runs and as it was asked for."""
+
+    rank: int
+    """The first rank of the tensor's pipeline stage."""
+    live_group: int
+    """Its group in the running optimizer."""
+    asked_group: int
+    """Its group among those that the script made, or `NO_GROUP`."""
 
 
 def setup_of(recording: Recording) -> RecordedSetup:
+    """Works out what a recording's run was asked to do. Every rank must have written its header."""
     header = recording.headers[0]
     if header["script"]:
-        return _of_script(recording, header["script"])
+        return _setup_of_script(recording, header["script"])
     assert header["loop"] and recording.witnessed
-    return _of_loop(recording, header["loop"], recording.witnessed)
+    return _setup_of_loop(recording, header["loop"], recording.witnessed)
 
 
 def precision_of(*torch_names: str) -> str:
-    """This gives the coarsest."""
-    return max(["fp32", *(_PRECISIONS.get(name, "fp32") for name in torch_names)], key=EPS.__getitem__)
+    """Returns the coarsest of these types by our name for it, such as "bf16" for "bfloat16"."""
+    precisions = [_PRECISIONS.get(name, "fp32") for name in torch_names]
+    return max(["fp32", *precisions], key=EPS.__getitem__)
 
 
-def _of_loop(recording: Recording, loop: Loop, witnessed: WitnessResult) -> RecordedSetup:
+def _setup_of_loop(recording: Recording, loop: Loop, witnessed: WitnessResult) -> RecordedSetup:
     recipe = replace(Recipe(**loop["recipe"]), clipping=witnessed["clipping"])
-    terms = [term for row in recording.steps[1] if row["detail"] for term in row["detail"]["terms"]]
-    # The reference is one process that stands for every rank.
-    ranks = {each["data_rank"] for each in recording.headers} | {term["rank"] for term in terms}
-    setup = RecordedSetup(recipe, len(ranks), recording.headers[0]["has_formula"], loop["follows_recipe"])
-    setup.group_of = witnessed["group_of"]
-    setup.muon_matrices = loop["muon_matrices"]
-    setup.is_given_updates = loop["is_given_updates"]
+    # When the reference is the engine, one process stands for every rank. Only its terms show them all.
+    first_terms = [term for row in recording.steps[1] if row["detail"] for term in row["detail"]["terms"]]
+    ranks = {header["data_rank"] for header in recording.headers} | {term["rank"] for term in first_terms}
+    setup = RecordedSetup(
+        recipe,
+        ranks=len(ranks),
+        has_formula=recording.headers[0]["has_formula"],
+        follows_recipe=loop["follows_recipe"],
+        group_of=witnessed["group_of"],
+        groups={number: step["groups"] for number, step in enumerate(witnessed["steps"], 1)},
+        muon_matrices=loop["muon_matrices"],
+        is_given_updates=loop["is_given_updates"],
+    )
+
     # A line's own count starts again when the run is resumed in new processes, and the schedule must not.
     updates = 0
     for number, rows in recording.steps.items():
         setup.schedule_places[number] = updates
-        updates += not rows[0]["skipped"]
-    setup.groups = {number: each["groups"] for number, each in enumerate(witnessed["steps"], 1)}
+        if not rows[0]["skipped"]:
+            updates += 1
+
     if not setup.groups and setup.follows_recipe and setup.has_formula:
-        # With no second model, only the config can say what the optimizer should do.
+        # The witness could not be built, so only the config can say what the optimizer should do.
         settings = {key: value for key, value in recipe.optimizer_settings.items() if key != "lr"}
         settings["decoupled"] = recipe.optimizer == "AdamW"
         for number, place in setup.schedule_places.items():
@@ -89,60 +128,77 @@ def _of_loop(recording: Recording, loop: Loop, witnessed: WitnessResult) -> Reco
     return setup
 
 
-def _of_script(recording: Recording, script: Script) -> RecordedSetup:
+def _setup_of_script(recording: Recording, script: Script) -> RecordedSetup:
     header = recording.headers[0]
-    limits = [each["clipping"] for ranks in recording.passes.values() for each in ranks] or [0.0]
+    ranks = len({rank_header["data_rank"] for rank_header in recording.headers})
     details = [row["detail"] for rows in recording.steps.values() for row in rows if row["detail"]]
-    in_use = precision_of(*(each["gradient_type"] for each in details))
-    ranks = len({each["data_rank"] for each in recording.headers})
+    gradient_precision = precision_of(*(detail["gradient_type"] for detail in details))
+    clipping_limits = [passes["clipping"] for by_rank in recording.passes.values() for passes in by_rank]
+    clipping = clipping_limits[0] if clipping_limits else 0.0
 
-    plain = read_recipe({"train_micro_batch_size_per_gpu": 1, "gradient_clipping": limits[0]}, ranks)[0]
-    setup = RecordedSetup(replace(plain, precision=in_use), ranks, header["has_formula"])
+    # Start from what any script shows. Under DeepSpeed, its config then gives the whole recipe.
+    plain_recipe, _ = read_recipe({"train_micro_batch_size_per_gpu": 1, "gradient_clipping": clipping}, ranks)
+    setup = RecordedSetup(replace(plain_recipe, precision=gradient_precision), ranks, header["has_formula"])
     knows_optimizer = False
     if header["engine"] == "deepspeed":
         try:
-            knows_optimizer = _read_config(setup, recording, script, limits[0])
+            knows_optimizer = _read_config(setup, script, clipping)
         except BadInput as error:
             setup.beyond.append(f"this config ({str(error).rstrip('.')})")
-    if len(set(limits)) > 1:
+    if len(set(clipping_limits)) > 1:
         setup.beyond.append("a clipping limit that changes from step to step")
     _choose_update_check(setup, header)
 
-    accumulation = max((term["micros"][-1] + 1 for each in details for term in each["terms"]), default=1)
-    coarsest = max(setup.recipe.communication_precision, in_use, key=EPS.__getitem__)
+    # The units of rounding must allow for what really ran, which may be more or coarser than the config says.
+    accumulation = max((term["micros"][-1] + 1 for detail in details for term in detail["terms"]), default=1)
+    coarsest = max(setup.recipe.communication_precision, gradient_precision, key=EPS.__getitem__)
     setup.recipe = replace(setup.recipe, accumulation=accumulation, communication_precision=coarsest)
+
     setup.follows_recipe = knows_optimizer and not script["asked"]
     setup.schedule_places = _schedule_places(recording, setup.recipe)
     if not setup.beyond:
-        _expect_groups(setup, recording, knows_optimizer)
+        _fill_in_groups(setup, recording, knows_optimizer)
     return setup
 
 
-def _read_config(setup: RecordedSetup, recording: Recording, script: Script, clipping: float) -> bool:
-    """Puts DeepSpeed's config into `setup`, and says whether it defines the optimizer."""
-    unused = {*DROPPED, "torch_autocast"}
-    unused |= set() if script["optimizer_of_config"] else {"optimizer"}
-    unused |= set() if script["scheduler_of_config"] else {"scheduler"}
-    config = {key: value for key, value in script["config"].items() if key not in unused}
+def _read_config(setup: RecordedSetup, script: Script, clipping: float) -> bool:
+    """Puts DeepSpeed's config into `setup`, and returns whether it defines an optimizer that we know."""
+    config = _sections_in_effect(script)
+    # What an omitted `gradient_clipping` means depends on the release, so the engine's own limit is used.
     setup.recipe, setup.remarks = read_recipe(config, setup.ranks, Defaults(clipping))
     setup.beyond = beyond_reference(config)
-    others = [each for each in setup.remarks.unmirrored if each not in setup.beyond]
+    unmirrored = [setting for setting in setup.remarks.unmirrored if setting not in setup.beyond]
+
+    # A key that this release knows and we do not may change the arithmetic.
     setup.beyond += [f"the config key {key}" for key in unknown_keys(config) if key in script["known_keys"]]
     setup.doubtful_keys = [] if script["known_keys"] else unknown_keys(config)
-    setup.unfollowed = [each for each in others if each.startswith("scheduler")]
+
+    setup.unfollowed = [setting for setting in unmirrored if setting.startswith("scheduler")]
     setup.follows_schedule = "scheduler" in config and not setup.unfollowed
     if lookup(script["config"], "torch_autocast.enabled"):
         _allow_for_autocast(setup, script["config"])
+
     if "optimizer" not in config:
-        setup.remarks.notes = [each for each in setup.remarks.notes if each != NO_OPTIMIZER]
-        setup.remarks.caveats = [each for each in setup.remarks.caveats if "WarmupDecayLR" not in each]
+        # The script brought its own, so the remarks on the optimizer that our loop would make do not apply.
+        setup.remarks.notes = [note for note in setup.remarks.notes if note != NO_OPTIMIZER]
+        setup.remarks.caveats = [caveat for caveat in setup.remarks.caveats if "WarmupDecayLR" not in caveat]
         return False
-    is_varied = any(each.startswith("optimizer") for each in others)
-    return setup.recipe.optimizer in ("Adam", "AdamW", "SGD") and not is_varied
+    has_unknown_settings = any(setting.startswith("optimizer") for setting in unmirrored)
+    return setup.recipe.optimizer in ("Adam", "AdamW", "SGD") and not has_unknown_settings
 
 
-def _allow_for_autocast(setup: RecordedSetup, config: dict[str, Any]) -> None:
-    """Autocast acts before the taps. After them, DeepSpeed only sends some gradients in its type."""
+def _sections_in_effect(script: Script) -> Config:
+    """Returns the config without what the script has overridden, or what is not read into a recipe."""
+    left_out = {*DROPPED, "torch_autocast"}
+    if not script["optimizer_of_config"]:
+        left_out.add("optimizer")
+    if not script["scheduler_of_config"]:
+        left_out.add("scheduler")
+    return {key: value for key, value in script["config"].items() if key not in left_out}
+
+
+def _allow_for_autocast(setup: RecordedSetup, config: Config) -> None:
+    """Autocast acts before the recorder sees a gradient. After it, DeepSpeed only sends some in its type."""
     dtype = str(lookup(config, "torch_autocast.dtype"))
     if "bf" in dtype:
         setup.recipe = replace(setup.recipe, communication_precision="bf16")
@@ -153,6 +209,7 @@ def _allow_for_autocast(setup: RecordedSetup, config: dict[str, Any]) -> None:
 
 
 def _choose_update_check(setup: RecordedSetup, header: Header) -> None:
+    """Notes in `setup` how this optimizer's update is judged, or why it cannot be."""
     name = str(header["settings"].get("optimizer"))
     if header["engine"] == "deepspeed" and any(word in name.lower() for word in _OWN_REDUCTION):
         setup.beyond.append(f"the optimizer {name}")
@@ -167,76 +224,98 @@ def _choose_update_check(setup: RecordedSetup, header: Header) -> None:
 
 
 def _schedule_places(recording: Recording, recipe: Recipe) -> dict[int, int]:
-    """What a checkpoint held is not known, so the step after loading one has no place.
-
-    Nor has any once the script has moved the scheduler or set a rate itself.
-    """
-    resumed_from = recipe.scheduler_settings.get("last_batch_iteration", -1)
+    """Returns, by step, how many updates the schedule should have behind it, where that can be known."""
+    configured_start = recipe.scheduler_settings.get("last_batch_iteration", -1)
+    overruled = {*recording.steps_with("steps_scheduler"), *recording.steps_with("sets_learning_rate")}
     places = {}
     offset = 0
-    overruled = {*recording.steps_with("steps_scheduler"), *recording.steps_with("sets_learning_rate")}
     for number, (row, *_) in recording.steps.items():
+        # Once the script has moved the scheduler or set a rate itself, the config no longer says what is due.
         if row["updates"] is None or number in overruled:
             break
-        if not (row["detail"] and row["detail"]["was_loaded"]):
+        was_loaded = row["detail"] and row["detail"]["was_loaded"]
+        if not was_loaded:
             places[number] = row["updates"] + offset
-        elif number in recording.passes and recording.passes[number][0]["schedule_positions"][0] is not None:
-            position = recording.passes[number][0]["schedule_positions"][0] or 0
-            offset = position - resumed_from - row["updates"]
+        elif number in recording.passes:
+            # We do not know what the checkpoint held, so this step has no place. Later steps count on from
+            # where the scheduler stood before this update.
+            position, _ = recording.passes[number][0]["schedule_positions"]
+            if position is not None:
+                offset = position - configured_start - row["updates"]
     return places
 
 
-def _expect_groups(setup: RecordedSetup, recording: Recording, knows_optimizer: bool) -> None:
-    sources = _sources_of_groups(recording)
-    numbers = {source: number for number, source in enumerate(dict.fromkeys(sources.values()))}
-    setup.group_of = {name: numbers[source] for name, source in sources.items()}
-    of_config = dict(setup.recipe.optimizer_settings) if knows_optimizer else {}
+def _fill_in_groups(setup: RecordedSetup, recording: Recording, knows_optimizer: bool) -> None:
+    """Works out the rate and settings that each of a script's parameter groups should have in each step."""
+    source_by_tensor = _group_sources(recording)
+    sources = list(dict.fromkeys(source_by_tensor.values()))
+    number_of_source = {source: number for number, source in enumerate(sources)}
+    setup.group_of = {name: number_of_source[source] for name, source in source_by_tensor.items()}
+    config_settings = dict(setup.recipe.optimizer_settings) if knows_optimizer else {}
+
     for step, rows in recording.steps.items():
         place = setup.schedule_places.get(step) if setup.follows_schedule else None
         groups = []
-        for rank, live, asked in numbers:
-            script = recording.headers[rank]["script"]
-            detail = rows[rank]["detail"]
+        for source in sources:
+            script = recording.headers[source.rank]["script"]
             assert script
-            wanted: dict[str, Any] = of_config | (script["asked"][asked] if asked != NO_GROUP else {})
-            rate = None
-            if place is not None and "lr" in wanted:
-                rate = learning_rate(setup.recipe, place, live, wanted["lr"])
-            if rate is not None and (rank, live) == (0, 0):
-                setup.first_rates[step] = rate
+            # As in torch, a group's own settings go before the optimizer's.
+            asked: OptimizerSettings = dict(config_settings)
+            if source.asked_group != NO_GROUP:
+                asked |= script["asked"][source.asked_group]
+
+            scheduled_rate = None
+            if place is not None and "lr" in asked:
+                scheduled_rate = learning_rate(setup.recipe, place, source.live_group, asked["lr"])
+            if scheduled_rate is not None and source.rank == 0 and source.live_group == 0:
+                setup.first_rates[step] = scheduled_rate
+
+            detail = rows[source.rank]["detail"]
             if detail:
-                settings = _as_asked(detail["groups"][live], wanted, script, live)
-                settings |= {"decoupled": setup.recipe.optimizer == "AdamW"} if knows_optimizer else {}
-                applied = settings.pop("lr", 0.0)
-                groups.append(ParameterGroup(lr=applied if rate is None else rate, settings=settings))
-        if groups and len(groups) == len(numbers):
+                live = detail["groups"][source.live_group]
+                settings = _expected_settings(live, asked, script, source.live_group)
+                if knows_optimizer:
+                    settings["decoupled"] = setup.recipe.optimizer == "AdamW"
+                live_rate = settings.pop("lr", 0.0)
+                rate = live_rate if scheduled_rate is None else scheduled_rate
+                groups.append(ParameterGroup(lr=rate, settings=settings))
+        if groups and len(groups) == len(sources):
             setup.groups[step] = groups
 
 
-def _sources_of_groups(recording: Recording) -> dict[str, tuple[int, int, int]]:
-    """Each tensor has a rank that stands for its stage, a group in the optimizer, and one in the script."""
-    sources: dict[str, tuple[int, int, int]] = {}
-    first_of_stage: dict[int, int] = {}
+def _group_sources(recording: Recording) -> dict[str, _GroupSource]:
+    """Returns, by tensor, where its group's settings can be looked up."""
+    sources: dict[str, _GroupSource] = {}
+    first_rank_of_stage: dict[int, int] = {}
     for rank, header in enumerate(recording.headers):
         assert header["script"]
-        first = first_of_stage.setdefault(header["stage"], rank)
-        asked_of = dict(zip(header["sizes"], header["script"]["asked_of"], strict=True))
+        first_rank = first_rank_of_stage.setdefault(header["stage"], rank)
+        asked_groups = dict(zip(header["sizes"], header["script"]["asked_of"], strict=True))
         details = [row["detail"] for row in recording.ranks[rank].steps.values() if row["detail"]]
-        caught = [each["given"]["groups"] for each in details if each["given"]]
+        groups_by_step = [detail["given"]["groups"] for detail in details if detail["given"]]
         for index, segment in enumerate(header["segments"]):
-            live = next((groups[index] for groups in caught if groups[index] != NO_GROUP), 0)
-            sources.setdefault(segment["name"], (first, live, asked_of[segment["name"]]))
+            # A segment's group shows only in the steps in which it had a gradient.
+            live_group = next((groups[index] for groups in groups_by_step if groups[index] != NO_GROUP), 0)
+            name = segment["name"]
+            sources.setdefault(name, _GroupSource(first_rank, live_group, asked_groups[name]))
     return sources
 
 
-def _as_asked(live: Settings, wanted: dict[str, Any], script: Script, number: int) -> dict[str, Any]:
-    """A setting is the live one, which a script may change, unless DeepSpeed changed it while it started."""
-    settings: dict[str, Any] = dict(live)
-    started = script["started"][number] if number < len(script["started"]) else {}
+def _expected_settings(
+    live: Settings, asked: OptimizerSettings, script: Script, live_group: int
+) -> OptimizerSettings:
+    """Returns a group's live settings, but with those that DeepSpeed changed as it started put back as asked.
+
+    A script may change a setting while it trains, and that is no fault. A setting that was unlike the asked
+    one as soon as the engine was built, and has stayed so, is the engine's doing.
+    """
+    settings: OptimizerSettings = dict(live)
+    at_start = script["started"][live_group] if live_group < len(script["started"]) else {}
     # A scheduler sets these as it is built.
-    schedulers_own = {"lr", "betas", "momentum"} if script["has_scheduler"] else set()
-    for key in wanted.keys() & started.keys() - schedulers_own:
-        value = list(wanted[key]) if isinstance(wanted[key], tuple) else wanted[key]
-        if value != started[key] == settings.get(key):
-            settings[key] = value
+    set_by_scheduler = {"lr", "betas", "momentum"} if script["has_scheduler"] else set()
+    for key in asked.keys() & (at_start.keys() - set_by_scheduler):
+        # The recording is JSON, and so has lists for tuples.
+        asked_value = list(asked[key]) if isinstance(asked[key], tuple) else asked[key]
+        if asked_value != at_start[key] and at_start[key] == settings.get(key):
+            settings[key] = asked_value
     return settings

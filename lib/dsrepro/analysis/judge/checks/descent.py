@@ -1,10 +1,13 @@
 """The check `update` where no formula says what it should be: LBFGS, and an update written by hand.
 
 Plain descent moves every weight by one multiple of its gradient. With momentum, and under LBFGS, the move is
-one combination of all the gradients so far. Weight decay adds a multiple of the weights. The few factors are
-fitted to many picks, so a tensor that is left out, or is moved in another way, does not fit.
+one combination of all the gradients so far. Weight decay adds a multiple of the weights:
 
-An update that fits none of these may be meant. It is then left unjudged, and never counts as a fault.
+    move = a * gradient  [+ b * the gradient before + ...]  [+ c * weights]
+
+The few factors are fitted to many picks by least squares, so a tensor that is left out, or is moved in
+another way, does not fit. An update that fits none of these rules may be meant. It is then left unjudged, so
+this file can let the check pass but never fails it. `assessment.py` calls it for watched scripts.
 """
 
 from collections.abc import Iterator
@@ -18,82 +21,109 @@ from dsrepro.analysis.judge.measurement import Measurement, worst_tensor
 from dsrepro.contract.arithmetic import AGREES_UP_TO, SMALLEST_NORMAL32, eps_of
 
 # With fewer picks for each fitted factor, a wrong update could fit too.
-PICKS_FOR_A_FACTOR = 2
+_PICKS_FOR_A_FACTOR = 2
 # A step says nothing if what counts as rounding is more than this share of its move.
-COARSEST_SHARE = 0.1
+_COARSEST_SHARE = 0.1
 # A step that takes more than this share off the weights is no weight decay.
-MOST_DECAY = 0.1
+_MOST_DECAY = 0.1
 
 
 @dataclass(frozen=True)
-class Rule:
+class _Rule:
+    """Which optional terms a move may have: the earlier gradients, and the weights themselves."""
+
     has_history: bool
     has_decay: bool
 
 
 @dataclass(frozen=True)
-class DescentFit:
+class _Fit:
     row: Measurement
     holds: bool
+    """Whether the rule gives the move within rounding, with factors that make it a descent."""
     is_sharp: bool
     """Whether the move is large enough, beside rounding, for a wrong one to show."""
 
 
-_SIMPLEST_FIRST = (Rule(False, False), Rule(False, True), Rule(True, False), Rule(True, True))
+_SIMPLEST_FIRST = (
+    _Rule(has_history=False, has_decay=False),
+    _Rule(has_history=False, has_decay=True),
+    _Rule(has_history=True, has_decay=False),
+    _Rule(has_history=True, has_decay=True),
+)
 
 
 def over_the_run(run: JoinedRun) -> list[Measurement]:
-    """The first steps choose the rule, and each later one must keep to it."""
+    """Measures the updates by the simplest rule that fits the first steps, if each later one keeps to it."""
     steps = [step for step in run.steps() if _is_finite(step) and not step.skipped]
-    first_steps = sum(step.number == place for place, step in enumerate(steps, 1))
+    # The earlier gradients are known only for as long as no step is missing.
+    unbroken = sum(step.number == place for place, step in enumerate(steps, 1))
     for rule in _SIMPLEST_FIRST:
-        # The history is only known for as long as every step was read.
-        fits = list(_fits(run, steps[:first_steps] if rule.has_history else steps, rule))
-        if all(fit.holds for fit in fits[:first_steps]):
+        fits = list(_fit_steps(run, steps[:unbroken] if rule.has_history else steps, rule))
+        if all(fit.holds for fit in fits[:unbroken]):
             holds_throughout = all(fit.holds for fit in fits)
             return [fit.row for fit in fits if fit.is_sharp] if holds_throughout else []
     return []
 
 
 def _is_finite(step: JoinedStep) -> bool:
-    return bool(
-        np.isfinite([step.before.picks["weight"], step.after.picks["weight"], step.given.picks]).all()
-    )
+    picks = [step.before.picks["weight"], step.after.picks["weight"], step.given.picks]
+    return bool(np.isfinite(picks).all())
 
 
-def _fits(run: JoinedRun, steps: list[JoinedStep], rule: Rule) -> Iterator[DescentFit]:
+def _fit_steps(run: JoinedRun, steps: list[JoinedStep], rule: _Rule) -> Iterator[_Fit]:
+    """Fits one step after another, for as long as there are enough picks for the factors."""
     gradients: list[np.ndarray] = []
     for step in steps:
         gradients = [step.given.picks, *gradients] if rule.has_history else [step.given.picks]
-        if len(run.tensor_of_pick) < PICKS_FOR_A_FACTOR * (len(gradients) + rule.has_decay):
+        factor_count = len(gradients) + rule.has_decay
+        if len(run.tensor_of_pick) < _PICKS_FOR_A_FACTOR * factor_count:
             return
-        yield _fit(run, step, gradients, rule.has_decay)
+        yield _fit_step(run, step, gradients, rule.has_decay)
 
 
-def _fit(run: JoinedRun, step: JoinedStep, gradients: list[np.ndarray], has_decay: bool) -> DescentFit:
-    """`gradients` begin with this step's."""
+def _fit_step(run: JoinedRun, step: JoinedStep, gradients: list[np.ndarray], has_decay: bool) -> _Fit:
+    """Fits one step's move. `gradients` begin with this step's, and go back in time."""
     norms = run.pick_norms
     before = step.before.picks["weight"]
     move = step.after.picks["weight"] - before
-    decayed = before * was_given(run, step)[run.tensor_of_pick]
-    columns = np.array([*gradients, decayed] if has_decay else gradients).T
-
-    # Each tensor counts by its own rounding, or that of large weights would leak into the small ones.
-    floor = SMALLEST_NORMAL32 * norms(np.ones_like(move))
+    decaying = before * was_given(run, step)[run.tensor_of_pick]
+    columns = np.array([*gradients, decaying] if has_decay else gradients).T  # [picks, factors]
     sizes = norms(before) + norms(move)
-    row_scales = np.where(sizes > 0, sizes, sizes.max() or 1)[run.tensor_of_pick]
-    scaled = columns / row_scales[:, None]
-    column_scales = np.linalg.norm(scaled, axis=0).clip(SMALLEST_NORMAL32)
-    factors = np.linalg.lstsq(scaled / column_scales, move / row_scales, rcond=None)[0] / column_scales
-
+    factors = _solve(run, columns, move, sizes)
     fitted = columns @ factors
-    units = eps_of(run.header["master_type"]) * (sizes + norms(abs(columns) @ abs(factors))) + floor
-    moved = {"engine": float(np.linalg.norm(move)), "reference": float(np.linalg.norm(fitted))}
-    row = worst_tensor(step.number, "update", run.names, norms(move - fitted), units, norms(fitted), **moved)
-    is_sharp = bool(AGREES_UP_TO * np.linalg.norm(units) < COARSEST_SHARE * row.engine)
+
+    # A unit is one rounding of the weights, of the move and of each term in it, plus underflow.
+    underflow = SMALLEST_NORMAL32 * norms(np.ones_like(move))
+    term_sizes = norms(abs(columns) @ abs(factors))
+    units = eps_of(run.header["master_type"]) * (sizes + term_sizes) + underflow
+    row = worst_tensor(
+        step.number,
+        "update",
+        run.names,
+        errors=norms(move - fitted),
+        units=units,
+        sizes=norms(fitted),
+        engine=float(np.linalg.norm(move)),
+        reference=float(np.linalg.norm(fitted)),
+    )
+    is_sharp = bool(AGREES_UP_TO * np.linalg.norm(units) < _COARSEST_SHARE * row.engine)
+
     # A line search may step back, and curvature may outweigh the newest gradient. Momentum does neither.
     may_turn = len(gradients) > 1 and run.header["settings"].get("optimizer") == "LBFGS"
     goes_down = may_turn or factors[0] < 0
-    decays_a_little = not has_decay or abs(factors[-1]) < MOST_DECAY
+    decays_a_little = not has_decay or abs(factors[-1]) < _MOST_DECAY
+    # The factors of a move that is lost in rounding mean nothing.
     is_descent = not is_sharp or (goes_down and decays_a_little)
-    return DescentFit(row, bool(row.units <= AGREES_UP_TO and is_descent), is_sharp)
+    return _Fit(row, holds=bool(row.units <= AGREES_UP_TO and is_descent), is_sharp=is_sharp)
+
+
+def _solve(run: JoinedRun, columns: np.ndarray, move: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Returns the factors of the columns that come nearest to `move`. `sizes` is by tensor."""
+    # Each tensor counts by its own rounding, or that of large weights would leak into the small ones.
+    row_scales = np.where(sizes > 0, sizes, sizes.max() or 1)[run.tensor_of_pick]
+    scaled = columns / row_scales[:, None]
+    # Gradients and weights can be orders of magnitude apart, so the columns are normalized too.
+    column_scales = np.linalg.norm(scaled, axis=0).clip(SMALLEST_NORMAL32)
+    solution, *_ = np.linalg.lstsq(scaled / column_scales, move / row_scales, rcond=None)
+    return solution / column_scales

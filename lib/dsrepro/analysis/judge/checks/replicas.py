@@ -1,104 +1,151 @@
-"""The check `replicas`: do the ranks still hold the same weights?"""
+"""The check `replicas`: do the ranks still hold the same weights?
+
+Wherever several ranks have a whole tensor in their model, each is held against the first of them. `in_step`
+does that for a detailed step, by picks and totals. `over_the_run` goes by the small sample of the weights
+that every step of a watched script records, and so finds the step in which the ranks first came apart.
+`assessment.py` calls both.
+"""
 
 import math
 from collections.abc import Iterator
-from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 
-from dsrepro.analysis.judge.joined import JoinedRun, JoinedState, JoinedStep
+from dsrepro.analysis.judge.joined import SIZE, SUM, JoinedRun, JoinedState, JoinedStep, unpack_totals
 from dsrepro.analysis.judge.measurement import Measurement, worst_tensor
 from dsrepro.contract.arithmetic import DIFFERS_FROM, EPS32, eps_of, ratio
 from dsrepro.contract.recording import Step, unpack
 
 
+class _RankValues(NamedTuple):
+    """One rank's values, and their places in an array over the whole model."""
+
+    places: np.ndarray
+    values: np.ndarray
+
+
 def in_step(run: JoinedRun, step: JoinedStep) -> Iterator[Measurement]:
-    gaps = _gaps(run, step.after)
+    """Measures the tensor in which the ranks are furthest apart after a step, if they share any."""
+    gaps = _gaps_by_tensor(run, step.after)
     if gaps is not None:
         units = np.full(len(gaps), _unit(run, step.number))
-        yield worst_tensor(step.number, "replicas", run.names, gaps, units, np.ones(len(gaps)))
+        # The gaps are relative already.
+        yield worst_tensor(step.number, "replicas", run.names, gaps, units, sizes=np.ones(len(gaps)))
 
 
 def over_the_run(run: JoinedRun) -> Iterator[Measurement]:
-    """Each line has a sample of the weights, which places a parting that lies between two detailed steps."""
-    gaps = {number: _gap_of_samples(run, rows) for number, rows in run.recording.steps.items()}
+    """Reports the first gap between the ranks' samples that departs, at the step in which it opened."""
+    gaps = {number: _gap_between_samples(run, rows) for number, rows in run.recording.steps.items()}
+    unequal_since = None
     for number, gap in gaps.items():
+        if not gap:
+            unequal_since = None
+            continue
+        # A gap may take some steps to grow beyond rounding.
+        if unequal_since is None:
+            unequal_since = number
         units = gap / _unit(run, number)
         if units >= DIFFERS_FROM:
-            earlier = [each for each in reversed(gaps) if each <= number]
-            *_, first_unequal = takewhile(gaps.__getitem__, earlier)
-            yield Measurement(first_unequal, "replicas", units, gaps[first_unequal])
+            yield Measurement(unequal_since, "replicas", units, relative=gaps[unequal_since])
             return
 
 
-def alike(run: JoinedRun, step: JoinedStep) -> dict[str, bool]:
-    """This says which of the things that several ranks hold are alike, bit for bit."""
-    givens = (
-        [] if run.header["partitioned"] else [own["given"]["sketch"] for own in step.details if own["given"]]
-    )
+def bitwise_agreement(run: JoinedRun, step: JoinedStep) -> dict[str, bool]:
+    """Says of each thing that several ranks hold whether they have the same bits, in the order of a step."""
+    # Under ZeRO each rank's optimizer gets another part of the gradient, so there is nothing to compare.
+    gradients = []
+    if not run.header["partitioned"]:
+        gradients = [detail["given"]["sketch"] for detail in step.details if detail["given"]]
+    # By its `repr`, one NaN equals another.
     values = {
-        "reduced gradient": givens,
+        "reduced gradient": gradients,
         "gradient norm": [repr(row["grad_norm"]) for row in step.rows if row["grad_norm"] is not None],
         "learning rate": [repr(row["lr"]) for row in step.rows],
     }
-    found = {kind: len(set(ranks)) == 1 for kind, ranks in values.items() if len(ranks) > 1}
-    before = _gaps(run, step.before)
-    after = _gaps(run, step.after)
-    if before is None or after is None:
-        return found
-    return {"weights before the step": not before.any(), **found, "weights after the step": not after.any()}
+    agreement = {kind: len(set(by_rank)) == 1 for kind, by_rank in values.items() if len(by_rank) > 1}
+
+    gaps_before = _gaps_by_tensor(run, step.before)
+    gaps_after = _gaps_by_tensor(run, step.after)
+    if gaps_before is None or gaps_after is None:
+        return agreement
+    return {
+        "weights before the step": not gaps_before.any(),
+        **agreement,
+        "weights after the step": not gaps_after.any(),
+    }
 
 
-def _unit(run: JoinedRun, number: int) -> float:
-    """Ranks that each update their own copy may round differently, if their processors do."""
+def _unit(run: JoinedRun, step_number: int) -> float:
+    """Returns the relative gap between ranks that rounding can explain by this step."""
     if run.has_one_holder:
-        return EPS32
-    return max(EPS32 * math.sqrt(number), max(map(eps_of, set(run.header["types"].values()))) / 64)
+        return EPS32  # One rank updates each element, and the others are sent a copy.
+    # Ranks that each update their own copy may round differently, if their processors do, and then drift.
+    drift = EPS32 * math.sqrt(step_number)
+    model_eps = max(eps_of(dtype) for dtype in set(run.header["types"].values()))
+    return max(drift, model_eps / 64)
 
 
-def _gaps(run: JoinedRun, state: JoinedState) -> np.ndarray | None:
-    """By tensor, this is how far any rank is from the first that holds it. It is None if none is shared."""
-    held = [(share, own) for share, own in zip(run.shares, state.ranks, strict=True) if own["model_picks"]]
-    tensors = [tensor for share, _ in held for tensor in share.used.tolist()]
-    if len(set(tensors)) == len(tensors):
+def _gaps_by_tensor(run: JoinedRun, state: JoinedState) -> np.ndarray | None:
+    """Returns how far any rank is from the first that holds each tensor, or None if no two share one."""
+    ranks = zip(run.placements, state.ranks, strict=True)
+    holders = [(placement, rank_state) for placement, rank_state in ranks if rank_state["model_picks"]]
+    held_tensors = [tensor for placement, _ in holders for tensor in placement.model_tensors.tolist()]
+    if len(set(held_tensors)) == len(held_tensors):
         return None
 
-    def norms(picks: np.ndarray) -> np.ndarray:
-        return np.sqrt(np.bincount(run.tensor_of_common_pick, picks**2, len(run.names)))
+    picks = [
+        _RankValues(placement.model_picks, unpack(rank_state["model_picks"]))
+        for placement, rank_state in holders
+    ]
+    first_picks = _first_values(picks, len(run.tensor_of_common_pick))
+    errors = _furthest_from(first_picks, picks)
+    gaps = _relative_gaps(run.common_pick_norms(errors), run.common_pick_norms(first_picks))
+    if not all(rank_state["model_totals"] for _, rank_state in holders):
+        return gaps
 
-    picks = [(share.used_picks, unpack(own["model_picks"])) for share, own in held]
-    first, errors = _from_first(picks, len(run.tensor_of_common_pick))
-    gaps = _shares(norms(errors), norms(first))
-    if all(own["model_totals"] for _, own in held):
-        totals = [(share.used, unpack(own["model_totals"]).reshape(-1, 2)) for share, own in held]
-        _, errors = _from_first([(used, own[:, 0]) for used, own in totals], len(run.names))
-        sizes, _ = _from_first([(used, own[:, 1]) for used, own in totals], len(run.names))
-        gaps = np.maximum(gaps, _shares(errors, sizes))
-    return gaps
+    # The totals cover the elements that were not picked.
+    sums = []
+    sizes = []
+    for placement, rank_state in holders:
+        totals = unpack_totals(rank_state["model_totals"])
+        sums.append(_RankValues(placement.model_tensors, totals[:, SUM]))
+        sizes.append(_RankValues(placement.model_tensors, totals[:, SIZE]))
+    errors = _furthest_from(_first_values(sums, len(run.names)), sums)
+    return np.maximum(gaps, _relative_gaps(errors, _first_values(sizes, len(run.names))))
 
 
-def _from_first(ranks: list[tuple[np.ndarray, np.ndarray]], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each rank gives places and values. For each place, this has the first value and the furthest gap."""
+def _first_values(ranks: list[_RankValues], length: int) -> np.ndarray:
+    """Returns, for each place, the value of the first rank that has it."""
     first = np.zeros(length)
     for places, values in reversed(ranks):
         first[places] = values
-    errors = np.zeros(length)
+    return first
+
+
+def _furthest_from(first: np.ndarray, ranks: list[_RankValues]) -> np.ndarray:
+    """Returns, for each place, the largest distance of any rank's value from `first`."""
+    errors = np.zeros(len(first))
     for places, values in ranks:
         errors[places] = np.maximum(errors[places], np.abs(values - first[places]))
-    return first, errors
+    return errors
 
 
-def _shares(errors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Weights that are no longer finite are a finding of their own, and cannot be compared."""
+def _relative_gaps(errors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    # Weights that are no longer finite are a finding of their own, and cannot be compared.
     return np.where((errors > 0) & np.isfinite(errors), errors / np.maximum(sizes, errors), 0)
 
 
-def _gap_of_samples(run: JoinedRun, rows: list[Step]) -> float:
+def _gap_between_samples(run: JoinedRun, rows: list[Step]) -> float:
+    """Returns the largest relative gap between a rank's sample and the first one of its pipeline stage."""
     first_of_stage: dict[int, tuple[float, float]] = {}
     gaps = [0.0]
     for header, row in zip(run.recording.headers, rows, strict=True):
-        if row["sample"] and math.isfinite(row["sample"][1]):
-            total, size = row["sample"]
+        if not row["sample"]:
+            continue
+        total, size = row["sample"]
+        if math.isfinite(size):
             first_total, first_size = first_of_stage.setdefault(header["stage"], (total, size))
-            gaps.append(ratio(math.hypot(total - first_total, size - first_size), max(size, first_size)))
+            distance = math.hypot(total - first_total, size - first_size)
+            gaps.append(ratio(distance, max(size, first_size)))
     return max(gaps)
