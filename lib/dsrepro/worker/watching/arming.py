@@ -1,4 +1,10 @@
-"""Waits for a process to import torch or DeepSpeed, and then patches and taps them. It imports neither."""
+"""When the taps and patches go in: as the script itself imports each library.
+
+`start.py` calls `arm` in every Python of a watched command, and many of those never train. So this imports
+neither torch nor DeepSpeed. It puts a finder on `sys.meta_path`, which runs a method of `_ArmedProcess` just
+before or just after one of the modules in `_wait_for_imports` is executed. `after_torch` creates the
+process's `Watcher`, and the later methods connect more taps to it.
+"""
 
 from __future__ import annotations
 
@@ -23,21 +29,26 @@ if TYPE_CHECKING:
     from dsrepro.worker.watching.on_files import FileTaps
     from dsrepro.worker.watching.watcher import Watcher
 
-Action = Callable[[], None]
+_ImportCallback = Callable[[], None]
 _LIGHTNING = ("lightning.pytorch.strategies.deepspeed", "pytorch_lightning.strategies.deepspeed")
 _OTHER_ACCELERATORS = ("torch_npu", "torch_mlu", "torch_musa", "torch_sdaa", "habana_frameworks")
-_ahead: list[Armed] = []
+
+# `arm_ahead` leaves its one entry here, where each fork of the server finds it.
+_armed_ahead: list[_ArmedProcess] = []
 
 
 def arm(start_folder: str) -> None:
-    """The recording goes into the folder above."""
-    armed = Armed(Path(start_folder), _order_in(start_folder))
+    """Arms a new Python. `start_folder` is the hidden folder that `watch` keeps inside the recording's."""
+    armed = _ArmedProcess(Path(start_folder), _read_order(start_folder))
     armed.begin()
     _wait_for_imports(armed)
 
 
 def arm_ahead() -> None:
-    """For a server, whose imports are tapped before any command is known. Each fork calls `move_to`."""
+    """Arms a server of `launch/warm`, which imports torch before any command is known.
+
+    The order and the folder are placeholders. Each fork of the server replaces them by calling `move_to`.
+    """
     order: WatchOrder = {
         "steps": None,
         "release": None,
@@ -47,22 +58,23 @@ def arm_ahead() -> None:
         "stall": math.inf,
         "shared_gpus": [],
     }
-    _ahead.append(Armed(Path(os.devnull, "nowhere"), order))
-    _wait_for_imports(_ahead[0])
+    _armed_ahead.append(_ArmedProcess(Path(os.devnull, "nowhere"), order))
+    _wait_for_imports(_armed_ahead[0])
 
 
 def move_to(start_folder: str) -> None:
+    """Does for a fork of an armed server what `start.py` does for a new Python."""
     Path(start_folder, "loaded").touch()
-    _ahead[0].move_to(Path(start_folder), _order_in(start_folder))
+    _armed_ahead[0].move_to(Path(start_folder), _read_order(start_folder))
 
 
-def _order_in(start_folder: str) -> WatchOrder:
+def _read_order(start_folder: str) -> WatchOrder:
     return json.loads(Path(start_folder, "order.json").read_bytes())
 
 
-def _wait_for_imports(armed: Armed) -> None:
+def _wait_for_imports(armed: _ArmedProcess) -> None:
     before = {"deepspeed": armed.before_deepspeed}
-    after: dict[str, Action] = {
+    after: dict[str, _ImportCallback] = {
         "torch": armed.after_torch,
         "torch._dynamo": armed.after_dynamo,
         "deepspeed": armed.after_deepspeed,
@@ -75,54 +87,62 @@ def _wait_for_imports(armed: Armed) -> None:
         "transformers.training_args": armed.after_trainer_arguments,
     }
     after |= {name: partial(armed.after_lightning, name) for name in _LIGHTNING}
-    sys.meta_path.insert(0, AroundImports(before, after))
-    for name in [name for name in after if name in sys.modules]:
+    sys.meta_path.insert(0, _AroundImports(before, after))
+
+    already_imported = [name for name in after if name in sys.modules]
+    for name in already_imported:
         after[name]()
 
 
-def _attempt(action: Action | None) -> None:
-    """The script's import must go through whatever happens to ours."""
-    try:
-        if action:
-            action()
-    except Exception as error:
-        print(f"dsrepro cannot patch or watch this process: {error!r}", file=sys.stderr)
+class _AroundImports:
+    """A finder that runs callbacks around the execution of some modules, and leaves the finding to others.
 
+    A callback is used up when its module is executed, and not when it is found, because transformers looks
+    for DeepSpeed without importing it.
+    """
 
-def _end_with(process: int) -> None:
-    while Path(f"/proc/{process}").exists():
-        time.sleep(1)
-    os._exit(1)
-
-
-class AroundImports:
-    """Stays armed until a module really runs, since transformers looks for DeepSpeed without importing it."""
-
-    def __init__(self, before: dict[str, Action], after: dict[str, Action]) -> None:
-        self._before, self._after = before, after
+    def __init__(self, before: dict[str, _ImportCallback], after: dict[str, _ImportCallback]) -> None:
+        self._before = before
+        self._after = after
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._after:
             return None
-        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        specs = (finder.find_spec(name, path, target) for finder in finders)
+        spec = next(filter(None, specs), None)
         if spec is None or spec.loader is None:
             return spec
-        run = spec.loader.exec_module
+        execute = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
-            is_ours = module.__name__ == name  # A loader may serve other modules too.
-            if is_ours:
+            is_awaited = module.__name__ == name  # A loader may serve other modules too.
+            if is_awaited:
                 _attempt(self._before.pop(name, None))
-            run(module)
-            if is_ours:
+            execute(module)
+            if is_awaited:
                 _attempt(self._after.pop(name, None))
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 
-class Armed:
+def _attempt(callback: _ImportCallback | None) -> None:
+    """The script's import must go through, whatever happens to our callback."""
+    try:
+        if callback:
+            callback()
+    except Exception as error:
+        print(f"dsrepro cannot patch or watch this process: {error!r}", file=sys.stderr)
+
+
+class _ArmedProcess:
+    """What is done at each import. Our own modules import torch, so they are imported late here too.
+
+    Taps only look. Patches (`worker/patches`) change a library, so that it runs on a CPU or on this torch.
+    A process whose order has `records` off gets the patches alone, and has no watcher.
+    """
+
     def __init__(self, folder: Path, order: WatchOrder) -> None:
         self._folder = folder
         self._order = order
@@ -131,8 +151,10 @@ class Armed:
 
     def begin(self) -> None:
         shared_gpu.take_a_place(self._order["shared_gpus"])
-        if self._order["ends_with"] and Path(f"/proc/{self._order['ends_with']}").exists():
-            threading.Thread(target=_end_with, args=[self._order["ends_with"]], daemon=True).start()
+        # A notebook's command must not outlive the process that it was started for.
+        process = self._order["ends_with"]
+        if process and Path(f"/proc/{process}").exists():
+            threading.Thread(target=_exit_when_gone, args=[process], daemon=True).start()
 
     def move_to(self, folder: Path, order: WatchOrder) -> None:
         self._folder = folder
@@ -141,7 +163,7 @@ class Armed:
         if self._watcher:
             self._watcher.move_to(folder, order)
         if "deepspeed" in sys.modules:
-            self._name_local_size()
+            self._set_local_size()
 
     def after_torch(self) -> None:
         if self._order["records"]:
@@ -155,7 +177,7 @@ class Armed:
                 self._watcher.follow_memory(has_accelerator=not self._is_on_cpu)
 
     def after_dynamo(self) -> None:
-        """torch compiles nothing while tensors are followed, and `fullgraph` would make an error of that."""
+        """torch compiles nothing while `--memory` follows tensors, and `fullgraph` would raise at that."""
         compiler = getattr(sys.modules["torch"], "compiler", None)
         if self._order["records"] and self._order["memory"] and compiler and hasattr(compiler, "set_stance"):
             compiler.set_stance("force_eager")
@@ -178,10 +200,11 @@ class Armed:
                 import_module("dsrepro.worker.watching.on_torch").tap_fsdp(self._watcher)
 
     def before_deepspeed(self) -> None:
-        import_module("torch")  # Its taps import the patches, so it cannot be left to those.
+        # The taps on torch import the patches, so the patches must not be the first to import torch.
+        import_module("torch")
         if self._patched_device == "cpu":
             os.environ["DS_ACCELERATOR"] = "cpu"
-            self._name_local_size()
+            self._set_local_size()
         if self._patched_device:
             import_module("dsrepro.worker.patches").apply("before", self._patched_device)
 
@@ -214,20 +237,29 @@ class Armed:
         if self._is_on_cpu:
             import_module("dsrepro.worker.patches.front_ends").allow_cpu_in_lightning(name)
 
-    def _name_local_size(self) -> None:
-        if self._order["release"]:  # Older ones would ask numactl how many devices there are.
+    def _set_local_size(self) -> None:
+        # Without this variable, older releases would ask numactl how many devices there are.
+        if self._order["release"]:
             os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
     @property
     def _patched_device(self) -> str | None:
-        """On an accelerator, a script's own DeepSpeed runs as it is."""
-        return "cpu" if self._is_on_cpu else "cuda" if self._order["release"] else None
+        """The device for which DeepSpeed is patched. On an accelerator, a script's own runs as it is."""
+        if self._is_on_cpu:
+            return "cpu"
+        return "cuda" if self._order["release"] else None
 
     @cached_property
     def _is_on_cpu(self) -> bool:
-        if named := os.environ.get("DS_ACCELERATOR"):
-            return named == "cpu"
+        if accelerator := os.environ.get("DS_ACCELERATOR"):
+            return accelerator == "cpu"
         torch = import_module("torch")
         has_xpu = getattr(torch._C, "_has_xpu", False)
         # Counting devices does not start CUDA, which a script that forks would not survive.
         return not (torch.cuda.device_count() or has_xpu or any(map(util.find_spec, _OTHER_ACCELERATORS)))
+
+
+def _exit_when_gone(process: int) -> None:
+    while Path(f"/proc/{process}").exists():
+        time.sleep(1)
+    os._exit(1)

@@ -1,4 +1,8 @@
-"""The first line of a watched rank's file."""
+"""What the first line of a watched rank's file says: what is trained, how it is sharded, and what was asked.
+
+A `Follower` calls `header_of` once, at the first backward pass. The judge reads all later lines against this
+one. `contract/recording.py` explains each key, under `Header` and `Script`.
+"""
 
 from __future__ import annotations
 
@@ -20,118 +24,130 @@ from dsrepro.worker.recorder import masters
 from dsrepro.worker.recorder.masters import segments_of, steps_taken
 from dsrepro.worker.recorder.recorder import part_of
 from dsrepro.worker.recorder.terms import coarsest
-from dsrepro.worker.watching.trainee import Trainee
-from dsrepro.worker.watching.writer import place, plain_names
+from dsrepro.worker.watching.trainee import WatchedTraining
+from dsrepro.worker.watching.writer import place_in_world, plain_name, plain_names
 
 FRONT_ENDS = ("peft", "trl", "lightning", "pytorch_lightning")
-# Every rank must choose the same resolution, and a stage knows only the layers of the whole pipeline.
-TENSORS_IN_A_LAYER = 8
-_CAUSAL = re.compile("Causal|GPT")
-_OF_THE_MOMENT = ("resumed_after", "watches", "provenance", "patches")
+# Every rank must choose the same resolution. A pipeline stage knows how many layers the whole model has, but
+# not how many tensors, so it assumes this many in each.
+_TENSORS_IN_A_LAYER = 8
+_CAUSAL_CLASS_NAME = re.compile("Causal|GPT")
+# These keys of `Script` may differ between an engine and the one that resumes its training.
+_CHANGED_BY_RESUMING = ("resumed_after", "watches", "provenance", "patches")
 
 
-def header_of(trainee: Trainee, shards: list[masters.Shard]) -> Header:
-    rank, ranks = place()
-    engine = trainee.engine
-    weights = trainee.weights
-    device = trainee.device
-    tensors = len(engine.module._layer_specs) * TENSORS_IN_A_LAYER if trainee.is_pipeline else len(weights)
-    is_cut = trainee.kind == "fsdp" or bool(engine and masters.is_partitioned(engine.optimizer))
+def header_of(training: WatchedTraining, shards: list[masters.Shard]) -> Header:
+    """`shards` are this rank's shards of the master weights. There are none if those cannot be read."""
+    rank, ranks = place_in_world()
+    engine = training.engine
+    weights = training.weights
+    device = training.device
+    is_pipeline = training.is_pipeline
+    tensor_count = len(engine.module._layer_specs) * _TENSORS_IN_A_LAYER if is_pipeline else len(weights)
+    is_sharded = training.kind == "fsdp" or bool(engine and masters.is_partitioned(engine.optimizer))
     return {
         "row": "header",
         "rank": rank,
         "ranks": ranks,
-        "data_rank": engine.grid.get_data_parallel_id() if trainee.is_pipeline else rank,
-        "stage": engine.stage_id if trainee.is_pipeline else 0,
-        "engine": trainee.kind,
+        "data_rank": engine.grid.get_data_parallel_id() if is_pipeline else rank,
+        "stage": engine.stage_id if is_pipeline else 0,
+        "engine": training.kind,
         "device": device.type,
-        "resolution": lean_resolution(tensors, ranks),
+        "resolution": lean_resolution(tensor_count, ranks),
         "sizes": {name: shape_of(weight).numel() for name, weight in weights.items()},
         "types": {name: type_name(weight) for name, weight in weights.items()},
         "master_type": str(coarsest(*{shard.holder.dtype for shard in shards})).removeprefix("torch."),
         "segments": segments_of(shards),
-        "partitioned": is_cut or trainee.is_pipeline or any(map(is_expert, weights.values())),
-        "born_partitioned": trainee.asked.born_partitioned,
-        "has_formula": trainee.has_formula,
-        "torch_optimizer": None if trainee.has_formula else trainee.torch_optimizer,
-        "is_fitted": trainee.is_fitted,
-        "settings": _settings(trainee),
+        "partitioned": is_sharded or is_pipeline or any(map(is_expert, weights.values())),
+        "born_partitioned": training.setup.built_under_zero_init,
+        "has_formula": training.has_formula,
+        "torch_optimizer": None if training.has_formula else training.torch_optimizer,
+        "is_fitted": training.is_fitted,
+        "settings": _settings(training),
         "loop": None,
-        "script": _script(trainee, device),
+        "script": _describe_script(training, device),
     }
 
 
-def is_same_training(one: Header, other: Header, sets_rates: bool) -> bool:
-    """Whether the steps of both can be judged under either header.
+def is_same_training(first: Header, second: Header, sets_rates: bool) -> bool:
+    """Whether the steps of both can be judged under either header, so that one may resume the other.
 
-    Once a script `sets_rates` itself, they are taken as they are, whatever its optimizer began with.
+    If the script `sets_rates` itself, the judge takes its learning rates as they are. The rates that the two
+    optimizers began with then do not matter.
     """
+    return _lasting_part(first, sets_rates) == _lasting_part(second, sets_rates)
 
-    def lasting(header: Header) -> dict[str, Any]:
-        script: dict[str, Any] = {
-            key: value for key, value in (header["script"] or {}).items() if key not in _OF_THE_MOMENT
-        }
-        for key in ("asked", "started") if sets_rates else ():
+
+def _lasting_part(header: Header, sets_rates: bool) -> object:
+    """A copy of the header without what may change when the training is resumed."""
+    script: dict[str, Any] = dict(header["script"] or {})
+    for key in _CHANGED_BY_RESUMING:
+        script.pop(key, None)
+    if sets_rates:
+        for key in ("asked", "started"):
             script[key] = [group | {"lr": None} for group in script[key]]
-        return {**header, "script": script}
-
-    return lasting(one) == lasting(other)
+    return {**header, "script": script}
 
 
-def _script(trainee: Trainee, device: torch.device) -> Script:
-    asked = trainee.asked
-    facts = provenance.describe(device, bool(trainee.engine))
+def _describe_script(training: WatchedTraining, device: torch.device) -> Script:
+    setup = training.setup
+    weights = training.weights
+    facts = provenance.describe(device, bool(training.engine))
     facts |= {name: getattr(sys.modules.get(name), "__version__", None) for name in FRONT_ENDS}
     facts["shared gpu"] = "yes" if device.type == "cuda" and shared_gpu.is_shared() else None
     return {
-        "config": asked.config,
-        "known_keys": (provenance.known_keys() or []) if trainee.engine else [],
-        "optimizer_of_config": not asked.has_optimizer,
-        "scheduler_of_config": asked.scheduler_of_config,
-        "has_scheduler": asked.has_scheduler,
-        "asked": asked.groups,
-        "asked_of": [asked.group_of.get(id(weight), NO_GROUP) for weight in trainee.weights.values()],
-        "started": asked.started,
-        "early_steps": asked.early_steps,
-        "resumed_after": _updates_so_far(trainee),
+        "config": setup.config,
+        "known_keys": (provenance.known_keys() or []) if training.engine else [],
+        "optimizer_of_config": not setup.was_given_optimizer,
+        "scheduler_of_config": setup.scheduler_of_config,
+        "has_scheduler": setup.has_scheduler,
+        "asked": setup.given_groups,
+        "asked_of": [setup.group_of_weight.get(id(weight), NO_GROUP) for weight in weights.values()],
+        "started": setup.started_groups,
+        "early_steps": setup.early_steps,
+        "resumed_after": _updates_so_far(training),
         "provenance": {name: str(value) for name, value in facts.items() if value},
         "patches": applied.patches(),
-        "lost_draws": plain_names(asked.lost_draws),
-        "stored_as": {type_name(part_of(weight)): name for name, weight in reversed(trainee.weights.items())},
-        "is_causal": any(_CAUSAL.search(type(root).__name__) for root in trainee.roots.values()),
+        "lost_draws": plain_names(setup.lost_draws),
+        # Going backwards leaves the name of the first weight of each type.
+        "stored_as": {type_name(part_of(weight)): name for name, weight in reversed(weights.items())},
+        "is_causal": any(_CAUSAL_CLASS_NAME.search(type(root).__name__) for root in training.roots.values()),
     }
 
 
-def _updates_so_far(trainee: Trainee) -> int:
-    if trainee.engine:
-        return int(trainee.engine.global_steps - trainee.engine.skipped_steps)
-    return steps_taken(trainee.optimizer)
+def _updates_so_far(training: WatchedTraining) -> int:
+    if training.engine:
+        return int(training.engine_updates)
+    return steps_taken(training.optimizer)
 
 
-def _settings(trainee: Trainee) -> dict[str, str | int]:
-    settings: dict[str, str | int] = {"optimizer": plain_names([type(trainee.optimizer).__name__])[0]}
+def _settings(training: WatchedTraining) -> dict[str, str | int]:
+    """The settings, beside the config, that can make two runs differ."""
+    settings: dict[str, str | int] = {"optimizer": plain_name(type(training.optimizer).__name__)}
     settings["TF32"] = _allowed_tf32()
     # from_pretrained leaves its quantizer on the model, which peft may have wrapped since.
-    if any(vars(module).get("hf_quantizer") for root in trainee.roots.values() for module in root.modules()):
+    if any(vars(module).get("hf_quantizer") for module in training.modules()):
         settings["quantized"] = "yes"
-    engine = trainee.engine
+    engine = training.engine
     if engine:
-        is_bare = engine.optimizer is trainee.optimizer
+        has_no_wrapper = engine.optimizer is training.optimizer
         settings["ZeRO stage"] = int(engine.zero_optimization_stage())
-        settings["optimizer wrapper"] = "none" if is_bare else type(engine.optimizer).__name__
+        settings["optimizer wrapper"] = "none" if has_no_wrapper else type(engine.optimizer).__name__
     return settings
 
 
 def _allowed_tf32() -> str:
-    """This says where a GPU may round the factors of an fp32 product to 10 bits."""
+    """Says where a GPU may round the factors of an fp32 product to 10 bits."""
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return "off"
     cuda = torch.backends.cuda
     cudnn: Any = torch.backends.cudnn
     if hasattr(cudnn, "conv"):
         # From torch 2.9 the older switches raise an error once a script has used the newer ones.
-        allowed = [each.fp32_precision == "tf32" for each in (cuda.matmul, cudnn.conv)]
+        in_products = cuda.matmul.fp32_precision == "tf32"
+        in_convolutions = cudnn.conv.fp32_precision == "tf32"
     else:
-        allowed = [cuda.matmul.allow_tf32, cudnn.allow_tf32]
-    names = [name for name, is_on in zip(("matrix products", "convolutions"), allowed, strict=True) if is_on]
-    return " and ".join(names) or "off"
+        in_products = cuda.matmul.allow_tf32
+        in_convolutions = cudnn.allow_tf32
+    allowed = {"matrix products": in_products, "convolutions": in_convolutions}
+    return " and ".join(name for name, is_allowed in allowed.items() if is_allowed) or "off"

@@ -1,4 +1,10 @@
-"""Taps on the ordinary ways to load and to save, in torch, safetensors, transformers and DeepSpeed."""
+"""Which ways of loading and saving are tapped, in torch, safetensors, transformers and DeepSpeed.
+
+`arming.py` calls a `tap_` method as each library is imported. A tap lets the original run, and then shows its
+arguments and its result to `loads.py` or `saves.py`. The functions call each other, as `load_checkpoint`
+calls `torch.load` and `load_state_dict`. Only the outermost counts as a load, and the inner ones tell it what
+they have read.
+"""
 
 from __future__ import annotations
 
@@ -15,43 +21,46 @@ from typing import Any
 import torch
 
 from dsrepro.worker.probes.calls import argument, wrap
-from dsrepro.worker.watching import trainee as trainees
 from dsrepro.worker.watching.copies import all_tensors_in, fingerprints, is_readable
 from dsrepro.worker.watching.loads import Loads, fingerprints_of_weights
 from dsrepro.worker.watching.saves import OMITS_FROZEN, Saves
-from dsrepro.worker.watching.trainee import Trainee
+from dsrepro.worker.watching.trainee import WatchedTraining, of_engine
 from dsrepro.worker.watching.watcher import Watcher
 
 
 class FileTaps:
+    """The taps of one process. Each is called with the original function, and then with its arguments."""
+
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self._has_saved = False
-        self._read: set[int] | None = None
-        """Within `load_checkpoint`, these are the fingerprints of what torch.load has given."""
-        self._files: list[str] | None = None
-        """Within `from_pretrained`, these are the files that it has found."""
+        self._has_saved_checkpoint = False
+        self._read_in_checkpoint: set[int] | None = None
+        """While `load_checkpoint` runs, the fingerprints of all that `torch.load` has returned."""
+        self._pretrained_files: list[str] | None = None
+        """While `from_pretrained` runs, the files that it has found."""
 
     def tap_torch(self) -> None:
-        wrap(torch, "save", partial(self._save, "torch.save", "obj"))
-        wrap(torch, "load", self._load)
+        wrap(torch, "save", partial(self._save_file, "torch.save", "obj"))
+        wrap(torch, "load", self._load_file)
         wrap(torch.nn.Module, "load_state_dict", self._load_state_dict)
         wrap(torch.optim.Optimizer, "load_state_dict", self._load_optimizer)
 
     def tap_safetensors(self) -> None:
         for name in ("save_file", "save"):
-            wrap(sys.modules["safetensors.torch"], name, partial(self._save, "safetensors", "tensors"))
+            wrap(sys.modules["safetensors.torch"], name, partial(self._save_file, "safetensors", "tensors"))
 
     def tap_transformers(self) -> None:
         module = sys.modules["transformers.modeling_utils"]
-        wrap(module, "_get_resolved_checkpoint_files", self._find_files)
+        wrap(module, "_get_resolved_checkpoint_files", self._find_pretrained_files)
         # Older releases of transformers lack that function, and read each file with this one.
-        wrap(module, "load_state_dict", self._read_file)
+        wrap(module, "load_state_dict", self._read_pretrained_file)
+
+        # `wrap` would bind a class method to the base class, so this one is wrapped by hand.
         load = module.PreTrainedModel.from_pretrained.__func__
 
         @wraps(load)
-        def from_pretrained(*given: Any, **named: Any) -> Any:
-            return self._from_pretrained(load, *given, **named)
+        def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+            return self._from_pretrained(load, *args, **kwargs)
 
         module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
 
@@ -60,11 +69,11 @@ class FileTaps:
         wrap(engine, "load_checkpoint", self._load_checkpoint)
         wrap(engine, "save_checkpoint", self._save_checkpoint)
         wrap(engine, "save_16bit_model", self._save_16bit_model)
-        wrap(engine, "_zero3_consolidated_16bit_state_dict", self._gather)
+        wrap(engine, "_zero3_consolidated_16bit_state_dict", self._gather_state_dict)
 
     def tap_exporter(self) -> None:
         exporter = sys.modules["deepspeed.utils.zero_to_fp32"]
-        wrap(exporter, "get_fp32_state_dict_from_zero_checkpoint", self._convert)
+        wrap(exporter, "get_fp32_state_dict_from_zero_checkpoint", self._convert_checkpoint)
 
     @property
     def _loads(self) -> Loads:
@@ -75,173 +84,193 @@ class FileTaps:
         return self._watcher.saves
 
     @property
-    def _trainee(self) -> Trainee | None:
+    def _training(self) -> WatchedTraining | None:
+        """It is None until the first backward pass."""
         follower = self._watcher.follower
-        return follower.trainee if follower else None
+        return follower.training if follower else None
 
     def _aside(self, action: Callable[[], None]) -> None:
+        """Runs our own part of a tap, if the recording is on, and keeps its errors from the script."""
         if self._watcher.is_on:
             with self._watcher.guard():
                 action()
 
-    def _save(self, by: str, first: str, save: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        saved = save(*given, **named)
-        content = argument(given, named, 0, first)
+    # Saving.
+
+    def _save_file(
+        self, by: str, content_keyword: str, save: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        result = save(*args, **kwargs)
+        content = argument(args, kwargs, 0, content_keyword)
 
         def note() -> None:
-            if not self._is_of_another_optimizer(content):
-                self._saves.after_file(content, by, self._trainee, self._watcher.updates)
+            if not self._belongs_to_another_optimizer(content):
+                self._saves.after_file(content, by, self._training, self._watcher.updates)
 
         self._aside(note)
-        path = given[1] if len(given) > 1 else named.get("f", named.get("filename"))
-        if self._trainee and isinstance(path, str | os.PathLike):
+        path = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
+        if self._training and isinstance(path, str | os.PathLike):
             self._aside(lambda: self._saves.note_path(Path(path).absolute(), self._watcher.updates))
-        return saved
+        return result
 
-    def _is_of_another_optimizer(self, content: Any) -> bool:
-        """Another model may have the same names as the first optimizer's, as in a GAN or a second fold."""
-        if not (self._trainee and self._watcher.others.count):
+    def _belongs_to_another_optimizer(self, content: Any) -> bool:
+        """Another model may have the first one's names, as in a second fold, so this goes by address."""
+        if not (self._training and self._watcher.others.count):
             return False
         tensors = content.parameters() if isinstance(content, torch.nn.Module) else all_tensors_in(content)
-        saved = {each.data_ptr() for each in tensors if is_readable(each)}
-        return saved.isdisjoint(
-            each.data_ptr() for each in self._trainee.weights.values() if is_readable(each)
-        )
+        saved = {tensor.data_ptr() for tensor in tensors if is_readable(tensor)}
+        trained = (weight.data_ptr() for weight in self._training.weights.values() if is_readable(weight))
+        return saved.isdisjoint(trained)
 
-    def _save_checkpoint(self, save: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
-        self._has_saved = True
-        written = self._saves.written = set()
+    def _save_checkpoint(self, save: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        self._has_saved_checkpoint = True
+        written: set[int] = set()
+        self._saves.written_in_checkpoint = written
         try:
-            saved = save(engine, *given, **named)
+            result = save(engine, *args, **kwargs)
         finally:
-            self._saves.written = None
-        trainee = self._trainee
-        if trainee and trainee.engine is engine and not trainee.obstacle():
-            omits_frozen = bool(argument(given, named, 4, OMITS_FROZEN))
+            self._saves.written_in_checkpoint = None
+        training = self._training
+        if training and training.engine is engine and not training.obstacle():
+            omits_frozen = bool(argument(args, kwargs, 4, OMITS_FROZEN))
             updates = self._watcher.updates
-            self._aside(lambda: self._saves.after_checkpoint(trainee, updates, written, omits_frozen))
-        return saved
+            self._aside(lambda: self._saves.after_checkpoint(training, updates, written, omits_frozen))
+        return result
 
-    def _save_16bit_model(self, save: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
-        has_saved = save(engine, *given, **named)
-        trainee = self._trainee
-        if has_saved is False and trainee and trainee.engine is engine:
+    def _save_16bit_model(self, save: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        """A file that it writes is seen by `_save_file`. This tap is for when it writes none."""
+        has_saved = save(engine, *args, **kwargs)
+        training = self._training
+        if has_saved is False and training and training.engine is engine:
             self._aside(lambda: self._saves.after_declining(self._watcher.updates))
         return has_saved
 
-    def _convert(self, convert: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def _gather_state_dict(self, gather: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only rank 0 goes on to write, but its file must hold every rank's shards. So each notes its own."""
+        training = self._training
+        if training and training.engine is engine:
+            self._aside(lambda: self._saves.snapshot(training, self._watcher.updates))
+        return gather(engine, *args, **kwargs)
+
+    def _convert_checkpoint(self, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._saves.before_converting()
-        state = convert(*given, **named)
-        omits_frozen = bool(argument(given, named, 2, OMITS_FROZEN))
+        state = convert(*args, **kwargs)
+        omits_frozen = bool(argument(args, kwargs, 2, OMITS_FROZEN))
         self._aside(lambda: self._saves.after_converting(state, omits_frozen))
         return state
 
-    def _gather(self, gather: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
-        """Only rank 0 goes on to write, but its file must hold the parts of the others too."""
-        trainee = self._trainee
-        if trainee and trainee.engine is engine:
-            self._aside(lambda: self._saves.hold(trainee, self._watcher.updates))
-        return gather(engine, *given, **named)
+    # Loading.
 
-    def _load(self, load: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        content = load(*given, **named)
-        read = self._read
+    def _load_file(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        content = load(*args, **kwargs)
+        read = self._read_in_checkpoint
         if read is None:
             self._aside(lambda: self._saves.after_reading(content))
         else:
             self._aside(lambda: read.update(fingerprints(all_tensors_in(content))))
         return content
 
-    def _load_state_dict(self, load: Callable[..., Any], model: Any, *given: Any, **named: Any) -> Any:
-        keys = load(model, *given, **named)
+    def _load_state_dict(self, load: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load(model, *args, **kwargs)
 
         def note() -> None:
-            trainee = self._trainee
-            if trainee and set(model.parameters()).isdisjoint(trainee.weights.values()):
-                return  # An average or a teacher may be loaded in every step.
-            if trainee:
-                trainee.asked.was_loaded = True
-            self._loads.after_state_dict(model, argument(given, named, 0, "state_dict"), keys.unexpected_keys)
+            training = self._training
+            if training:
+                if set(model.parameters()).isdisjoint(training.weights.values()):
+                    return  # An average or a teacher may be loaded in every step.
+                training.setup.was_loaded = True
+            state = argument(args, kwargs, 0, "state_dict")
+            self._loads.after_state_dict(model, state, result.unexpected_keys)
 
-        if self._read is None and self._files is None:
+        if self._read_in_checkpoint is None and self._pretrained_files is None:
             self._aside(note)
-        return keys
+        return result
 
-    def _load_optimizer(self, load: Callable[..., Any], optimizer: Any, *given: Any, **named: Any) -> Any:
-        loaded = load(optimizer, *given, **named)
-        if self._read is None:
+    def _load_optimizer(self, load: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load(optimizer, *args, **kwargs)
+        if self._read_in_checkpoint is None:
             self._aside(lambda: self._loads.after_optimizer(optimizer))
-        return loaded
+        return result
 
-    def _load_checkpoint(self, load: Callable[..., Any], engine: Any, *given: Any, **named: Any) -> Any:
+    def _load_checkpoint(self, load: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
         watcher = self._watcher
-        asked = watcher.engines.get(engine)
-        trainee = None
+        setup = watcher.engines.get(engine)
+        training = None
         before: list[int] = []
-        if watcher.is_on and asked and asked.started:
+        if watcher.is_on and setup and setup.started_groups:
             with watcher.guard():
-                trainee = trainees.of_engine(engine, asked, ())
+                # The engine has no follower before its first backward pass, so it is described afresh.
+                training = of_engine(engine, setup, optimizers=())
                 # An engine that has trained may be loading what it has just saved, which changes nothing.
-                before = [] if engine.global_steps or self._has_saved else fingerprints_of_weights(trainee)
-        read = self._read = set()
+                if not (engine.global_steps or self._has_saved_checkpoint):
+                    before = fingerprints_of_weights(training)
+
+        read: set[int] = set()
+        self._read_in_checkpoint = read
         watcher.engine_calls += 1
         try:
-            loaded = load(engine, *given, **named)
+            result = load(engine, *args, **kwargs)
         finally:
             watcher.engine_calls -= 1
-            self._read = None
+            self._read_in_checkpoint = None
 
         def note() -> None:
-            if trainee and loaded[0] is None:
-                self._loads.found_nothing()
-            elif trainee:
-                trainee.asked.was_loaded = True
-                options = inspect.signature(load).bind(engine, *given, **named).arguments
-                wants_optimizer = options.get("load_optimizer_states", True) and not options.get(
-                    "load_module_only"
-                )
-                self._loads.after_checkpoint(trainee, before, read, bool(wants_optimizer))
-                # With neither the optimizer nor the schedule, a script plainly begins a new training.
-                wants_schedule = options.get("load_lr_scheduler_states", True)
-                if wants_optimizer or (wants_schedule and not options.get("load_module_only")):
-                    self._loads.after_resuming(trainee)
+            if not training:
+                return
+            load_path = result[0]
+            if load_path is None:
+                self._loads.after_finding_no_checkpoint()
+                return
+            training.setup.was_loaded = True
+            options = inspect.signature(load).bind(engine, *args, **kwargs).arguments
+            wants_more_than_weights = not options.get("load_module_only")
+            wants_optimizer = wants_more_than_weights and bool(options.get("load_optimizer_states", True))
+            wants_schedule = wants_more_than_weights and bool(options.get("load_lr_scheduler_states", True))
+            self._loads.after_checkpoint(training, before, read, wants_optimizer)
+            # With neither the optimizer nor the schedule, a script plainly begins a new training.
+            if wants_optimizer or wants_schedule:
+                self._loads.after_resuming(training)
 
         self._aside(note)
-        return loaded
+        return result
 
-    def _find_files(self, find: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        found = find(*given, **named)
-        if self._files is not None:
-            self._files += map(str, found[0] or [])
-        return found
-
-    def _read_file(self, read: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        file = str(argument(given, named, 0, "checkpoint_file"))
-        if self._files is not None and file not in self._files:
-            self._files.append(file)
-        return read(*given, **named)
-
-    def _from_pretrained(self, load: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        outer = self._files
-        files = self._files = []
+    def _from_pretrained(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # A model may load its parts with calls of their own.
+        outer_files = self._pretrained_files
+        files: list[str] = []
+        self._pretrained_files = files
         try:
-            loaded = load(*given, **named)
+            result = load(*args, **kwargs)
         finally:
-            self._files = outer
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if not self._trainee:
-            ignores_sizes = bool(named.get("ignore_mismatched_sizes"))
-            self._aside(lambda: self._loads.after_pretrained(model, _mapped(files), ignores_sizes))
+            self._pretrained_files = outer_files
+        # With `output_loading_info`, the model comes in a tuple.
+        model = result[0] if isinstance(result, tuple) else result
+        if not self._training:
+            ignores_sizes = bool(kwargs.get("ignore_mismatched_sizes"))
+            self._aside(lambda: self._loads.after_pretrained(model, _map_files(files), ignores_sizes))
         self._aside(lambda: self._watcher.lost_draws.after_loading(model, self._loads.maybe_loaded(model)))
-        return loaded
+        return result
+
+    def _find_pretrained_files(self, find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = find(*args, **kwargs)
+        if self._pretrained_files is not None:
+            files = result[0] or []
+            self._pretrained_files += map(str, files)
+        return result
+
+    def _read_pretrained_file(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        file = str(argument(args, kwargs, 0, "checkpoint_file"))
+        if self._pretrained_files is not None and file not in self._pretrained_files:
+            self._pretrained_files.append(file)
+        return read(*args, **kwargs)
 
 
-def _mapped(files: list[str]) -> dict[str, torch.Tensor]:
-    """The files are mapped into memory, so that only the pages with a pick on them are read."""
+def _map_files(files: list[str]) -> dict[str, torch.Tensor]:
+    """Maps the files into memory, so that only the pages with a pick on them are read."""
     state: dict[str, torch.Tensor] = {}
     for file in files:
         if file.endswith(".safetensors"):
             state |= import_module("safetensors.torch").load_file(file)
-        elif zipfile.is_zipfile(file):
+        elif zipfile.is_zipfile(file):  # torch cannot map a file in its older format.
             state |= torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     return state

@@ -1,4 +1,9 @@
-"""Several optimizers in plain PyTorch: whose weights a backward pass reaches, and who follows each."""
+"""Which optimizer a backward pass is for, when a plain PyTorch script has several, as a GAN does.
+
+The watcher walks the loss's graph with `weights_reached`, and hands the pass to the follower of each
+optimizer that holds one of those weights. The first optimizer's follower is the watcher's own.
+`OtherOptimizers` keeps the rest, and notices a gradient that is left over from another's backward pass.
+"""
 
 from __future__ import annotations
 
@@ -13,96 +18,107 @@ from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.passes import BackwardPass, PassFollower
 
 
-class Others:
+class OtherOptimizers:
     """The followers of the optimizers after the first."""
 
     def __init__(self) -> None:
         self.count = 0
-        """This includes those whose model has been freed."""
-        self.passes: dict[Follower, PassFollower] = {}
-        """Each has its own, which sees no module, so that its steps do not end the first one's tracing."""
+        """How many have been added, with those whose model has been freed since."""
+        self.followers: dict[Follower, PassFollower] = {}
+        """Each has a `PassFollower` that sees no module, so its steps do not end the first one's tracing."""
         self._called: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
-        self._reached: list[weakref.ref[Follower]] = []
-        self._spent: weakref.WeakKeyDictionary[BackwardPass, weakref.ref[Follower]] = (
+        self._last_reached: list[weakref.ref[Follower]] = []
+        self._stepped_on_by: weakref.WeakKeyDictionary[BackwardPass, weakref.ref[Follower]] = (
             weakref.WeakKeyDictionary()
         )
-        """These passes reached one optimizer's weights, and another optimizer has taken its step on them."""
+        """For a pass that is still in one optimizer's gradient, the other that has taken its step on it."""
 
     def add(self, follower: Follower, passes: PassFollower) -> None:
         self.count += 1
-        self.passes[follower] = passes
+        self.followers[follower] = passes
 
     def remove(self, follower: Follower) -> None:
-        self.passes.pop(follower, None)
+        self.followers.pop(follower, None)
 
     def note_called(self, modules: list[nn.Module]) -> None:
-        """A generator is called before the backward pass of its critic, and reached only by a later one."""
+        """A generator is called before its critic's backward pass, and is only reached by a later one."""
         self._called.update(dict.fromkeys(modules))
 
     def modules_of(self, optimizer: Any, sharded: Mapping[int, Any]) -> list[nn.Module]:
-        return [
-            module
-            for module in self._called
-            if holds_any(optimizer, [sharded.get(id(each), each) for each in module.parameters()])
-        ]
+        """The modules that have been called so far, and that have a weight in this optimizer."""
+        modules = []
+        for module in self._called:
+            weights = [sharded.get(id(weight), weight) for weight in module.parameters()]
+            if holds_any(optimizer, weights):
+                modules.append(module)
+        return modules
 
     def before_backward(self, reached: list[Follower], passes: PassFollower) -> None:
-        """`passes` are those that see the modules."""
+        """Prepares the followers that a backward pass will reach. `passes` is what sees the modules."""
         if not self.count:
             return
         passes.peaks.is_recomputing = bool(reached)
         for follower in reached:
-            if follower in self.passes:
-                self.passes[follower].scaled = passes.scaled
-            if self._holds_spent_pass(follower, reached):
-                # The script may have cleared the gradients without zero_grad.
-                follower.zeroed_by_script()
-                follower.note("keeps_others_gradient")
-        self._reached = list(map(weakref.ref, reached))
+            if follower in self.followers:
+                self.followers[follower].scaled_loss = passes.scaled_loss
+            if self._has_leftover_gradient(follower, reached):
+                # The script may have cleared the gradients without `zero_grad`. If so, this empties the
+                # step, and the note is not taken.
+                follower.note_zero_grad()
+                follower.note_action("keeps_others_gradient")
+        self._last_reached = list(map(weakref.ref, reached))
 
     def after_update(self, updated: Follower) -> None:
-        reached = [each() for each in self._reached]
-        for follower in reached if updated in reached else ():
+        """Remembers that the last backward pass was for `updated`, in each other follower that it reached."""
+        reached = [reference() for reference in self._last_reached]
+        if updated not in reached:
+            return
+        for follower in reached:
             if follower and follower.step and follower.step.backwards:
-                self._spent[follower.step.backwards[-1]] = weakref.ref(updated)
+                self._stepped_on_by[follower.step.backwards[-1]] = weakref.ref(updated)
 
-    def _holds_spent_pass(self, follower: Follower, reached: list[Follower]) -> bool:
-        """If the new pass reaches both optimizers too, one of them merely accumulates for longer."""
-        backwards = follower.step.backwards if follower.step else []
-        user = self._spent.get(backwards[-1]) if backwards else None
-        return user is not None and user() not in reached
+    def _has_leftover_gradient(self, follower: Follower, reached: list[Follower]) -> bool:
+        if not (follower.step and follower.step.backwards):
+            return False
+        other = self._stepped_on_by.get(follower.step.backwards[-1])
+        # If the new pass reaches both optimizers again, one of them merely accumulates for longer.
+        return other is not None and other() not in reached
+
+
+def weights_reached(roots: list[Tensor], called: list[nn.Module]) -> list[Tensor]:
+    """The leaves of the graph under `roots`. `called` are the modules run since the last backward pass."""
+    leaves = []
+    may_hide_leaves = False
+    to_visit: list[Any] = [root.grad_fn for root in roots]
+    visited = set()
+    while to_visit:
+        node = to_visit.pop()
+        if node is None or node in visited:
+            continue
+        visited.add(node)
+        if hasattr(node, "variable"):  # This is a leaf's AccumulateGrad.
+            leaves.append(node.variable)
+        # A function that is written in Python may run a backward pass of its own, as checkpointing does.
+        may_hide_leaves |= isinstance(node, BackwardCFunction)
+        to_visit += [following for following, _ in node.next_functions]
+    return [*leaves, *trainable_weights(called)] if may_hide_leaves else leaves
 
 
 def weights_of(owner: Any) -> list[Tensor]:
-    """`owner` is an optimizer or a module."""
+    """All weights of an optimizer or of a module."""
     if isinstance(owner, nn.Module):
         return list(owner.parameters())
     return [weight for group in owner.param_groups for weight in group["params"]]
 
 
 def holds_any(owner: Any, weights: Iterable[Tensor]) -> bool:
+    """Whether an optimizer or a module has any of these very tensors."""
     return not set(map(id, weights_of(owner))).isdisjoint(map(id, weights))
 
 
-def trained_in(modules: Iterable[nn.Module]) -> list[Tensor]:
-    weights = {id(each): each for module in modules for each in module.parameters() if each.requires_grad}
+def trainable_weights(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """A weight that several of the modules share is listed once."""
+    weights: dict[int, Tensor] = {}
+    for module in modules:
+        weights |= {id(weight): weight for weight in module.parameters() if weight.requires_grad}
     return list(weights.values())
-
-
-def reached_from(roots: list[Tensor], called: list[nn.Module]) -> list[Tensor]:
-    """These are the leaves of the graph. `called` are the modules that ran since the last backward pass."""
-    leaves = []
-    hides_leaves = False
-    todo: list[Any] = [root.grad_fn for root in roots]
-    done = set()
-    while todo:
-        node = todo.pop()
-        if node is None or node in done:
-            continue
-        done.add(node)
-        if hasattr(node, "variable"):
-            leaves.append(node.variable)
-        # A function that is written in Python may run a backward pass of its own, as checkpointing does.
-        hides_leaves |= isinstance(node, BackwardCFunction)
-        todo += [following for following, _ in node.next_functions]
-    return [*leaves, *trained_in(called)] if hides_leaves else leaves

@@ -1,4 +1,15 @@
-"""Keeps a few elements of all that a script saves, and of the weights that it has trained by then."""
+"""What a script saved, and what its weights were at that moment.
+
+`on_files.py` calls `Saves` after each save. Under ZeRO no rank can tell alone whether a file is right, since
+it holds only its shards. So nothing is concluded here. These lines are written, and the judge compares them:
+
+    held            a snapshot: a few elements of each weight in this rank, before training and at each save
+    saved           the same elements of each tensor that was handed to `torch.save` or safetensors
+    checkpointed    for `save_checkpoint`, the fingerprints of this rank's tensors and of all that it wrote
+    removed         shards that are gone when the rank ends, though their index lists them
+
+`zero_to_fp32.py` may run in a process that is no rank, so what it exports goes into a file of its own.
+"""
 
 from __future__ import annotations
 
@@ -23,69 +34,78 @@ from dsrepro.worker.recorder.stack import frames_from
 from dsrepro.worker.transfers import Later
 from dsrepro.worker.watching.copies import (
     Copies,
-    HeldRange,
     all_tensors_in,
     fingerprints,
     is_readable,
-    optimizer_tensors,
+    masters_and_moments,
     persistent_buffers,
     picks_of,
     read_copies,
 )
-from dsrepro.worker.watching.trainee import Trainee, unwrapped
+from dsrepro.worker.watching.trainee import WatchedTraining, unwrapped
 from dsrepro.worker.watching.writer import plain_names
 
-# The saves of later steps take each other's place, so that the last is always judged.
-FIRST_STEPS_KEPT = 8
-MOST_IN_A_STEP = 200
-DEEPEST = 2
+# DeepSpeed's functions that save or export have an argument of this name.
 OMITS_FROZEN = "exclude_frozen_parameters"
+# The saves of so many steps are written at once. Later ones replace each other, and the last is written.
+_FIRST_STEPS_KEPT = 8
+_MOST_LINES_IN_A_STEP = 200
+_DEEPEST_STATE_DICT = 2
 _EXPORTER = "zero_to_fp32.py"
-_SAVERS = ("save_pretrained", "save_16bit_model")
+# These functions promise to save a whole model. They are looked for on the stack of each save.
+_MODEL_SAVERS = ("save_pretrained", "save_16bit_model")
 
 
 class Saves:
+    """Writes the lines about saving. Each has the number of `updates` that had been made by then."""
+
     def __init__(self, folder: Path, write: Callable[[Row], None]) -> None:
-        self.written: set[int] | None = None
-        """Within `save_checkpoint`, these are the fingerprints of what torch.save has been given."""
+        self.written_in_checkpoint: set[int] | None = None
+        """While `save_checkpoint` runs, the fingerprints of all that `torch.save` has been given."""
         self._folder = folder
         self._write = write
-        self._steps: set[int] = set()
-        self._latest: list[Row] = []
-        self._last_held: Held | None = None
-        self._unwritten: tuple[Held, Later[Copies]] | None = None
-        self._exported_from: set[int] = set()
+        self._steps_with_saves: set[int] = set()
+        self._latest_lines: list[Row] = []
+
+        self._last_snapshot: Held | None = None
+        self._open_snapshot: tuple[Held, Later[Copies]] | None = None
+
+        self._read_by_exporter: set[int] = set()
         self._exports = 0
         self._converted: Saved | None = None
-        """This is the latest export that the script was handed, and may go on to save."""
-        self._paths: set[Path] = set()
-        self._paths_after = 0
-        """The paths are those of the latest save, which came after so many updates."""
+        """The latest export that the script was handed, and may go on to save."""
 
-    def hold(self, trainee: Trainee, updates: int) -> None:
-        self.begin_holding(trainee, updates)
-        self.end_holding()
+        self._latest_paths: set[Path] = set()
+        self._updates_at_latest_paths = 0
 
-    def begin_holding(self, trainee: Trainee, updates: int) -> None:
-        """Reads the weights as they are now. Their line is written by `end_holding`, which may wait."""
-        self.end_holding()
-        aliases: dict[Tensor, list[str]] = {}
+    # Snapshots of the weights.
+
+    def snapshot(self, training: WatchedTraining, updates: int) -> None:
+        self.begin_snapshot(training, updates)
+        self.finish_snapshot()
+
+    def begin_snapshot(self, training: WatchedTraining, updates: int) -> None:
+        """Captures the weights as they are, without waiting. `finish_snapshot` writes their line."""
+        self.finish_snapshot()
+        names_of: dict[Tensor, list[str]] = {}
         buffers: set[Tensor] = set()
-        for prefix, root in trainee.roots.items():
+        for prefix, root in training.roots.items():
             for name, weight in root.named_parameters(remove_duplicate=False):
-                aliases.setdefault(trainee.stored(weight), []).append(prefix + name)
+                names_of.setdefault(training.stored(weight), []).append(prefix + name)
             for name, module, attribute in persistent_buffers(root):
                 buffer = getattr(module, attribute)
                 buffers.add(buffer)
-                aliases.setdefault(buffer, []).append(prefix + name)
-        names = plain_names(own[0] for own in aliases.values())
-        weights = dict(zip(names, aliases, strict=True))
-        trained = set(trainee.weights.values())
-        copies = read_copies(weights, [] if trainee.obstacle() else trainee.shards())
+                names_of.setdefault(buffer, []).append(prefix + name)
+
+        # A tied weight goes by its first name, and the others are its aliases.
+        first_names = plain_names(names[0] for names in names_of.values())
+        weights = dict(zip(first_names, names_of, strict=True))
+        trained = set(training.weights.values())
+        copies = read_copies(weights, training.readable_shards())
         tensors: dict[str, HeldTensor] = {
             name: {
                 "size": shape_of(weight).numel(),
-                "aliases": aliases[weight][1:],
+                "aliases": names_of[weight][1:],
                 "is_trained": weight in trained,
                 "copies": [],
                 "is_buffer": weight in buffers,
@@ -93,57 +113,79 @@ class Saves:
             for name, weight in weights.items()
         }
         held: Held = {"row": "held", "updates": updates, "tensors": tensors}
-        held["is_state_dict"] = all(map(_has_plain_state_dict, trainee.roots.values()))
-        self._unwritten = held, copies
+        held["is_state_dict"] = all(map(_has_plain_state_dict, training.roots.values()))
+        self._open_snapshot = (held, copies)
 
-    def end_holding(self) -> None:
-        if self._unwritten is None:
+    def finish_snapshot(self) -> None:
+        """This may wait for the device."""
+        if self._open_snapshot is None:
             return
-        held, copies = self._unwritten
-        self._unwritten = None
-        for name, own in copies().items():
+        held, copies = self._open_snapshot
+        self._open_snapshot = None
+        for name, picks_by_copy in copies().items():
             held["tensors"][name]["copies"] = [
-                own[copy].packed() for copy in ("model", "master") if copy in own
+                picks_by_copy[copy].packed() for copy in ("model", "master") if copy in picks_by_copy
             ]
-        if held != self._last_held:
-            self._last_held = held
-            self._add(held, held["updates"])
+        # One save may write many files, and each asks for a snapshot.
+        if held != self._last_snapshot:
+            self._last_snapshot = held
+            self._add_line(held, held["updates"])
 
-    def after_file(self, content: Any, by: str, trainee: Trainee | None, updates: int) -> None:
-        """`content` has been written by the function `by`."""
+    # Files and checkpoints.
+
+    def after_file(self, content: Any, by: str, training: WatchedTraining | None, updates: int) -> None:
+        """The function `by` has written `content`. What that was meant to be is told by who called it."""
         frames = frames_from(sys._getframe())
-        exporting = [frame for frame in frames if frame.f_code.co_filename.endswith(_EXPORTER)]
-        saver = next((frame for frame in reversed(frames) if frame.f_code.co_name in _SAVERS), None)
-        if self.written is not None:
-            self.written.update(fingerprints(all_tensors_in(content)))
-        elif exporting:
-            omits_frozen = any(frame.f_locals.get(OMITS_FROZEN) for frame in exporting)
-            self._write_export(self._export_of(content, omits_frozen))
+        exporter_frames = [frame for frame in frames if _is_in_exporter(frame)]
+        saver = next((frame for frame in reversed(frames) if frame.f_code.co_name in _MODEL_SAVERS), None)
+        if self.written_in_checkpoint is not None:
+            self.written_in_checkpoint.update(fingerprints(all_tensors_in(content)))
+        elif exporter_frames:
+            omits_frozen = any(frame.f_locals.get(OMITS_FROZEN) for frame in exporter_frames)
+            self._write_export(self._export_line(content, omits_frozen))
         else:
-            # The other savers drop the names of tied weights, whatever they are given.
+            # Only torch.save keeps an export as it is. The others drop the second names of tied weights.
             if by == "torch.save" and not saver:
                 self._note_if_converted(content)
-            if trainee:
-                self._note_models_tensors(content, by, saver, trainee, updates)
+            if training:
+                self._note_state_dicts(content, by, saver, training, updates)
+
+    def _note_state_dicts(
+        self, content: Any, by: str, saver: FrameType | None, training: WatchedTraining, updates: int
+    ) -> None:
+        """Writes a line for each state dict in `content` that is the trained model's, or is meant to be."""
+        saver_locals = saver.f_locals if saver else {}
+        owner = saver_locals.get("self")
+        is_by_engine = owner is not None and owner is training.engine
+        is_by_model = isinstance(owner, nn.Module) and unwrapped(owner) in training.roots.values()
+        is_meant_whole = is_by_engine or is_by_model
+        names = Names(
+            prefix + name
+            for prefix, root in training.roots.items()
+            for name, _ in chain(root.named_parameters(), root.named_buffers())
+        )
+        for state in _state_dicts_in(content):
+            if is_meant_whole or any(map(names.of, state)):
+                self.snapshot(training, updates)
+                row = _saved_line(state, saver.f_code.co_name if saver else by, updates)
+                row["is_deepspeeds"] = is_by_engine
+                row["is_meant_whole"] = is_meant_whole
+                row["omits_frozen"] = bool(saver_locals.get(OMITS_FROZEN))
+                self._add_line(row, updates)
 
     def after_declining(self, updates: int) -> None:
-        row = _saved({}, "save_16bit_model", updates)
+        """Under ZeRO-3, `save_16bit_model` writes nothing unless the config lets it gather the weights."""
+        row = _saved_line({}, "save_16bit_model", updates)
         row["is_declined"] = True
-        self._add(row, updates)
+        self._add_line(row, updates)
 
-    def before_converting(self) -> None:
-        self._exported_from = set()
-
-    def after_converting(self, state: Mapping[str, Any], omits_frozen: bool) -> None:
-        """A lazy export has no values yet. It is judged if the exporter goes on to write it."""
-        is_lazy = not all(isinstance(each, Tensor) for each in state.values())
-        self._converted = None if is_lazy else self._export_of(state, omits_frozen)
-
-    def after_checkpoint(self, trainee: Trainee, updates: int, written: set[int], omits_frozen: bool) -> None:
-        masters, moments = optimizer_tensors(trainee)
-        # ZeRO-3 writes only the master weights.
-        whole = [each for each in trainee.weights.values() if not hasattr(each, "ds_tensor")]
-        self.hold(trainee, updates)
+    def after_checkpoint(
+        self, training: WatchedTraining, updates: int, written: set[int], omits_frozen: bool
+    ) -> None:
+        masters, moments = masters_and_moments(training)
+        # Of the weights that it has partitioned, ZeRO-3 writes only the master weights.
+        whole = [weight for weight in training.weights.values() if not hasattr(weight, "ds_tensor")]
+        self.snapshot(training, updates)
         row: Row = {
             "row": "checkpointed",
             "updates": updates,
@@ -153,62 +195,55 @@ class Saves:
             "written": sorted(written),
             "omits_frozen": omits_frozen,
         }
-        self._add(row, updates)
-
-    def after_reading(self, content: Any) -> None:
-        """The exporter may run in a process of its own, so the judge pairs an export with its checkpoint."""
-        if any(frame.f_code.co_filename.endswith(_EXPORTER) for frame in frames_from(sys._getframe())):
-            if self._exports:
-                self._exported_from = set()
-                self._exports = 0
-            self._exported_from.update(fingerprints(all_tensors_in(content)))
+        self._add_line(row, updates)
 
     def note_path(self, path: Path, updates: int) -> None:
-        if updates != self._paths_after:
-            self._paths = set()
-            self._paths_after = updates
-        self._paths.add(path)
+        """Remembers the files of the latest step that saved any, so that `finish` can look for them."""
+        if updates != self._updates_at_latest_paths:
+            self._latest_paths = set()
+            self._updates_at_latest_paths = updates
+        self._latest_paths.add(path)
 
     def finish(self) -> None:
-        gone = {path for path in self._paths if not os.path.lexists(path)}
-        listed = {shard for folder in {path.parent for path in gone} for shard in _shards_listed_in(folder)}
-        if gone & listed:
-            self._write({"row": "removed", "updates": self._paths_after, "shards": len(gone & listed)})
-        for row in self._latest:
+        """Writes what has been kept back until the rank's end."""
+        gone = {path for path in self._latest_paths if not os.path.lexists(path)}
+        # A script may rename or delete what it has saved, but hardly the shards without their index.
+        listed: set[Path] = set()
+        for folder in {path.parent for path in gone}:
+            listed.update(_shards_listed_in(folder))
+        if removed := gone & listed:
+            self._write({"row": "removed", "updates": self._updates_at_latest_paths, "shards": len(removed)})
+        for row in self._latest_lines:
             self._write(row)
-        self._latest = []
+        self._latest_lines = []
 
-    def _add(self, row: Row, updates: int) -> None:
-        if updates not in self._steps:
-            self._steps.add(updates)
-            self._latest = []
-        if len(self._steps) <= FIRST_STEPS_KEPT:
+    def _add_line(self, row: Row, updates: int) -> None:
+        if updates not in self._steps_with_saves:
+            self._steps_with_saves.add(updates)
+            self._latest_lines = []
+        if len(self._steps_with_saves) <= _FIRST_STEPS_KEPT:
             self._write(row)
-        elif len(self._latest) < MOST_IN_A_STEP:
-            self._latest.append(row)
+        elif len(self._latest_lines) < _MOST_LINES_IN_A_STEP:
+            self._latest_lines.append(row)
 
-    def _note_models_tensors(
-        self, content: Any, by: str, saver: FrameType | None, trainee: Trainee, updates: int
-    ) -> None:
-        given = saver.f_locals if saver else {}
-        owner = given.get("self")
-        is_deepspeeds = owner is not None and owner is trainee.engine
-        is_meant_whole = is_deepspeeds or (
-            isinstance(owner, nn.Module) and unwrapped(owner) in trainee.roots.values()
-        )
-        names = Names(
-            prefix + name
-            for prefix, root in trainee.roots.items()
-            for name, _ in chain(root.named_parameters(), root.named_buffers())
-        )
-        for state in _state_dicts_in(content):
-            if is_meant_whole or any(map(names.of, state)):
-                self.hold(trainee, updates)
-                row = _saved(state, saver.f_code.co_name if saver else by, updates)
-                row["is_deepspeeds"] = is_deepspeeds
-                row["is_meant_whole"] = is_meant_whole
-                row["omits_frozen"] = bool(given.get(OMITS_FROZEN))
-                self._add(row, updates)
+    # Exports by zero_to_fp32.py.
+
+    def before_converting(self) -> None:
+        self._read_by_exporter = set()
+
+    def after_reading(self, content: Any) -> None:
+        """Notes what the exporter reads, by which the judge pairs an export with its checkpoint."""
+        if any(map(_is_in_exporter, frames_from(sys._getframe()))):
+            if self._exports:
+                # Reading again after it has written begins another export.
+                self._read_by_exporter = set()
+                self._exports = 0
+            self._read_by_exporter.update(fingerprints(all_tensors_in(content)))
+
+    def after_converting(self, state: Mapping[str, Any], omits_frozen: bool) -> None:
+        """A lazy export has no values yet. It is judged if the exporter goes on to write it."""
+        is_lazy = not all(isinstance(value, Tensor) for value in state.values())
+        self._converted = None if is_lazy else self._export_line(state, omits_frozen)
 
     def _note_if_converted(self, content: Any) -> None:
         """What a script saves as the exporter gave it, or only renamed or cast, is the exporter's work."""
@@ -217,11 +252,11 @@ class Saves:
             self._write_export(converted)
             self._converted = None
 
-    def _export_of(self, state: Mapping[str, Tensor], omits_frozen: bool) -> Saved:
-        return _saved(state, _EXPORTER, 0) | {
+    def _export_line(self, state: Mapping[str, Tensor], omits_frozen: bool) -> Saved:
+        return _saved_line(state, _EXPORTER, updates=0) | {
             "is_deepspeeds": True,
             "is_meant_whole": True,
-            "read": sorted(self._exported_from),
+            "read": sorted(self._read_by_exporter),
             "omits_frozen": omits_frozen,
         }
 
@@ -231,60 +266,9 @@ class Saves:
         write_json(self._folder / f"{EXPORT_PREFIX}{number}-{os.getpid()}.json", row)
 
 
-def _has_plain_state_dict(model: nn.Module) -> bool:
-    """We cannot call `state_dict` to see, since it may issue collectives."""
-    return not any(
-        module._state_dict_hooks or getattr(getattr(module, name), "__func__", None) is not plain
-        for module in model.modules()
-        for name, plain in (
-            ("state_dict", nn.Module.state_dict),
-            ("_save_to_state_dict", nn.Module._save_to_state_dict),
-        )
-    )
-
-
-def _is_copy_of(export: Saved, state: Mapping[str, Tensor]) -> bool:
-    if len(state) != len(export["tensors"]):
-        return False
-    saved = _saved(state, "", 0)["tensors"]
-    return all(map(_are_alike, export["tensors"].values(), saved.values()))
-
-
-def _are_alike(one: SavedTensor, other: SavedTensor) -> bool:
-    if one["size"] != other["size"]:
-        return False
-    if not (one["picked"] and other["picked"]):
-        return True
-    values = unpack(one["picked"]["values"]), unpack(other["picked"]["values"])
-    return bool(are_close(*values, one["picked"]["dtype"], other["picked"]["dtype"]).all())
-
-
-def _shards_listed_in(folder: Path) -> list[Path]:
-    """A script may rename or delete what it has saved, but hardly the shards without their index."""
-    shards: list[Path] = []
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        for index in folder.glob("*.index.json"):
-            shards += [folder / name for name in json.loads(index.read_bytes())["weight_map"].values()]
-    return shards
-
-
-def _saved(state: Mapping[str, Tensor], by: str, updates: int) -> Saved:
-    readable = {key: each for key, each in state.items() if is_readable(each)}
-    picks = picks_of(list(map(HeldRange.whole, readable.values())))
-    tensors: dict[str, SavedTensor] = {
-        key: {"size": each.numel(), "picked": None} for key, each in state.items()
-    }
-    for key, own in zip(readable, picks, strict=True):
-        tensors[key]["picked"] = own.packed()
-    return {
-        "row": "saved",
-        "updates": updates,
-        "by": by,
-        "is_deepspeeds": False,
-        "is_meant_whole": False,
-        "tensors": tensors,
-        "read": [],
-    }
+def _is_in_exporter(frame: FrameType) -> bool:
+    """DeepSpeed copies the exporter into each checkpoint, so it is known by its file's name."""
+    return frame.f_code.co_filename.endswith(_EXPORTER)
 
 
 def _state_dicts_in(content: Any, depth: int = 0) -> Iterator[dict[str, Tensor]]:
@@ -294,11 +278,72 @@ def _state_dicts_in(content: Any, depth: int = 0) -> Iterator[dict[str, Tensor]]
         yield dict(content.named_parameters(remove_duplicate=False)) | buffers
     elif isinstance(content, Mapping):
         state = {
-            key: each for key, each in content.items() if isinstance(key, str) and isinstance(each, Tensor)
+            key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)
         }
-        if state or not (content or depth):
+        is_empty_file = not content and depth == 0
+        if state or is_empty_file:
             yield state
-    if isinstance(content, Mapping | list | tuple) and depth < DEEPEST:
+    if isinstance(content, Mapping | list | tuple) and depth < _DEEPEST_STATE_DICT:
         for part in content.values() if isinstance(content, Mapping) else content:
             if isinstance(part, Mapping | nn.Module):
                 yield from _state_dicts_in(part, depth + 1)
+
+
+def _saved_line(state: Mapping[str, Tensor], by: str, updates: int) -> Saved:
+    return {
+        "row": "saved",
+        "updates": updates,
+        "by": by,
+        "is_deepspeeds": False,
+        "is_meant_whole": False,
+        "tensors": _describe_tensors(state),
+        "read": [],
+    }
+
+
+def _describe_tensors(state: Mapping[str, Tensor]) -> dict[str, SavedTensor]:
+    tensors: dict[str, SavedTensor] = {
+        key: {"size": tensor.numel(), "picked": None} for key, tensor in state.items()
+    }
+    readable = {key: tensor for key, tensor in state.items() if is_readable(tensor)}
+    for key, picks in zip(readable, picks_of(readable.values()), strict=True):
+        tensors[key]["picked"] = picks.packed()
+    return tensors
+
+
+def _is_copy_of(export: Saved, state: Mapping[str, Tensor]) -> bool:
+    """The tensors are paired by their order, since the script may have renamed them."""
+    if len(state) != len(export["tensors"]):
+        return False
+    return all(map(_may_hold_same_values, export["tensors"].values(), _describe_tensors(state).values()))
+
+
+def _may_hold_same_values(exported: SavedTensor, saved: SavedTensor) -> bool:
+    if exported["size"] != saved["size"]:
+        return False
+    first = exported["picked"]
+    second = saved["picked"]
+    if not (first and second):
+        return True
+    is_close = are_close(unpack(first["values"]), unpack(second["values"]), first["dtype"], second["dtype"])
+    return bool(is_close.all())
+
+
+def _has_plain_state_dict(model: nn.Module) -> bool:
+    """Whether nothing overrides or hooks `state_dict`. Calling it to see might issue collectives."""
+    for module in model.modules():
+        if module._state_dict_hooks:
+            return False
+        for method in ("state_dict", "_save_to_state_dict"):
+            if getattr(getattr(module, method), "__func__", None) is not getattr(nn.Module, method):
+                return False
+    return True
+
+
+def _shards_listed_in(folder: Path) -> list[Path]:
+    """The files that the indexes of sharded models in this folder name. An index may hold anything."""
+    shards: list[Path] = []
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        for index in folder.glob("*.index.json"):
+            shards += [folder / name for name in json.loads(index.read_bytes())["weight_map"].values()]
+    return shards

@@ -1,6 +1,16 @@
-"""Measures the factor that an engine puts on a backward pass, which no tap on a weight can see.
+"""What factor the engine really puts on a backward pass, and what the loss's own graph shows.
 
-One part is on the loss. From 0.18.3 another can be in hooks on the model's outputs.
+A hook on a weight sees its gradient with the factor already in it, so it cannot tell whether that was the
+promised one: the loss scale over the accumulation. One part of the factor is put on the loss. From DeepSpeed
+0.18.3 another can be in hooks on the model's outputs. So the gradient is measured on its way:
+
+    engine.backward(alias) -> seed -> loss -> ... -> our hook, the engine's hooks, our hook -> model -> weight
+                                                     `--------- one Crossing ------------'
+
+`Scaling` multiplies these along each route to a weight. The follower records the result beside the gradient.
+
+The `read_` functions at the end look at the operators nearest to the loss, for a last division and for the
+labels and accuracy of a cross-entropy.
 """
 
 from __future__ import annotations
@@ -20,219 +30,251 @@ from dsrepro.contract.recording import Evenness
 from dsrepro.worker.measures import is_plain, tensors_in
 from dsrepro.worker.transfers import Reading
 
-# MERGED: (was scaling.py) Measures the factor that an engine puts on a backward pass, which no tap on a
-# MERGED: weight can see.  One part is on the loss. From 0.18.3 another can be in hooks on the model's
-# MERGED: outputs.
-
-
-_KEY = "dsrepro"
-
-
-class Path(NamedTuple):
-    """One way from the loss to a weight."""
-
-    factor: float
-    passes_an_output: bool
-    hooks: int
-    """So many of the engine's hooks on it changed the gradient."""
+# An autograd node keeps our crossings under this key of its `metadata`, by the number of the output.
+_METADATA_KEY = "dsrepro"
+# The cross-entropy is looked for among so many of the operators nearest to the loss.
+_NEAREST_OPERATORS = 16
 
 
 @dataclass(eq=False)
 class Crossing:
-    """A gradient on its way through the engine's hooks on one output."""
+    """A gradient on its way through the engine's hooks on one of the model's outputs."""
 
-    is_the_engines: bool = False
-    entered: Tensor | None = None
-    sizes: Reading | None = None
-    """Before and after, if a hook replaced it."""
-    eps: float = 0.0
-    """Of the type that those were measured in."""
+    is_engine_output: bool = False
+    """Whether the engine returned this output, so that we have a second hook behind any of its own."""
     was_crossed: bool = False
-    factor: Reading | None = None
+    incoming: Tensor | None = None
+    """The gradient, kept only from our first hook to our second."""
+    magnitudes: Reading | None = None
+    """The gradient's largest element before and after, if a hook replaced it."""
+    eps: float = 0.0
+    """The precision of the type that the magnitudes were measured in."""
+    factor_in_loss: Reading | None = None
     """An output that is a single number is a term of the loss, and its gradient is its factor there."""
 
 
+_Route = tuple[Crossing, ...]
+"""The outputs that a gradient passes on one way from the loss to a weight."""
+
+
+class _MeasuredRoute(NamedTuple):
+    factor: float
+    passes_an_output: bool
+    scaling_hooks: int
+    """How many of the engine's hooks on the route changed the gradient."""
+
+
 def before_engines_hooks(outputs: Any, on_gradient: Callable[[Crossing], None]) -> None:
-    """A tensor's hooks run in the order in which they were added, so a script's own come after ours."""
+    """Hooks the outputs as the model returns them. Hooks run in the order in which they were added."""
 
     def enter(crossing: Crossing, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            crossing.was_crossed, crossing.entered = True, gradient if crossing.is_the_engines else None
-            if not gradient.ndim and gradient.is_floating_point():
-                crossing.factor = Reading.of(gradient)
-            on_gradient(crossing)
+        if gradient is None:
+            return
+        crossing.was_crossed = True
+        crossing.incoming = gradient if crossing.is_engine_output else None
+        if not gradient.ndim and gradient.is_floating_point():
+            crossing.factor_in_loss = Reading.of(gradient)
+        on_gradient(crossing)
 
-    for output, crossings in _with_crossings(outputs):
+    for output, crossings in _outputs_with_crossings(outputs):
         if output.output_nr not in crossings:
-            crossings[output.output_nr] = crossing = Crossing()
+            crossing = Crossing()
+            crossings[output.output_nr] = crossing
             output.register_hook(unserializable_hook(partial(enter, crossing)))
 
 
 def after_engines_hooks(outputs: Any) -> None:
-    def leave(crossing: Crossing, gradient: Tensor | None) -> None:
-        entered, crossing.entered = crossing.entered, None
-        if entered is not None and gradient is not None and gradient is not entered:
-            crossing.sizes = Reading([_largest(entered), _largest(gradient)])
-            crossing.eps = torch.finfo(entered.dtype).eps
+    """Hooks the outputs again as the engine returns them. A hook that the script adds comes later."""
 
-    for output, crossings in _with_crossings(outputs):
-        if (crossing := crossings.get(output.output_nr)) and not crossing.is_the_engines:
-            crossing.is_the_engines = True
+    def leave(crossing: Crossing, gradient: Tensor | None) -> None:
+        incoming = crossing.incoming
+        crossing.incoming = None
+        if incoming is not None and gradient is not None and gradient is not incoming:
+            crossing.magnitudes = Reading([_largest(incoming), _largest(gradient)])
+            crossing.eps = torch.finfo(incoming.dtype).eps
+
+    for output, crossings in _outputs_with_crossings(outputs):
+        crossing = crossings.get(output.output_nr)
+        if crossing and not crossing.is_engine_output:
+            crossing.is_engine_output = True
             output.register_hook(unserializable_hook(partial(leave, crossing)))
 
 
-def _with_crossings(outputs: Any) -> Iterator[tuple[Tensor, dict[int, Crossing]]]:
-    """They are kept on the graph's own nodes, and go with it."""
+def _outputs_with_crossings(outputs: Any) -> Iterator[tuple[Tensor, dict[int, Crossing]]]:
+    """The crossings are kept on the graph's own nodes, so that they are freed with it."""
     for output in tensors_in(outputs):
         node: Any = output.grad_fn
         if node and is_plain(output):
-            yield output, node.metadata.setdefault(_KEY, {})
-
-
-@dataclass
-class Scaling:
-    """Of one backward pass."""
-
-    share: float
-    """Its loss's weight in the step's, which is the factor that is promised apart from a loss scale."""
-    is_scaled: bool
-    """Whether the engine is to put the loss scale on it too."""
-    seed: Reading | None = None
-    crossings: list[Crossing] = field(default_factory=list)
-    routes: list[tuple[Crossing, ...]] = field(default_factory=list)
-    """For each way from the loss to a weight, these are the outputs that it passes."""
-    factors_of_terms: list[Reading] = field(default_factory=list)
-    seeds_eps: float = 0.0
-    hooks_eps: float = 0.0
-    """These are of the coarsest types that the factors were measured in."""
-
-    def alias(self, loss: Tensor) -> Tensor:
-        """The same loss, whose gradient is seen before any hook on the loss itself."""
-        alias = loss.view_as(loss)
-        alias.register_hook(self._note_seed)
-        return alias
-
-    def end(self, roots: list[Tensor]) -> None:
-        """While the graph is there. Only a hook that replaced a gradient makes this walk it."""
-        hooked = [each for each in self.crossings if each.sizes]
-        self.factors_of_terms = [each.factor for each in self.crossings if each.factor]
-        self.crossings = []
-        if hooked and roots:
-            self.routes = list(set(_routes(roots)))
-            self.hooks_eps = max(each.eps for each in hooked)
-
-    def has_void_term(self) -> bool:
-        return any(each.number() == 0 for each in self.factors_of_terms)
-
-    def evenness(self) -> Evenness:
-        paths = self._paths()
-        unlike = [
-            each
-            for each in paths
-            if not math.isclose(each.factor, paths[0].factor, rel_tol=4 * self.hooks_eps)
-        ]
-        if unlike:
-            # A term that reads the weights themselves is often multiplied by zero, and then does no harm.
-            return "uneven" if unlike[0].passes_an_output else "doubtful"
-        return "nested" if paths and paths[0].hooks > 1 else "even"
-
-    def excess(self, loss_scale: float) -> float:
-        paths = self._paths()
-        seed = self.seed.number() if self.seed else 1.0
-        promised = self.share * loss_scale if self.is_scaled else self.share
-        excess = seed * (paths[0].factor if paths else 1.0) / promised
-        eps = max(self.seeds_eps, self.hooks_eps if paths else 0.0)
-        return 1.0 if not 0 < excess < math.inf or abs(excess - 1) <= 2 * eps else excess
-
-    def _note_seed(self, gradient: Tensor) -> None:
-        self.seed = Reading.of(gradient)
-        self.seeds_eps = torch.finfo(gradient.dtype).eps
-
-    def _paths(self) -> list[Path]:
-        """A gradient that is zero or not finite shows no factor, so its routes are left out."""
-        paths = []
-        for route in self.routes:
-            sizes = [each.sizes.values().tolist() for each in route if each.sizes]
-            if all(0 < before < math.inf for before, _ in sizes):
-                factor = math.prod(after / before for before, after in sizes)
-                paths.append(Path(factor, bool(route), sum(after != before for before, after in sizes)))
-        return sorted(paths, key=lambda each: (not each.passes_an_output, each.factor, -each.hooks))
-
-
-def _routes(roots: list[Tensor]) -> Iterator[tuple[Crossing, ...]]:
-    """Outputs whose gradient no hook replaced are alike, so one stands for all, and few routes differ."""
-    todo: list[tuple[Any, int, tuple[Crossing, ...]]] = [(each.grad_fn, each.output_nr, ()) for each in roots]
-    unchanged = Crossing()
-    done = set()
-    while todo:
-        state = todo.pop()
-        node, number, route = state
-        if node is None or state in done:
-            continue
-        done.add(state)
-        crossing = node.metadata.get(_KEY, {}).get(number)
-        if crossing and not crossing.was_crossed:
-            continue
-        if crossing:
-            route = (*route, crossing) if crossing.sizes else route or (unchanged,)
-        if hasattr(node, "variable"):
-            yield route
-        todo += [(following, place, route) for following, place in node.next_functions]
+            yield output, node.metadata.setdefault(_METADATA_KEY, {})
 
 
 def _largest(gradient: Tensor) -> Tensor:
     return torch.linalg.vector_norm(gradient.detach(), math.inf)
 
 
-# MERGED: (was losses.py) What a loss's own graph shows: a last division, and how many labels a cross-
-# MERGED: entropy got right.
+@dataclass
+class Scaling:
+    """The factors on one backward pass. They may be asked for only once the step has ended."""
+
+    share: float
+    """The weight of this pass's loss in the step's. Apart from a loss scale, this is the promised factor."""
+    applies_loss_scale: bool
+    """Whether the engine is to put the loss scale on it too, as `engine.backward` does."""
+    seed: Reading | None = None
+    """The gradient that arrived at the loss, which is the factor that the engine put on the loss."""
+    crossings: list[Crossing] = field(default_factory=list)
+    routes: list[_Route] = field(default_factory=list)
+    factors_of_terms: list[Reading] = field(default_factory=list)
+    # These are the precisions of the coarsest types that the factors were measured in.
+    seed_eps: float = 0.0
+    hooks_eps: float = 0.0
+
+    def alias(self, loss: Tensor) -> Tensor:
+        """A view of the loss to hand to the engine. Its gradient is seen before the loss's hooks."""
+        alias = loss.view_as(loss)
+        alias.register_hook(self._note_seed)
+        return alias
+
+    def _note_seed(self, gradient: Tensor) -> None:
+        self.seed = Reading.of(gradient)
+        self.seed_eps = torch.finfo(gradient.dtype).eps
+
+    def end(self, roots: list[Tensor]) -> None:
+        """Finds the routes while the graph is still there. It is walked if a hook replaced a gradient."""
+        replaced = [crossing for crossing in self.crossings if crossing.magnitudes]
+        self.factors_of_terms = [
+            crossing.factor_in_loss for crossing in self.crossings if crossing.factor_in_loss
+        ]
+        self.crossings = []
+        if replaced and roots:
+            self.routes = list(set(_routes_to_weights(roots)))
+            self.hooks_eps = max(crossing.eps for crossing in replaced)
+
+    def excess(self, loss_scale: float) -> float:
+        """The measured factor over the promised one. It is 1 within rounding, and where it cannot be told."""
+        routes = self._measure_routes()
+        on_loss = self.seed.number() if self.seed else 1.0
+        in_hooks = routes[0].factor if routes else 1.0
+        promised = self.share * loss_scale if self.applies_loss_scale else self.share
+        excess = on_loss * in_hooks / promised
+        eps = max(self.seed_eps, self.hooks_eps if routes else 0.0)
+        if not 0 < excess < math.inf or abs(excess - 1) <= 2 * eps:
+            return 1.0
+        return excess
+
+    def evenness(self) -> Evenness:
+        """Whether the engine's hooks gave every part of the loss the same factor, and only once."""
+        routes = self._measure_routes()
+        if not routes:
+            return "even"
+        first = routes[0]
+        for route in routes:
+            if not math.isclose(route.factor, first.factor, rel_tol=4 * self.hooks_eps):
+                # A term that reads the weights themselves is often multiplied by zero, and then does no harm.
+                return "uneven" if route.passes_an_output else "doubtful"
+        return "nested" if first.scaling_hooks > 1 else "even"
+
+    def has_void_term(self) -> bool:
+        """Whether a single number that the model gave, such as an auxiliary loss, was multiplied by zero."""
+        return any(factor.number() == 0 for factor in self.factors_of_terms)
+
+    def _measure_routes(self) -> list[_MeasuredRoute]:
+        """Those that pass an output come first, and the very first stands for the whole pass."""
+        measured = []
+        for route in self.routes:
+            magnitudes = [crossing.magnitudes.values().tolist() for crossing in route if crossing.magnitudes]
+            # A gradient that is zero or not finite shows no factor, so its routes are left out.
+            if all(0 < before < math.inf for before, _ in magnitudes):
+                factor = math.prod(after / before for before, after in magnitudes)
+                scaling_hooks = sum(after != before for before, after in magnitudes)
+                measured.append(_MeasuredRoute(factor, bool(route), scaling_hooks))
+        return sorted(
+            measured, key=lambda route: (not route.passes_an_output, route.factor, -route.scaling_hooks)
+        )
 
 
-# The cross-entropy is looked for among so many of the operators nearest to the loss.
-NEAREST = 16
+def _routes_to_weights(roots: list[Tensor]) -> Iterator[_Route]:
+    # Outputs whose gradient no hook replaced are all alike. One stands for all, so that few routes differ.
+    unchanged = Crossing()
+    to_visit: list[tuple[Any, int, _Route]] = [(root.grad_fn, root.output_nr, ()) for root in roots]
+    visited = set()
+    while to_visit:
+        state = to_visit.pop()
+        node, output_number, route = state
+        if node is None or state in visited:
+            continue
+        visited.add(state)
+        if crossing := node.metadata.get(_METADATA_KEY, {}).get(output_number):
+            if not crossing.was_crossed:
+                continue
+            if crossing.magnitudes:
+                route = (*route, crossing)
+            elif not route:
+                route = (unchanged,)
+        if hasattr(node, "variable"):  # This is a leaf's AccumulateGrad.
+            yield route
+        to_visit += [(following, number, route) for following, number in node.next_functions]
 
 
-def divisor_of(loss: Tensor) -> Reading | None:
-    node = loss.grad_fn
-    divisor = _saved(node, "other") if node and node.name() == "DivBackward0" else None
-    return Reading.of(divisor) if divisor is not None and divisor.numel() == 1 else None
+class Scores(NamedTuple):
+    """The values of a reading that `read_scores` made."""
+
+    hits: float
+    """How many labels were the likeliest class."""
+    labels: float
+    """How many labels were not ignored."""
+    cross_entropy: float = 0.0
+    """The sum over those labels, if it was asked for."""
 
 
-def labels_of(loss: Tensor) -> Reading | None:
-    labels = _saved(_nearest_likelihood(loss), "target")
-    return Reading([labels]) if labels is not None and labels.ndim == 1 else None
-
-
-def scores_of(loss: Tensor, with_cross_entropy: bool) -> Reading | None:
-    """These are the labels that are the likeliest class, all labels, and if asked their cross-entropy."""
-    node = _nearest_likelihood(loss)
-    log_chances = _saved(node, "self")
-    labels = _saved(node, "target")
-    if log_chances is None or labels is None or log_chances.ndim < 2:
+def read_scores(loss: Tensor, with_cross_entropy: bool) -> Reading | None:
+    """Reads the `Scores` of the cross-entropy that the loss was made from, if there is one."""
+    node = _nearest_nll_loss(loss)
+    log_probabilities = _saved_tensor(node, "self")
+    labels = _saved_tensor(node, "target")
+    if log_probabilities is None or labels is None or log_probabilities.ndim < 2:
         return None
-    # An ignored label is no class, so it is never hit. torch gives its number back without a sign.
-    counted = (labels >= 0) & (labels != min(node._saved_ignore_index, torch.iinfo(labels.dtype).max))
-    hits = (log_chances.max(1).indices == labels) & counted
+    # torch gives a negative `ignore_index` back without its sign, as a number too large for the labels' type.
+    ignore_index = min(node._saved_ignore_index, torch.iinfo(labels.dtype).max)
+    counted = (labels >= 0) & (labels != ignore_index)
+    hits = (log_probabilities.max(1).indices == labels) & counted
     sums = [hits.sum(), counted.sum()]
     if with_cross_entropy:
-        of_labels = log_chances.gather(1, labels.long().where(counted, 0).unsqueeze(1)).squeeze(1)
-        sums.append(-of_labels.float().where(counted, 0).sum())
+        at_labels = log_probabilities.gather(1, labels.long().where(counted, 0).unsqueeze(1)).squeeze(1)
+        sums.append(-at_labels.float().where(counted, 0).sum())
     return Reading(sums)
 
 
-def _nearest_likelihood(loss: Tensor) -> Any:
-    todo = deque([loss.grad_fn])
-    for _ in range(NEAREST):
-        node = todo.popleft() if todo else None
-        if node and node.name().startswith("NllLoss"):
+def read_labels(loss: Tensor) -> Reading | None:
+    """Reads the labels of that cross-entropy, if it has one for each row."""
+    labels = _saved_tensor(_nearest_nll_loss(loss), "target")
+    return Reading([labels]) if labels is not None and labels.ndim == 1 else None
+
+
+def read_divisor(loss: Tensor) -> Reading | None:
+    """Reads the number that the loss was last divided by, as in `loss / accumulation`."""
+    node = loss.grad_fn
+    divisor = _saved_tensor(node, "other") if node and node.name() == "DivBackward0" else None
+    return Reading.of(divisor) if divisor is not None and divisor.numel() == 1 else None
+
+
+def _nearest_nll_loss(loss: Tensor) -> Any:
+    """A cross-entropy is a log-softmax and an NLL loss, whose node has saved the labels."""
+    to_visit = deque([loss.grad_fn])
+    for _ in range(_NEAREST_OPERATORS):
+        node = to_visit.popleft() if to_visit else None
+        if not node:
+            continue
+        if node.name().startswith("NllLoss"):
             return node
-        todo += [following for following, _ in node.next_functions] if node else []
+        to_visit.extend(following for following, _ in node.next_functions)
     return None
 
 
-def _saved(node: Any, name: str) -> Tensor | None:
-    """Not one that is packed away, as reading that would run a checkpoint or a transfer again."""
-    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is not None:
+def _saved_tensor(node: Any, name: str) -> Tensor | None:
+    # Reading a tensor that a hook has packed away would run a checkpoint or a transfer again.
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if getattr(raw, "unpack_hook", True) is not None:
         return None
     try:
         saved = getattr(node, f"_saved_{name}")

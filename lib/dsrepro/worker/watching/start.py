@@ -1,4 +1,9 @@
-"""Becomes the `sitecustomize.py` of a watched command, so any Python 3 must get through it."""
+"""How the recorder gets into a process whose script has not been changed.
+
+`launch/command.py` copies this file into a hidden folder as `sitecustomize.py`, and puts that folder on
+PYTHONPATH. Every Python that the command starts then runs it, however old, so it must be valid in any
+Python 3.
+"""
 
 import contextlib
 import importlib.machinery
@@ -8,16 +13,21 @@ import sys
 
 
 def start(folder):  # type: ignore[no-untyped-def]
+    """Arms this process, and then runs the `sitecustomize` that ours hides, if there is one."""
+    # This mark lets `watch` tell a command that never trained from one that never loaded the recorder.
     with contextlib.suppress(OSError):
         os.close(os.open(folder + "/loaded", os.O_CREAT | os.O_WRONLY))
+
     if sys.version_info >= (3, 10):  # noqa: UP036
         from dsrepro.worker.watching.arming import arm
 
         arm(folder)
-    others = [each for each in sys.path if each != folder]
-    displaced = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+
+    other_folders = [entry for entry in sys.path if entry != folder]
+    displaced = importlib.machinery.PathFinder.find_spec("sitecustomize", other_folders)
     if displaced and displaced.loader:
-        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(displaced)
+        module = importlib.util.module_from_spec(displaced)
+        sys.modules["sitecustomize"] = module
         displaced.loader.exec_module(module)
 
 

@@ -1,4 +1,9 @@
-"""A thread that tells `watch` whether this rank makes progress, and where it is when it makes none."""
+"""Whether a rank makes progress, and where its time goes: the two threads that we add to a rank.
+
+Both look at the training thread's stack from outside, and never stop it. `Heartbeat` keeps a small file up to
+date, by which `launch/command.py` notices a stall and says where each rank is. `StackSampler` is a sampling
+profiler, whose totals become the `time` line at the end of the rank's file. The watcher starts both.
+"""
 
 from __future__ import annotations
 
@@ -19,25 +24,44 @@ from dsrepro.contract.recording import MOST_PLACES, TimeUse
 from dsrepro.system.files import write_json
 from dsrepro.worker.recorder.journal import JournalWriter
 from dsrepro.worker.recorder.stack import frames_from, is_in_library, site_of
+from dsrepro.worker.watching.frames import function_name_of, module_name_of
+from dsrepro.worker.watching.writer import WorldPlace
 
-# MERGED: (was pulse.py) A thread that tells `watch` whether this rank makes progress, and where it is when
-# MERGED: it makes none.
+_SHORTEST_PAUSE_SECONDS = 0.05
+# The sampler's pause grows with the run, so that a long one is hardly ever interrupted.
+_PAUSE_SHARE = 1 / 500
+# Unlike the taps, these modules never call the script's code, so all time inside them is the recorder's.
+_RECORDER_MODULES = (
+    "dsrepro.worker.recorder",
+    "dsrepro.worker.measures",
+    "dsrepro.worker.transfers",
+    "dsrepro.worker.watching.follower",
+    "dsrepro.worker.watching.scaling",
+    "dsrepro.worker.watching.watcher",
+)
+# These functions of ours stay on the stack while the script's collective, backward pass or data loader runs.
+_WAITING_TAPS = ("wrapped", "_collective", "_of_ddp", "_backward", "_next_batch")
+# Time in these packages is put on the function that called them.
+_PASSED_OVER = {"dsrepro", "torch", *sys.stdlib_module_names}
 
 
-class Pulses:
-    """It reports on the thread that made it. A rank that waits in a collective has let go of the GIL."""
+class Heartbeat:
+    """Writes a `Pulse` about the thread that made it, every so many `seconds` if anything has changed.
+
+    It goes on while the rank hangs, since a rank that waits in a collective has let go of the GIL.
+    """
 
     def __init__(
         self,
         folder: Path,
-        place: tuple[int, int],
+        place: WorldPlace,
         journal: JournalWriter,
         step: Callable[[], int],
         seconds: float,
     ) -> None:
         self.process = os.getpid()
-        self._path = pulse_file(folder, place[0])
-        self._ranks = place[1]
+        self._path = pulse_file(folder, place.rank)
+        self._ranks = place.world_size
         self._journal = journal
         self._step = step
         self._thread = threading.get_ident()
@@ -60,8 +84,8 @@ class Pulses:
                 return
             progress = self._journal.progress
             # A stack holds on to its tensors while it is read, so that of a busy rank is left alone.
-            is_still = self._last and self._last["progress"] == progress and not has_exited
-            site = site_of(frames_from(sys._current_frames().get(self._thread)) if is_still else [])
+            is_stuck = self._last and self._last["progress"] == progress and not has_exited
+            site = site_of(_stack_of(self._thread) if is_stuck else [])
             pulse: Pulse = {
                 "ranks": self._ranks,
                 "host": socket.gethostname(),
@@ -78,44 +102,29 @@ class Pulses:
                 write_json(self._path, pulse)
 
 
-# MERGED: (was sampling.py) A thread that notes now and then which function the training thread is in, to
-# MERGED: say where its time goes.
-
-
-SHORTEST_PAUSE = 0.05
-# The pause grows with the run, so that a long one is hardly ever interrupted.
-PAUSE_SHARE = 1 / 500
-# Unlike the taps, these never call the script's code, so all time inside them is the recorder's.
-_RECORDER = (
-    "dsrepro.worker.recorder",
-    "dsrepro.worker.measures",
-    "dsrepro.worker.transfers",
-    "dsrepro.worker.watching.follower",
-    "dsrepro.worker.watching.scaling",
-    "dsrepro.worker.watching.watcher",
-)
-_PASSED_OVER = {"dsrepro", "torch", *sys.stdlib_module_names}
-
-
 class StackSampler:
-    """It covers the steps that are not read in detail, on the thread that makes their updates."""
+    """Notes now and then which function the thread that made it is in.
+
+    The watcher ends each step with `end_step`, or with `forget_step` if the recorder has slowed it.
+    """
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._is_on = True
         self._steps = 0
         self._seconds: dict[str, float] = defaultdict(float)
-        self._of_step: list[tuple[str, float]] = []
+        self._samples_of_step: list[tuple[str, float]] = []
         threading.Thread(target=self._keep_sampling, daemon=True, name="dsrepro").start()
 
     def end_step(self) -> None:
         self._steps += 1
-        while self._of_step:
-            place, seconds = self._of_step.pop()
+        # Popping needs no lock, though the other thread may append meanwhile.
+        while self._samples_of_step:
+            place, seconds = self._samples_of_step.pop()
             self._seconds[place] += seconds
 
     def forget_step(self) -> None:
-        self._of_step.clear()
+        self._samples_of_step.clear()
 
     def finish(self) -> TimeUse:
         self._is_on = False
@@ -123,64 +132,60 @@ class StackSampler:
         return {
             "row": "time",
             "steps": self._steps,
-            "seconds": {each: self._seconds[each] for each in longest},
+            "seconds": {place: self._seconds[place] for place in longest},
         }
 
     def _keep_sampling(self) -> None:
         began = time.monotonic()
         last = began
         while self._is_on:
-            time.sleep(max(SHORTEST_PAUSE, PAUSE_SHARE * (last - began)))
+            time.sleep(max(_SHORTEST_PAUSE_SECONDS, _PAUSE_SHARE * (last - began)))
             # A call that keeps the GIL delays this thread until it returns, so a sample counts for the delay.
             now = time.monotonic()
             with suppress(Exception):
                 # The stack is read well within one turn at the GIL, so it keeps no tensor alive for longer.
-                place = place_of(frames_from(sys._current_frames().get(self._thread)))
+                place = place_of(_stack_of(self._thread))
                 if place:
-                    self._of_step.append((place, now - last))
+                    self._samples_of_step.append((place, now - last))
             last = now
 
 
+def _stack_of(thread: int) -> list[FrameType]:
+    return frames_from(sys._current_frames().get(thread))
+
+
 def place_of(frames: list[FrameType]) -> str | None:
-    """This names the innermost function that does work of its own. It is None for the recorder's time.
+    """Names the innermost function that does work of its own, or returns None if the time is the recorder's.
 
     `frames` begin with the innermost.
     """
-    frames = [frame for frame in frames if not _is_journals_tap(frame)]
-    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
-    if modules[0].startswith("dsrepro.") or any(module.startswith(_RECORDER) for module in modules):
+    frames = [frame for frame in frames if not _is_waiting_tap(frame)]
+    modules = [module_name_of(frame) for frame in frames]
+    if modules[0].startswith("dsrepro.") or any(module.startswith(_RECORDER_MODULES) for module in modules):
         return None
     for depth, (frame, module) in enumerate(zip(frames, modules, strict=True)):
         package = module.partition(".")[0]
-        code = frame.f_code
         if package in _PASSED_OVER or module.startswith("deepspeed.comm"):
             continue
         if not is_in_library(frame):
             (name,) = site_of([frame]).calls
-        elif _only_passes_on(code):
+        elif _only_passes_on(frame.f_code):
             continue
         else:
-            name = f"{package}.{getattr(code, 'co_qualname', code.co_name).rpartition('<locals>.')[2]}"
-        # A function of torch's, such as a collective, says little without its caller.
-        of_torch = [call for call in site_of(frames[:depth]).calls if call.startswith("torch")]
-        return " > ".join([name, *of_torch[-1:]])
+            name = f"{package}.{function_name_of(frame)}"
+        # A function of torch's, such as a collective, says little alone, so it is named behind its caller.
+        torch_calls = [call for call in site_of(frames[:depth]).calls if call.startswith("torch")]
+        return " > ".join([name, *torch_calls[-1:]])
     return None
 
 
-def _is_journals_tap(frame: FrameType) -> bool:
-    """These stay on the stack while the script's collective, backward pass or data loader runs."""
-    is_ours = str(frame.f_globals.get("__name__")).startswith("dsrepro.")
-    return is_ours and frame.f_code.co_name in (
-        "wrapped",
-        "_collective",
-        "_of_ddp",
-        "_backward",
-        "_next_batch",
-    )
+def _is_waiting_tap(frame: FrameType) -> bool:
+    return module_name_of(frame).startswith("dsrepro.") and frame.f_code.co_name in _WAITING_TAPS
 
 
 def _only_passes_on(code: CodeType) -> bool:
-    """A decorator's inner function takes any arguments, and a helper that maps takes a function first."""
+    """Whether a library's function merely calls another, so that its name would tell a user nothing."""
     is_decorator = code.co_flags & inspect.CO_NESTED and code.co_flags & inspect.CO_VARARGS
-    maps = code.co_argcount > 0 and code.co_varnames[0] in ("function", "func", "fn")
-    return bool(is_decorator or maps or code.co_name.startswith("<"))
+    takes_a_function = code.co_argcount > 0 and code.co_varnames[0] in ("function", "func", "fn")
+    is_anonymous = code.co_name.startswith("<")
+    return bool(is_decorator or takes_a_function or is_anonymous)
