@@ -1,4 +1,9 @@
-"""What a verdict rests on: the checks that were made or not, and how each rank ended."""
+"""What does a verdict rest on?
+
+A `Finding` on one run lists every check as a `Check`, including those that were not made, so that an
+agreement cannot claim more than was looked at. It also holds how each rank ended and, if the run differs,
+where it first leaves the reference. `analysis/judge/verdict.py` fills these in.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -7,10 +12,7 @@ import pandas as pd
 
 from dsrepro.contract.arithmetic import AGREES_UP_TO
 
-# MERGED: (was checks.py) What a verdict rests on: the checks that were made or not, and how each rank
-# MERGED: ended.
-
-
+# A finding lists its checks in this order.
 Name = Literal[
     "loading",
     "data",
@@ -37,20 +39,30 @@ QUESTIONS: dict[Name, str] = {
     "ending": "Did each rank get to its end?",
 }
 Result = Literal["passed", "failed", "not_run"]
+# Each result as a table shows it.
 RESULTS: dict[Result, str] = {"passed": "passed", "failed": "failed", "not_run": "not run"}
 How = Literal["finished", "stopped", "raised", "failed", "aborted", "stalled", "killed", "unknown"]
 
 
 @dataclass(frozen=True)
 class Check:
+    """What came of one of the `QUESTIONS` for one run."""
+
     name: Name
     result: Result
     scope: str
     """This says in which steps and on what share of the elements it was made, or why it was not."""
 
 
+def with_check(checks: list[Check], check: Check) -> list[Check]:
+    """Returns `checks` with `check` in place of the one that has its name. It never adds one."""
+    return [check if listed.name == check.name else listed for listed in checks]
+
+
 @dataclass(frozen=True)
 class RankEnding:
+    """How one rank's process ended, and where it was if it did not get to its end."""
+
     rank: int
     how: How
     """A rank is `stopped` by its user, has `failed` if it asked for an exit code, and `aborted` by itself."""
@@ -59,40 +71,42 @@ class RankEnding:
     error: str | None = None
     """This is the class of what it raised, or the signal."""
     collective: str | None = None
-    """This is the last that it issued, if it did not get to its end."""
+    """This is the last collective that it issued, if it did not get to its end."""
     calls: list[str] = field(default_factory=list)
     """These are the functions that it was in as it stalled, raised or issued that, outermost first."""
 
 
-def with_check(checks: list[Check], check: Check) -> list[Check]:
-    """It takes the place of the one with its name."""
-    return [check if each.name == check.name else each for each in checks]
-
-
-# MERGED: (was divergence.py) Where a run first leaves the reference.
-
-
 @dataclass(frozen=True, eq=False)
 class Divergence:
+    """The step, quantity and tensor in which a run first leaves the reference."""
+
     step: int
     quantity: str
     tensor: str | None
-    """The one that is furthest off. None for a quantity that belongs to no tensor."""
+    """This is the tensor that is furthest off, or None for a quantity that belongs to no tensor."""
     ranks_agree: bool | None
-    """None if no two ranks hold the same thing."""
+    """Whether the ranks agree with each other in that step. It is None if no two hold the same thing."""
     ranks: str
+    """This says the same in a sentence."""
     units: pd.DataFrame = field(repr=False)
-    """Tensors by steps: the largest error, in units of rounding. Other quantities get rows too."""
+    """The largest error in units of rounding, with a row for each tensor and a column for each step.
+
+    A quantity that belongs to no tensor has a row of its own, with its name in brackets, as in "(loss)".
+    """
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("step", "quantity", "tensor", "ranks_agree")}
 
     def shown(self, most_rows: int) -> pd.DataFrame:
-        """The rows that depart first and furthest, in their order. Quiet rows in brackets are left out."""
-        quiet = self.units.index.str.startswith("(") & (self.units.max(axis=1) <= AGREES_UP_TO)
-        units = self.units[~quiet]
-        chosen = units.sort_values(self.step, ascending=False, kind="stable").index[:most_rows]
-        return units[units.index.isin(chosen)]
+        """Returns the rows of `units` that are furthest off in the first wrong step, in their order.
+
+        A quantity's own row is left out if it stays within rounding in every step.
+        """
+        is_quantity = self.units.index.str.startswith("(")
+        is_within_rounding = self.units.max(axis=1) <= AGREES_UP_TO
+        units = self.units[~(is_quantity & is_within_rounding)]
+        worst_first = units.sort_values(self.step, ascending=False, kind="stable")
+        return units[units.index.isin(worst_first.index[:most_rows])]
 
     def __str__(self) -> str:
         where = f", most in {self.tensor}" if self.tensor else ""

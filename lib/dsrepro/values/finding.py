@@ -1,4 +1,9 @@
-"""A question, its verdict, and the evidence."""
+"""The answer that dsrepro's verbs give: a question, its verdict, and the evidence.
+
+A `Finding` is frozen. Each stage that learns more, such as whose fault a difference is or what causes it,
+makes a new one with `dataclasses.replace`. A notebook shows it as HTML, and `to_dict` gives the JSON of the
+commands. `Located` adds the lines of DeepSpeed's source to a finding that compares two releases.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +26,7 @@ from dsrepro.values.non_finite import NonFinite
 from dsrepro.values.place import Excerpt, Place
 from dsrepro.values.record import Record, notes_of, store_notes
 
-# MERGED: (was finding.py) A question, its verdict, and the evidence.
-
-
+# The kind of cause that `analysis/races.py` gives.
 STREAM_RACE = "stream race"
 # Each verdict in words that hold however the question was put.
 VERDICTS = {
@@ -40,52 +43,6 @@ VERDICTS = {
     "may_fit": "It may fit",
     "does_not_fit": "It does not fit",
 }
-
-
-def anchor_of(question: str) -> str:
-    """A finding's place in a page."""
-    return f"finding-{files.of_value(question)[:10]}"
-
-
-def races_table(races: Iterable[Race]) -> pd.DataFrame:
-    def told(use: Use) -> str:
-        return f"{'writes' if use.writes else 'reads'}: {use}"
-
-    rows = [
-        (race.buffer + (", once freed" if race.was_freed else ""), told(race.first), told(race.second))
-        for race in races
-    ]
-    return pd.DataFrame(rows, columns=["buffer", "first use", "later use, with no wait for the first"])
-
-
-def resemblance(link: str | None) -> str:
-    return f" It resembles {link} upstream." if link else ""
-
-
-@dataclass(frozen=True)
-class Cause:
-    kind: str
-    what: str
-    """A clause that says what the engine does."""
-    sentence: str
-    """The same, with its evidence."""
-    shown_both_ways: bool
-    upstream: str | None
-    quantities: frozenset[str] = field(repr=False)
-    mirror: Callable[..., Any] | Mirror = field(repr=False)
-    """A reference hook that makes plain PyTorch do the same."""
-    pattern: str = field(default="", repr=False)
-    """Tells faults of one kind apart. It holds no step, number or tensor, as these vary with the set-up."""
-    remedy: str | None = field(default=None, repr=False)
-    """The change that was seen to remove the difference."""
-
-    @classmethod
-    def seen(cls, kind: str, what: str, sentence: str, upstream: str | None = None) -> Cause:
-        """This is for a cause that was read off a run, and that no reference repeats."""
-        return cls(kind, what, sentence, False, upstream, frozenset(), Mirror())
-
-    def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("kind", "what", "shown_both_ways", "upstream")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +84,7 @@ class Finding(Explained):
     table: pd.DataFrame | None = field(default=None, repr=False)
     records: list[Record] = field(default_factory=list, repr=False)
     remarks: list[str] = field(default_factory=list, repr=False)
+    """Notes of the finding's own, which `notes` shows after those of its runs."""
     divergence: Divergence | None = field(default=None, repr=False, kw_only=True)
     causes: list[Cause] = field(default_factory=list, repr=False, kw_only=True)
     origin: str | None = field(default=None, kw_only=True)
@@ -134,7 +92,7 @@ class Finding(Explained):
     non_finite: NonFinite | None = field(default=None, kw_only=True)
     checks: list[Check] = field(default_factory=list, repr=False, kw_only=True)
     ending: list[RankEnding] = field(default_factory=list, repr=False, kw_only=True)
-    """These two are empty unless the finding is the verdict on one run."""
+    """`checks` and `ending` are empty unless the finding is the verdict on one run."""
     races: list[Race] = field(default_factory=list, repr=False, kw_only=True)
     memory: Memory | None = field(default=None, repr=False, kw_only=True)
     timing: str = field(default="", repr=False, kw_only=True)
@@ -142,9 +100,9 @@ class Finding(Explained):
     draw: Callable[[Finding], str] | None = field(default=None, repr=False, kw_only=True)
     """Gives the divergence's figure as HTML."""
     sketch: str = field(default="", repr=False, kw_only=True)
-    """The same in text."""
+    """A figure or a table in plain text, for the terminal."""
     answer: str = field(default="", kw_only=True)
-    """In the question's own terms, such as "Yes" or a release."""
+    """The verdict in the question's own terms, such as "Yes" or a release."""
     amount: str = field(default="not measured", repr=False, kw_only=True)
     """`interval` in words, with the digits that it deserves."""
 
@@ -158,7 +116,7 @@ class Finding(Explained):
         return [*notes_of(self.records), *self.remarks, *store_notes(self.records)]
 
     def has_failed(self, check: str) -> bool:
-        return any(each.name == check and each.result == "failed" for each in self.checks)
+        return any(listed.name == check and listed.result == "failed" for listed in self.checks)
 
     @property
     def departs(self) -> bool | None:
@@ -180,63 +138,95 @@ class Finding(Explained):
                 f"the first difference is in the {self.divergence.quantity}, at step {self.divergence.step}"
             )
         # The first sentence of an agreement holds what it depends on.
-        said = self.summary.partition(". ")[0] if self.verdict == "agrees" else self.summary
-        return (said[:1].lower() + said[1:] if said.partition(" ")[0].istitle() else said).rstrip(".")
+        clause = self.summary.partition(". ")[0] if self.verdict == "agrees" else self.summary
+        # An ordinary word loses its capital, and a name such as DeepSpeed or ZeRO keeps it.
+        first_word = clause.partition(" ")[0]
+        if first_word.istitle():
+            clause = clause[:1].lower() + clause[1:]
+        return clause.rstrip(".")
 
     def to_dict(self) -> dict[str, Any]:
         names = ("question", "verdict", "summary", "first_step", "cause", "interval", "origin")
-        return {name: getattr(self, name) for name in names} | {
+        values = {name: getattr(self, name) for name in names} | {
             "answer": self.answer or VERDICTS[self.verdict],
-            "divergence": self.divergence and self.divergence.to_dict(),
-            "non_finite": self.non_finite and self.non_finite.to_dict(),
+            "divergence": self.divergence.to_dict() if self.divergence else None,
+            "non_finite": self.non_finite.to_dict() if self.non_finite else None,
             "causes": [cause.to_dict() for cause in self.causes],
             "checks": [asdict(check) for check in self.checks],
             "ending": [asdict(rank) for rank in self.ending],
-            **({"races": [asdict(race) for race in self.races]} if self.races else {}),
-            **({"memory": self.memory.to_dict()} if self.memory else {}),
         }
+        if self.races:
+            values["races"] = [asdict(race) for race in self.races]
+        if self.memory:
+            values["memory"] = self.memory.to_dict()
+        return values
 
     def _repr_html_(self) -> str:
         cause = f"<p><b>Cause.</b> {escape(self.cause)}</p>" if self.cause else ""
         if self.traceback:
             cause += f"<pre>{escape(self.traceback)}</pre>"
-        numbers = "" if self.table is None else table_html(self.table)
-        if self.divergence:
-            drawn = self.draw(self) if self.draw else ""
-            numbers = f"<p><b>First divergence.</b> {escape(str(self.divergence))}</p>{drawn}{numbers}"
-        if self.races:
-            numbers += table_html(races_table(self.races))
-        if self.checks:
-            numbers += table_html(pd.DataFrame(self.checks).replace({"result": RESULTS}))
-        if numbers:
-            numbers = f"<details><summary>The measurements</summary>{numbers}</details>"
+        # The two classes that end in `_ignore` keep MathJax from reading a dollar sign as a formula.
         return (
             f'<div class="finding tex2jax_ignore mathjax_ignore" id="{anchor_of(self.question)}">'
             f"<p><b>{escape(self.question)}</b></p>"
             f'<p><b class="badge {self.verdict}">{escape(self.answer or VERDICTS[self.verdict])}.</b> '
-            f"{escape(self.summary)}</p>{cause}{numbers}</div>"
+            f"{escape(self.summary)}</p>{cause}{self._measurements_html()}</div>"
         )
 
-
-def unfinished(question: str, records: Iterable[Record]) -> Finding | None:
-    """The finding for a comparison in which some run did not finish. A crash of DeepSpeed's comes first."""
-    records = list(records)
-    failed = [record for record in records if not record.finished]
-    if not failed:
-        return None
-    first = min(failed, key=lambda record: (record.verdict != "crashed", record.status != "crashed"))
-    traceback = None if first.origin == "dsrepro" else first.traceback
-    return Finding(
-        question,
-        first.verdict,
-        first.problem or "",
-        records=records,
-        origin=first.origin,
-        traceback=traceback,
-    )
+    def _measurements_html(self) -> str:
+        """Returns the figure and the tables, folded away below the verdict."""
+        parts = []
+        if self.divergence:
+            parts.append(f"<p><b>First divergence.</b> {escape(str(self.divergence))}</p>")
+            if self.draw:
+                parts.append(self.draw(self))
+        if self.table is not None:
+            parts.append(table_html(self.table))
+        if self.races:
+            parts.append(table_html(_races_table(self.races)))
+        if self.checks:
+            parts.append(table_html(pd.DataFrame(self.checks).replace({"result": RESULTS})))
+        html = "".join(parts)
+        return f"<details><summary>The measurements</summary>{html}</details>" if html else ""
 
 
-# MERGED: (was located.py) A finding that compares two DeepSpeeds, and says where in the source they part.
+@dataclass(frozen=True)
+class Cause:
+    """One fault that accounts for a difference or a crash, or for a part of it."""
+
+    kind: str
+    what: str
+    """A clause that says what the engine does."""
+    sentence: str
+    """The same as a sentence, with its evidence."""
+    shown_both_ways: bool
+    """Whether removing it removed the difference, and repeating it in the reference produced that."""
+    upstream: str | None
+    """A link to the known DeepSpeed issue that it resembles."""
+    quantities: frozenset[str] = field(repr=False)
+    """The quantities that stop departing once the reference does the same."""
+    mirror: Callable[..., Any] | Mirror = field(repr=False)
+    """A reference hook that makes plain PyTorch do the same."""
+    pattern: str = field(default="", repr=False)
+    """Tells faults of one kind apart. It holds no step, number or tensor, as these vary with the set-up."""
+    remedy: str | None = field(default=None, repr=False)
+    """The change that was seen to remove the difference."""
+
+    @classmethod
+    def seen(cls, kind: str, what: str, sentence: str, upstream: str | None = None) -> Cause:
+        """Makes a cause that was read off a run, and that no reference repeats."""
+        return cls(
+            kind,
+            what,
+            sentence,
+            shown_both_ways=False,
+            upstream=upstream,
+            quantities=frozenset(),
+            mirror=Mirror(),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("kind", "what", "shown_both_ways", "upstream")}
 
 
 @dataclass(frozen=True)
@@ -245,13 +235,15 @@ class Explanation:
 
     sentence: str = ""
     where: Sequence[Place] = ()
-    """Likeliest first."""
+    """The places in DeepSpeed's source that may lie behind it, likeliest first."""
     excerpts: Sequence[Excerpt] = ()
     """The changes whose undoing was seen to remove the difference."""
 
 
 @dataclass(frozen=True, eq=False)
 class Located(Finding):
+    """A finding that compares two DeepSpeeds, and says where in the source they part."""
+
     where: list[Place] = field(default_factory=list, kw_only=True)
     excerpts: list[Excerpt] = field(default_factory=list, kw_only=True, repr=False)
     uncompared: list[str] = field(default_factory=list, kw_only=True)
@@ -267,3 +259,43 @@ class Located(Finding):
 
     def _repr_html_(self) -> str:
         return super()._repr_html_() + "".join(excerpt._repr_html_() for excerpt in self.excerpts)
+
+
+def unfinished(question: str, records: Iterable[Record]) -> Finding | None:
+    """Returns the finding for runs of which some did not finish, or None if all did."""
+    records = list(records)
+    failed = [record for record in records if not record.finished]
+    if not failed:
+        return None
+    # A crash that is put on DeepSpeed comes first, then any other crash, then a run that could not be made.
+    leading = min(failed, key=lambda record: (record.verdict != "crashed", record.status != "crashed"))
+    traceback = None if leading.origin == "dsrepro" else leading.traceback
+    return Finding(
+        question,
+        leading.verdict,
+        leading.problem or "",
+        records=records,
+        origin=leading.origin,
+        traceback=traceback,
+    )
+
+
+def anchor_of(question: str) -> str:
+    """Returns the HTML id under which a page shows the finding on this question."""
+    return f"finding-{files.of_value(question)[:10]}"
+
+
+def resemblance(link: str | None) -> str:
+    """Returns a sentence on a known upstream issue, with a leading space, or nothing if there is none."""
+    return f" It resembles {link} upstream." if link else ""
+
+
+def _races_table(races: Iterable[Race]) -> pd.DataFrame:
+    def describe(use: Use) -> str:
+        return f"{'writes' if use.writes else 'reads'}: {use}"
+
+    rows = []
+    for race in races:
+        buffer = f"{race.buffer}, once freed" if race.was_freed else race.buffer
+        rows.append((buffer, describe(race.first), describe(race.second)))
+    return pd.DataFrame(rows, columns=["buffer", "first use", "later use, with no wait for the first"])
