@@ -1,4 +1,19 @@
-"""`check`: does an engine train as plain PyTorch would with what the config says?"""
+"""`check`: does an engine train as plain PyTorch would with what the config says?
+
+`check` trains the first steps with the recorder on, and holds each step against the reference's from the
+same weights. This is the way from a config to a verdict, such as `differs` for a wrong gradient:
+
+    check                        Reads the config into a `Run` (subject.py).
+      switching.checked          Switches off what the reference cannot follow, if the config has any.
+        replaying.findings_of    Trains the run. The ranks record each step, and the witness repeats it.
+          verdict.judge          Is in analysis/judge, and makes the `Finding` in two steps:
+            assessment.assess    measures each error in units of rounding (checks/gradient.py and others),
+            verdict._decide      and says `differs` if one is 16 units or more.
+
+To see why a run got its verdict, open `analysis/judge/verdict.py`. The other files qualify that verdict on
+the way back. `replaying.py` asks whose fault a difference is and what causes it, `switching.py` judges the
+settings that it switched off, `streams.py` looks for races, and `gate.py` keeps only what is new.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -22,13 +37,14 @@ def check(subject: Subject, *, causes: bool = True, base: str | None = None, **f
     Finding `causes` takes a few more runs for each. With `base`, only what that release does not do fails.
     """
     run, notes = as_run(subject, **fields)
-    base = _base_for([run], base)
-    finding = checked({"": run}, causes)[""]
+    base = _validated_base(base, [run])
+    (finding,) = checked({"": run}, causes).values()
     if base:
-        from dsrepro.experiments.gate import gated
+        from dsrepro.experiments.gate import gate
 
-        return replace(gated(finding, base, causes), remarks=notes)
+        return replace(gate(finding, base, causes), remarks=notes)
     if finding.verdict == "agrees" and TRAINERS_SCHEDULE in notes:
+        # The file leaves its schedule to Trainer, so an agreement would say nothing of the user's script.
         summary = f"{TRAINERS_SCHEDULE} With the numbers that were assumed, every step matches."
         remarks = [note for note in notes if note != TRAINERS_SCHEDULE]
         return replace(finding, verdict="cannot_test", summary=summary, origin="dsrepro", remarks=remarks)
@@ -45,7 +61,7 @@ def check_each(
     """
     if not isinstance(runs, Mapping) or not all(isinstance(run, Run) for run in runs.values()):
         raise BadInput("check_each takes a dict from names to Runs.")
-    base = _base_for(runs.values(), base)
+    base = _validated_base(base, runs.values())
     findings = checked(runs, causes)
     if base:
         from dsrepro.experiments.gate import only_new
@@ -54,7 +70,7 @@ def check_each(
     return findings
 
 
-def _base_for(runs: Iterable[Run], base: str | None) -> str | None:
+def _validated_base(base: str | None, runs: Iterable[Run]) -> str | None:
     if base is None:
         return None
     if not all(run.abilities.deepspeed for run in runs):

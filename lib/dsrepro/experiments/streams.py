@@ -1,4 +1,13 @@
-"""Runs a config with a GPU's streams simulated, and adds the races that it has to its finding."""
+"""Does a config have a race between CUDA streams?
+
+A replay on a CPU runs everything in order, so it cannot show one. Where the config uses a second stream, as
+with `overlap_comm` or ZeRO-3, it is run once more on the CPU with a GPU's streams simulated
+(`worker/probes/streams`). ZeRO-1 and 2 take another path for a tensor that is larger than a bucket, so a
+second, *oversized* model may be run to try that path too.
+
+`switching.checked` calls `with_races` last. This file chooses the runs, and `analysis/races.py` puts what
+they show into the finding.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,97 +24,107 @@ from dsrepro.values.record import Record
 from dsrepro.values.run import Run
 
 # ZeRO-3 prefetches from its second pass on. From step 3, DeepSpeed's throughput timer waits for the device.
-STEPS = 3
-# A model that needed GPUs may take far longer than that on a CPU, and is then not followed.
-SECONDS_BESIDE_GPUS = 300
+_STEPS = 3
+# A model that needed GPUs may take far longer than this on a CPU, and is then not followed.
+_SECONDS_BESIDE_GPUS = 300
 _BUCKET = "zero_optimization.reduce_bucket_size"
 # With no biases, the backward pass goes on between any two gradients.
 _OVERSIZED_MODEL = {"layers": 6, "bias": False}
 
 
-def on_streams(run: Run) -> Run:
-    """Trainer's loop runs in a thread whose operators cannot be seen, so DeepSpeed is called directly."""
-    # A step that overflows makes no update.
-    changes = {"fp16.initial_scale_power": 1} if lookup(run.full_config(), "fp16.enabled") else {}
-    plain = dict.fromkeys(("count", "memory", "fingerprints", "coverage"), False)
-    length = {"steps": STEPS, "epochs": None, "eval_every": None, "resume_at": None, "replay": 0, "trace": 0}
-    return run.with_config(
-        changes, streams=True, engine=PLAIN_DEEPSPEED, device="cpu", reference_hooks=[], **plain, **length
-    )
-
-
 def with_races(
     findings: Mapping[Name, Finding], runs: Mapping[Name, Run], causes: bool
 ) -> dict[Name, Finding]:
-    """`findings` are what the other checks made of `runs`."""
-    reasons = {name: _why_not(runs[name], finding) for name, finding in findings.items()}
-    followed = {name: _within_time(runs[name], findings[name]) for name in findings if not reasons[name]}
-    records = _attempts(followed)
-    second_runs = {
-        name: _oversized(record.run) for name, record in records.items() if _lacks_oversized(record)
+    """Adds the check `streams` to `findings`, which are what the other checks made of `runs`."""
+    reasons = {name: _why_not_simulated(runs[name], finding) for name, finding in findings.items()}
+    simulations = {name: _simulation(runs[name], findings[name]) for name in findings if not reasons[name]}
+    records = _attempt_each(simulations)
+    oversized_runs = {
+        name: _with_oversized_model(record.run)
+        for name, record in records.items()
+        if _needs_oversized_model(record)
     }
-    oversized = _attempts(second_runs)
+    oversized_records = _attempt_each(oversized_runs)
+
     judged = {}
     for name, finding in findings.items():
         if name not in records:
             judged[name] = races.not_run(finding, reasons[name])
             continue
-        second = _beside(finding, oversized[name]) if name in oversized else None
-        judged[name] = _judged(finding, _beside(finding, records[name]), second, causes)
+        record = _without_misleading_notes(records[name], finding)
+        oversized = None
+        if name in oversized_records:
+            oversized = _without_misleading_notes(oversized_records[name], finding)
+        judged[name] = _judge_streams(finding, record, oversized, causes)
     return judged
 
 
-def _beside(finding: Finding, simulated: Record) -> Record:
-    """A simulation's notes speak of the CPU and of gloo, which is not true of a finding from GPUs."""
-    return replace(simulated, notes=[]) if races.is_from_gpus(finding) else simulated
+def on_streams(run: Run) -> Run:
+    """Returns the run as a few steps on the CPU, with streams simulated and every other probe off."""
+    # A step that overflows makes no update, so the loss scale starts low.
+    changes = {"fp16.initial_scale_power": 1} if lookup(run.full_config(), "fp16.enabled") else {}
+    probes_off = dict.fromkeys(("count", "memory", "fingerprints", "coverage"), False)
+    length = {"steps": _STEPS, "epochs": None, "eval_every": None, "resume_at": None, "replay": 0, "trace": 0}
+    # Trainer's loop runs in a thread whose operators cannot be seen, so DeepSpeed is called directly.
+    return run.with_config(
+        changes,
+        streams=True,
+        engine=PLAIN_DEEPSPEED,
+        device="cpu",
+        reference_hooks=[],
+        **probes_off,
+        **length,
+    )
 
 
-def _attempts(runs: Mapping[Name, Run]) -> dict[Name, Record]:
+def _why_not_simulated(run: Run, finding: Finding) -> str:
+    """Returns the scope of a check that is not run, or nothing if it is to be run."""
+    if not run.abilities.deepspeed:
+        return "Only DeepSpeed's streams are followed."
+    # DeepSpeed switches overlap_comm off in a pipeline.
+    if run.pipeline_stages > 1 or not has_work_in_flight(run.full_config()):
+        return "This config uses no second stream."
+    if finding.verdict in ("crashed", "cannot_test"):
+        return "The run itself could not be judged."
+    return ""
+
+
+def _simulation(run: Run, finding: Finding) -> Run:
+    if races.is_from_gpus(finding):
+        run = run.but(time_limit=min(run.time_limit, _SECONDS_BESIDE_GPUS))
+    return on_streams(run)
+
+
+def _attempt_each(runs: Mapping[Name, Run]) -> dict[Name, Record]:
     """These runs are of our making, so a workload that refuses one is no mistake of the user's."""
     try:
         return attempt_each(runs)
     except BadInput as error:
         if len(runs) == 1:
             return {name: Record(run, "cannot_test", error=str(error)) for name, run in runs.items()}
-    return {name: _attempts({name: run})[name] for name, run in runs.items()}
+    # The error does not say which run was refused, so each is tried by itself.
+    return {name: _attempt_each({name: run})[name] for name, run in runs.items()}
 
 
-def _why_not(run: Run, finding: Finding) -> str:
-    if not run.abilities.deepspeed:
-        return "Only DeepSpeed's streams are followed."
-    # DeepSpeed switches overlap_comm off in a pipeline.
-    if run.pipeline_stages > 1 or not has_work_in_flight(run.full_config()):
-        return races.ONE_STREAM
-    if finding.verdict in ("crashed", "cannot_test"):
-        return "The run itself could not be judged."
-    return ""
-
-
-def _within_time(run: Run, finding: Finding) -> Run:
-    if races.is_from_gpus(finding):
-        run = run.but(time_limit=min(run.time_limit, SECONDS_BESIDE_GPUS))
-    return on_streams(run)
-
-
-def _lacks_oversized(record: Record) -> bool:
+def _needs_oversized_model(record: Record) -> bool:
     """ZeRO-1 and 2 reduce a tensor that is larger than a bucket in its own memory, which is then freed."""
     if not record.finished or races_in(record):
         return False
     assert record.job
     is_whole_model = record.run.tensor_ranks == record.run.sequence_ranks == 1
-    is_reduced_aside = record.job.zero_stage < 3 and overlaps(record.job.config)
+    reduces_on_second_stream = record.job.zero_stage < 3 and overlaps(record.job.config)
     # The default workload only stands in for a model, and the order of its gradients hides that race.
     is_stand_in = record.run.workload == "mlp" and not record.run.options
-    return is_whole_model and is_reduced_aside and (is_stand_in or not _has_oversized(record))
+    return is_whole_model and reduces_on_second_stream and (is_stand_in or not _has_oversized_tensor(record))
 
 
-def _has_oversized(record: Record) -> bool:
+def _has_oversized_tensor(record: Record) -> bool:
     seen = seen_in(record)
     return seen.largest_tensor > seen.bucket
 
 
-def _oversized(run: Run) -> Run:
-    """Trainer's arguments may need its own kind of model, so only what they put into the config stays."""
+def _with_oversized_model(run: Run) -> Run:
+    # Trainer's arguments may need its own kind of model, so only what they put into the config stays.
     config = run.full_config()
     for key in SIZED_BY_THE_MODEL:
         assign(config, key, None)
@@ -113,25 +132,32 @@ def _oversized(run: Run) -> Run:
     return run.but(config=config, arguments={}, workload="mlp", options=_OVERSIZED_MODEL, hooks=[])
 
 
-def _judged(finding: Finding, record: Record, oversized: Record | None, causes: bool) -> Finding:
+def _without_misleading_notes(simulated: Record, finding: Finding) -> Record:
+    """A simulation's notes speak of the CPU and of gloo, which is not true of a finding from GPUs."""
+    return replace(simulated, notes=[]) if races.is_from_gpus(finding) else simulated
+
+
+def _judge_streams(finding: Finding, record: Record, oversized: Record | None, causes: bool) -> Finding:
     if not record.finished:
         # The same run has finished without streams, so this may be the simulation's doing.
         finding = replace(finding, records=[*finding.records, record])
         return races.not_run(finding, f"The run did not finish with simulated streams. {record.error}")
-    # Trainer makes "auto" the square of the hidden size, and every transformer has larger tensors.
+    # The oversized model decides the verdict only if the user's own has such tensors too. Trainer makes
+    # "auto" the square of the hidden size, and every transformer has larger tensors than that.
     is_auto = lookup(dict(record.run.config), _BUCKET) == "auto"
-    if oversized and (is_auto or _has_oversized(record)):
+    if oversized and (is_auto or _has_oversized_tensor(record)):
         if not oversized.finished:
             reason = f"The run with tensors larger than a bucket did not finish. {oversized.error}"
             return races.not_run(replace(finding, records=[*finding.records, record, oversized]), reason)
         if races_in(oversized):
             record = oversized
     if races_in(record):
-        return races.failed(finding, record, _remedy(record.run) if causes else None)
+        return races.failed(finding, record, remedy=_find_remedy(record.run) if causes else None)
     return races.passed(finding, record, oversized)
 
 
-def _remedy(run: Run) -> str | None:
+def _find_remedy(run: Run) -> str | None:
+    """Tries the run without overlap_comm, and names that change if no race is left."""
     if not overlaps(run.full_config()):
         return None
     without = attempt(run.with_config({"zero_optimization.overlap_comm": False}))

@@ -1,7 +1,13 @@
-"""Words where a rank raised its error, and why."""
+"""Where did a rank of a watched command raise its error, and why?
+
+A recording holds no error message. It holds a `Scene`: the stack frames at the error, the module that was
+running, and the names, types and shapes of the tensors in the failing statement. `checks/raising.py` tries
+to find a known reason in it. This file words the scene, the reason and what to change, for
+`analysis/watching/verdict.py`.
+"""
 
 from dsrepro.analysis.judge.checks.raising import DEEPSPEED, ErrorReason, ExplainedError, odd_operand
-from dsrepro.analysis.judge.wording_ranks import DOING, innermost_of
+from dsrepro.analysis.judge.wording_ranks import DOING, innermost_calls
 from dsrepro.contract.failure import (
     META_DEVICE,
     SCRIPT,
@@ -19,7 +25,7 @@ _GATHER = (
     "Call the module that owns it, or use it inside deepspeed.zero.GatheredParameters. "
     "Its whole shape is its ds_shape. ZeRO-2 keeps every weight whole."
 )
-# Each has what such a tensor is, and what makes one.
+# For each way in which a tensor can be unusual: what to call it, and advice on what makes it so.
 _ODDITIES: dict[Oddity, tuple[str, str]] = {
     "inference": (
         "an inference tensor",
@@ -36,7 +42,7 @@ _ODDITIES: dict[Oddity, tuple[str, str]] = {
     "sparse": ("sparse", "Make it dense, or use an operation that takes sparse tensors."),
     "strided": ("not contiguous", "Transposing and slicing make those. Call contiguous() on it first."),
 }
-# Each has what was asked in its place, and what to change.
+# For each object that has the missing attribute: what was asked in its place, and what to change.
 _HOLDERS: dict[Holder, tuple[str, str]] = {
     "engine": (
         "a bare module, and only DeepSpeed's engine has that",
@@ -48,7 +54,7 @@ _HOLDERS: dict[Holder, tuple[str, str]] = {
         "Ask `engine.module.config`, or read it before the model is wrapped.",
     ),
 }
-# Each has a clause on what happened, and what to change.
+# For each reason: a clause on what happened, and what to change. `cause_of` fills in the braces.
 _REASONS = {
     ErrorReason.NO_ENGINE: (
         "{names} was partitioned for ZeRO-3 as it was built, and no engine holds its model, so nothing "
@@ -106,105 +112,72 @@ _REASONS = {
 }
 
 
-def of_error(scene: Scene, explained: ExplainedError | None) -> str:
+def describe_error(scene: Scene, explained: ExplainedError | None) -> str:
+    """Gives the cause and its remedy if they are known, and then where the error was raised."""
     if not explained:
-        return _of_scene(scene)
+        return _describe_scene(scene)
     clause, advice = cause_of(explained)
-    return f"The cause is that {clause}. {advice} {_of_scene(scene)}"
-
-
-def _of_scene(scene: Scene) -> str:
-    """This says where it was, whatever the cause."""
-    places = [DOING.get(scene["activity"]), scene["module"] and f"in the module {scene['module']}"]
-    said = f"It was {', '.join(filter(None, [*places, innermost_of(scene['calls'])]))}."
-    if scene.get("of_torch"):
-        said += f" It failed in torch's {scene['of_torch']}."
-    elif scene["raiser"]["package"] not in (SCRIPT, DEEPSPEED):
-        said += f" It failed in {_of_code(scene['raiser'])}."
-    if scene["operands"]:
-        shows_devices = len({each["device"] for each in scene["operands"]}) > 1
-        operands = [_of_operand(each, shows_devices) for each in scene["operands"]]
-        said += f" The failing statement has {joined_by_and(operands)}."
-    containers = [_of_container(each, scene) for each in scene.get("containers", [])]
-    if containers:
-        said += f" The statement looks into {joined_by_and(containers)}."
-    contexts = [
-        f"{each['name']}, opened in {each['opened_in']}" if each["opened_in"] else each["name"]
-        for each in scene.get("contexts", [])
-    ]
-    if contexts:
-        said += f" It ran under {', and under '.join(contexts)}."
-    if scene.get("is_born_partitioned"):
-        said += " Its model was built under zero.Init, and had no engine yet."
-    return said
-
-
-def _of_container(container: Container, scene: Scene) -> str:
-    facts = container["kind"]
-    if container["length"] is not None:
-        facts = f"a {facts} of {container['length']}"
-    if container["is_handed_in"] and scene["caller"]["package"] != scene["entry"]["package"]:
-        facts += f", which {_of_code(scene['caller'])} gave to {scene['entry']['name']}"
-    return f"{container['name']} ({facts})"
-
-
-def _of_odd_tensor(scene: Scene) -> dict[str, str]:
-    """This says what is unusual about it, and who made it so as far as the scene shows that."""
-    found = odd_operand(scene)
-    if not found:
-        return {}
-    operand, oddity = found
-    what, advice = _ODDITIES[oddity]
-    clause = f"the tensor `{operand['name']}` is {what}"
-    contexts = [each["name"] for each in scene.get("contexts", [])]
-    if oddity == "inference" and operand.get("is_gathered") and "torch.inference_mode" not in contexts:
-        clause += ": ZeRO-3 gathered it in an earlier pass under inference mode, and has kept it since"
-    if oddity == "meta" and (scene.get("is_born_partitioned") or ZERO_INIT in contexts):
-        both = f"both {META_DEVICE} and zero.Init" if META_DEVICE in contexts else "zero.Init"
-        clause += f", in a model that is built under {both}"
-        advice = (
-            "zero.Init needs tensors with values, and transformers uses it for every model once a ZeRO-3 "
-            "config exists. Build a model on the meta device before that, or not at all."
-        )
-    return {"odd": clause, "for_odd": advice}
+    return f"The cause is that {clause}. {advice} {_describe_scene(scene)}"
 
 
 def cause_of(explained: ExplainedError) -> tuple[str, str]:
-    """This gives a clause on why it was raised, and what to change."""
+    """Returns a clause on why the error was raised, and sentences on what to change."""
     scene = explained.scene
     names = list(explained.names) or [""]
     listed = joined_by_and(names)
     missing = scene["missing"]
-    caller = scene["caller"]
-    other_call = "Leave that call out, or change the setting that the error's message names."
-    if scene["stage"] is None:
-        # With no engine yet, the call is one such as `initialize`, which cannot be left out.
-        other_call = "Change the setting that the error's message names."
-    if caller["package"] != SCRIPT:
-        other_call = f"Change the setting that the error's message names, or try a newer {caller['package']}."
     fields = {
         "names": listed,
         "first": names[0],
         "last": names[-1],
         "dtype": scene["dtype"],
         "meeting": f"that meets a tensor in {listed}" if listed else "an operation does not take that type",
-        "raiser": _of_code(scene["raiser"]),
+        "raiser": _name_code(scene["raiser"]),
         "entry": scene["entry"]["name"],
-        "caller": _of_code(caller),
+        "caller": _name_code(scene["caller"]),
         "condition": f", because of {listed}" if listed else "",
         "lacking": missing["name"] if missing else "",
-        "owner": _of_code(missing["owner"]) if missing else "",
-        "other_versions": _other_versions(scene),
-        "other_call": other_call,
-        **_of_odd_tensor(scene),
+        "owner": _name_code(missing["owner"]) if missing else "",
+        "other_versions": _advice_on_versions(scene),
+        "other_call": _advice_on_refused_call(scene),
     }
+    if odd := odd_operand(scene):
+        fields["odd"], fields["for_odd"] = _explain_odd_tensor(scene, *odd)
     if missing and "held_by" in missing:
         fields["asked"], fields["for_holder"] = _HOLDERS[missing["held_by"]]
     clause, advice = _REASONS[explained.reason]
     return clause.format(**fields), advice.format(**fields)
 
 
-def _other_versions(scene: Scene) -> str:
+def _explain_odd_tensor(scene: Scene, operand: Operand, oddity: Oddity) -> tuple[str, str]:
+    """Returns a clause on what is unusual about the tensor, and advice. ZeRO-3 may have made it so."""
+    what, advice = _ODDITIES[oddity]
+    clause = f"the tensor `{operand['name']}` is {what}"
+    contexts = [context["name"] for context in scene.get("contexts", [])]
+    if oddity == "inference" and operand.get("is_gathered") and "torch.inference_mode" not in contexts:
+        clause += ": ZeRO-3 gathered it in an earlier pass under inference mode, and has kept it since"
+    if oddity == "meta" and (scene.get("is_born_partitioned") or ZERO_INIT in contexts):
+        built_under = f"both {META_DEVICE} and zero.Init" if META_DEVICE in contexts else "zero.Init"
+        clause += f", in a model that is built under {built_under}"
+        advice = (
+            "zero.Init needs tensors with values, and transformers uses it for every model once a ZeRO-3 "
+            "config exists. Build a model on the meta device before that, or not at all."
+        )
+    return clause, advice
+
+
+def _advice_on_refused_call(scene: Scene) -> str:
+    package = scene["caller"]["package"]
+    if package != SCRIPT:
+        return f"Change the setting that the error's message names, or try a newer {package}."
+    if scene["stage"] is None:
+        # With no engine yet, the call is one such as `initialize`, which cannot be left out.
+        return "Change the setting that the error's message names."
+    return "Leave that call out, or change the setting that the error's message names."
+
+
+def _advice_on_versions(scene: Scene) -> str:
+    """An attribute or argument that is missing most often means that two packages do not fit together."""
     if not scene["missing"]:
         return ""
     asker = scene["raiser"]["package"]
@@ -213,24 +186,69 @@ def _other_versions(scene: Scene) -> str:
         return f"Leave that out, or use the version of {owner} that the script was written for."
     # A wrapper may only hand on what yet another package has asked of it.
     caller = scene["caller"]["package"]
-    packages = dict.fromkeys(each for each in (asker, caller, owner) if each != SCRIPT)
+    packages = dict.fromkeys(package for package in (asker, caller, owner) if package != SCRIPT)
     return (
         f"Unless the script handed {asker} the wrong object, the versions of {joined_by_and(list(packages))} "
         f"do not fit together. Try a newer {asker} first."
     )
 
 
-def _of_code(code: CodeOwner) -> str:
+def _describe_scene(scene: Scene) -> str:
+    """Says where the rank was and what it was working on, whatever the cause."""
+    places = [
+        DOING.get(scene["activity"]),
+        f"in the module {scene['module']}" if scene["module"] else None,
+        innermost_calls(scene["calls"]),
+    ]
+    sentences = [f"It was {', '.join(filter(None, places))}."]
+    if scene.get("of_torch"):
+        sentences.append(f"It failed in torch's {scene['of_torch']}.")
+    elif scene["raiser"]["package"] not in (SCRIPT, DEEPSPEED):
+        sentences.append(f"It failed in {_name_code(scene['raiser'])}.")
+
+    if scene["operands"]:
+        shows_device = len({operand["device"] for operand in scene["operands"]}) > 1
+        operands = [_describe_operand(operand, shows_device) for operand in scene["operands"]]
+        sentences.append(f"The failing statement has {joined_by_and(operands)}.")
+    containers = [_describe_container(container, scene) for container in scene.get("containers", [])]
+    if containers:
+        sentences.append(f"The statement looks into {joined_by_and(containers)}.")
+
+    contexts = []
+    for context in scene.get("contexts", []):
+        opened_in = f", opened in {context['opened_in']}" if context["opened_in"] else ""
+        contexts.append(f"{context['name']}{opened_in}")
+    if contexts:
+        sentences.append(f"It ran under {', and under '.join(contexts)}.")
+    if scene.get("is_born_partitioned"):
+        sentences.append("Its model was built under zero.Init, and had no engine yet.")
+    return " ".join(sentences)
+
+
+def _describe_operand(operand: Operand, shows_device: bool) -> str:
+    size = "x".join(map(str, operand["shape"])) or "one number"
+    facts = [operand["dtype"], "partitioned" if operand["is_partitioned"] else size]
+    oddities = operand.get("oddities", [])
+    for oddity in oddities:
+        # Many tensors are not contiguous, so that is said only where it is the cause.
+        if oddity != "strided":
+            what, _ = _ODDITIES[oddity]
+            facts.append(what)
+    if shows_device and "meta" not in oddities:
+        facts.append(f"on {operand['device']}")
+    return f"{operand['name']} ({', '.join(facts)})"
+
+
+def _describe_container(container: Container, scene: Scene) -> str:
+    facts = container["kind"]
+    if container["length"] is not None:
+        facts = f"a {facts} of {container['length']}"
+    if container["is_handed_in"] and scene["caller"]["package"] != scene["entry"]["package"]:
+        facts += f", which {_name_code(scene['caller'])} gave to {scene['entry']['name']}"
+    return f"{container['name']} ({facts})"
+
+
+def _name_code(code: CodeOwner) -> str:
     if code["package"] == SCRIPT:
         return "the script"
     return f"{code['name']} of {code['package']} {code['version']}".strip()
-
-
-def _of_operand(operand: Operand, shows_device: bool) -> str:
-    size = "x".join(map(str, operand["shape"])) or "one number"
-    facts = [operand["dtype"], "partitioned" if operand["is_partitioned"] else size]
-    # Many tensors are not contiguous, so that is said only where it is the cause.
-    facts += [_ODDITIES[oddity][0] for oddity in operand.get("oddities", []) if oddity != "strided"]
-    if shows_device and "meta" not in operand.get("oddities", []):
-        facts.append(f"on {operand['device']}")
-    return f"{operand['name']} ({', '.join(facts)})"

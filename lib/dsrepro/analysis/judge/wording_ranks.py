@@ -1,5 +1,14 @@
-"""Words where the ranks part in their collectives, and where each stands in a stall."""
+"""Where do the ranks' collectives part, and where does each rank stand in a stall?
 
+`checks/collectives.py` finds the first collective on which the ranks of a group disagree, and often the
+reason. A stall comes with each rank's `Pulse`: the heartbeat in which it last wrote down its step, its
+activity and its stack. This file words both, for the verdicts and for what `watch` prints during a stall.
+
+A stack is a list of calls, outermost first. A function of the script's own has its file and line in
+brackets after its name, and one of a library has its dotted name alone.
+"""
+
+from collections.abc import Sequence
 from itertools import takewhile
 
 from dsrepro.analysis.judge.checks.collectives import (
@@ -8,12 +17,13 @@ from dsrepro.analysis.judge.checks.collectives import (
     MismatchReason,
     Side,
 )
+from dsrepro.analysis.judge.wording import as_sentence
 from dsrepro.contract.journal import PASS_MARK, Pulse, Stall
 from dsrepro.system.wording import counted, joined_by_and
 from dsrepro.values.recording import Collective, Journal
 
-MOST_NAMED_RANKS = 4
-MOST_PLACES = 4
+_MOST_NAMED_RANKS = 4
+_MOST_PLACES = 4
 NO_COLLECTIVES = "There is one rank, or the ranks' collectives were not recorded."
 ON_NCCL = (
     "Here gloo ends with an error. NCCL would wait or go on with wrong values, so on GPUs expect a hang."
@@ -26,7 +36,8 @@ _STALE_LOCK = (
     "A kernel's build can take minutes. If no compiler is running, it waits for the lock of a build that was "
     "killed: delete that kernel's folder in TORCH_EXTENSIONS_DIR, by default ~/.cache/torch_extensions."
 )
-# Each has a clause on what happened, and what to change.
+# For each reason: a clause on what happened, and what to change. `cause_of` fills in the braces, in which
+# `odd` stands for the ranks that do something else than the others.
 _REASONS = {
     MismatchReason.FEWER_BATCHES: (
         "{odd} ran out of batches before the others",
@@ -102,6 +113,7 @@ _REASONS = {
         "as the one that needs most, or take the collective out of the loop.",
     ),
 }
+# Each activity of a rank, in words that follow "It was".
 DOING = {
     "joining": "waiting to join the others",
     "building": "building a kernel",
@@ -116,153 +128,177 @@ DOING = {
 }
 
 
-def ranks_named(ranks: tuple[int, ...] | list[int]) -> str:
-    if len(ranks) > MOST_NAMED_RANKS:
-        return f"rank {ranks[0]} and {len(ranks) - 1} others"
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {joined_by_and(list(map(str, ranks)))}"
-
-
-def of_parting(parting: CollectiveMismatch) -> str:
-    if not parting.sides:
-        return f"By step {parting.step} the ranks have issued different collectives. The first is not known."
-    return f"At step {parting.step} the ranks' collectives part. {of_sides(parting)}"
-
-
-def of_sides(parting: CollectiveMismatch) -> str:
-    one, other = map(_of_side, parting.sides)
-    return f"{one[0].upper()}{one[1:]}, while {other}."
-
-
-def cause_of(parting: CollectiveMismatch) -> tuple[str, str]:
-    """This gives a clause on why they part, and a sentence on what to change."""
-    assert parting.reason and parting.odd
-    clause, advice = _REASONS[parting.reason]
-    calls = parting.odd.collective.site.calls if parting.odd.collective else ()
-    where = f", in {_last_of_script(calls)}" if calls else ""
-    modules = joined_by_and(list(parting.modules)) if parting.modules else ""
-    weight = parting.odd.collective.weight if parting.odd.collective else ""
-    # The loop may be in the function that issues the collective, or in its caller.
-    lines = [call for call in reversed(calls) if not call.startswith(("torch.", "deepspeed."))][:2]
-    fields = {
-        "odd": ranks_named(parting.odd.ranks),
-        "where": where,
-        "within": innermost_of(calls),
-        "modules": modules,
-        "repeated": f"gathered {weight}" if weight else "issued a collective",
-        "rounds": " times against ".join(map(str, parting.rounds)),
-        "lines": f", in {', from '.join(lines)}" if lines else "",
-    }
-    return clause.format(**fields), advice
-
-
-def advice_for(kind: str) -> str:
-    return _REASONS[MismatchReason(kind)][1]
+# The check `collectives`.
 
 
 def scope(compared: ComparedCollectives) -> str:
+    """Says what the check looked at, in a run whose collectives match."""
     return (
         f"Kind, size and order of {compared.count:,} collectives in {counted(compared.groups, 'group')}. "
         "DDP's are counted by pass. Sends, receives and those of compiled code were not compared."
     )
 
 
-def of_collective(collective: Collective) -> str:
+def describe_mismatch(mismatch: CollectiveMismatch) -> str:
+    if not mismatch.sides:
+        return f"By step {mismatch.step} the ranks have issued different collectives. The first is not known."
+    return f"At step {mismatch.step} the ranks' collectives part. {describe_sides(mismatch)}"
+
+
+def describe_sides(mismatch: CollectiveMismatch) -> str:
+    """Says what each of the two sets of ranks was doing where they part."""
+    first, second = map(_describe_side, mismatch.sides)
+    return as_sentence(f"{first}, while {second}")
+
+
+def cause_of(mismatch: CollectiveMismatch) -> tuple[str, str]:
+    """Returns a clause on why the ranks part, and sentences on what to change."""
+    assert mismatch.reason and mismatch.odd
+    clause, advice = _REASONS[mismatch.reason]
+    # The odd ranks have no collective there if they have left.
+    collective = mismatch.odd.collective
+    calls = collective.site.calls if collective else ()
+    weight = collective.weight if collective else ""
+    # A loop that goes round too often may be in the function that issues the collective, or in its caller.
+    loop_calls = [call for call in reversed(calls) if not call.startswith(("torch.", "deepspeed."))][:2]
+    fields = {
+        "odd": _name_ranks(mismatch.odd.ranks),
+        "where": f", in {_caller_of_model(calls)}" if calls else "",
+        "within": innermost_calls(calls),
+        "modules": joined_by_and(list(mismatch.modules)) if mismatch.modules else "",
+        "repeated": f"gathered {weight}" if weight else "issued a collective",
+        "rounds": " times against ".join(map(str, mismatch.rounds)),
+        "lines": f", in {', from '.join(loop_calls)}" if loop_calls else "",
+    }
+    return clause.format(**fields), advice
+
+
+def advice_for(kind: str) -> str:
+    """Says what to change, given the `kind` of the cause that a mismatch was given."""
+    _, advice = _REASONS[MismatchReason(kind)]
+    return advice
+
+
+def describe_collective(collective: Collective) -> str:
+    """Gives its kind, its size and type, and the weight that it was for, as far as those are known."""
     operation = collective.operation
     size = f" of {operation.size:,} {operation.dtype}" if operation.size else ""
     weight = f" for {collective.weight}" if collective.weight else ""
     return f"{operation.kind}{size}{weight}"
 
 
-def of_stall(stall: Stall) -> str:
-    """This is for a stall in which the collectives do not part."""
-    said = _who_is_where(stall)
-    if any(pulse["activity"] == "building" for pulse in stall["pulses"].values()):
-        return f"{said} {_STALE_LOCK}"
-    return said
-
-
-def _who_is_where(stall: Stall) -> str:
-    if not stall["waited_for"]:
-        return " ".join(_places(stall))
-    pulse = stall["pulses"].get(str(stall["waited_for"][0]))
-    verb = "is" if len(stall["waited_for"]) == 1 else "are"
-    where = f"{verb} {_of_pulse(pulse)}" if pulse else "never joined them"
-    return f"The others wait for {ranks_named(stall['waited_for'])}, which {where}."
-
-
-def of_absent(pulses: dict[int, Pulse]) -> str:
-    if not pulses:
-        return ""
-    where = _of_pulse(pulses[min(pulses)])
-    return f"It had waited for {ranks_named(list(pulses))}, which stood still {where}. {_TOO_SLOW}"
-
-
-def of_pause(stall: Stall) -> str:
-    pulse = next(iter(stall["pulses"].values()), None)
-    when = f"In step {pulse['step']}, no" if pulse else "No"
-    said = f"{when} rank made progress for {stall['seconds']:.0f} s, and then the run went on."
-    if stall["waited_for"]:
-        where = (
-            f", which was {_of_pulse(pulse)}"
-            if pulse and str(stall["waited_for"][0]) in stall["pulses"]
-            else ""
-        )
-        return f"{said} The others waited for {ranks_named(stall['waited_for'])}{where}."
-    return f"{said} It was {_of_pulse(pulse)}." if pulse else said
-
-
-def where_each_is(stall: Stall, journals: dict[int, Journal]) -> list[str]:
-    """Ranks that are in the same place share a line."""
-    alike: dict[str, list[int]] = {}
-    for rank, pulse in stall["pulses"].items():
-        issued = journals.get(int(rank), Journal()).collectives
-        last = f"; last collective: {of_collective(issued[-1])}" if issued else ""
-        calls = "has exited" if pulse["has_exited"] else " > ".join(pulse["calls"]) or "gives no sign"
-        alike.setdefault(f"step {pulse['step']}{last}; {calls}", []).append(int(rank))
-    return [f"{ranks_named(ranks).capitalize()}: {place}" for place, ranks in alike.items()]
-
-
-def _of_side(side: Side) -> str:
-    ranks = ranks_named(side.ranks)
+def _describe_side(side: Side) -> str:
+    ranks = _name_ranks(side.ranks)
     is_one = len(side.ranks) == 1
     if not side.collective:
         return f"{ranks} {'has' if is_one else 'have'} left"
-    doing = DOING.get(side.activity) or f"in {_last_of_script(side.collective.site.calls)}"
+    doing = DOING.get(side.activity) or f"in {_caller_of_model(side.collective.site.calls)}"
     if side.activity in ("forward", "evaluating") and not side.module.startswith(PASS_MARK):
         doing += f" at {side.module}"
-    return f"{ranks} {'is' if is_one else 'are'} {doing}, with one {of_collective(side.collective)}"
+    return f"{ranks} {'is' if is_one else 'are'} {doing}, with one {describe_collective(side.collective)}"
 
 
-def _last_of_script(calls: tuple[str, ...]) -> str:
-    """A model's own code is not what has to change, so this is the function that called the model."""
-    outside = list(takewhile(lambda call: not call.startswith("forward ("), calls)) or ["no known place"]
-    return next((call for call in reversed(outside) if call.endswith(")")), outside[-1])
+# Stalls. Their pulses are keyed by the rank as a string, since they come from JSON.
 
 
-def _of_pulse(pulse: Pulse) -> str:
+def describe_stall(stall: Stall) -> str:
+    """Says who holds the run up, in a stall in which the collectives do not part."""
+    places = _who_is_waited_for(stall) if stall["waited_for"] else _where_ranks_stand(stall)
+    if any(pulse["activity"] == "building" for pulse in stall["pulses"].values()):
+        return f"{places} {_STALE_LOCK}"
+    return places
+
+
+def describe_absent(pulses: dict[int, Pulse]) -> str:
+    """Says where the ranks stood for which a collective waited until it gave up."""
+    where = _describe_pulse(pulses[min(pulses)])
+    return f"It had waited for {_name_ranks(list(pulses))}, which stood still {where}. {_TOO_SLOW}"
+
+
+def describe_pause(stall: Stall) -> str:
+    """Gives the note on a stall after which the run went on."""
+    pulse = next(iter(stall["pulses"].values()), None)
+    when = f"In step {pulse['step']}, no" if pulse else "No"
+    sentence = f"{when} rank made progress for {stall['seconds']:.0f} s, and then the run went on."
+    waited_for = stall["waited_for"]
+    if waited_for:
+        where = ""
+        if pulse and str(waited_for[0]) in stall["pulses"]:
+            where = f", which was {_describe_pulse(pulse)}"
+        return f"{sentence} The others waited for {_name_ranks(waited_for)}{where}."
+    if pulse:
+        return f"{sentence} It was {_describe_pulse(pulse)}."
+    return sentence
+
+
+def stack_of_each_rank(stall: Stall, journals: dict[int, Journal]) -> list[str]:
+    """Returns a line with each rank's step, last collective and stack. Ranks that are alike share one."""
+    ranks_by_place: dict[str, list[int]] = {}
+    for rank, pulse in stall["pulses"].items():
+        issued = journals.get(int(rank), Journal()).collectives
+        last = f"; last collective: {describe_collective(issued[-1])}" if issued else ""
+        stack = " > ".join(pulse["calls"]) or "gives no sign"
+        if pulse["has_exited"]:
+            stack = "has exited"
+        ranks_by_place.setdefault(f"step {pulse['step']}{last}; {stack}", []).append(int(rank))
+    return [f"{_name_ranks(ranks).capitalize()}: {place}" for place, ranks in ranks_by_place.items()]
+
+
+def _who_is_waited_for(stall: Stall) -> str:
+    waited_for = stall["waited_for"]
+    pulse = stall["pulses"].get(str(waited_for[0]))
+    verb = "is" if len(waited_for) == 1 else "are"
+    where = f"{verb} {_describe_pulse(pulse)}" if pulse else "never joined them"
+    return f"The others wait for {_name_ranks(waited_for)}, which {where}."
+
+
+def _where_ranks_stand(stall: Stall) -> str:
+    ranks_by_place: dict[str, list[int]] = {}
+    for rank, pulse in stall["pulses"].items():
+        ranks_by_place.setdefault(_describe_pulse(pulse), []).append(int(rank))
+    sentences = [
+        f"{_name_ranks(ranks).capitalize()} {'is' if len(ranks) == 1 else 'are'} {place}."
+        for place, ranks in ranks_by_place.items()
+    ]
+    return " ".join(sentences[:_MOST_PLACES])
+
+
+def _describe_pulse(pulse: Pulse) -> str:
     if pulse["has_exited"]:
         return "at its exit"
-    where = innermost_of(pulse["calls"])
+    where = innermost_calls(pulse["calls"])
     doing = DOING.get(pulse["activity"])
     return f"{doing}, {where}" if doing else where
 
 
-def innermost_of(calls: tuple[str, ...] | list[str]) -> str:
-    """This is the script's last function, and the first that it called in a library."""
+# Ranks and stacks.
+
+
+def _name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) > _MOST_NAMED_RANKS:
+        return f"rank {ranks[0]} and {len(ranks) - 1} others"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {joined_by_and(list(map(str, ranks)))}"
+
+
+def innermost_calls(calls: Sequence[str]) -> str:
+    """Names the script's innermost function and one library function below it, as "in A, from B"."""
     if not calls:
         return "in no known place"
-    own = max((place for place, call in enumerate(calls) if call.endswith(")")), default=0)
-    called = [call for call in calls[own + 1 :] if not call.startswith("torch.")][-1:] or calls[
-        own + 1 : own + 2
-    ]
-    return "in " + ", from ".join([*called, calls[own]])
+    last_of_script = max((place for place, call in enumerate(calls) if _is_the_scripts(call)), default=0)
+    below = calls[last_of_script + 1 :]
+    # The innermost function outside torch says most. If all are torch's, the outermost does.
+    outside_torch = [call for call in below if not call.startswith("torch.")]
+    in_library = outside_torch[-1:] if outside_torch else below[:1]
+    return "in " + ", from ".join([*in_library, calls[last_of_script]])
 
 
-def _places(stall: Stall) -> list[str]:
-    alike: dict[str, list[int]] = {}
-    for rank, pulse in stall["pulses"].items():
-        alike.setdefault(_of_pulse(pulse), []).append(int(rank))
-    return [
-        f"{ranks_named(ranks).capitalize()} {'is' if len(ranks) == 1 else 'are'} {place}."
-        for place, ranks in list(alike.items())[:MOST_PLACES]
-    ]
+def _caller_of_model(calls: tuple[str, ...]) -> str:
+    """A model's own code is not what has to change, so this is the script's function that called it."""
+    outside_model = list(takewhile(lambda call: not call.startswith("forward ("), calls))
+    if not outside_model:
+        return "no known place"
+    return next((call for call in reversed(outside_model) if _is_the_scripts(call)), outside_model[-1])
+
+
+def _is_the_scripts(call: str) -> bool:
+    return call.endswith(")")

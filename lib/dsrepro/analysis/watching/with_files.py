@@ -1,25 +1,62 @@
-"""Adds the checks `loading` and `saving` to the finding on a watched command, and words them."""
+"""Did what a watched script loaded arrive, and does what it saved hold the trained weights?
+
+These are the checks `loading` and `saving`. For loads, each rank has written a `Loaded` row, which says what
+each copy of the weights held as the next step began. For saves, `judge/checks/saving.py` gives each one's
+outcome. What is wrong with either has one of three weights:
+
+    a fault   makes the verdict `differs`, as when a load misses the master weights,
+    a doubt   makes an agreement `inconclusive`, as when the optimizer's state is left out of a resumed run,
+    a caveat  adds a sentence, as when no checkpoint was found.
+
+`verdict.py` calls the three `with_` functions. They and their steps decide, and the last part of the file
+words what they find. docs/checkpoints.md lists every case.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dsrepro.analysis.judge.checks import saving
 from dsrepro.analysis.judge.checks.loading import restart_after
 from dsrepro.analysis.judge.checks.raising import ErrorReason
 from dsrepro.analysis.judge.checks.saving import Save, SaveOutcome
-from dsrepro.analysis.judge.wording import listed_steps
-from dsrepro.analysis.watching.causes import link_for
+from dsrepro.analysis.judge.wording import as_sentence, listed_steps
+from dsrepro.analysis.watching.causes import known_issue
 from dsrepro.contract.weights import PICKS, Copy, Loaded, Refusal
 from dsrepro.system.wording import counted, joined_by_and
 from dsrepro.values.checks import Check, Name, with_check
 from dsrepro.values.finding import Cause, Finding, resemblance
 from dsrepro.values.recording import Recording
 
-NOTHING_SAVED = "Nothing with the model's tensors in it was seen to be saved."
-NOTHING_LOADED = "Nothing was seen to be loaded into the model."
-MOST_NAMED = 3
+
+class _RefusalCause(NamedTuple):
+    kind: str
+    clause: str
+    advice: str
+    origin: str | None
+
+
+@dataclass(frozen=True)
+class _Fault:
+    """A load or a save that makes the verdict `differs`."""
+
+    check: Name
+    step: int
+    """A load comes before this step, and a save after it."""
+    kind: str
+    clause: str
+    advice: str
+    origin: str | None
+    functions: frozenset[str]
+    """These loaded or saved. They choose among the known upstream issues."""
+    capitalizes: bool = False
+    """Whether the clause takes a capital as a sentence. Most begin with a name, which must not."""
+
+
+_MOST_NAMED = 3
 _PICKED = f"About {PICKS} elements of each tensor were read."
-# Each has a clause on what is wrong, and what to change.
+_TRAINING_IS_RIGHT = "The training itself shows no difference."
+# For each outcome of a save: a clause on what is wrong, and what to change. `by` is the function that saved.
 _SAVES = {
     SaveOutcome.EMPTY: (
         "{by} wrote empty tensors in place of {tensors}",
@@ -80,12 +117,14 @@ _SAVES = {
     ),
     SaveOutcome.PARTIAL: ("{by} wrote nothing under the names of {tensors}", "That is taken to be meant."),
 }
+# These outcomes name tensors that were not written, so they are not counted among those that were compared.
 _LEAVING_OUT = (
     SaveOutcome.INCOMPLETE,
     SaveOutcome.NAMES_LACKING,
     SaveOutcome.NO_BUFFERS,
     SaveOutcome.PARTIAL,
 )
+# For each copy of the weights that a load can miss: a clause on what is wrong, and what to change.
 _COPIES: dict[Copy, tuple[str, str]] = {
     "model": ("{tensors} did not get what {by} had for {them}", ""),
     "master": (
@@ -103,177 +142,229 @@ _WITHOUT_IGNORING = (
     "It was given ignore_mismatched_sizes, and under ZeRO-3 every weight is empty as it loads, so each seems "
     "mismatched and is dropped. Leave that argument out."
 )
-# Each has the kind of cause, a clause on what is wrong, what to change, and the origin.
-_REFUSALS = {
-    "partitioned model": (
-        ErrorReason.EMPTY_TENSOR.value,
-        "load_state_dict was given whole weights for {tensors}, where the model has a tensor of size 0 since "
-        "ZeRO-3 has partitioned it",
-        "Resume with engine.load_checkpoint from what engine.save_checkpoint wrote. Or load before "
-        "deepspeed.initialize, and under zero.Init inside zero.GatheredParameters with modifier_rank=0.",
-        "your_code",
-    ),
-    "empty file": (
-        "empty tensors loaded",
-        "load_state_dict was given empty tensors for {tensors}, as a state dict taken under ZeRO-3 has",
-        "The values are not in it. Convert that run's checkpoint with zero_to_fp32.py, or save with "
-        "engine.save_16bit_model.",
-        None,
-    ),
-}
 _KEEP_THE_SCHEDULER = (
     "Unless a new schedule is meant, save and load the scheduler's state. DeepSpeed does so only for one "
     "that deepspeed.initialize was given."
 )
+# The reasons for which `load_state_dict` raises an error under ZeRO-3.
+_REFUSALS = {
+    "partitioned model": _RefusalCause(
+        kind=ErrorReason.EMPTY_TENSOR.value,
+        clause=(
+            "load_state_dict was given whole weights for {tensors}, where the model has a tensor of size 0 "
+            "since ZeRO-3 has partitioned it"
+        ),
+        advice=(
+            "Resume with engine.load_checkpoint from what engine.save_checkpoint wrote. Or load before "
+            "deepspeed.initialize, and under zero.Init inside zero.GatheredParameters with modifier_rank=0."
+        ),
+        origin="your_code",
+    ),
+    "empty file": _RefusalCause(
+        kind="empty tensors loaded",
+        clause=(
+            "load_state_dict was given empty tensors for {tensors}, as a state dict taken under ZeRO-3 has"
+        ),
+        advice=(
+            "The values are not in it. Convert that run's checkpoint with zero_to_fp32.py, or save with "
+            "engine.save_16bit_model."
+        ),
+        origin=None,
+    ),
+}
 
 
-@dataclass(frozen=True)
-class Fault:
-    check: Name
-    step: int
-    when: str
-    kind: str
-    clause: str
-    advice: str
-    origin: str | None
-    tags: frozenset[str] = frozenset()
+# The check `loading`.
 
 
 def with_loading(finding: Finding, recording: Recording) -> Finding:
-    rows = sorted(
-        (row for own in recording.ranks.values() for row in own.loaded), key=lambda row: row["step"]
-    )
-    # Each rank knows only of its own parts.
-    lost = {
-        row["step"]: [each for own in rows if own["step"] == row["step"] for each in own["lost"]]
-        for row in rows
-        if row["lost"]
-    }
-    faults = (
-        fault for row in rows for fault in _faults_of(row | {"lost": lost.get(row["step"], [])}, recording)
-    )
-    fault = next(faults, None)
+    """Adds the check `loading`."""
+    loads = [load for rank in recording.ranks.values() for load in rank.loaded]
+    loads.sort(key=lambda load: load["step"])
+    fault = next(_load_faults(loads, recording), None)
     if fault:
-        return _failed(finding, fault, recording, leads=fault.step <= (finding.first_step or fault.step))
-    judged = [row for row in rows if row["arrived"]]
-    check = Check("loading", "not_run", _why_not_loaded(rows))
-    if judged:
-        state = " So did the optimizer's state." if any(row["optimizer"] == "arrived" for row in rows) else ""
-        by = joined_by_and(sorted({by for row in judged for by in row["by"]}))
-        steps = listed_steps(sorted({row["step"] for row in judged}))
-        tensors = counted(max(row["arrived"] for row in judged), "tensor")
-        scope = f"What {by} had for {tensors} arrived in each copy before {steps}.{state} {_PICKED}"
-        check = Check("loading", "passed", scope)
+        # A load comes before the step of its number, so it also leads a difference in that step.
+        comes_first = not finding.first_step or fault.step <= finding.first_step
+        return _with_fault(finding, fault, recording, leads=comes_first)
+
+    if any(load["arrived"] for load in loads):
+        check = Check("loading", "passed", _scope_of_loads(loads))
+    else:
+        check = Check("loading", "not_run", _why_no_load_was_judged(loads))
     finding = replace(
-        finding,
-        checks=with_check(finding.checks, check),
-        remarks=[*finding.remarks, *dict.fromkeys(_notes(rows))],
+        finding, checks=with_check(finding.checks, check), remarks=[*finding.remarks, *_notes_on_loads(loads)]
     )
-    halfway = [row for row in rows if row["optimizer"] == "left out" and row.get("updates")]
-    if halfway and finding.verdict == "agrees":
-        return _resumed_halfway(finding, halfway[0])
-    in_vain = [row for row in rows if row["fits_nothing"] and row["new"]]
-    if in_vain and finding.verdict == "agrees":
-        return _loaded_in_vain(finding, in_vain[0])
-    return _with_caveats(finding, list(dict.fromkeys(_caveats(rows, recording))))
+
+    if finding.verdict == "agrees":
+        for load in loads:
+            # One recording cannot tell whether this is meant, but an unbroken run would not repeat it.
+            if load["optimizer"] == "left out" and load.get("updates"):
+                return _with_doubtful_load(
+                    finding, _word_half_resumed(load), "The optimizer's state was left out."
+                )
+        for load in loads:
+            # This is how an adapter is lost beside a base model that arrives. But the load may be a mere try.
+            if load["fits_nothing"] and load["new"]:
+                return _with_doubtful_load(
+                    finding, _word_load_in_vain(load), "One load had no key that fits."
+                )
+    return _with_caveats(finding, list(dict.fromkeys(_caveats_on_loads(loads, recording))))
 
 
-def _resumed_halfway(finding: Finding, load: Loaded) -> Finding:
-    """One recording cannot tell whether this is meant, but it is no run that an unbroken one would repeat."""
-    said = (
-        f"The run resumes after {counted(load['updates'], 'update')}, but load_checkpoint was told to leave "
-        "the optimizer's state out, so its moments start afresh and the loss may jump. To resume, set "
-        "load_optimizer_states. To begin a new training from these weights, set load_module_only."
-    )
-    checks = with_check(finding.checks, Check("loading", "not_run", "The optimizer's state was left out."))
-    summary = f"{said} The training itself shows no difference."
-    return replace(finding, verdict="inconclusive", summary=summary, checks=checks)
+def _load_faults(loads: list[Loaded], recording: Recording) -> Iterator[_Fault]:
+    """Yields the faults of all loads, the earliest first."""
+    steps_with_losses = {load["step"] for load in loads if load["lost"]}
+    for load in loads:
+        if load["step"] in steps_with_losses:
+            # Each rank knows only of its own shards, so what they have lost is put together.
+            of_each_rank = [other["lost"] for other in loads if other["step"] == load["step"]]
+            load = load | {"lost": [tensor for lost in of_each_rank for tensor in lost]}
+        yield from _faults_of_load(load, recording)
 
 
-def _loaded_in_vain(finding: Finding, load: Loaded) -> Finding:
-    """This is how an adapter is lost beside a base model that arrives. But that load may be a mere try."""
-    said = (
-        f"Before step {load['step']}, one load had no key that fits the model, and nothing was loaded into "
-        f"{_some(load['new'])}. Unless those are meant to be new, check that file's keys."
-    )
-    checks = with_check(finding.checks, Check("loading", "not_run", "One load had no key that fits."))
-    summary = f"{said} The training itself shows no difference."
-    return replace(finding, verdict="inconclusive", summary=summary, checks=checks)
+def _faults_of_load(load: Loaded, recording: Recording) -> Iterator[_Fault]:
+    by = joined_by_and(load["by"]) if load["by"] else "load_state_dict"
+
+    def fault(kind: str, clause: str, advice: str, origin: str | None, capitalizes: bool = False) -> _Fault:
+        return _Fault(
+            "loading", load["step"], kind, clause, advice, origin, frozenset(load["by"]), capitalizes
+        )
+
+    if load["misnamed"]:
+        clause = f"{by} left out {_name_tensors(load['misnamed'])}, since the keys have another prefix"
+        yield fault("keys not loaded", clause, "Rename the keys, and load with strict=True.", "your_code")
+
+    for copy, (template, _) in _COPIES.items():
+        names = [tensor["name"] for tensor in load["lost"] if tensor["copy"] == copy]
+        if names:
+            clause = template.format(
+                by=by, tensors=_name_tensors(names), them="it" if len(names) == 1 else "them"
+            )
+            advice, origin = _advice_and_origin_of_missed_copy(load, copy)
+            yield fault(f"{copy} copy not loaded", clause, advice, origin)
+
+    if load["optimizer"] == "lost":
+        clause = "the optimizer does not have the state that was saved, so its moments start afresh"
+        is_deepspeeds = "load_checkpoint" in load["by"]
+        advice = "" if is_deepspeeds else "Under DeepSpeed, resume with engine.load_checkpoint."
+        origin = "deepspeed" if is_deepspeeds else "your_code"
+        yield fault("optimizer not loaded", clause, advice, origin, capitalizes=True)
+
+    if load["fits_nothing"] and not load["arrived"]:
+        clause = f"no key that {by} was given fits the model, so it trains from its initial weights"
+        yield fault("keys not loaded", clause, "Check the file, and load with strict=True.", "your_code")
+
+    restart = restart_after(load, recording)
+    if restart and restart.jumps:
+        clause = (
+            f"the optimizer is resumed after {counted(restart.updates, 'update')} but the scheduler starts "
+            f"over, so the learning rate jumps from {restart.saved_rate:.3g} to {restart.new_rate:.3g}"
+        )
+        # The engine may have lost its own scheduler's state, or have been told to leave it out.
+        is_the_engines = recording.script and recording.script["has_scheduler"]
+        origin = None if is_the_engines else "your_code"
+        yield fault("scheduler not loaded", clause, _KEEP_THE_SCHEDULER, origin, capitalizes=True)
 
 
-def of_refusal(refusal: Refusal) -> str:
-    advice = _REFUSALS[refusal["reason"]][2]
-    return f"The cause is that {_clause_of(refusal)}. {advice}"
+def _advice_and_origin_of_missed_copy(load: Loaded, copy: Copy) -> tuple[str, str | None]:
+    _, advice = _COPIES[copy]
+    # DeepSpeed has to keep hpZ's copy up to date whoever loads, and every copy when it loads itself.
+    if copy == "secondary":
+        return advice, "deepspeed"
+    if "load_checkpoint" in load["by"]:
+        return "", "deepspeed"
+    if copy == "model" and load["by"] == ["load_state_dict"]:
+        return _WITH_MODIFIER_RANK, "your_code"
+    if copy == "model" and load.get("ignored_sizes"):
+        return _WITHOUT_IGNORING, "your_code"
+    if copy == "master":
+        return advice, "your_code"
+    return advice, None
+
+
+def _with_doubtful_load(finding: Finding, doubt: str, scope: str) -> Finding:
+    checks = with_check(finding.checks, Check("loading", "not_run", scope))
+    return replace(finding, verdict="inconclusive", summary=f"{doubt} {_TRAINING_IS_RIGHT}", checks=checks)
+
+
+def _caveats_on_loads(loads: list[Loaded], recording: Recording) -> Iterator[str]:
+    """Each of these may be meant, but is too often a slip to be left to a note."""
+    for load in loads:
+        if load["found_nothing"] and not load["by"]:
+            yield "load_checkpoint found no checkpoint, so nothing was resumed."
+        restart = restart_after(load, recording)
+        if restart:
+            yield f"the scheduler counts from 0, though {counted(restart.updates, 'update')} were resumed."
+        if load["optimizer"] == "left out":
+            yield "load_checkpoint was told to leave the optimizer's state out, so its moments start afresh."
+        if len(load["changed"]) > load["arrived"]:
+            yield f"most of what was loaded was changed again before step {load['step']}."
 
 
 def with_refusal(finding: Finding, refusal: Refusal) -> Finding:
-    """The run has crashed in a load, for a reason that its sizes show."""
-    kind, _, _, origin = _REFUSALS[refusal["reason"]]
-    clause = _clause_of(refusal)
-    cause = Cause.seen(kind, clause, f"The cause is that {clause}.")
+    """Gives the cause of a run that has crashed in `load_state_dict`, for a reason that its sizes show."""
+    reason = _REFUSALS[refusal["reason"]]
+    clause = _refusal_clause(refusal)
+    cause = Cause.seen(reason.kind, clause, f"The cause is that {clause}.")
     checks = with_check(finding.checks, Check("loading", "failed", f"{clause}."))
-    finding = replace(finding, verdict="crashed", checks=checks)
-    return replace(finding, cause=cause.sentence, causes=[cause], origin=origin)
+    return replace(
+        finding, verdict="crashed", checks=checks, cause=cause.sentence, causes=[cause], origin=reason.origin
+    )
 
 
-def _clause_of(refusal: Refusal) -> str:
-    return _REFUSALS[refusal["reason"]][1].format(tensors=_some(refusal["tensors"]))
+# The check `saving`.
 
 
 def with_saving(finding: Finding, recording: Recording) -> Finding:
+    """Adds the check `saving`."""
     saves = saving.saves_in(recording)
     worst = saving.deciding(saves)
-    if worst is None or worst.outcome == SaveOutcome.RIGHT:
-        check = (
-            Check("saving", "passed", _scope_of(saves))
-            if worst
-            else Check("saving", "not_run", NOTHING_SAVED)
-        )
+    if worst is None:
+        check = Check("saving", "not_run", "Nothing with the model's tensors in it was seen to be saved.")
         return replace(finding, checks=with_check(finding.checks, check))
+    if worst.outcome == SaveOutcome.RIGHT:
+        return replace(
+            finding, checks=with_check(finding.checks, Check("saving", "passed", _scope_of_saves(saves)))
+        )
 
-    clause, advice = _SAVES[worst.outcome]
-    tensors = _some(worst.tensors, 0 if worst.outcome in _LEAVING_OUT else worst.compared)
-    clause = clause.format(by=worst.by, tensors=tensors, of=f" for {tensors}" if tensors else "")
-    when = f"After step {worst.updates}"
+    clause, advice = _word_save(worst)
     if worst.outcome in saving.FAULTS:
         origin = "deepspeed" if worst.is_deepspeeds else "your_code"
-        advice = (
-            "What it wrote cannot stand alone."
-            if worst.is_deepspeeds and worst.outcome == SaveOutcome.INCOMPLETE
-            else advice
+        fault = _Fault(
+            "saving", worst.updates, worst.outcome.value, clause, advice, origin, frozenset([worst.by])
         )
-        fault = Fault(
-            "saving", worst.updates, when, worst.outcome.value, clause, advice, origin, frozenset([worst.by])
-        )
-        return _failed(finding, fault, recording, leads=finding.verdict != "differs")
-    said = f"{when}, {clause}. {advice}"
-    finding = replace(finding, checks=with_check(finding.checks, Check("saving", "not_run", said)))
+        return _with_fault(finding, fault, recording, leads=finding.verdict != "differs")
+
+    sentences = f"After step {worst.updates}, {clause}. {advice}"
+    finding = replace(finding, checks=with_check(finding.checks, Check("saving", "not_run", sentences)))
     if worst.outcome in saving.DOUBTS and finding.verdict == "agrees":
-        return replace(
-            finding, verdict="inconclusive", summary=f"{said} The training itself shows no difference."
-        )
-    return _with_caveats(finding, [f"{when.lower()}, {clause}. {advice}"])
+        return replace(finding, verdict="inconclusive", summary=f"{sentences} {_TRAINING_IS_RIGHT}")
+    return _with_caveats(finding, [f"after step {worst.updates}, {clause}. {advice}"])
 
 
-def _failed(finding: Finding, fault: Fault, recording: Recording, leads: bool) -> Finding:
-    """A fault that `leads` comes before any that the finding has."""
-    said = f"{fault.when}, {fault.clause}."
-    finding = replace(finding, checks=with_check(finding.checks, Check(fault.check, "failed", said)))
-    said = f"{said} {fault.advice}".strip()
+# What a fault or a caveat does to a finding.
+
+
+def _with_fault(finding: Finding, fault: _Fault, recording: Recording, leads: bool) -> Finding:
+    """A fault that `leads` gives the verdict, the cause and the origin. Any other adds a sentence."""
+    when = f"Before step {fault.step}" if fault.check == "loading" else f"After step {fault.step}"
+    scope = f"{when}, {fault.clause}."
+    finding = replace(finding, checks=with_check(finding.checks, Check(fault.check, "failed", scope)))
+    sentences = f"{scope} {fault.advice}".strip()
     if not leads:
-        return replace(finding, summary=f"{finding.summary} {said}")
-    link = link_for(recording, fault.kind, fault.tags) if fault.origin == "deepspeed" else None
-    sentence = (
-        f"{fault.clause[0].upper()}{fault.clause[1:]}."
-        if fault.clause.startswith("the ")
-        else f"{fault.clause}."
-    )
+        return replace(finding, summary=f"{finding.summary} {sentences}")
+
+    link = known_issue(recording, fault.kind, fault.functions) if fault.origin == "deepspeed" else None
+    sentence = as_sentence(fault.clause) if fault.capitalizes else f"{fault.clause}."
     cause = Cause.seen(fault.kind, fault.clause, sentence + resemblance(link), link)
-    rest = "The training itself shows no difference." if finding.verdict == "agrees" else ""
+    if finding.non_finite:
+        sentences += f" {finding.summary}"
+    elif finding.verdict == "agrees":
+        sentences += f" {_TRAINING_IS_RIGHT}"
     return replace(
         finding,
         verdict="differs",
-        summary=f"{said} {finding.summary if finding.non_finite else rest}".strip(),
+        summary=sentences.strip(),
         first_step=fault.step,
         divergence=None,
         cause=cause.sentence,
@@ -282,94 +373,81 @@ def _failed(finding: Finding, fault: Fault, recording: Recording, leads: bool) -
     )
 
 
-def _faults_of(row: Loaded, recording: Recording) -> Iterator[Fault]:
-    by = joined_by_and(row["by"]) if row["by"] else "load_state_dict"
-    is_deepspeeds = "load_checkpoint" in row["by"]
-
-    def fault(kind: str, clause: str, advice: str, origin: str | None) -> Fault:
-        return Fault(
-            "loading",
-            row["step"],
-            f"Before step {row['step']}",
-            kind,
-            clause,
-            advice,
-            origin,
-            frozenset(row["by"]),
-        )
-
-    if row["misnamed"]:
-        clause = f"{by} left out {_some(row['misnamed'])}, since the keys have another prefix"
-        yield fault("keys not loaded", clause, "Rename the keys, and load with strict=True.", "your_code")
-    for copy, (clause, advice) in _COPIES.items():
-        names = [each["name"] for each in row["lost"] if each["copy"] == copy]
-        if not names:
-            continue
-        origin: str | None = "your_code"
-        if is_deepspeeds or copy == "secondary":
-            origin = "deepspeed"
-            advice = advice if copy == "secondary" else ""
-        elif copy == "model" and row["by"] == ["load_state_dict"]:
-            advice = _WITH_MODIFIER_RANK
-        elif copy == "model" and row.get("ignored_sizes"):
-            advice = _WITHOUT_IGNORING
-        elif copy != "master":
-            origin = None
-        clause = clause.format(by=by, tensors=_some(names), them="it" if len(names) == 1 else "them")
-        yield fault(f"{copy} copy not loaded", clause, advice, origin)
-    if row["optimizer"] == "lost":
-        clause = "the optimizer does not have the state that was saved, so its moments start afresh"
-        advice = "" if is_deepspeeds else "Under DeepSpeed, resume with engine.load_checkpoint."
-        yield fault("optimizer not loaded", clause, advice, "deepspeed" if is_deepspeeds else "your_code")
-    if row["fits_nothing"] and not row["arrived"]:
-        clause = f"no key that {by} was given fits the model, so it trains from its initial weights"
-        yield fault("keys not loaded", clause, "Check the file, and load with strict=True.", "your_code")
-    restart = restart_after(row, recording)
-    if restart and restart.jumps:
-        clause = (
-            f"the optimizer is resumed after {counted(restart.updates, 'update')} but the scheduler starts "
-            f"over, so the learning rate jumps from {restart.saved_rate:.3g} to {restart.new_rate:.3g}"
-        )
-        # The engine may have lost its own scheduler's state, or have been told to leave it out.
-        is_the_engines = recording.script and recording.script["has_scheduler"]
-        yield fault(
-            "scheduler not loaded", clause, _KEEP_THE_SCHEDULER, None if is_the_engines else "your_code"
-        )
-
-
-def _caveats(rows: list[Loaded], recording: Recording) -> Iterator[str]:
-    """Each of these may be meant, but is too often a slip to be left to a note."""
-    for row in rows:
-        if row["found_nothing"] and not row["by"]:
-            yield "load_checkpoint found no checkpoint, so nothing was resumed."
-        restart = restart_after(row, recording)
-        if restart:
-            yield f"the scheduler counts from 0, though {counted(restart.updates, 'update')} were resumed."
-        if row["optimizer"] == "left out":
-            yield "load_checkpoint was told to leave the optimizer's state out, so its moments start afresh."
-        if len(row["changed"]) > row["arrived"]:
-            yield f"most of what was loaded was changed again before step {row['step']}."
-
-
-def _notes(rows: list[Loaded]) -> Iterator[str]:
-    for row in [row for row in rows if row["new"]][:1]:
-        yield f"Nothing was loaded into {_some(row['new'])}. That is right for a new head or adapter."
-    for row in [row for row in rows if row["changed"]][:1]:
-        yield f"The script changed {_some(row['changed'])} between loading and step {row['step']}."
-
-
 def _with_caveats(finding: Finding, caveats: list[str]) -> Finding:
-    return replace(finding, summary=" ".join([finding.summary, *(f"But {each}" for each in caveats)]))
+    return replace(finding, summary=" ".join([finding.summary, *(f"But {caveat}" for caveat in caveats)]))
 
 
-def _why_not_loaded(rows: list[Loaded]) -> str:
-    by = sorted({by for row in rows for by in row["by"]})
+# The sentences. Nothing from here on decides a verdict.
+
+
+def describe_refusal(refusal: Refusal) -> str:
+    """Says why `load_state_dict` raised its error, and what to change."""
+    return f"The cause is that {_refusal_clause(refusal)}. {_REFUSALS[refusal['reason']].advice}"
+
+
+def _refusal_clause(refusal: Refusal) -> str:
+    return _REFUSALS[refusal["reason"]].clause.format(tensors=_name_tensors(refusal["tensors"]))
+
+
+def _word_half_resumed(load: Loaded) -> str:
+    return (
+        f"The run resumes after {counted(load['updates'], 'update')}, but load_checkpoint was told to leave "
+        "the optimizer's state out, so its moments start afresh and the loss may jump. To resume, set "
+        "load_optimizer_states. To begin a new training from these weights, set load_module_only."
+    )
+
+
+def _word_load_in_vain(load: Loaded) -> str:
+    return (
+        f"Before step {load['step']}, one load had no key that fits the model, and nothing was loaded into "
+        f"{_name_tensors(load['new'])}. Unless those are meant to be new, check that file's keys."
+    )
+
+
+def _notes_on_loads(loads: list[Loaded]) -> Iterator[str]:
+    """Each note tells only of the first load that calls for it."""
+    with_new = next((load for load in loads if load["new"]), None)
+    if with_new:
+        tensors = _name_tensors(with_new["new"])
+        yield f"Nothing was loaded into {tensors}. That is right for a new head or adapter."
+    with_changed = next((load for load in loads if load["changed"]), None)
+    if with_changed:
+        tensors = _name_tensors(with_changed["changed"])
+        yield f"The script changed {tensors} between loading and step {with_changed['step']}."
+
+
+def _scope_of_loads(loads: list[Loaded]) -> str:
+    arrived = [load for load in loads if load["arrived"]]
+    by = joined_by_and(_loading_functions(arrived))
+    tensors = counted(max(load["arrived"] for load in arrived), "tensor")
+    steps = listed_steps(sorted({load["step"] for load in arrived}))
+    state = " So did the optimizer's state." if any(load["optimizer"] == "arrived" for load in loads) else ""
+    return f"What {by} had for {tensors} arrived in each copy before {steps}.{state} {_PICKED}"
+
+
+def _why_no_load_was_judged(loads: list[Loaded]) -> str:
+    by = _loading_functions(loads)
     if not by:
-        return NOTHING_LOADED
+        return "Nothing was seen to be loaded into the model."
     return f"What {joined_by_and(by)} read was converted or cut otherwise, and so could not be compared."
 
 
-def _scope_of(saves: list[Save]) -> str:
+def _loading_functions(loads: list[Loaded]) -> list[str]:
+    return sorted({function for load in loads for function in load["by"]})
+
+
+def _word_save(save: Save) -> tuple[str, str]:
+    """Returns a clause on what is wrong with a save, and what to change."""
+    template, advice = _SAVES[save.outcome]
+    tensors = _name_tensors(save.tensors, among=0 if save.outcome in _LEAVING_OUT else save.compared)
+    clause = template.format(by=save.by, tensors=tensors, of=f" for {tensors}" if tensors else "")
+    if save.is_deepspeeds and save.outcome == SaveOutcome.INCOMPLETE:
+        # The usual advice is on peft, which has no part in what DeepSpeed writes.
+        advice = "What it wrote cannot stand alone."
+    return clause, advice
+
+
+def _scope_of_saves(saves: list[Save]) -> str:
     right = [save for save in saves if save.outcome == SaveOutcome.RIGHT]
     by = joined_by_and(list(dict.fromkeys(save.by for save in right)))
     steps = listed_steps(sorted({save.updates for save in right}))
@@ -377,11 +455,13 @@ def _scope_of(saves: list[Save]) -> str:
     return f"What {by} wrote after {steps} holds the trained weights.{others} {_PICKED}"
 
 
-def _some(names: list[str], among: int = 0) -> str:
-    """As in "a and b", or "3 of 4 tensors (a first)"."""
+def _name_tensors(names: list[str], among: int = 0) -> str:
+    """Names a few tensors, as in "a and b", and counts more, as in "3 of 4 tensors (a first)"."""
     names = list(dict.fromkeys(names))
-    if among > 1 and names:
+    if not names:
+        return ""
+    if among > 1:
         return f"{len(names)} of {among} tensors ({names[0]} first)"
-    if len(names) > MOST_NAMED:
+    if len(names) > _MOST_NAMED:
         return f"{len(names)} tensors ({names[0]} first)"
-    return joined_by_and(names) if names else ""
+    return joined_by_and(names)
