@@ -1,8 +1,11 @@
 """What a released version stored must open whole. The samples in `formats/` are never edited."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -106,3 +109,14 @@ def test_no_source_unpickles():
     loads = re.findall(r"torch\.load\(.*", sources)
     assert loads
     assert all("weights_only=True" in load for load in loads)
+
+
+def test_a_stored_run_is_judged_alike_under_any_hash_seed():
+    code = (
+        "import sys; from dsrepro import stored; from dsrepro.analysis.judge.assessment import assess; "
+        "print(assess(stored(sys.argv[1])[0]).rows)"
+    )
+    command = [sys.executable, "-c", code, Path(__file__).with_name("formats") / "run_1_resumed.json"]
+    printed = {subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"}
+    assert len(printed) == 1
+    assert b"optimizer state" in printed.pop()

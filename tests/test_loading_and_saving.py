@@ -1,5 +1,7 @@
 """What a watched script loads, saves and resumes, and the slips that keep it from training."""
 
+import json
+
 import pytest
 
 from dsrepro import Run, check, compare
@@ -165,3 +167,8 @@ def test_check_exports_as_zero_to_fp32_does(release, saving):
     finding = check(run.but(release=release))
     assert results(finding)["saving"] == saving, finding.summary
     assert [cause.kind for cause in finding.causes] == (["wrong export"] if saving == "failed" else [])
+
+
+def test_a_watched_script_can_name_its_config_and_free_what_it_saved(tmp_path):
+    record_all(tmp_path, {"unharmed": f"1:unharmed.py {tmp_path / 'seen.json'}"})
+    assert json.loads((tmp_path / "seen.json").read_text()) == {"batch": 3, "freed": True}

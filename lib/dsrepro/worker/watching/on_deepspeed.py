@@ -74,7 +74,9 @@ def _enter_zero_init(watcher: Watcher, enter: Callable[..., Any], init: Any) -> 
     return enter(init)
 
 
-def _read_config(watcher: Watcher, read: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:
+def _read_config(
+    watcher: Watcher, read: Callable[..., None], config: Any, /, *args: Any, **kwargs: Any
+) -> None:
     """zero.Init reads a config too, so a rank that raises before it has an engine may still have one."""
     try:
         read(config, *args, **kwargs)

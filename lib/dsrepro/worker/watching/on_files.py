@@ -130,11 +130,14 @@ class FileTaps:
             result = save(engine, *args, **kwargs)
         finally:
             self._saves.written_in_checkpoint = None
-        training = self._training
-        if training and training.engine is engine and not training.obstacle():
-            omits_frozen = bool(argument(args, kwargs, 4, OMITS_FROZEN))
-            updates = self._watcher.updates
-            self._aside(lambda: self._saves.after_checkpoint(training, updates, written, omits_frozen))
+
+        def note() -> None:
+            training = self._training
+            if training and training.engine is engine and not training.obstacle():
+                omits_frozen = bool(argument(args, kwargs, 4, OMITS_FROZEN))
+                self._saves.after_checkpoint(training, self._watcher.updates, written, omits_frozen)
+
+        self._aside(note)
         return result
 
     def _save_16bit_model(self, save: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -135,7 +135,8 @@ class Saves:
 
     def after_file(self, content: Any, by: str, training: WatchedTraining | None, updates: int) -> None:
         """The function `by` has written `content`. What that was meant to be is told by who called it."""
-        frames = frames_from(sys._getframe())
+        # With this frame in it, the list would be a cycle that keeps `content` alive until a collection.
+        frames = frames_from(sys._getframe(1))
         exporter_frames = [frame for frame in frames if _is_in_exporter(frame)]
         saver = next((frame for frame in reversed(frames) if frame.f_code.co_name in _MODEL_SAVERS), None)
         if self.written_in_checkpoint is not None:

@@ -312,7 +312,9 @@ class UpdateCheck:
         run = self._run
         norms = run.pick_norms
         rows = []
-        for key in sorted(expected.keys() & step.after.picks.keys(), key=lambda key: key == "weight"):
+        # A summary quotes the first row that departs, so the order must not be that of a set.
+        keys = sorted(expected.keys() & step.after.picks.keys(), key=lambda key: (key == "weight", key))
+        for key in keys:
             errors = norms(step.after.picks[key] - expected[key])
             before = step.before.picks.get(key, np.zeros_like(expected[key]))
             # The engine keeps its state in fp32, so beyond that range infinity is the right answer.
