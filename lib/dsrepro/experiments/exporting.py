@@ -1,4 +1,8 @@
-"""`export_checkpoint`: runs a release's `zero_to_fp32.py` on a ZeRO checkpoint, as its user would."""
+"""Which weights does a user get who exports a ZeRO checkpoint with `zero_to_fp32.py`?
+
+DeepSpeed copies that script into each ZeRO checkpoint, to join the ranks' shards into one state dict.
+`export_checkpoint` runs it in a new process, as its user would, and loads what it wrote. Notebooks call it.
+"""
 
 import os
 import shutil
@@ -14,8 +18,8 @@ from dsrepro.launch.releases.install import install
 from dsrepro.system.errors import BadInput
 from dsrepro.values.release_name import normal_release, own_release
 
-SCRIPT = "zero_to_fp32.py"
-IN_PACKAGE = f"deepspeed/utils/{SCRIPT}"
+_SCRIPT = "zero_to_fp32.py"
+_SCRIPT_IN_PACKAGE = f"deepspeed/utils/{_SCRIPT}"
 
 
 def export_checkpoint(checkpoint: str | PathLike[str], script_of: str | None = None) -> dict[str, Any]:
@@ -25,18 +29,18 @@ def export_checkpoint(checkpoint: str | PathLike[str], script_of: str | None = N
     """
     import torch
 
-    script = Path(checkpoint, SCRIPT) if script_of is None else _script_in(normal_release(script_of))
+    script = Path(checkpoint, _SCRIPT) if script_of is None else _script_in(normal_release(script_of))
     if not script.is_file():
-        raise BadInput(f"There is no {SCRIPT} in {checkpoint if script_of is None else script_of}.")
+        raise BadInput(f"There is no {_SCRIPT} in {checkpoint if script_of is None else script_of}.")
     with tempfile.TemporaryDirectory(prefix="dsrepro-") as folder:
-        # Where it lies in the package, the modules beside it would hide some of Python's own.
+        # Run from the package, the script would import its neighbours in place of some of Python's modules.
         copy = shutil.copy(script, folder)
         out = Path(folder, "exported")
         command = [sys.executable, str(copy), os.fspath(checkpoint), str(out)]
-        ran = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if ran.returncode:
-            last_line = ran.stderr.strip().rpartition("\n")[2]
-            raise BadInput(f"{SCRIPT} cannot export {checkpoint}. {last_line}")
+        process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if process.returncode:
+            _, _, last_line = process.stderr.strip().rpartition("\n")
+            raise BadInput(f"{_SCRIPT} cannot export {checkpoint}. {last_line}")
         # Older scripts write one file. Later ones write a folder, with several files for a large model.
         files = [out] if out.is_file() else sorted(out.glob("*.bin"))
         weights: dict[str, Any] = {}
@@ -47,5 +51,5 @@ def export_checkpoint(checkpoint: str | PathLike[str], script_of: str | None = N
 
 def _script_in(release: str) -> Path:
     if release == own_release():
-        return Path(str(metadata.distribution("deepspeed").locate_file(IN_PACKAGE)))
-    return install(release) / IN_PACKAGE
+        return Path(str(metadata.distribution("deepspeed").locate_file(_SCRIPT_IN_PACKAGE)))
+    return install(release) / _SCRIPT_IN_PACKAGE

@@ -1,4 +1,15 @@
-"""Runs experiments: free training, noise, and timed comparisons."""
+"""How does a run train, how long does its step take, and where does that time go?
+
+These verbs take a `Run`, or several named ones ("arms"), plan them with `launch`, and give back what was
+measured. None of them compares a step with plain PyTorch: `check` does that, and builds on this file.
+
+    train           lets runs train freely, and says whose fault a crash is.
+    attempt         does the same without asking whose fault it is. Searches call it for their many runs.
+    measure_noise   shows how far rounding alone moves a loss curve.
+    time_steps      times the arms' steps in turns.
+    attribute_time  traces two arms, and says where the second's extra time goes.
+    count_work      counts what a step does, and leaves the clock out.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -22,12 +33,23 @@ from dsrepro.values.record import Arms, Record
 from dsrepro.values.release_name import short_name
 from dsrepro.values.run import Run
 
-# MERGED: (was runs.py) Runs experiments: free training, noise, and timed comparisons.
-
-
-# One arm wins every one of this many launches by chance less than once in a hundred.
-FEWEST_LAUNCHES_APART = 8
 Name = TypeVar("Name")
+
+# By chance, one arm wins every one of this many launches less than once in a hundred.
+_FEWEST_LAUNCHES_APART = 8
+# The first step allocates, and the second can still differ from all later ones.
+COUNTED_STEP = 3
+# By this step, fp16's dynamic loss scale has come down from 2**32, so steps are no longer skipped.
+_COUNTED_STEP_AFTER_OVERFLOWS = 40
+# The plain clock and the threads' CPU time each measure this many steps, in turns.
+_CLOCKED_STEPS = 6
+_WORK_COLUMNS = (
+    TracedQuantity.CALLS,
+    TracedQuantity.OPERATORS,
+    TracedQuantity.WRITTEN,
+    TracedQuantity.COLLECTIVES,
+    TracedQuantity.EXCHANGED,
+)
 
 
 @overload
@@ -42,46 +64,76 @@ def train(runs: Run | Mapping[str, Run], seeds: Iterable[int] | None = None) -> 
     if isinstance(runs, Run):
         if seeds is not None:
             raise BadInput("To train over several seeds, name the arm: train({'name': run}, seeds).")
-        return origin.of_crash(attempt(runs), attempt)
-    check_arms(runs)
-    if isinstance(seeds, int):
-        raise BadInput(f"seeds takes the seeds themselves, such as range({seeds}).")
-    chosen = None if seeds is None else list(dict.fromkeys(seeds))
-    if chosen == []:
-        raise BadInput("seeds is empty.")
-    variants = {arm: [run.but(seed=seed) for seed in chosen or [run.seed]] for arm, run in runs.items()}
-    labelled = [(f"{arm}, seed {run.seed}", run) for arm, each in variants.items() for run in each]
-    records = iter(_with_origins(run_all(plan(labelled))))
-    return Arms({arm: [next(records) for _ in each] for arm, each in variants.items()})
+        return _with_crash_origin(attempt(runs))
+    _require_arms(runs)
+    chosen_seeds = _distinct_seeds(seeds)
+    seeded_runs = {}
+    for arm, run in runs.items():
+        seeded_runs[arm] = [run.but(seed=seed) for seed in chosen_seeds or [run.seed]]
+
+    # The runs are planned together, which gives them all the same device.
+    labelled = [(f"{arm}, seed {run.seed}", run) for arm, arm_runs in seeded_runs.items() for run in arm_runs]
+    records = [_with_crash_origin(record) for record in run_all(plan(labelled))]
+    remaining = iter(records)
+    return Arms({arm: [next(remaining) for _ in arm_runs] for arm, arm_runs in seeded_runs.items()})
 
 
 def attempt(run: Run) -> Record:
-    """`train` of one run, without the further runs that say whose fault a crash is."""
-    return run_all(plan([(run.engine, run)]))[0]
+    """Trains one run, without the further runs that say whose fault a crash is."""
+    (record,) = run_all(plan([(run.engine, run)]))
+    return record
 
 
 def train_separately(runs: Mapping[Name, Run]) -> dict[Name, Record]:
-    """Runs that are no comparison, so that each gets the device that it would get alone."""
-    return {name: origin.of_crash(record, attempt) for name, record in attempt_each(runs).items()}
+    """Trains runs that are not compared with each other, so each gets the device that it would get alone."""
+    return {name: _with_crash_origin(record) for name, record in attempt_each(runs).items()}
 
 
 def attempt_each(runs: Mapping[Name, Run]) -> dict[Name, Record]:
-    """`attempt` of each run, side by side where cores or GPUs are free."""
-    alike: dict[tuple[str, int], list[Name]] = {}
+    """Trains each run as `attempt` does, side by side where cores or GPUs are free."""
+    # Runs that are planned together share a device, so only those with the same needs go together.
+    names_by_needs: dict[tuple[str, int], list[Name]] = {}
     for name, run in runs.items():
-        alike.setdefault((run.device, gpus_needed(run)), []).append(name)
+        names_by_needs.setdefault((run.device, gpus_needed(run)), []).append(name)
     records: dict[Name, Record] = {}
-    for names in alike.values():
+    for names in names_by_needs.values():
         plans = plan([(_label(runs[name]), runs[name]) for name in names])
-        records |= zip(names, run_all(plans), strict=True)
+        records.update(zip(names, run_all(plans), strict=True))
     return {name: records[name] for name in runs}
 
 
 def measure_noise(record: Record, reruns: int = 4) -> Noise:
     """Reruns the reference for `record`'s run, on its device, with the rounding changed."""
     reference = record.run.but(engine="pytorch", replay=0, count=False, trace=0)
-    records = train({f"noise {number}": reference.but(noise=number) for number in range(reruns + 1)}).all
-    return Noise(records[0], records[1:])
+    arms = train({f"noise {number}": reference.but(noise=number) for number in range(reruns + 1)})
+    # A noise of 0 leaves the rounding as it is.
+    unchanged, *changed = arms.all
+    return Noise(unchanged, changed)
+
+
+def _with_crash_origin(record: Record) -> Record:
+    """If the run crashed, makes the further runs that tell whose fault that is."""
+    return origin.of_crash(record, attempt)
+
+
+def _require_arms(arms: Mapping[str, Run]) -> None:
+    if not isinstance(arms, Mapping) or not arms or not all(isinstance(run, Run) for run in arms.values()):
+        raise BadInput("Arms are a dict from names to Runs, such as {'ZeRO-2': run}.")
+
+
+def _distinct_seeds(seeds: Iterable[int] | None) -> list[int] | None:
+    if seeds is None:
+        return None
+    if isinstance(seeds, int):
+        raise BadInput(f"seeds takes the seeds themselves, such as range({seeds}).")
+    distinct = list(dict.fromkeys(seeds))
+    if not distinct:
+        raise BadInput("seeds is empty.")
+    return distinct
+
+
+def _label(run: Run) -> str:
+    return f"{run.engine}, {short_name(run.release, run.python)}, {run.ranks} rank(s)"
 
 
 @as_one_call
@@ -93,50 +145,28 @@ def time_steps(
     Arms that do not fit in memory `together` take turns by launch, which needs more launches. So do all
     arms on a cluster.
     """
-    check_arms(arms)
+    _require_arms(arms)
     if together and cluster.chosen():
-        together, launches = False, max(launches or 0, FEWEST_LAUNCHES_APART)
+        together = False
+        launches = max(launches or 0, _FEWEST_LAUNCHES_APART)
     if launches is None:
-        launches = 3 if together else FEWEST_LAUNCHES_APART
-    if not together and launches < FEWEST_LAUNCHES_APART:
-        raise BadInput(f"Arms that are timed apart need {FEWEST_LAUNCHES_APART} launches or more.")
+        launches = 3 if together else _FEWEST_LAUNCHES_APART
+    if not together and launches < _FEWEST_LAUNCHES_APART:
+        raise BadInput(f"Arms that are timed apart need {_FEWEST_LAUNCHES_APART} launches or more.")
     if pairs is None:
         pairs = 100 if all(run.ranks == 1 for run in arms.values()) else 300
     if not 2 <= launches <= pairs:
         raise BadInput(
             f"Timing needs at least 2 launches and a pair in each, not {pairs} pairs in {launches}."
         )
+
     steps = WARM_UP + math.ceil(pairs / launches) + COOL_DOWN
-    plain = {"epochs": None, "eval_every": None, "replay": 0, "count": False, "trace": 0, "resume_at": None}
-    plans = plan([(arm, run.but(steps=steps, **plain)) for arm, run in arms.items()], timed=True)
-    by_launch = [_with_origins(records) for records in run_in_turns(plans, launches, together)]
-    return Timing(
-        Arms({arm: [records[index] for records in by_launch] for index, arm in enumerate(arms)}), together
-    )
-
-
-def _with_origins(records: list[Record]) -> list[Record]:
-    return [origin.of_crash(record, attempt) for record in records]
-
-
-def _label(run: Run) -> str:
-    return f"{run.engine}, {short_name(run.release, run.python)}, {run.ranks} rank(s)"
-
-
-def check_arms(arms: Mapping[str, Run]) -> None:
-    if not isinstance(arms, Mapping) or not arms or not all(isinstance(run, Run) for run in arms.values()):
-        raise BadInput("Arms are a dict from names to Runs, such as {'ZeRO-2': run}.")
-
-
-# MERGED: (was attributing.py) `attribute_time`: traces two arms, and says where the second's extra time
-# MERGED: goes.
-
-
-# The first step allocates, and the second can still differ from all later ones.
-COUNTED_STEP = 3
-# By then a dynamic loss scale has come down from 2**32.
-AFTER_OVERFLOWS = 40
-CLOCKED_STEPS = 6
+    plans = plan([(arm, _training_only(run, steps)) for arm, run in arms.items()], timed=True)
+    records_by_arm: dict[str, list[Record]] = {arm: [] for arm in arms}
+    for launch in run_in_turns(plans, launches, together):
+        for arm, record in zip(arms, launch, strict=True):
+            records_by_arm[arm].append(_with_crash_origin(record))
+    return Timing(Arms(records_by_arm), together)
 
 
 @as_one_call
@@ -145,46 +175,45 @@ def attribute_time(arms: Mapping[str, Run], together: bool = True) -> Attributio
 
     The arms take turns by step or, if they do not fit in memory `together`, run one after the other.
     """
-    if not isinstance(arms, Mapping) or len(arms) != 2 or not all(isinstance(r, Run) for r in arms.values()):
+    is_pair = isinstance(arms, Mapping) and len(arms) == 2
+    if not is_pair or not all(isinstance(run, Run) for run in arms.values()):
         raise BadInput("attribute_time takes two named Runs, the baseline first: {'old': run, 'new': other}.")
 
-    def in_turns(runs: Mapping[str, Run]) -> dict[str, Record]:
+    def train_in_turns(runs: Mapping[str, Run]) -> dict[str, Record]:
         plans = plan(list(runs.items()), timed=True)
         (records,) = run_in_turns(plans, launches=1, together=together and not cluster.chosen())
-        return {name: origin.of_crash(each, attempt) for name, each in zip(runs, records, strict=True)}
+        return {name: _with_crash_origin(record) for name, record in zip(runs, records, strict=True)}
 
-    return attribution(traced(arms, in_turns, 2 * CLOCKED_STEPS + COOL_DOWN))
+    return attribution(traced(arms, train_in_turns, more_steps=2 * _CLOCKED_STEPS + COOL_DOWN))
 
 
 def traced(
     runs: Mapping[Name, Run], train: Callable[[dict[Name, Run]], dict[Name, Record]], more_steps: int = 0
 ) -> dict[Name, Record]:
-    """Counts each run's step, and goes on for `more_steps`. If one overflows there, all are counted later."""
-    plain = {"epochs": None, "eval_every": None, "resume_at": None, "replay": 0, "count": False}
-    for first in (COUNTED_STEP, AFTER_OVERFLOWS):
-        steps = first + 1 + more_steps
-        records = train({name: run.but(trace=first, steps=steps, **plain) for name, run in runs.items()})
+    """Trains the runs with `train`, counting what a step of each does, and goes on for `more_steps`.
+
+    DeepSpeed skips the update of a step that overflows in fp16, so its counts would be too low. If that
+    happens in any run, all are run again and counted at a later step.
+    """
+    for counted_step in (COUNTED_STEP, _COUNTED_STEP_AFTER_OVERFLOWS):
+        # Operators and collectives are counted in one step, and Python's calls in the next.
+        steps = counted_step + 1 + more_steps
+        records = train({name: _training_only(run, steps, trace=counted_step) for name, run in runs.items()})
         if all(has_counts(record) for record in records.values() if record.finished):
             break
     return records
 
 
-# MERGED: (was counting.py) `count_work`: what a step of each arm does. Counts have no noise, so the runs
-# MERGED: may share the machine.
-
-
-_IN_ORDER = (
-    TracedQuantity.CALLS,
-    TracedQuantity.OPERATORS,
-    TracedQuantity.WRITTEN,
-    TracedQuantity.COLLECTIVES,
-    TracedQuantity.EXCHANGED,
-)
+def _training_only(run: Run, steps: int, trace: int = 0) -> Run:
+    """Leaves out evaluating, resuming, replaying and counting, which would be measured with the steps."""
+    return run.but(
+        steps=steps, trace=trace, epochs=None, eval_every=None, resume_at=None, replay=0, count=False
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """The arms of a comparison by counts."""
+    """The arms of a comparison by counts, as `count_work` gives them."""
 
     arms: Arms
 
@@ -192,10 +221,10 @@ class Work:
         """Each count in one step, or in one phase of it, on the mean rank. A run that failed has NaN."""
         if phase is not None and phase not in TIMED_PHASES:
             raise unknown("phase", phase, TIMED_PHASES)
-        rows = {
-            name: {quantity.value: _count(self.arms[name], quantity, phase) for quantity in _IN_ORDER}
-            for name in self.arms.records
-        }
+        rows = {}
+        for name in self.arms.records:
+            record = self.arms[name]
+            rows[name] = {quantity.value: _count(record, quantity, phase) for quantity in _WORK_COLUMNS}
         return pd.DataFrame.from_dict(rows, orient="index")
 
     def compare(self, baseline: str, arm: str) -> Attribution:
@@ -212,7 +241,8 @@ class Work:
 @as_one_call
 def count_work(arms: Mapping[str, Run]) -> Work:
     """Counts the calls, operators, collectives and bytes in a step of each named run."""
-    check_arms(arms)
+    _require_arms(arms)
+    # Counts have no noise, so the runs may share the machine.
     records = traced(arms, train_separately)
     return Work(Arms({name: [record] for name, record in records.items()}))
 

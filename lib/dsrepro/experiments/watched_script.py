@@ -1,4 +1,13 @@
-"""`WatchedScript`: one of `data/scripts`, which a notebook watches in several set-ups."""
+"""How does a notebook watch one of the scripts in `data/scripts` in several set-ups?
+
+    script = WatchedScript("my_script.py", ranks=2)
+    script.watch("ZeRO-2", {"config": zero_2})
+    script.watch("ZeRO-3", {"config": zero_3})
+    script.compare("ZeRO-2", "ZeRO-3")
+
+Each call of `watch` turns its flags into a command line, and hands that to `watching.py`. The run's
+recording, output and table go into a temporary folder of its own, where its label finds them again.
+"""
 
 import json
 import re
@@ -15,9 +24,11 @@ from dsrepro.system.errors import MachineFault, unknown
 from dsrepro.values.finding import Finding
 
 Flags = Mapping[str, Any]
+
 # `compare` calls a recording by its folder's name, and file systems limit that to 255 bytes.
-LONGEST_NAME = 60
-LINES_QUOTED = 20
+_LONGEST_NAME = 60
+_LINES_QUOTED = 20
+# This is the first line of what torchrun itself prints once a rank has failed.
 _TORCHRUNS_REPORT = re.compile(r"^.*elastic/multiprocessing/api\.py", re.MULTILINE)
 
 
@@ -30,7 +41,7 @@ class WatchedScript:
         self._command = script_command(name, ranks, device)
         self._writes_table = writes_table
         self._temporary = tempfile.TemporaryDirectory(prefix="dsrepro-")
-        self._homes: dict[str, Path] = {}
+        self._run_folders: dict[str, Path] = {}
 
     @property
     def source(self) -> str:
@@ -48,12 +59,12 @@ class WatchedScript:
         A flag that is True stands alone, and one that is False or None is left out. A dict, such as a
         DeepSpeed config, is given as a JSON file. A label that is used again names the later run.
         """
-        home = Path(tempfile.mkdtemp(dir=self.folder))
-        self._homes[label] = home
+        run_folder = Path(tempfile.mkdtemp(dir=self.folder))
+        self._run_folders[label] = run_folder
         if self._writes_table:
-            flags = {**flags, "table": home / "table.csv"}
-        command = [*self._command, *as_words(flags, home)]
-        with (home / "output.txt").open("a") as output:
+            flags = {**flags, "table": run_folder / "table.csv"}
+        command = [*self._command, *as_words(flags, run_folder)]
+        with (run_folder / "output.txt").open("a") as output:
             return watch(command, release=release, out=self._recording(label), output=output, **options)
 
     def compare(self, first: str, second: str) -> Finding:
@@ -62,39 +73,40 @@ class WatchedScript:
 
     def output(self, label: str) -> str:
         """This is all that the run printed."""
-        return (self._home(label) / "output.txt").read_text(encoding="utf-8", errors="replace")
+        return (self._run_folder(label) / "output.txt").read_text(encoding="utf-8", errors="replace")
 
     def table(self, label: str) -> pd.DataFrame:
         """This is what the run wrote to `--table`, indexed by its first column."""
         try:
-            return pd.read_csv(self._home(label) / "table.csv", index_col=0)
+            return pd.read_csv(self._run_folder(label) / "table.csv", index_col=0)
         except (FileNotFoundError, pd.errors.EmptyDataError):
+            printed = self._end_of_output(label)
             raise MachineFault(
-                f"{self.name} ended before it had measured anything in '{label}'. {self._last_words(label)}"
+                f"{self.name} ended before it had measured anything in '{label}'. {printed}"
             ) from None
 
-    def _last_words(self, label: str) -> str:
+    def _end_of_output(self, label: str) -> str:
         """torchrun's own traceback comes last and hides the script's, so it is cut off."""
-        own_output = _TORCHRUNS_REPORT.split(self.output(label))[0]
-        return "\n".join(["It printed:", *own_output.splitlines()[-LINES_QUOTED:]])
+        script_output, *_ = _TORCHRUNS_REPORT.split(self.output(label))
+        return "\n".join(["It printed:", *script_output.splitlines()[-_LINES_QUOTED:]])
 
-    def _home(self, label: str) -> Path:
-        if label not in self._homes:
-            raise unknown(f"run of {self.name}", label, self._homes)
-        return self._homes[label]
+    def _run_folder(self, label: str) -> Path:
+        if label not in self._run_folders:
+            raise unknown(f"run of {self.name}", label, self._run_folders)
+        return self._run_folders[label]
 
     def _recording(self, label: str) -> Path:
         # A slash would make two folders, and PYTHONPATH cannot hold a colon.
-        name = label.replace("/", " ").replace(":", " ").strip(". ")[:LONGEST_NAME]
-        return self._home(label) / "recording" / name
+        name = label.replace("/", " ").replace(":", " ").strip(". ")[:_LONGEST_NAME]
+        return self._run_folder(label) / "recording" / name
 
 
-def as_words(flags: Flags, home: Path) -> list[str]:
-    """The files of those flags that are dicts are written into `home`."""
+def as_words(flags: Flags, folder: Path) -> list[str]:
+    """Turns flags into command-line arguments. A flag that is a dict is written into `folder` as JSON."""
     words = []
     for flag, value in flags.items():
         if isinstance(value, Mapping):
-            path = home / f"{flag}.json"
+            path = folder / f"{flag}.json"
             path.write_text(json.dumps(value), encoding="utf-8")
             words.append(f"--{flag}={path}")
         elif value is True:
