@@ -1,4 +1,12 @@
-"""The `dsrepro` command. Each command imports what it needs, so that `--help` is quick."""
+"""What does each `dsrepro` command call, and how does it end?
+
+No verdict is reached here. A command passes its options to a function of the library, which most often gives
+a `Finding`, and `end_with` prints that and exits with its verdict's code. `explained` turns an exception into
+a message and an exit code that cannot be taken for `agrees` or `differs`.
+
+Typer shows a command's docstring as its `--help`, and lists the commands in the order of this file. Each
+command imports what it needs only when it runs, so that `--help` is quick.
+"""
 
 import gc
 import json
@@ -6,7 +14,6 @@ import os
 import signal
 import sys
 from dataclasses import replace
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,6 +29,7 @@ from dsrepro.cli.shared import (
     ConfigFile,
     Device,
     DeviceOption,
+    EngineName,
     Fresh,
     JudgeName,
     JudgeOption,
@@ -50,9 +58,66 @@ if TYPE_CHECKING:
     from dsrepro.values.finding import Finding
 
 
-# MERGED: (was watching.py) The commands `watch` and `compare`.
+# The exit code of `report` is that of the first verdict here that any notebook got, and otherwise 0.
+_REPORT_CODES = {"bad_input": BAD_INPUT, "failed": NO_REPORT}
+# With `--exit-code`, 1 always means a finding, so a notebook that failed gets another code.
+_REPORT_CODES_BY_FINDING = {
+    "bad_input": BAD_INPUT,
+    "reproduced": 1,
+    "partly_reproduced": 1,
+    "failed": NO_ANSWER,
+    "cannot_test": NO_ANSWER,
+}
+
+app = typer.Typer(
+    help="Reproduce reported DeepSpeed training issues.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(cache_commands, name="cache")
+app.command()(pack)
 
 
+def main() -> None:
+    """Runs the command that `sys.argv` names. The `dsrepro` script and `python -m dsrepro` both call this."""
+    gc.set_threshold(50_000)  # With fewer garbage collections, imports take a fifth less time.
+    # By default SIGTERM ends Python at once. Raising SystemExit lets `finally` blocks clean up first.
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    with explained():
+        app(prog_name="dsrepro")
+
+
+@app.callback()
+def choose_machines(
+    hosts: Annotated[
+        str | None, typer.Option(help="Spread each run over these machines: node1,node2.")
+    ] = None,
+    slurm: Annotated[
+        str | None, typer.Option(help='Send each run to Slurm with srun\'s options: "-N 2".')
+    ] = None,
+    ranks_per_gpu: Annotated[
+        int | None, typer.Option(help="Let this many ranks share a GPU, except in timed runs.")
+    ] = None,
+) -> None:
+    # These options go into the environment, so that they reach a report's kernels too.
+    if hosts is not None or slurm is not None:
+        from dsrepro.launch.machine import cluster
+
+        os.environ.update({cluster.HOSTS: hosts or "", cluster.SLURM: slurm or ""})
+        if not cluster.chosen():
+            raise BadInput('--hosts takes names, and --slurm takes options such as "--nodes=1".')
+    if ranks_per_gpu is not None:
+        from dsrepro.launch.machine import devices
+
+        os.environ[devices.RANKS_PER_GPU] = str(ranks_per_gpu)
+        devices.ranks_per_gpu()  # This refuses a bad number before any work starts.
+
+
+# Every option after the first word of the user's command belongs to that command.
+@app.command(context_settings={"allow_interspersed_args": False})
 def watch(
     command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
     steps: Annotated[int | None, typer.Option(help="End the command after so many optimizer steps.")] = None,
@@ -82,18 +147,21 @@ def watch(
 
     with explained(as_json=as_json):
         folder = watching.new_folder(out)
+        # With --json, standard output must hold nothing but the one object.
         output = sys.stderr if as_json else None
         manifest = watching.record(command or [], folder, steps, release, output, memory, stall, end_on_stall)
-        code = manifest["exit_code"]
+        command_exit_code = manifest["exit_code"]
         say(f"The recording is in {folder}.", err=True)
         finding = watching.judged(folder)
-    if code and finding.verdict == "agrees":
+    if command_exit_code and finding.verdict == "agrees":
         # Its steps were right until Ctrl-C, but `dsrepro watch ... && next` must not go on.
         show(finding, as_json)
-        raise typer.Exit(code if code > 0 else 128 - code)
+        # A negative code is the signal that ended the command, which a shell reports as 128 plus its number.
+        raise typer.Exit(command_exit_code if command_exit_code > 0 else 128 - command_exit_code)
     end_with(finding, as_json)
 
 
+@app.command()
 def compare(
     first: Annotated[Path, typer.Argument(help="A folder that watch wrote.")],
     second: Annotated[
@@ -109,15 +177,7 @@ def compare(
     end_with(finding, as_json)
 
 
-# MERGED: (was memory.py) The command `memory`.
-
-
-class EngineName(str, Enum):
-    deepspeed = "deepspeed"
-    fsdp = "fsdp"
-    ddp = "ddp"
-
-
+@app.command()
 def memory(
     config: ConfigFile,
     model: ModelName = None,
@@ -153,7 +213,7 @@ def memory(
     """Predict what the highest rank needs at real size, with no GPU and no weights."""
     from dsrepro.experiments import predicting
 
-    given = {
+    options = {
         "model": model,
         "workload": workload,
         "ranks": ranks,
@@ -177,52 +237,8 @@ def memory(
         "time_limit": time_limit,
     }
     with explained(as_json=as_json):
-        stated: dict = {name: value for name, value in given.items() if value is not None}
-        finding = predicting.memory(config, **stated)
+        finding = predicting.memory(config, **_without_unset(options))
     end_with(finding, as_json)
-
-
-# MERGED: (was commands.py) The `dsrepro` command. Each command imports what it needs, so that `--help` is
-# MERGED: quick.
-
-
-app = typer.Typer(
-    help="Reproduce reported DeepSpeed training issues.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.add_typer(cache_commands, name="cache")
-app.command()(pack)
-app.command(context_settings={"allow_interspersed_args": False})(watch)
-app.command()(compare)
-app.command()(memory)
-
-
-@app.callback()
-def where(
-    hosts: Annotated[
-        str | None, typer.Option(help="Spread each run over these machines: node1,node2.")
-    ] = None,
-    slurm: Annotated[
-        str | None, typer.Option(help='Send each run to Slurm with srun\'s options: "-N 2".')
-    ] = None,
-    ranks_per_gpu: Annotated[
-        int | None, typer.Option(help="Let this many ranks share a GPU, except in timed runs.")
-    ] = None,
-) -> None:
-    if hosts is not None or slurm is not None:
-        from dsrepro.launch.machine import cluster
-
-        os.environ.update({cluster.HOSTS: hosts or "", cluster.SLURM: slurm or ""})
-        if not cluster.chosen():
-            raise BadInput('--hosts takes names, and --slurm takes options such as "--nodes=1".')
-    if ranks_per_gpu is not None:
-        from dsrepro.launch.machine import devices
-
-        os.environ[devices.RANKS_PER_GPU] = str(ranks_per_gpu)
-        devices.ranks_per_gpu()
 
 
 @app.command()
@@ -256,22 +272,15 @@ def report(
             out=str(out),
         )
     for row in outcomes.itertuples():
-        say(
-            f"{row.notebook}: {own_label(row.page) or row.verdict}. {row.summary}\n  {row.page}",
-            err=row.verdict in ("failed", "bad_input"),
-        )
-    codes = {"bad_input": BAD_INPUT, "failed": NO_REPORT}
-    if exit_code:
-        # 1 then means a finding alone.
-        codes = {
-            "bad_input": BAD_INPUT,
-            "reproduced": 1,
-            "partly_reproduced": 1,
-            "failed": NO_ANSWER,
-            "cannot_test": NO_ANSWER,
-        }
+        label = own_label(row.page) or row.verdict
+        has_no_report = row.verdict in ("failed", "bad_input")
+        say(f"{row.notebook}: {label}. {row.summary}\n  {row.page}", err=has_no_report)
+    codes = _REPORT_CODES_BY_FINDING if exit_code else _REPORT_CODES
     verdicts = set(outcomes["verdict"])
-    raise typer.Exit(next((code for verdict, code in codes.items() if verdict in verdicts), 0))
+    for verdict, code in codes.items():
+        if verdict in verdicts:
+            raise typer.Exit(code)
+    raise typer.Exit(0)
 
 
 @app.command()
@@ -297,15 +306,17 @@ def check(
     """Does DeepSpeed with this config train as plain PyTorch would with what the config says?"""
     from dsrepro.experiments import checking
 
-    fields = _fields(line, python, ranks, pipeline_stages, workload, steps, time_limit, device)
+    fields = _run_fields(line, python, ranks, pipeline_stages, workload, steps, time_limit, device)
     if repro and base:
         raise BadInput("--repro goes without --base, which shows the changed lines instead.")
+    # A path that cannot be written is refused now, and not after minutes of shrinking.
     if repro and (repro.exists() or not os.access(repro.parent, os.W_OK) or not repro.parent.is_dir()):
         raise BadInput(f"--repro needs a new file in a folder that can be written to, which {repro} is not.")
     with explained(as_json=as_json):
         finding = checking.check(config, release=release, base=base, resume_at=resume_at, **fields)
         if repro:
-            finding = replace(finding, remarks=[*finding.remarks, _write_reproducer(finding, repro)])
+            remark = _write_reproducer(finding, repro)
+            finding = replace(finding, remarks=[*finding.remarks, remark])
     end_with(finding, as_json)
 
 
@@ -334,12 +345,15 @@ def bisect(
     """Find two neighbouring releases or commits between which the answer changes."""
     from dsrepro.experiments import searching
 
-    fields = _fields(line, python, ranks, pipeline_stages, workload, steps, time_limit, device)
-    fields = _with_model(fields, model, tokens, checkpointing)
+    fields = _run_fields(line, python, ranks, pipeline_stages, workload, steps, time_limit, device)
+    fields = _add_model_fields(fields, model, tokens, checkpointing)
     with explained(as_json=as_json):
-        found = searching.bisect(config, good, bad, judge=_judge(judge, operator), repo=repo, **fields)
-    _show_search(found, operator, as_json)
-    raise typer.Exit(0 if found.verdict == "differs" else 3)
+        finding = searching.bisect(
+            config, good, bad, judge=_chosen_judge(judge, operator), repo=repo, **fields
+        )
+    _show_search(finding, operator, as_json)
+    # A bisection that finds a difference has succeeded, so its codes are not those of `end_with`.
+    raise typer.Exit(0 if finding.verdict == "differs" else NO_ANSWER)
 
 
 @app.command()
@@ -367,13 +381,13 @@ def sweep(
     """Show every change of the answer along a range of releases or commits."""
     from dsrepro.experiments import searching
 
-    fields = _fields(line, python, ranks, pipeline_stages, workload, steps, time_limit, device)
-    fields = _with_model(fields, model, tokens, checkpointing)
+    fields = _run_fields(line, python, ranks, pipeline_stages, workload, steps, time_limit, device)
+    fields = _add_model_fields(fields, model, tokens, checkpointing)
     with explained(as_json=as_json):
         releases = searching.releases_between(first, last, repo)
-        found = searching.sweep(config, releases, judge=_judge(judge, operator), **fields)
-    _show_search(found, operator, as_json)
-    raise typer.Exit(3 if found.verdict == "cannot_test" else 0)
+        finding = searching.sweep(config, releases, judge=_chosen_judge(judge, operator), **fields)
+    _show_search(finding, operator, as_json)
+    raise typer.Exit(NO_ANSWER if finding.verdict == "cannot_test" else 0)
 
 
 @app.command()
@@ -389,7 +403,8 @@ def releases(
     from dsrepro.launch.releases.index import published
 
     table = release_table(releases_between(first or published()[0], last), device.value)
-    say(markdown_table({"columns": list(table.columns), "rows": table.astype(str).to_numpy().tolist()}))
+    rows = table.astype(str).to_numpy().tolist()
+    say(markdown_table({"columns": list(table.columns), "rows": rows}))
 
 
 @app.command()
@@ -403,16 +418,20 @@ def read(
 
     if not files and sys.stdin.isatty():
         raise BadInput("Name a file, or pipe text in.")
-    found = paste.read(*files or [Path("-")])
+    pasted = paste.read(*files or [Path("-")])
     if as_json:
-        print(json.dumps(found.to_dict(), allow_nan=False))
+        print(json.dumps(pasted.to_dict(), allow_nan=False))
     else:
-        say(str(found))
-    understood = {item.source for item in found.items if not item.problem}
-    if failed := [item for item in found.problems if item.problem and item.source not in understood]:
-        raise BadInput(
-            scrub_foreign(" ".join(f"{i.source}: {i.problem[1]}" for i in failed[:5] if i.problem))
-        )
+        say(str(pasted))
+    # A problem is an error only in a file of which nothing else was understood.
+    understood_sources = {item.source for item in pasted.items if not item.problem}
+    errors = [
+        f"{item.source}: {item.problem.sentence}"
+        for item in pasted.problems
+        if item.problem and item.source not in understood_sources
+    ]
+    if errors:
+        raise BadInput(scrub_foreign(" ".join(errors[:5])))
 
 
 @app.command()
@@ -431,10 +450,11 @@ def doctor() -> None:
     rows = machine_check.doctor()
     for row in rows.itertuples():
         say(f"{row.what:<13} {row.state:<8} {row.detail}")
-    raise typer.Exit(int((rows["state"] == "missing").any()))
+    is_any_missing = (rows["state"] == "missing").any()
+    raise typer.Exit(int(is_any_missing))
 
 
-def _fields(
+def _run_fields(
     line: int | None,
     python: str | None,
     ranks: int | None,
@@ -444,7 +464,8 @@ def _fields(
     time_limit: float | None,
     device: Device,
 ) -> dict[str, Any]:
-    given = {
+    """The options that `check`, `bisect` and `sweep` share, as keyword arguments for the library."""
+    options = {
         "line": line,
         "python": python,
         "ranks": ranks,
@@ -454,20 +475,28 @@ def _fields(
         "time_limit": time_limit,
         "device": device.value,
     }
-    return {name: value for name, value in given.items() if value is not None}
+    return _without_unset(options)
 
 
-def _with_model(
+def _add_model_fields(
     fields: dict[str, Any], model: str | None, tokens: int | None, checkpointing: bool
 ) -> dict[str, Any]:
+    """Adds the options with which a search predicts the memory of a model at its real size."""
     if model is not None:
-        usual = {"workload": "mlp", "device": Device.auto.value}
-        fields = {name: value for name, value in fields.items() if value != usual.get(name)}
-    given = {"model": model, "tokens": tokens, "checkpointing": checkpointing or None}
-    return fields | {name: value for name, value in given.items() if value is not None}
+        # Typer fills in these defaults, which must not be taken for choices that go against the model.
+        defaults = {"workload": "mlp", "device": Device.auto.value}
+        fields = {name: value for name, value in fields.items() if value != defaults.get(name)}
+    options = {"model": model, "tokens": tokens, "checkpointing": checkpointing or None}
+    return fields | _without_unset(options)
+
+
+def _without_unset(options: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the options that were not given, so that the library's own defaults apply."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _write_reproducer(finding: "Finding", path: Path) -> str:
+    """Shrinks the finding, writes its script if there is one, and returns a remark on what came of it."""
     from dsrepro.experiments.reproducing import can_shrink, shrink
 
     if not can_shrink(finding):
@@ -479,7 +508,7 @@ def _write_reproducer(finding: "Finding", path: Path) -> str:
     return f"Wrote {path}. {reproducer.summary}"
 
 
-def _judge(name: JudgeName, operators: list[str] | None) -> Any:
+def _chosen_judge(name: JudgeName, operators: list[str] | None) -> Any:
     from dsrepro.experiments.judges import CallsOf
 
     if operators and name != JudgeName.COUNT:
@@ -487,17 +516,9 @@ def _judge(name: JudgeName, operators: list[str] | None) -> Any:
     return CallsOf(tuple(operators)) if operators else name.value
 
 
-def _show_search(found: "Finding", operators: list[str] | None, as_json: bool) -> None:
+def _show_search(finding: "Finding", operators: list[str] | None, as_json: bool) -> None:
     from dsrepro.experiments.judges import require_called
 
     if operators:
-        require_called(operators, found.records)
-    show(found, as_json)
-
-
-def main() -> None:
-    gc.set_threshold(50_000)  # Imports then take a fifth less.
-    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    with explained():
-        app(prog_name="dsrepro")
+        require_called(operators, finding.records)
+    show(finding, as_json)

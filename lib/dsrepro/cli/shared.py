@@ -1,4 +1,10 @@
-"""The options that several commands take, and how commands print."""
+"""Which options do the commands share, what do they print, and with which code do they exit?
+
+A command that has an answer ends in `end_with`, with its verdict's code: 0 if all is well, 1 for a finding,
+and 3 if the question stays open. One that raises ends in `explained`, with 2 for bad input and otherwise 3,
+so that a script never takes a failure of ours for a fault of DeepSpeed's. Only `report` differs: without
+`--exit-code` it exits with 0 whatever it finds, and with 1 if a report could not be written.
+"""
 
 import json
 import os
@@ -19,13 +25,25 @@ if TYPE_CHECKING:
     from dsrepro.values.finding import Finding
 
 
-# MERGED: (was shared.py) The options that several commands take, and how commands print.
+NO_REPORT = 1
+BAD_INPUT = 2
+NO_ANSWER = 3
+_EXIT_CODES = {
+    "agrees": 0,
+    "differs": 1,
+    "crashed": 1,
+    "inconclusive": NO_ANSWER,
+    "cannot_test": NO_ANSWER,
+    # These are the verdicts of `memory`.
+    "predicted": 0,
+    "fits": 0,
+    "may_fit": 0,
+    "does_not_fit": 1,
+}
+_DEBUG_VARIABLE = "DSREPRO_DEBUG"
 
 
-EXIT_CODES = {"agrees": 0, "differs": 1, "crashed": 1, "inconclusive": 3, "cannot_test": 3}
-EXIT_CODES |= {"predicted": 0, "fits": 0, "may_fit": 0, "does_not_fit": 1}
-
-
+# Typer offers the values of an enum as an option's choices.
 class Device(str, Enum):
     auto = "auto"
     cpu = "cpu"
@@ -37,6 +55,12 @@ class Profile(str, Enum):
     full = "full"
 
 
+class EngineName(str, Enum):
+    deepspeed = "deepspeed"
+    fsdp = "fsdp"
+    ddp = "ddp"
+
+
 class JudgeName(str, Enum):
     VERDICT = "verdict"
     COUNT = "count"
@@ -45,7 +69,7 @@ class JudgeName(str, Enum):
 
 
 def _skip_the_store(fresh: bool) -> bool:
-    """This goes through the environment, so that it reaches a report's kernels too."""
+    """Applies `--fresh` through the environment, so that it reaches a report's kernels too."""
     if fresh:
         from dsrepro.launch.reuse import FRESH
 
@@ -86,6 +110,7 @@ def say(text: str, err: bool = False) -> None:
 
 
 def show(finding: "Finding", as_json: bool) -> None:
+    """Prints the finding as text, or as one JSON object."""
     from dsrepro.display import terminal
 
     if as_json:
@@ -95,20 +120,18 @@ def show(finding: "Finding", as_json: bool) -> None:
 
 
 def end_with(finding: "Finding", as_json: bool) -> None:
+    """Prints the finding, and exits with the code of its verdict."""
     show(finding, as_json)
-    raise typer.Exit(EXIT_CODES[finding.verdict])
-
-
-# MERGED: (was errors.py) How a command ends when it has no answer: with a message, and an exit code that is
-# MERGED: no verdict.
-
-
-NO_REPORT, BAD_INPUT, NO_ANSWER = 1, 2, 3
-DEBUG = "DSREPRO_DEBUG"
+    raise typer.Exit(_EXIT_CODES[finding.verdict])
 
 
 @contextmanager
 def explained(exit_code: int = NO_ANSWER, as_json: bool = False) -> Iterator[None]:
+    """Ends the command with a message in frame of a traceback, if the block raises.
+
+    Bad input exits with 2, and any other error with `exit_code`. For the latter, `as_json` also prints a
+    `cannot_test` finding, so that a script still gets its one object.
+    """
     try:
         with writing_to("the output or the cache"):
             yield
@@ -116,33 +139,33 @@ def explained(exit_code: int = NO_ANSWER, as_json: bool = False) -> Iterator[Non
         say(f"Error: {error}", err=True)
         sys.exit(BAD_INPUT)
     except Exception as error:
-        if os.environ.get(DEBUG):
+        if os.environ.get(_DEBUG_VARIABLE):
             traceback.print_exc()
-        message, origin = _described(error)
+        message, origin = _message_and_origin(error)
         say(f"Error: {message}", err=True)
         if as_json:
-            print(json.dumps(_as_object(message, origin)))
+            print(json.dumps(_error_as_finding(message, origin)))
         sys.exit(exit_code)
 
 
-def _described(error: Exception) -> tuple[str, str]:
+def _message_and_origin(error: Exception) -> tuple[str, str]:
+    """What to tell the user, and whether the fault is the machine's or dsrepro's own."""
     if isinstance(error, PlainError):
         return str(error), "machine"
     if isinstance(error, OSError | MemoryError):
         return f"This machine stopped dsrepro. {type(error).__name__}: {error}", "machine"
-    place = traceback.extract_tb(error.__traceback__)[-1]
+    frame = traceback.extract_tb(error.__traceback__)[-1]
     return (
         f"dsrepro itself failed, which says nothing about DeepSpeed. {type(error).__name__}: {error} "
-        f"({Path(place.filename).name}, line {place.lineno}). {DEBUG}=1 shows the traceback.",
+        f"({Path(frame.filename).name}, line {frame.lineno}). {_DEBUG_VARIABLE}=1 shows the traceback.",
         "dsrepro",
     )
 
 
-def _as_object(message: str, origin: str) -> dict[str, object]:
+def _error_as_finding(message: str, origin: str) -> dict[str, object]:
     from dsrepro.display import terminal
     from dsrepro.system.privacy import scrub
     from dsrepro.values.finding import Finding
 
-    return terminal.as_object(
-        Finding("Could the command finish?", "cannot_test", scrub(message), origin=origin)
-    )
+    finding = Finding("Could the command finish?", "cannot_test", scrub(message), origin=origin)
+    return terminal.as_object(finding)

@@ -1,4 +1,8 @@
-"""The `dsrepro cache` commands."""
+"""The commands that look after files and train nothing: `cache list`, `cache prune` and `pack`.
+
+`launch/store.py` knows what the cache holds, and `packing/gather.py` fills a pack. `commands.py` adds these
+commands to the application.
+"""
 
 import json
 import sysconfig
@@ -9,9 +13,6 @@ from typing import Annotated
 import typer
 
 from dsrepro.cli.shared import AsJson, say
-
-# MERGED: (was cache.py) The `dsrepro cache` commands.
-
 
 cache_commands = typer.Typer(help="List or prune the cache.", no_args_is_help=True, rich_markup_mode=None)
 Kinds = Annotated[
@@ -27,15 +28,16 @@ def list_entries(
     """Show how much each kind takes and, for the kinds that are named, each entry."""
     from dsrepro.launch import store
 
-    found = list(store.entries(kinds or ()))
+    entries = list(store.entries(kinds or ()))
     if as_json:
-        print(json.dumps({"format": 1, "entries": list(map(asdict, found))}, default=str))
+        print(json.dumps({"format": 1, "entries": list(map(asdict, entries))}, default=str))
         return
-    for entry in found if kinds else []:
-        line = f"{entry.bytes / 1e6:9.2f} MB {entry.days:5.0f} days  {entry.path.name}  {entry.about}"
-        say(line.rstrip())
+    if kinds:
+        for entry in entries:
+            line = f"{entry.bytes / 1e6:9.2f} MB {entry.days:5.0f} days  {entry.path.name}  {entry.about}"
+            say(line.rstrip())
     for kind in kinds or store.KINDS:
-        sizes = [entry.bytes for entry in found if entry.kind == kind]
+        sizes = [entry.bytes for entry in entries if entry.kind == kind]
         print(f"{kind:<10} {len(sizes):6} entries {sum(sizes) / 1e6:10.1f} MB")
 
 
@@ -48,10 +50,8 @@ def prune(
     from dsrepro.launch import store
 
     removed = store.prune(kinds or (), older_than)
-    print(f"Removed {len(removed)} entries, {sum(entry.bytes for entry in removed) / 1e6:.1f} MB.")
-
-
-# MERGED: (was pack.py) The `dsrepro pack` command.
+    size = sum(entry.bytes for entry in removed)
+    print(f"Removed {len(removed)} entries, {size / 1e6:.1f} MB.")
 
 
 def pack(
