@@ -1,4 +1,10 @@
-"""Fills a pack. Run again on the same folder, it keeps the releases that it has built."""
+"""What does a machine with no network need, and how does it get into a pack?
+
+`dsrepro pack` calls `gather`. That looks up in `data/offline.json` which DeepSpeed releases and weights the
+chosen reports and tests use, and copies or builds those. It also downloads the wheels that a stock torch
+environment lacks, for the other machine's Python. Run again on the same folder, it keeps the releases that it
+has built. `system/folders.py` says where each thing goes.
+"""
 
 import platform
 import re
@@ -26,58 +32,8 @@ from dsrepro.system.errors import BadInput, unknown, writing_to
 from dsrepro.system.files import written_whole
 from dsrepro.system.folders import VARIABLE, Pack, folders_named, pack_in_use
 
-# MERGED: (was needs.py) What each quick report and the GPU tests fetch, as `data/offline.json` lists it.
-
-
-class Needs(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-    releases: list[str] = []
-    """Versions, and ranges such as `0.12.6..0.16.2`, any part of which a search may visit."""
-    weights: list[str] = []
-    models: list[str] = []
-    """These are names on huggingface.co."""
-
-    def versions(self) -> list[str]:
-        ranges = [entry.partition("..") for entry in self.releases]
-        found = [version for first, _, last in ranges for version in releases_between(first, last or first)]
-        return list(dict.fromkeys(found))
-
-
-def needs_of(names: Sequence[str]) -> Needs:
-    """Of all that are listed, if there are no names."""
-    listed = _listed()
-    for name in names:
-        if name not in listed:
-            raise unknown("name in data/offline.json:", name, listed)
-    chosen = [listed[name] for name in names or listed]
-    return Needs(
-        releases=[entry for each in chosen for entry in each.releases],
-        weights=[model for each in chosen for model in each.weights],
-        models=[model for each in chosen for model in each.models],
-    )
-
-
-def all_names() -> list[str]:
-    return list(_listed())
-
-
-def _listed() -> dict[str, Needs]:
-    listed: dict[str, Needs] = {}
-    for folder in reversed(folders_named("data")):
-        if (path := folder / "offline.json").is_file():
-            try:
-                listed |= TypeAdapter(dict[str, Needs]).validate_json(path.read_bytes())
-            except ValidationError as error:
-                first = error.errors()[0]
-                place = "".join(f", {part}" for part in first["loc"])
-                raise BadInput(f"{path}{place}: {first['msg']}.") from None
-    return listed
-
-
-# MERGED: (was wheels.py) Downloads the wheels that a stock torch environment lacks, for another machine's
-# MERGED: Python.
-
-
+_OLDEST_PYTHON = Version("3.11")
+# The other machine is taken to have these, so neither they nor what they require is packed.
 STOCK = (
     *("torch", "torchvision", "transformers", "huggingface-hub", "safetensors"),
     *("numpy", "scipy", "pandas", "matplotlib", "pillow", "scikit-learn"),
@@ -89,79 +45,47 @@ _FOR_INSTALLING = ("pip", "hatchling", "editables")
 _PLATFORMS = ("manylinux2014", "manylinux2010", "manylinux1", *(f"manylinux_2_{n}" for n in range(5, 29)))
 
 
-def requirements() -> list[str]:
-    """What the reports and the tests need installed."""
-    declared = metadata.requires("dsrepro") or []
-    own = [line for line in declared if Requirement(line).name not in _ONLY_FOR_EDITING]
-    return [*own, *_FOR_TESTS]
+class Needs(BaseModel):
+    """What one quick report, or the GPU tests, would fetch. It is an entry of `data/offline.json`."""
 
+    model_config = ConfigDict(extra="forbid")
+    releases: list[str] = []
+    """Versions, and ranges such as `0.12.6..0.16.2`, any part of which a search may visit."""
+    weights: list[str] = []
+    models: list[str] = []
+    """These are names on huggingface.co."""
 
-def download_wheels(folder: Path, python: str, stock: Collection[str]) -> None:
-    """Adds to the wheels in `folder`.
-
-    Dependencies are followed here, as pip would fetch torch, and judge markers by the Python that runs it.
-    """
-    target = ["--python-version", python, *(f"--platform={name}_{platform.machine()}" for name in _PLATFORMS)]
-    asked = {*stock, *(canonicalize_name(wheel.name) for wheel in _wheels_in(folder))}
-    while wanted := {name: each for name, each in _required(folder, python).items() if name not in asked}:
-        pins = [_as_installed_here(requirement, python) for requirement in wanted.values()]
-        pip("download", "--no-deps", "--only-binary=:all:", *target, *pins, cwd=folder)
-        asked |= wanted.keys()
-
-
-def _wheels_in(folder: Path) -> Iterable[metadata.Distribution]:
-    return metadata.distributions(path=list(map(str, folder.glob("*.whl"))))
-
-
-def _required(folder: Path, python: str) -> dict[str, Requirement]:
-    """By dsrepro, and by the wheels that are there so far."""
-    requires = {canonicalize_name(wheel.name): wheel.requires or [] for wheel in _wheels_in(folder)}
-    machine = {"python_version": python, "python_full_version": f"{python}.0"}
-    waiting = list(map(Requirement, [*requirements(), *_FOR_INSTALLING]))
-    found: dict[str, Requirement] = {}
-    followed = set()
-    while waiting:
-        name = canonicalize_name((requirement := waiting.pop()).name)
-        found.setdefault(name, Requirement(name)).specifier &= requirement.specifier
-        for extra in {"", *requirement.extras}:
-            if (name, extra) not in followed:
-                followed.add((name, extra))
-                for each in map(Requirement, requires.get(name, [])):
-                    if not each.marker or each.marker.evaluate(machine | {"extra": extra}):
-                        waiting.append(each)
-    return found
-
-
-def _as_installed_here(requirement: Requirement, python: str) -> str:
-    """These versions are known to work together. pip's own may be too old for the other Python."""
-    version = interpreter.version(requirement.name)
-    if version and version in requirement.specifier and requirement.name != "pip":
-        pythons = metadata.metadata(requirement.name).json.get("requires_python", "")
-        if python in SpecifierSet(str(pythons)):
-            return f"{requirement.name}=={version}"
-    return str(requirement)
-
-
-# MERGED: (was gather.py) Fills a pack. Run again on the same folder, it keeps the releases that it has
-# MERGED: built.
-
-
-OLDEST_PYTHON = Version("3.11")
+    def versions(self) -> list[str]:
+        """Each release once, with the ranges spelled out."""
+        versions: list[str] = []
+        for entry in self.releases:
+            first, _, last = entry.partition("..")
+            versions += releases_between(first, last or first)
+        return list(dict.fromkeys(versions))
 
 
 def gather(folder: Path, names: Sequence[str], python: str, also: Sequence[str]) -> None:
-    """`also` names stock packages that the other machine lacks."""
+    """Fills `folder` for the reports and tests in `names`, or for all of them if there are none.
+
+    `python` is the other machine's version, and `also` names the stock packages that it lacks.
+    """
     _check_python(python)
     stock = _stock_without(also)
     if pack_in_use():
         raise BadInput(f"A pack is made from the network, which is not used while {VARIABLE} is set.")
-    if not (installed := interpreter.version("deepspeed")):
+    installed = interpreter.version("deepspeed")
+    if not installed:
         raise BadInput("A pack holds the DeepSpeed release that is installed here, and there is none.")
-    needs, installed = needs_of(names), Version(installed).base_version
-    published, versions = index.published(installed), needs.versions()
+
+    # These can fail on a wrong name or a download, so they come before an earlier pack is touched.
+    needs = needs_of(names)
+    installed = Version(installed).base_version
+    published = index.published(installed)
+    versions = needs.versions()
     weights = {model: resnet_weights(model) for model in needs.weights}
     models = {repository: pretrained(repository) for repository in needs.models}
-    pack = _begin(folder.expanduser().absolute(), python)
+
+    pack = _start_pack(folder.expanduser().absolute(), python)
     with writing_to(folder):
         pack.published.write_text("\n".join(published))
         for model, path in weights.items():
@@ -169,20 +93,22 @@ def gather(folder: Path, names: Sequence[str], python: str, also: Sequence[str])
             shutil.copyfile(path, pack.weights(model))
         for repository, path in models.items():
             _copy_model(path, pack.model(repository))
-        pack.names.write_text("\n".join(dict.fromkeys(names or all_names())))
+        pack.names.write_text("\n".join(dict.fromkeys(names or _needs_by_name())))
+        # With this release among the wheels, what it requires is downloaded too.
         shutil.move(_release_wheel(pack, installed), pack.wheels)
         print(f"Downloading wheels for Python {python}.", file=sys.stderr, flush=True)
         try:
-            download_wheels(pack.wheels, python, stock)
+            _download_wheels(pack.wheels, python, stock)
         except NotInstalled as error:
             raise NotInstalled(f"The wheels for Python {python} could not be fetched. {error}") from None
         side_by_side(lambda version: _release_wheel(pack, version), versions)
+        # This comes last, since it marks the pack as whole.
         pack.requirements.write_text("\n".join(requirements()) + "\n")
 
 
 def _check_python(python: str) -> None:
-    if not re.fullmatch(r"3\.[1-9][0-9]", python) or Version(python) < OLDEST_PYTHON:
-        raise BadInput(f"The Python version is one such as 3.12, from {OLDEST_PYTHON}, not {python!r:.80}.")
+    if not re.fullmatch(r"3\.[1-9][0-9]", python) or Version(python) < _OLDEST_PYTHON:
+        raise BadInput(f"The Python version is one such as 3.12, from {_OLDEST_PYTHON}, not {python!r:.80}.")
 
 
 def _stock_without(also: Sequence[str]) -> set[str]:
@@ -193,7 +119,8 @@ def _stock_without(also: Sequence[str]) -> set[str]:
     return set(STOCK) - set(map(canonicalize_name, also))
 
 
-def _begin(folder: Path, python: str) -> Pack:
+def _start_pack(folder: Path, python: str) -> Pack:
+    """Marks the folder as an unfinished pack, and clears its wheels, which may be for another Python."""
     pack = Pack(folder)
     try:
         with writing_to(folder):
@@ -211,7 +138,7 @@ def _begin(folder: Path, python: str) -> Pack:
 
 
 def _copy_model(source: Path, target: Path) -> None:
-    """The hub's cache may hold the weights in several formats, and a pack needs one."""
+    """Copies the weights in one format only, although the hub's cache may hold several."""
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
     weights = "*.safetensors" if any(source.glob("*.safetensors")) else "*.bin"
@@ -221,7 +148,7 @@ def _copy_model(source: Path, target: Path) -> None:
 
 
 def _release_wheel(pack: Pack, version: str) -> Path:
-    """A wheel holds the release's source, and spares the other machine its setup.py."""
+    """Builds a release's wheel unless the pack has it. A wheel spares the other machine its setup.py."""
     if earlier := pack.release(version):
         return earlier
     print(f"Packing DeepSpeed {version}.", file=sys.stderr, flush=True)
@@ -234,3 +161,100 @@ def _release_wheel(pack: Pack, version: str) -> Path:
         with written_whole(pack.releases / built.name, only_writer=True) as partial:
             shutil.copyfile(built, partial)
     return pack.releases / built.name
+
+
+def needs_of(names: Sequence[str]) -> Needs:
+    """What those reports and tests need together. With no names, it is what all of them need."""
+    listed = _needs_by_name()
+    for name in names:
+        if name not in listed:
+            raise unknown("name in data/offline.json:", name, listed)
+    chosen = [listed[name] for name in names or listed]
+    return Needs(
+        releases=[entry for needs in chosen for entry in needs.releases],
+        weights=[model for needs in chosen for model in needs.weights],
+        models=[model for needs in chosen for model in needs.models],
+    )
+
+
+def _needs_by_name() -> dict[str, Needs]:
+    """Reads `data/offline.json`. The user's own file is read last, so its entries override ours."""
+    listed: dict[str, Needs] = {}
+    for folder in reversed(folders_named("data")):
+        path = folder / "offline.json"
+        if not path.is_file():
+            continue
+        try:
+            listed |= TypeAdapter(dict[str, Needs]).validate_json(path.read_bytes())
+        except ValidationError as error:
+            first_error = error.errors()[0]
+            location = "".join(f", {part}" for part in first_error["loc"])
+            raise BadInput(f"{path}{location}: {first_error['msg']}.") from None
+    return listed
+
+
+def requirements() -> list[str]:
+    """What the reports and the tests need installed."""
+    declared = metadata.requires("dsrepro") or []
+    for_reports = [line for line in declared if Requirement(line).name not in _ONLY_FOR_EDITING]
+    return [*for_reports, *_FOR_TESTS]
+
+
+def _download_wheels(folder: Path, python: str, stock: Collection[str]) -> None:
+    """Adds to the wheels in `folder` until all that they and dsrepro require is there or in `stock`.
+
+    Dependencies are followed here and not by pip, which would fetch torch, and would judge environment
+    markers by the Python that runs it.
+    """
+    platforms = [f"--platform={name}_{platform.machine()}" for name in _PLATFORMS]
+    target = ["--python-version", python, *platforms]
+    provided = {*stock, *(canonicalize_name(wheel.name) for wheel in _wheels_in(folder))}
+    # Each round's wheels tell what the next round needs.
+    while True:
+        required = _requirements_so_far(folder, python)
+        missing = {name: requirement for name, requirement in required.items() if name not in provided}
+        if not missing:
+            return
+        pins = [_pin_to_local_version(requirement, python) for requirement in missing.values()]
+        pip("download", "--no-deps", "--only-binary=:all:", *target, *pins, cwd=folder)
+        provided |= missing.keys()
+
+
+def _wheels_in(folder: Path) -> Iterable[metadata.Distribution]:
+    return metadata.distributions(path=list(map(str, folder.glob("*.whl"))))
+
+
+def _requirements_so_far(folder: Path, python: str) -> dict[str, Requirement]:
+    """What dsrepro requires, directly or through the wheels in `folder`, with all limits on each package."""
+    dependencies = {canonicalize_name(wheel.name): wheel.requires or [] for wheel in _wheels_in(folder)}
+    machine = {"python_version": python, "python_full_version": f"{python}.0"}
+    waiting = list(map(Requirement, [*requirements(), *_FOR_INSTALLING]))
+    combined: dict[str, Requirement] = {}
+    followed = set()
+    while waiting:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        combined.setdefault(name, Requirement(name))
+        combined[name].specifier &= requirement.specifier
+        # The empty extra stands for what the package always requires.
+        for extra in {"", *requirement.extras}:
+            if (name, extra) in followed:
+                continue
+            followed.add((name, extra))
+            for dependency in map(Requirement, dependencies.get(name, [])):
+                if not dependency.marker or dependency.marker.evaluate(machine | {"extra": extra}):
+                    waiting.append(dependency)
+    return combined
+
+
+def _pin_to_local_version(requirement: Requirement, python: str) -> str:
+    """Asks for the version that is installed here if it suits, since those are known to work together.
+
+    pip is never pinned, as the one here may be too old for the other Python.
+    """
+    version = interpreter.version(requirement.name)
+    if version and version in requirement.specifier and requirement.name != "pip":
+        pythons = metadata.metadata(requirement.name).json.get("requires_python", "")
+        if python in SpecifierSet(str(pythons)):
+            return f"{requirement.name}=={version}"
+    return str(requirement)

@@ -1,6 +1,8 @@
-"""The folder of a visit's results. Each line is written as soon as it is known, so a killed job loses none.
+"""What has a visit done so far, and what is left for its next job?
 
-It needs only the standard library. It holds four files however many steps ran, which is easy to bring home.
+The logbook is the folder of a visit's results. `visit.py` and the pytest plugin append a line whenever a step
+changes its state, so a job that is killed loses nothing that was known. However many steps ran, the folder
+holds four files, which makes it easy to bring home. This module needs only the standard library.
 """
 
 import json
@@ -15,10 +17,12 @@ from pathlib import Path
 from dsrepro.system.errors import BadInput
 from dsrepro.system.files import written_whole
 
-LONGEST_DETAIL = 300
+_LONGEST_DETAIL = 300
 
 
 class StepState(StrEnum):
+    """A step is open while it waits or runs. In any other state it is settled, and later jobs leave it."""
+
     WAITING = "waiting"
     RUNNING = "running"
     PASSED = "passed"
@@ -29,6 +33,8 @@ class StepState(StrEnum):
 
 @dataclass(frozen=True)
 class LogbookEntry:
+    """One line of the logbook: the state that a step entered `at` that time."""
+
     step: str
     """A command's name, or a test's id."""
     state: StepState
@@ -51,11 +57,13 @@ class LogbookEntry:
 
 @dataclass(frozen=True)
 class Logbook:
+    """Everything is read from the folder anew each time, since pytest's processes write to it too."""
+
     folder: Path
 
     @property
     def steps(self) -> Path:
-        """The first line names the device. Each later one is an `Entry`, and a step's last one counts."""
+        """The first line names the device, and each later one is a `LogbookEntry`."""
         return self.folder / "steps.jsonl"
 
     @property
@@ -71,7 +79,10 @@ class Logbook:
         return self.folder / "files.zip"
 
     def open_for(self, device: str) -> None:
-        """What passed in a rehearsal must never count as done on a GPU."""
+        """Starts the logbook, or checks that it is for the same device.
+
+        What passed in a rehearsal on a CPU must never count as done on a GPU.
+        """
         heading = json.dumps({"device": device})
         if not self.steps.exists():
             if any(self.folder.iterdir()):
@@ -86,13 +97,15 @@ class Logbook:
             stream.write("\n" + json.dumps(asdict(entry)))
 
     def entries(self) -> dict[str, LogbookEntry]:
+        """The latest entry of each step, by the step's name."""
         latest = {}
         for line in self.steps.read_text(errors="replace").splitlines()[1:]:
             try:
                 fields = json.loads(line)
-                entry = LogbookEntry(**fields | {"state": StepState(fields["state"])})
+                fields["state"] = StepState(fields["state"])
+                entry = LogbookEntry(**fields)
             except (ValueError, TypeError, KeyError):
-                continue
+                continue  # A kill has cut this line short.
             latest[entry.step] = entry
         return latest
 
@@ -101,6 +114,7 @@ class Logbook:
         paths = {str(path.relative_to(made)): path for path in sorted(made.rglob("*")) if path.is_file()}
         if not paths:
             return
+        # A zip file's members cannot be replaced, so the archive is written anew.
         with (
             written_whole(self.files, only_writer=True) as partial,
             zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive,
@@ -121,7 +135,7 @@ class Logbook:
         lines = [f"# {title}", "", f"Steps: {totals}.", ""]
         lines += ["| Step | State | Seconds | Detail |", "|---|---|---|---|"]
         for entry in entries:
-            cells = [entry.step, entry.state, f"{entry.seconds:.0f}", entry.detail[:LONGEST_DETAIL]]
+            cells = [entry.step, entry.state, f"{entry.seconds:.0f}", entry.detail[:_LONGEST_DETAIL]]
             lines.append(f"| {' | '.join(map(_as_cell, cells))} |")
         with written_whole(self.summary, only_writer=True) as partial:
             partial.write_text("\n".join(lines) + "\n", encoding="utf-8")
