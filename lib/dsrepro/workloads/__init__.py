@@ -1,4 +1,20 @@
-"""What a workload function returns."""
+"""The built-in models with their data, and `Workload`, which a workload function returns.
+
+Each file here is one workload, made by the function of the same name, and a run's `options` are that
+function's arguments. Open `mlp.py` first: it is the default, and the shortest.
+
+    mlp, traits, branched, moe          Small classifiers, the last three with something that tests an engine.
+    tagger, habits                      Token taggers with what a training script brings of its own.
+    transformer, llama, causal_lm       Small language models on generated text.
+    finetune, resnet, layoutlm          Models that can start from pretrained weights.
+    architecture                        Any of transformers' models, for predicting memory.
+
+A file's source is sent to the ranks, which may run another interpreter. The data and the weights are drawn
+from torch's seeded generator, so changing the order of two draws changes every number of a run.
+
+`mlp`, `traits` and `moe` need only torch and DeepSpeed, so they can be copied into a `repro.py`, which has a
+limit on its lines. The copy drops comments and the module's docstring, but keeps any other docstring.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +28,23 @@ if TYPE_CHECKING:
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The default loss, which is computed in fp32 whatever the model's precision."""
+    # The caller's process imports this module too, and should not have to wait for torch.
     from torch.nn import functional
 
     return functional.cross_entropy(logits.float(), targets)
 
 
 def model_loss(outputs: Any, targets: Any) -> Tensor:
-    """For a model that takes `labels`. With Trainer's arguments, it is normalized as Trainer does that."""
+    """The loss of a model that takes `labels` and computes its own.
+
+    In a run with Trainer's arguments, it is normalized as Trainer does that.
+    """
     return outputs[0] if isinstance(outputs, tuple | list) else outputs["loss"]
 
 
 def top_one(logits: Tensor, targets: Tensor) -> Tensor:
+    """The default accuracy: the share of targets that have the highest logit."""
     if not hasattr(logits, "argmax"):
         raise TypeError(
             f"The default accuracy needs logits, and the model gives {type(logits).__name__}. Give "

@@ -14,6 +14,8 @@ from dsrepro.workloads.mlp import CLASSES, FEATURES, mlp
 
 
 class Branched(nn.Module):
+    """Adds two linear layers of the same input, of which `branch` runs on the side stream."""
+
     def __init__(self, width: int, side_stream: Any) -> None:
         super().__init__()
         self.trunk = nn.Linear(width, width)
@@ -25,17 +27,20 @@ class Branched(nn.Module):
             return (self.branch(inputs) + self.trunk(inputs)).tanh()
         accelerator = _accelerator()
         main_stream = accelerator.current_stream()
+        # The waits order each use of a tensor after its making, so the model has no race of its own.
+        # `record_stream` keeps the allocator from reusing memory that the other stream may still read.
         self.side_stream.wait_stream(main_stream)
         inputs.record_stream(self.side_stream)
         with accelerator.stream(self.side_stream):
-            aside = self.branch(inputs)
-        straight = self.trunk(inputs)
+            branch_output = self.branch(inputs)
+        trunk_output = self.trunk(inputs)
         main_stream.wait_stream(self.side_stream)
-        aside.record_stream(main_stream)
-        return (aside + straight).tanh()
+        branch_output.record_stream(main_stream)
+        return (branch_output + trunk_output).tanh()
 
 
 def branched(width: int = 32, layers: int = 8) -> Workload:
+    """A stack of `Branched` layers, on the data of `mlp`."""
     accelerator = _accelerator()
     has_streams = accelerator and not accelerator.is_synchronized_device()
     side_stream = accelerator.Stream() if has_streams else None
@@ -45,6 +50,6 @@ def branched(width: int = 32, layers: int = 8) -> Workload:
 
 
 def _accelerator() -> Any:
-    """A run of plain PyTorch has not imported DeepSpeed."""
+    """DeepSpeed's accelerator, or None in a run of plain PyTorch, which has not imported DeepSpeed."""
     module = sys.modules.get("deepspeed.accelerator")
-    return module and module.get_accelerator()
+    return module.get_accelerator() if module else None

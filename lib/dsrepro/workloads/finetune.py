@@ -15,22 +15,6 @@ HELD_OUT = 64
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def small_llama() -> Any:
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes))
-
-
-def with_lora(model: Any, rank: int) -> Any:
-    """Over 16-bit weights peft makes fp32 adapters, which each engine casts to the run's precision."""
-    from peft import LoraConfig, get_peft_model
-
-    return get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
-
-
-def next_token_loss(outputs: Any, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(outputs.logits.float().flatten(0, 1), targets.flatten())
-
-
 def finetune(
     pretrained: Path | None = None,
     loaded_in: str = "fp32",
@@ -39,11 +23,16 @@ def finetune(
     length: int = 8,
     samples: int = 1024,
 ) -> Workload:
+    """Without a `pretrained` folder, the model is a small Llama with random weights.
+
+    `loaded_in` is the dtype that the weights have when the engine gets them, which may differ from the run's
+    precision. `lora` is the adapters' rank, and 0 trains the whole model.
+    """
     if loaded_in not in DTYPES:
         raise ValueError("loaded_in is fp32, bf16 or fp16")
     if checkpointing not in (None, "reentrant", "non-reentrant"):
         raise ValueError("checkpointing is reentrant or non-reentrant")
-    # Each token is the one before it plus 1 or 2.
+    # Each token is the one before it plus 1 or 2, from a random first one.
     moves = torch.randint(1, 3, (samples + HELD_OUT, length + 1))
     moves[:, 0] = torch.randint(2**16, (len(moves),))
     if pretrained:
@@ -63,5 +52,25 @@ def finetune(
         train=TensorDataset(tokens[:samples, :-1], tokens[:samples, 1:]),
         evaluation=TensorDataset(tokens[samples:, :-1], tokens[samples:, 1:]),
         loss=next_token_loss,
-        accuracy=lambda outputs, targets: (outputs.logits.argmax(-1) == targets).float().mean(),
+        accuracy=next_token_accuracy,
     )
+
+
+def small_llama() -> Any:
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes))
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    """Adds adapters. Over 16-bit weights peft makes them in fp32, and each engine then casts them."""
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+
+
+def next_token_loss(outputs: Any, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(outputs.logits.float().flatten(0, 1), targets.flatten())
+
+
+def next_token_accuracy(outputs: Any, targets: Tensor) -> Tensor:
+    return (outputs.logits.argmax(-1) == targets).float().mean()

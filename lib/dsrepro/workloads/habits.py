@@ -1,8 +1,12 @@
-"""A small tagger with the habits of a training script, in any combination."""
+"""A small tagger with the habits of a training script, in any combination.
 
-from contextlib import nullcontext
+The audit varies these: LoRA, `zero.Init`, experts, parameter groups, activation checkpointing, the container
+in which the model returns its logits, and a second forward pass. The model and the task are `tagger.py`'s.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,18 +15,20 @@ from torch.utils.data import TensorDataset
 from dsrepro import Workload
 from dsrepro.workloads.tagger import (
     CHECKPOINTS,
-    DTYPES,
     LENGTH,
     TAGS,
     VOCABULARY,
     Tagger,
     chosen,
     matrices_and_vectors,
+    model_context,
     tag_loss,
 )
 
-# An odd width, so that two ranks need padding.
-WIDTH, SAMPLES, ADAPTER_RANK = 21, 1024, 3
+# The width is odd, so that the shards of two ranks need padding.
+WIDTH = 21
+SAMPLES = 1024
+ADAPTER_RANK = 3
 WITH_LOSS = "loss and logits"
 
 
@@ -31,17 +37,28 @@ class Tagged:
     logits: Tensor
 
 
-# How the logits are packed, and unpacked.
-RETURNS: dict[str, Any] = {
-    "tensor": (lambda logits: logits, lambda outputs: outputs),
-    "tuple": (lambda logits: (None, [logits]), lambda outputs: outputs[1][0]),
-    "dict": (lambda logits: {"logits": logits, "hidden": None}, lambda outputs: outputs["logits"]),
-    "dataclass": (Tagged, lambda outputs: outputs.logits),
-    WITH_LOSS: (None, lambda outputs: outputs[1]),
+class Container(NamedTuple):
+    """How the model wraps its logits, and how the loss gets them out again."""
+
+    wrap: Any
+    unwrap: Callable[[Any], Tensor]
+
+
+# ZeRO-3 looks for the tensors in each module's output to hook its backward pass, so the container matters.
+RETURNS = {
+    "tensor": Container(wrap=lambda logits: logits, unwrap=lambda outputs: outputs),
+    "tuple": Container(wrap=lambda logits: (None, [logits]), unwrap=lambda outputs: outputs[1][0]),
+    "dict": Container(
+        wrap=lambda logits: {"logits": logits, "hidden": None}, unwrap=lambda outputs: outputs["logits"]
+    ),
+    "dataclass": Container(wrap=Tagged, unwrap=lambda outputs: outputs.logits),
+    WITH_LOSS: Container(wrap=None, unwrap=lambda outputs: outputs[1]),
 }
 
 
 class Packing(Tagger):
+    """A tagger that gives its logits in the container that `returns` names."""
+
     returns = "tensor"
     tag_of_token: Tensor
 
@@ -50,7 +67,7 @@ class Packing(Tagger):
         # As in transformers' models, one output is then computed from the other.
         if self.returns == WITH_LOSS:
             return tag_loss(logits, self.tag_of_token.to(tokens.device)[tokens]), logits
-        return RETURNS[self.returns][0](logits)
+        return RETURNS[self.returns].wrap(logits)
 
 
 class Adapted(nn.Module):
@@ -68,6 +85,8 @@ class Adapted(nn.Module):
 
 
 class Routed(nn.Module):
+    """DeepSpeed's mixture of experts as a block, which drops the auxiliary loss that the layer also gives."""
+
     def __init__(self, experts: int, ep_size: int) -> None:
         super().__init__()
         from deepspeed.moe.layer import MoE
@@ -93,27 +112,23 @@ def habits(
     tokens = torch.randint(VOCABULARY, (SAMPLES, LENGTH))
     tag_of_token = torch.randint(TAGS, (VOCABULARY,))
     tags = tag_of_token[tokens]
-    logits_of = chosen("returns", returns, RETURNS)[1]
-    building: Any = nullcontext()
-    if zero_init:
-        import deepspeed
-
-        building = deepspeed.zero.Init(dtype=chosen("zero_init", zero_init, DTYPES))
-    with building:
-        model = Packing(WIDTH, 0.1, chosen("checkpointing", checkpointing, CHECKPOINTS))
+    logits_of = chosen("returns", returns, RETURNS).unwrap
+    with model_context(zero_init):
+        model = Packing(WIDTH, dropout=0.1, checkpointed=chosen("checkpointing", checkpointing, CHECKPOINTS))
     model.returns = returns
     model.tag_of_token = tag_of_token
-    block: Any
-    for block in model.blocks if lora else []:
-        block[0].requires_grad_(False)
-        block[1], block[4] = Adapted(block[1]), Adapted(block[4])
+    if lora:
+        for block in model.blocks:
+            add_adapters(block)
     if ep_size:
         model.blocks[-1] = Routed(2 * ep_size, ep_size)
 
     def loss(outputs: Any, targets: Tensor) -> Tensor:
-        first = outputs[0] if returns == WITH_LOSS else tag_loss(logits_of(outputs), targets)
-        # The model is called again past the engine, as a consistency loss does.
-        return first + tag_loss(logits_of(model(targets)), targets) if second_pass else first
+        first_loss = outputs[0] if returns == WITH_LOSS else tag_loss(logits_of(outputs), targets)
+        if not second_pass:
+            return first_loss
+        # The model is called again past the engine, as a consistency loss does. Any tag is a valid token.
+        return first_loss + tag_loss(logits_of(model(targets)), targets)
 
     return Workload(
         model=model,
@@ -124,6 +139,17 @@ def habits(
     )
 
 
+def add_adapters(block: Any) -> None:
+    """Freezes one of `Tagger`'s blocks, and puts an adapter beside each of its two linear layers."""
+    norm, widening, _, _, narrowing = block
+    norm.requires_grad_(False)
+    block[1] = Adapted(widening)
+    block[4] = Adapted(narrowing)
+
+
 def trained_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """The groups of `matrices_and_vectors`, without the parameters that LoRA has frozen."""
     groups = matrices_and_vectors(model)
-    return [group | {"params": [each for each in group["params"] if each.requires_grad]} for group in groups]
+    for group in groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+    return groups

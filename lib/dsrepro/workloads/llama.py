@@ -1,4 +1,8 @@
-"""A Llama with random weights, as a sequence of transformers' own layers, learning a generated language."""
+"""A Llama with random weights, as a sequence of transformers' own layers, learning a generated language.
+
+A sequence can be split into pipeline stages. Its weights start on the meta device, and `fill_layer` makes
+real ones only for the layers that a rank holds, so the whole model need not fit on one rank.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +23,7 @@ class PipelineLayer(nn.Module):
 
     def __init__(self, config: LlamaConfig, index: int) -> None:
         super().__init__()
+        # This has buffers and no parameters, so `fill_layer` could not bring it back from the meta device.
         self.rotation = LlamaRotaryEmbedding(config)
         with torch.device("meta"):
             self.layer = LlamaDecoderLayer(config, index)
@@ -31,6 +36,7 @@ class PipelineLayer(nn.Module):
 
 
 def fill_layer(layer: nn.Module) -> None:
+    """Gives a layer real weights: ones for its norms, and small random numbers for its matrices."""
     for module in layer.modules():
         for name, empty in list(module.named_parameters(recurse=False)):
             value = torch.ones(empty.shape) if empty.ndim == 1 else 0.02 * torch.randn(empty.shape)
@@ -51,6 +57,7 @@ def llama(
     samples: int = 4096,
     held_out: int = 64,
 ) -> Workload:
+    """`width` is the size of the hidden states, and `hidden` that of the inside of each MLP."""
     config = LlamaConfig(
         hidden_size=width,
         intermediate_size=hidden,
@@ -65,8 +72,10 @@ def llama(
         model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, head)
     # Each token is the one before it plus 1 or 2.
     moves = torch.randint(1, 3, (samples + held_out, length + 1))
-    tokens = (torch.randint(vocabulary, (len(moves), 1)) + moves.cumsum(1)) % vocabulary
-    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    starts = torch.randint(vocabulary, (len(moves), 1))
+    tokens = (starts + moves.cumsum(1)) % vocabulary
+    inputs = tokens[:, :-1]
+    targets = tokens[:, 1:]
     return Workload(
         model=model,
         train=TensorDataset(inputs[:samples], targets[:samples]),

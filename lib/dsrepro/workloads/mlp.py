@@ -1,4 +1,7 @@
-"""A small classifier on generated data: quick, and with no source of noise but rounding."""
+"""The default workload: a small classifier that is quick, and has no source of noise but rounding.
+
+This source is copied into `repro.py`, where lines are scarce, so it has comments in place of docstrings.
+"""
 
 import torch
 from torch import nn
@@ -15,6 +18,7 @@ def mlp(width: int = 64, samples: int = 16384, layers: int = 3, bias: bool = Tru
         model.extend([nn.Linear(width, width, bias), nn.GELU()])
     model.append(nn.Linear(width, CLASSES, bias))
     inputs = torch.randn(samples + HELD_OUT, FEATURES)
+    # A random linear map gives the labels, so there is something to learn.
     labels = (inputs @ torch.randn(FEATURES, CLASSES)).argmax(1)
     return Workload(
         model=model,

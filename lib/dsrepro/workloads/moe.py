@@ -1,4 +1,7 @@
-"""A small classifier around one of DeepSpeed's mixture-of-experts layers, on generated data."""
+"""A small classifier around one of DeepSpeed's mixture-of-experts layers, on generated data.
+
+This source may be copied into `repro.py`, where lines are scarce, so it has comments in place of docstrings.
+"""
 
 import torch
 from deepspeed.moe.layer import MoE
@@ -9,6 +12,7 @@ from torch.utils.data import TensorDataset
 from dsrepro import Workload
 
 FEATURES, CLASSES, TOKENS, HELD_OUT = 16, 10, 8, 128
+# This is the weight of the gate's auxiliary loss, which spreads the tokens over the experts.
 BALANCE = 0.01
 
 
@@ -19,6 +23,7 @@ class Mixture(nn.Module):
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.first(tokens)
+        # DeepSpeed's layer gives its output, the auxiliary loss, and how many tokens each expert got.
         mixed, imbalance, _ = self.mixture(hidden)
         return self.last(hidden + mixed), imbalance
 

@@ -1,4 +1,9 @@
-"""A small tagger of generated tokens, with options for what a training script brings of its own."""
+"""A small tagger of generated tokens, with options for what a training script brings of its own.
+
+Each token of the vocabulary has a fixed random tag, which the model learns. The options add parameter groups,
+a torch optimizer or scheduler, padded batches, activation checkpointing and `zero.Init`, each of which takes
+DeepSpeed down another path. `habits.py` builds on this model.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,7 +19,11 @@ from torch.utils.checkpoint import checkpoint
 
 from dsrepro import Workload
 
-VOCABULARY, TAGS, LENGTH, HELD_OUT, IGNORED = 48, 8, 8, 64, -100
+VOCABULARY = 48
+TAGS = 8
+LENGTH = 8
+HELD_OUT = 64
+IGNORED = -100  # The loss skips a token with this tag.
 OPTIMIZERS = {
     "RMSprop": partial(torch.optim.RMSprop, lr=1e-3, momentum=0.5),
     "Adagrad": partial(torch.optim.Adagrad, lr=1e-2),
@@ -43,6 +52,8 @@ CHECKPOINTS = {
 
 
 class Tagger(nn.Module):
+    """Two residual blocks between an embedding and a head. `checkpointed` runs each block in training."""
+
     def __init__(self, width: int, dropout: float, checkpointed: Callable[..., Tensor] | None) -> None:
         super().__init__()
         self.checkpointed = checkpointed
@@ -70,18 +81,25 @@ class Tagger(nn.Module):
 
 
 def matrices_and_vectors(model: nn.Module) -> list[dict[str, Any]]:
-    """Biases and norms go without decay, at a learning rate of their own."""
-    # zero.Init has emptied the parameters by now, and kept their shapes.
-    is_matrix = {p: len(getattr(p, "ds_shape", p.shape)) > 1 for p in model.parameters()}
+    """Two parameter groups, so that biases and norms go without decay and at a learning rate of their own."""
+    matrices = []
+    vectors = []
+    for parameter in model.parameters():
+        # zero.Init has emptied the parameters by now, and kept their shapes.
+        shape = getattr(parameter, "ds_shape", parameter.shape)
+        if len(shape) > 1:
+            matrices.append(parameter)
+        else:
+            vectors.append(parameter)
     return [
-        {"params": [p for p in is_matrix if is_matrix[p]], "weight_decay": 0.1},
-        {"params": [p for p in is_matrix if not is_matrix[p]], "weight_decay": 0.0, "lr": 3e-4},
+        {"params": matrices, "weight_decay": 0.1},
+        {"params": vectors, "weight_decay": 0.0, "lr": 3e-4},
     ]
 
 
 def padded(rows: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     tokens, tags = map(list, zip(*rows, strict=True))
-    return pad_sequence(tokens, True), pad_sequence(tags, True, IGNORED)
+    return pad_sequence(tokens, batch_first=True), pad_sequence(tags, batch_first=True, padding_value=IGNORED)
 
 
 def tag_loss(logits: Tensor, tags: Tensor) -> Tensor:
@@ -93,9 +111,21 @@ def tag_accuracy(logits: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chosen(option: str, name: str | None, choices: dict[str, Any]) -> Any:
-    if name is not None and name not in choices:
+    """Looks up the value of an option in `choices`. An option that was not given stays None."""
+    if name is None:
+        return None
+    if name not in choices:
         raise ValueError(f"{option} is one of {', '.join(choices)}, not {name!r}")
-    return None if name is None else choices[name]
+    return choices[name]
+
+
+def model_context(zero_init: str | None) -> Any:
+    """The context in which to build the model: `zero.Init` in that precision, or none."""
+    if not zero_init:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.Init(dtype=chosen("zero_init", zero_init, DTYPES))
 
 
 def tagger(
@@ -109,16 +139,14 @@ def tagger(
     checkpointing: str | None = None,
     zero_init: str | None = None,
 ) -> Workload:
+    """With `ragged`, the samples have unequal lengths. `zero_init` is the precision to build the model in."""
     tokens = torch.randint(VOCABULARY, (samples + HELD_OUT, LENGTH))
-    tags = torch.randint(TAGS, (VOCABULARY,))[tokens]
-    lengths = torch.randint(1 if ragged else LENGTH, LENGTH + 1, (len(tokens),)).tolist()
+    tag_of_token = torch.randint(TAGS, (VOCABULARY,))
+    tags = tag_of_token[tokens]
+    shortest = 1 if ragged else LENGTH
+    lengths = torch.randint(shortest, LENGTH + 1, (len(tokens),)).tolist()
     rows = [(tokens[row, :length], tags[row, :length]) for row, length in enumerate(lengths)]
-    building: Any = nullcontext()
-    if zero_init:
-        import deepspeed
-
-        building = deepspeed.zero.Init(dtype=chosen("zero_init", zero_init, DTYPES))
-    with building:
+    with model_context(zero_init):
         model = Tagger(width, dropout, chosen("checkpointing", checkpointing, CHECKPOINTS))
     return Workload(
         model=model,

@@ -5,28 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from dsrepro import Workload
 
-VOCABULARY, HELD_OUT, SUCCESSORS, IGNORED = 64, 256, 4, -100
-
-
-def next_token_loss(outputs: Any, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(outputs.logits.float().flatten(0, 1), targets.flatten())
-
-
-def next_token_accuracy(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return (outputs.logits.argmax(-1) == targets).sum(), (targets != IGNORED).sum()
-
-
-def sentences(count: int, length: int) -> Tensor:
-    """Walks in which each token is followed by one of a few others."""
-    successors = torch.randint(VOCABULARY, (VOCABULARY, SUCCESSORS))
-    tokens = [torch.randint(VOCABULARY, (count,))]
-    for _ in range(length):
-        tokens.append(successors[tokens[-1], torch.randint(SUCCESSORS, (count,))])
-    return torch.stack(tokens, 1)
+VOCABULARY = 64
+HELD_OUT = 256
+SUCCESSORS = 4
+IGNORED = -100  # The loss skips a position with this target.
 
 
 def transformer(
@@ -47,14 +34,34 @@ def transformer(
     )
     model = GPT2LMHeadModel(config)
     tokens = sentences(samples + HELD_OUT, length)
-    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    inputs = tokens[:, :-1]
+    targets = tokens[:, 1:]
     # Attention is causal, so what follows a sentence's end needs no mask, only no target.
     ends = torch.randint((length + 3) // 4, length + 1, (len(tokens), 1))
     targets = targets.masked_fill(torch.arange(length) >= ends, IGNORED)
     return Workload(
         model=model,
-        train=torch.utils.data.TensorDataset(inputs[:samples], targets[:samples]),
-        evaluation=torch.utils.data.TensorDataset(inputs[samples:], targets[samples:]),
+        train=TensorDataset(inputs[:samples], targets[:samples]),
+        evaluation=TensorDataset(inputs[samples:], targets[samples:]),
         loss=next_token_loss,
         accuracy=next_token_accuracy,
     )
+
+
+def next_token_loss(outputs: Any, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(outputs.logits.float().flatten(0, 1), targets.flatten())
+
+
+def next_token_accuracy(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The numbers of right and of scored tokens, which add up over batches."""
+    return (outputs.logits.argmax(-1) == targets).sum(), (targets != IGNORED).sum()
+
+
+def sentences(count: int, length: int) -> Tensor:
+    """Makes `count` rows of `length + 1` tokens, in which each token is followed by one of a few others."""
+    successors = torch.randint(VOCABULARY, (VOCABULARY, SUCCESSORS))
+    tokens = [torch.randint(VOCABULARY, (count,))]
+    for _ in range(length):
+        choices = torch.randint(SUCCESSORS, (count,))
+        tokens.append(successors[tokens[-1], choices])
+    return torch.stack(tokens, 1)
