@@ -1,4 +1,12 @@
-"""Fetches data and weights once, and checks them against their checksums."""
+"""Where do data sets, pretrained weights and models' configs come from?
+
+`fetch` and `resnet_weights` download a file into the cache once, and check it against its checksum.
+`pretrained` gives the folder of a Hugging Face model. While a pack is in use, weights come from it and not
+from the network. Notebooks call these three.
+
+`model_config` reads only a model's config.json, which is all that `dsrepro memory` needs to build the model
+at its real size. The config may be a stranger's, so it is limited in size and stripped of what runs code.
+"""
 
 import json
 import shutil
@@ -19,20 +27,29 @@ from dsrepro.system.errors import BadInput, DownloadFailed, unknown, writing_to
 from dsrepro.system.files import written_whole
 from dsrepro.system.folders import VARIABLE, pack_in_use
 
-# MERGED: (was downloads.py) Fetches data and weights once, and checks them against their checksums.
-
-
-# timm's ImageNet weights (Apache-2.0), which load into torchvision's models as they are.
-RESNET_WEIGHTS = {
+# Each model has a repository and a SHA-256. These are timm's ImageNet weights (Apache-2.0), which load into
+# torchvision's models as they are.
+_RESNET_WEIGHTS = {
     "resnet18": ("timm/resnet18.a1_in1k", "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"),
     "resnet50": ("timm/resnet50.a1_in1k", "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb"),
 }
 # Beside its weights, a model on the hub has these for its config and its vocabulary.
 MODEL_FILES = ("*.json", "*.txt", "*.model")
-HUB_SECONDS = 5
+_HUB_TIMEOUT_SECONDS = 5
+
+Model = str | PathLike[str] | Mapping[str, Any]
+"""A name on huggingface.co, a config.json or its folder, or the config itself."""
+_MOST_CONFIG_BYTES = 4_000_000
+_MOST_LAYERS = 1000
+# These keys of a config would have transformers fetch and run code, or they say nothing of sizes.
+_DROPPED_KEYS = ("auto_map", "custom_pipelines", "_name_or_path", "transformers_version")
+_DROPPED_ENDINGS = ("attn_implementation", "attn_implementation_internal", "experts_implementation")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def fetch(url: str, md5: str | None) -> Path:
+    """The cache's copy of `url`, which is downloaded if it is missing or does not match `md5`."""
     target = cache_folder("downloads") / url.rpartition("/")[2]
     with FileLock(f"{target}.lock"):
         if target.exists() and (md5 is None or files.of_file(target, "md5") == md5):
@@ -50,10 +67,13 @@ def _download(url: str, path: Path, md5: str | None) -> None:
         size = int(response.headers.get("Content-Length") or 0) or None
         with tqdm.wrapattr(response, "read", size, desc=path.stem, leave=False, disable=None) as source:
             shutil.copyfileobj(source, stream, 1 << 20)
+    # Reading in chunks raises no error when the server closes the connection early.
     if size and path.stat().st_size != size:
         raise DownloadFailed(f"The download of {url} stopped early. Run again to fetch it anew.")
-    if md5 and (found := files.of_file(path, "md5")) != md5:
-        raise DownloadFailed(f"{url} has MD5 {found}, not {md5}. Run again to fetch it anew.")
+    if md5:
+        actual_md5 = files.of_file(path, "md5")
+        if actual_md5 != md5:
+            raise DownloadFailed(f"{url} has MD5 {actual_md5}, not {md5}. Run again to fetch it anew.")
 
 
 def pretrained(repository: str) -> Path:
@@ -66,13 +86,14 @@ def pretrained(repository: str) -> Path:
     if pack and pack.model(repository).is_dir():
         return pack.model(repository)
 
-    def fetched(weights: str) -> Path:
-        patterns = [*MODEL_FILES, weights]
+    def snapshot(weights_pattern: str) -> Path:
+        patterns = [*MODEL_FILES, weights_pattern]
         return Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=bool(pack)))
 
     try:
-        folder = fetched("*.safetensors")
-        return folder if any(folder.glob("*.safetensors")) else fetched("*.bin")
+        # Many repositories hold their weights in both formats, and one copy is enough.
+        folder = snapshot("*.safetensors")
+        return folder if any(folder.glob("*.safetensors")) else snapshot("*.bin")
     except Exception as error:  # The hub client's errors share no base but this.
         if pack:
             raise DownloadFailed(
@@ -84,7 +105,7 @@ def pretrained(repository: str) -> Path:
 
 
 def revision_of(repository: str) -> str | None:
-    """What `pretrained` would give now, without fetching it. None if it would give nothing."""
+    """Identifies what `pretrained` would give now, without fetching it. None if it would give nothing."""
     from huggingface_hub import model_info, try_to_load_from_cache
 
     pack = pack_in_use()
@@ -92,28 +113,31 @@ def revision_of(repository: str) -> str | None:
         return files.of_path(pack.model(repository))
     if not pack:
         with suppress(Exception):  # Without the hub, its client takes the copy that it has.
-            return model_info(repository, timeout=HUB_SECONDS).sha
+            return model_info(repository, timeout=_HUB_TIMEOUT_SECONDS).sha
+    # The hub's cache keeps each snapshot in a folder that is named after its commit.
     config = try_to_load_from_cache(repository, "config.json")
     return Path(config).parent.name if isinstance(config, str) else None
 
 
 def resnet_weights(model: str) -> Path:
     """Pretrained weights for torchvision's `resnet18` or `resnet50`."""
-    if model not in RESNET_WEIGHTS:
-        raise unknown("pretrained model", model, RESNET_WEIGHTS)
-    repository, sha256 = RESNET_WEIGHTS[model]
+    if model not in _RESNET_WEIGHTS:
+        raise unknown("pretrained model", model, _RESNET_WEIGHTS)
+    repository, sha256 = _RESNET_WEIGHTS[model]
     target = cache_folder("downloads") / f"{model}.safetensors"
     with FileLock(f"{target}.lock"):
         if _has_checksum(target, sha256):
             return target
-        if pack := pack_in_use():
-            if not _has_checksum(fetched := pack.weights(model), sha256):
+        pack = pack_in_use()
+        if pack:
+            fetched = pack.weights(model)
+            if not _has_checksum(fetched, sha256):
                 raise DownloadFailed(
                     f"The pack has no whole copy of {model}'s weights. "
                     f"You can put the model.safetensors of {repository} at {target}."
                 )
         else:
-            fetched = _from_hub(repository, sha256, target)
+            fetched = _weights_from_hub(repository, sha256, target)
         with writing_to(target.parent), written_whole(target, only_writer=True) as partial:
             shutil.copyfile(fetched, partial)
     return target
@@ -123,12 +147,13 @@ def _has_checksum(path: Path, sha256: str) -> bool:
     return path.exists() and files.of_file(path) == sha256
 
 
-def _from_hub(repository: str, sha256: str, target: Path) -> Path:
+def _weights_from_hub(repository: str, sha256: str, target: Path) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
         fetched = Path(hf_hub_download(repository, "model.safetensors"))
         if not _has_checksum(fetched, sha256):
+            # The copy in the hub's own cache may be damaged.
             fetched = Path(hf_hub_download(repository, "model.safetensors", force_download=True))
     except Exception as error:  # The hub client's errors share no base but this.
         raise DownloadFailed(
@@ -140,49 +165,44 @@ def _from_hub(repository: str, sha256: str, target: Path) -> Path:
     return fetched
 
 
-# MERGED: (was architectures.py) A model's config.json, by its name on Hugging Face or from a folder.
-
-
-Model = str | PathLike[str] | Mapping[str, Any]
-MAX_BYTES, MOST_LAYERS = 4_000_000, 1000
-# These would have transformers fetch and run code, or they say nothing of sizes.
-_DROPPED = ("auto_map", "custom_pipelines", "_name_or_path", "transformers_version")
-_DROPPED_ENDINGS = ("attn_implementation", "attn_implementation_internal", "experts_implementation")
-_DTYPE_KEYS = ("dtype", "torch_dtype")
-_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-
-
 def model_config(model: Model) -> dict[str, Any]:
+    """The model's config.json, without the keys that would have transformers fetch and run code."""
     name = "The model's config" if isinstance(model, Mapping) else f"The config of {model!s:.200}"
     try:
-        text = json.dumps(dict(model)) if isinstance(model, Mapping) else _read(model, name)
+        text = json.dumps(dict(model)) if isinstance(model, Mapping) else _read_config(model, name)
         config = json.loads(text, object_hook=_without_code)
     except (ValueError, TypeError, RecursionError) as error:
         raise BadInput(f"{name} is not JSON: {error!s:.200}.") from None
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise BadInput(f"{name} has no model_type, so it is not one that transformers wrote.")
-    if max(_layer_counts(config), default=0) > MOST_LAYERS:
-        raise BadInput(f"{name} has more than {MOST_LAYERS} layers, which is the limit.")
+    if max(_layer_counts(config), default=0) > _MOST_LAYERS:
+        raise BadInput(f"{name} has more than {_MOST_LAYERS} layers, which is the limit.")
     return config
 
 
 def width_of(config: Mapping[str, Any]) -> int | None:
     """The hidden size, under any of the names that config.json files have for it."""
-    text = config.get("text_config") or config
-    widths = [text.get(name) for name in ("hidden_size", "n_embd", "d_model", "n_embed")]
-    widths.append(max(text.get("hidden_sizes") or [0]))
+    # A vision-language model keeps its language model's sizes in a section of their own.
+    section = config.get("text_config") or config
+    widths = [section.get(name) for name in ("hidden_size", "n_embd", "d_model", "n_embed")]
+    widths.append(max(section.get("hidden_sizes") or [0]))
     return next((width for width in widths if type(width) is int and width > 0), None)
 
 
 def precision_of(config: Mapping[str, Any]) -> str | None:
-    """That in which its weights are saved."""
-    sections = [config, config.get("text_config")]
-    dtypes = [each.get(key) for each in sections if isinstance(each, dict) for key in _DTYPE_KEYS]
-    return next((_PRECISIONS[each] for each in map(str, dtypes) if each in _PRECISIONS), None)
+    """The precision in which the model's weights are saved, if its config says."""
+    for section in (config, config.get("text_config")):
+        if not isinstance(section, dict):
+            continue
+        for key in _DTYPE_KEYS:
+            dtype = str(section.get(key))
+            if dtype in _PRECISIONS:
+                return _PRECISIONS[dtype]
+    return None
 
 
 def for_building(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what the run decides: the dtype of each part, and how its weights are quantized."""
+    """The config without what the run decides: each part's dtype, and how the weights are quantized."""
     return {
         key: for_building(value) if isinstance(value, dict) else value
         for key, value in config.items()
@@ -190,17 +210,20 @@ def for_building(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read(model: str | PathLike[str], name: str) -> bytes:
+def _read_config(model: str | PathLike[str], name: str) -> bytes:
     path = Path(model).expanduser()
     try:
+        # What neither exists here nor looks like a path is taken for a name on the hub.
         if not path.exists() and isinstance(model, str) and not model.startswith((".", "/", "~")):
             path = _config_from_hub(model)
-        with (path / "config.json" if path.is_dir() else path).open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        if path.is_dir():
+            path = path / "config.json"
+        with path.open("rb") as file:
+            content = file.read(_MOST_CONFIG_BYTES + 1)
     except OSError as error:
         raise BadInput(f"{name} cannot be read: {error.strerror}. Give a folder with config.json.") from None
-    if len(content) > MAX_BYTES:
-        raise BadInput(f"{name} is larger than {MAX_BYTES // 10**6} MB, which is the limit.")
+    if len(content) > _MOST_CONFIG_BYTES:
+        raise BadInput(f"{name} is larger than {_MOST_CONFIG_BYTES // 10**6} MB, which is the limit.")
     return content
 
 
@@ -220,10 +243,16 @@ def _without_code(section: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in section.items()
-        if not (key in _DROPPED or key.endswith(_DROPPED_ENDINGS))
+        if not (key in _DROPPED_KEYS or key.endswith(_DROPPED_ENDINGS))
     }
 
 
 def _layer_counts(section: dict[str, Any]) -> list[int]:
-    own = [size for key, size in section.items() if key.endswith(("layer", "layers")) and type(size) is int]
-    return own + [size for each in section.values() if isinstance(each, dict) for size in _layer_counts(each)]
+    """Every number of layers that the config states, under any name and in any of its sections."""
+    counts = []
+    for key, value in section.items():
+        if isinstance(value, dict):
+            counts += _layer_counts(value)
+        elif key.endswith(("layer", "layers")) and type(value) is int:
+            counts.append(value)
+    return counts

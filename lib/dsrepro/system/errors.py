@@ -1,10 +1,15 @@
-"""The errors that users are meant to read."""
+"""The errors that users are meant to read.
+
+A `PlainError` has a cause outside dsrepro's code, such as bad input or a full disk, and its message says what
+to do. The command line and notebooks show only that message. None of these errors is a verdict on DeepSpeed.
+"""
 
 import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+# A write fails with these when the disk is full, the quota is used up, or the file is over the size limit.
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -12,6 +17,7 @@ class PlainError(Exception):
     """An error whose message says everything, so it is shown without a traceback."""
 
     def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of the traceback."""
         return [f"{type(self).__name__}: {self}"]
 
 
@@ -28,8 +34,11 @@ class MachineFault(PlainError):
 
 
 class DiskFull(MachineFault):
+    """A write failed for want of space."""
+
     @classmethod
     def under(cls, folder: object, code: int = errno.ENOSPC) -> "DiskFull":
+        """The error for a write in `folder` that failed with the errno `code`, with advice that suits it."""
         kept = "Finished runs and earlier reports are kept."
         if code == errno.EFBIG:
             return cls(
@@ -44,6 +53,7 @@ class DiskFull(MachineFault):
 
 @contextmanager
 def writing_to(folder: object) -> Iterator[None]:
+    """Raises `DiskFull`, naming `folder`, if the block runs out of space. Other errors pass through."""
     try:
         yield
     except OSError as error:
@@ -54,7 +64,7 @@ def writing_to(folder: object) -> Iterator[None]:
 
 @contextmanager
 def working_in(cache: object) -> Iterator[None]:
-    """For work that touches no file but the cache's."""
+    """Blames any OSError on the machine, which is right for a block that touches only the cache."""
     try:
         with writing_to(cache):
             yield

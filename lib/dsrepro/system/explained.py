@@ -1,4 +1,11 @@
-"""Makes Tab list only a class's public names, and Shift-Tab explain each of them."""
+"""Makes Tab list only a class's public names in a notebook, and Shift-Tab explain each of them.
+
+A subclass of `Explained`, such as `Run`, `Record` or `Finding`, has indented lines like these in its
+docstring. They are parsed, so the docstring is the one list of what is public:
+
+    ranks: How many processes train.
+    first, second: Several names may share a meaning.
+"""
 
 import inspect
 import re
@@ -6,25 +13,33 @@ import re
 _ENTRY = re.compile(r"^    (\w+(?:, \w+)*): (.+)$", re.MULTILINE)
 
 
-def _listed_in(cls: type) -> dict[str, str]:
-    entries = _ENTRY.findall(inspect.cleandoc(cls.__doc__ or ""))
-    return {name: meaning for names, meaning in entries for name in names.split(", ")}
+def _documented_names(cls: type) -> dict[str, str]:
+    """The meaning of each name that the class's own docstring lists."""
+    meanings = {}
+    for names, meaning in _ENTRY.findall(inspect.cleandoc(cls.__doc__ or "")):
+        for name in names.split(", "):
+            meanings[name] = meaning
+    return meanings
 
 
 def _public_names(cls: type) -> list[str]:
-    """A subclass whose docstring lists no names shows all that it adds."""
-    names: list[str] = []
-    for each in cls.__mro__:
-        names += _listed_in(each) or [*vars(each), *inspect.get_annotations(each)]
-        if _listed_in(each):
+    """The names that the nearest documented class lists, and all that its undocumented subclasses add."""
+    names: set[str] = set()
+    for base in cls.__mro__:
+        if documented := _documented_names(base):
+            names.update(documented)
             break
-    hidden = {
-        name for each in cls.__mro__ if _listed_in(each) for name in vars(each).keys() - _listed_in(each)
-    }
-    return sorted({name for name in names if not name.startswith("_")} - hidden)
+        names.update(vars(base), inspect.get_annotations(base))
+    # What a documented class defines and does not list stays hidden, even if a subclass overrides it.
+    for base in cls.__mro__:
+        if documented := _documented_names(base):
+            names -= vars(base).keys() - documented.keys()
+    return sorted(name for name in names if not name.startswith("_"))
 
 
 class _ListsPublicNames(type):
+    """`dir` of a class itself asks its metaclass."""
+
     def __dir__(cls) -> list[str]:
         return _public_names(cls)
 
@@ -36,7 +51,7 @@ class Explained(metaclass=_ListsPublicNames):
     """IPython shows these for attributes, which otherwise get the docstring of `int` or of a data frame."""
 
     def __init_subclass__(cls) -> None:
-        cls.__custom_documentations__ = cls.__custom_documentations__ | _listed_in(cls)
+        cls.__custom_documentations__ = cls.__custom_documentations__ | _documented_names(cls)
 
     def __dir__(self) -> list[str]:
         return _public_names(type(self))

@@ -1,4 +1,10 @@
-"""Where the notebooks and their data are."""
+"""Where are the notebooks and their data, and where is each thing in a pack?
+
+Notebooks and data are looked for in the user's working folder, and then among those that came with dsrepro.
+A pack is a folder that `dsrepro pack` fills for a machine with no network. While DSREPRO_PACK names one,
+releases and weights come only from it. `packing/install.py` imports this module before anything is installed,
+so it needs only the standard library.
+"""
 
 import os
 from dataclasses import dataclass
@@ -7,16 +13,14 @@ from pathlib import Path
 
 from dsrepro.system.errors import BadInput
 
-# MERGED: (was folders.py) Where the notebooks and their data are.
-
-
 _PACKAGE = Path(__file__).parents[1]
 OPEN_NOTEBOOK = "JPY_SESSION_NAME"
 """Jupyter's server gives each kernel the path of its notebook."""
+VARIABLE = "DSREPRO_PACK"
 
 
 def home() -> Path:
-    """Where `notebooks`, `data` and `reports` are, also for someone who stands in `notebooks`."""
+    """The folder that holds `notebooks`, `data` and `reports`, even when called from inside `notebooks`."""
     here = Path.cwd()
     if here.name != "notebooks":
         return here
@@ -26,33 +30,31 @@ def home() -> Path:
 
 
 def folders_named(name: str) -> list[Path]:
-    """The working folder's own first, then the ones that came with dsrepro."""
+    """The user's folder of that name, followed by the one that came with dsrepro."""
     return [home() / name, shipped_folder(name)]
 
 
 def shipped_folder(name: str) -> Path:
+    """A wheel carries these folders inside the package, and a checkout has them at its root."""
     shipped = _PACKAGE / "shipped"
-    return (shipped if shipped.exists() else _PACKAGE.parents[1]) / name
-
-
-# MERGED: (was pack.py) Where things are in a pack, and which pack this process takes them from.
-
-
-VARIABLE = "DSREPRO_PACK"
+    root = shipped if shipped.exists() else _PACKAGE.parents[1]
+    return root / name
 
 
 @dataclass(frozen=True)
 class Pack:
+    """The paths in a pack, on which those who write it and those who read it must agree."""
+
     folder: Path
 
     @property
     def python(self) -> Path:
-        """Holds the version that the wheels are for. Written first, it marks the folder as a pack."""
+        """This file names the Python that the wheels are for. It is written first, and marks a pack."""
         return self.folder / "for-python.txt"
 
     @property
     def requirements(self) -> Path:
-        """Written last, it marks the pack as whole."""
+        """This file lists what to install. It is written last, so it marks the pack as whole."""
         return self.folder / "requirements.txt"
 
     @property
@@ -60,7 +62,7 @@ class Pack:
         return self.folder / "made-for.txt"
 
     def made_for(self) -> list[str]:
-        """These are names from data/offline.json, in the order in which they were asked for."""
+        """The names from data/offline.json that were packed, in the order in which they were asked for."""
         return self.names.read_text().splitlines() if self.names.exists() else []
 
     @property
@@ -76,7 +78,7 @@ class Pack:
         return self.releases / "published.txt"
 
     def release(self, version: str) -> Path | None:
-        """The release that is installed from the pack is among its wheels."""
+        """The wheel of a DeepSpeed release. The one that gets installed is kept with the other wheels."""
         name = f"deepspeed-{version}[-+]*.whl"
         return next(chain(self.releases.glob(name), self.wheels.glob(name)), None)
 
@@ -88,8 +90,9 @@ class Pack:
 
 
 def pack_in_use() -> Pack | None:
-    """From the environment, so that a notebook need not know."""
-    if not (given := os.environ.get(VARIABLE)):
+    """The pack that DSREPRO_PACK names, if any. It is a variable so that no notebook has to change."""
+    given = os.environ.get(VARIABLE)
+    if not given:
         return None
     pack = Pack(Path(given).expanduser().absolute())
     if not (pack.python.is_file() and pack.requirements.is_file()):

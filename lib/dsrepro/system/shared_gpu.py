@@ -1,28 +1,41 @@
-"""Lets several ranks use one GPU. NCCL refuses that, unless it takes them for separate hosts."""
+"""How can several ranks use one GPU?
+
+NCCL refuses two ranks on one GPU of one host. So each rank gets a host id of its own, sees only its GPU, and
+reaches the others through sockets on the loopback interface. Our agent starts its ranks with `variables`.
+The ranks of a watched command are started by the user's launcher, so each calls `take_a_place` itself.
+"""
 
 import os
 
-_HOST = "dsrepro-rank-"
+_HOST_ID_PREFIX = "dsrepro-rank-"
 
 
 def variables(gpu: str, rank: int) -> dict[str, str]:
+    """The environment in which NCCL takes this rank for the only one on its host."""
     return {
         "CUDA_VISIBLE_DEVICES": gpu,
         "LOCAL_RANK": "0",
-        "NCCL_HOSTID": f"{_HOST}{rank}",
+        "NCCL_HOSTID": f"{_HOST_ID_PREFIX}{rank}",
         "NCCL_SOCKET_IFNAME": "lo",
     }
 
 
 def is_shared() -> bool:
-    return os.environ.get("NCCL_HOSTID", "").startswith(_HOST)
+    """Whether this process has the environment that `variables` gives."""
+    return os.environ.get("NCCL_HOSTID", "").startswith(_HOST_ID_PREFIX)
 
 
 def take_a_place(places: list[str]) -> None:
-    """A rank that a launcher has just started takes its GPU from `places`, if there are too few GPUs."""
-    ranks = int(os.environ.get("WORLD_SIZE", 0)) if places and "RANK" in os.environ else 0
+    """Moves a rank that has just started to its shared GPU, if there are fewer GPUs than ranks.
+
+    `places` has the GPU of each rank, as in `["0", "1", "0", "1"]` for two ranks on each of two GPUs.
+    """
+    if not places or "RANK" not in os.environ:
+        return
+    ranks = int(os.environ.get("WORLD_SIZE", 0))
+    gpu_count = len(set(places))
     is_meant_for_the_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    # A rank's own child processes have its place already.
-    if len(set(places)) < ranks <= len(places) and not is_meant_for_the_cpu and not is_shared():
+    # A rank's own child processes have inherited its GPU already.
+    if gpu_count < ranks <= len(places) and not is_meant_for_the_cpu and not is_shared():
         rank = int(os.environ["RANK"])
         os.environ.update(variables(places[rank], rank))

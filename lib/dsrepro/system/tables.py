@@ -1,4 +1,8 @@
-"""Tables as HTML in which every cell is text."""
+"""Tables as HTML, for notebooks and reports.
+
+Every value goes through `cell`, so that numbers are rounded alike in every table. pandas escapes the text, so
+nothing that a reporter pasted can become markup.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +12,7 @@ import pandas as pd
 
 
 def cell(value: Any) -> str:
+    """A value as text. A missing one is empty, and most floats have four significant digits."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float):
@@ -18,8 +23,11 @@ def cell(value: Any) -> str:
 
 
 def table_html(frame: pd.DataFrame) -> str:
-    return f'<div class="table">{frame.astype(object).map(cell).to_html(index=False, border=0)}</div>'
+    cells = frame.astype(object).map(cell)
+    return f'<div class="table">{cells.to_html(index=False, border=0)}</div>'
 
 
 def pairs_html(pairs: Mapping[str, Any]) -> str:
-    return table_html(pd.DataFrame({"field": list(pairs), "value": [cell(v) for v in pairs.values()]}))
+    """A table with one row for each name and its value."""
+    values = [cell(value) for value in pairs.values()]
+    return table_html(pd.DataFrame({"field": list(pairs), "value": values}))

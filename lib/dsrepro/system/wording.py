@@ -1,58 +1,73 @@
-"""Numbers and strangers' text in sentences."""
+"""How are numbers, lists and strangers' text written in a sentence?
+
+The sentences for the terminal, the summaries and the pages share these functions, so that they round and
+spell things alike.
+"""
 
 import math
 from decimal import Decimal
 
-MOST_DECIMALS = 6
+_MOST_DECIMALS = 6
+_BYTE_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
 Interval = tuple[float, float, float]
+"""The low end, the estimate and the high end."""
 
 
 def spelled_out(text: str, but: str = "") -> str:
     """Spells out the characters that could steer a terminal or begin a line, other than those in `but`."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() or each in but else repr(each)[1:-1] for each in text)
+    # `repr` gives the escape sequence between quotes.
+    return "".join(char if char.isprintable() or char in but else repr(char)[1:-1] for char in text)
 
 
 def counted(count: int, noun: str) -> str:
-    """As in "1 rank" and "2 ranks"."""
+    """A count with its noun, as in "1 rank" and "2 ranks"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def joined_by_and(parts: list[str]) -> str:
-    """As in "a, b and c"."""
+    """A list in prose, as in "a, b and c"."""
     *others, last = parts
     return f"{', '.join(others)} and {last}" if others else last
 
 
 def rounded(value: float, digits: int = 2) -> str:
-    """To so many significant digits, and with no exponent."""
-    return f"{Decimal(f'{value:.{digits}g}'):,f}" if math.isfinite(value) else str(value)
+    """The value to so many significant digits, with no exponent: 12345 becomes "12,000"."""
+    if not math.isfinite(value):
+        return str(value)
+    significant = Decimal(f"{value:.{digits}g}")
+    return f"{significant:,f}"
 
 
 def in_bytes(size: float) -> str:
-    """To three digits, in the binary units that CUDA's messages and nvidia-smi use."""
+    """The size to three digits, in the binary units that CUDA's messages and nvidia-smi use."""
     power = min(4, int(math.log(max(1, abs(size)), 1024)))
-    return f"{rounded(size / 1024**power, 3)} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    return f"{rounded(size / 1024**power, 3)} {_BYTE_UNITS[power]}"
 
 
 def decimals_for(interval: Interval, margin: float = 0) -> int:
-    """Enough for two digits of the half-width, and no finer than a hundredth of the `margin` that matters."""
+    """How many decimals show two digits of the interval's half-width.
+
+    They go no finer than a hundredth of `margin`, which is the smallest difference that matters.
+    """
     low, middle, high = interval
-    half = (high - low) / 2
-    size = half if 0 < half < math.inf else abs(middle)
+    half_width = (high - low) / 2
+    size = half_width if 0 < half_width < math.inf else abs(middle)
     size = max(size, margin / 10)
     if not size or not math.isfinite(size):
         return 0
-    return min(MOST_DECIMALS, max(0, 1 - math.floor(math.log10(size))))
+    decimals = 1 - math.floor(math.log10(size))
+    return min(_MOST_DECIMALS, max(0, decimals))
 
 
 def signed(value: float, decimals: int) -> str:
-    """What rounds to zero has no sign."""
+    """The value with its sign, unless it rounds to zero."""
     return f"{value:+.{decimals}f}" if round(value, decimals) else f"{0:.{decimals}f}"
 
 
 def estimate(interval: Interval, unit: str = "", margin: float = 0) -> str:
-    """As in "+7.7% (+6.5 to +8.8)"."""
-    low, middle, high = (signed(value, decimals_for(interval, margin)) for value in interval)
+    """An estimate with its interval, as in "+7.7% (+6.5 to +8.8)"."""
+    decimals = decimals_for(interval, margin)
+    low, middle, high = (signed(value, decimals) for value in interval)
     return f"{middle}{unit} ({low} to {high})"
