@@ -1,7 +1,12 @@
-"""Gathers statements that make a function again as it now is, with all that it names.
+"""Which statements make a function again as it now is, with all that it names?
 
-Each statement is run in a scratch module as it is added. What it made is compared with the live object,
-and assignments close the gap. A definition whose gap cannot be closed is tried in a plainer form.
+`bundle` starts from the function's definition and follows every name in it. What the ranks can import becomes
+an import, a plain value becomes an expression, and any other function or class is defined in its turn.
+
+The source is not trusted to be right. Each statement is run in a scratch module as it is added, the twin that
+it made is compared with the live object, and assignments close the gap. If they cannot, the attempt starts
+again with that definition in a plainer form. When no form is left the function is refused, so the ranks never
+silently run something else.
 """
 
 import ast
@@ -27,11 +32,62 @@ from dsrepro.launch.sending.statements import ABSENT, Namespace, is_users, modul
 from dsrepro.launch.sending.values import Twins, attributes, cannot_send, same_code
 from dsrepro.system.errors import BadInput
 
-# MERGED: (was draft.py) The source written so far, its names, and the module that running it has made.
+MOST_ROUNDS = 8
+Gathered = TypeVar("Gathered")
+
+
+def bundle(function: FunctionType) -> Code:
+    """Source that defines `function` with all that it needs, or BadInput if there can be none."""
+    home = inspect.unwrap(function).__globals__
+    return _retry_until_whole(function.__name__, home, lambda attempt: attempt.gather_function(function))
+
+
+def bundle_patches(patches: list[Patch], reached: list[Any]) -> tuple[str, list[str]]:
+    """Source that repeats `patches` and those on the imported things `reached`, and the name of each."""
+    if not (patches or reached):
+        return "", []
+    home = vars(sys.modules["__main__"])
+    return _retry_until_whole("a patch", home, lambda attempt: attempt.gather_patches(patches, reached))
+
+
+def _retry_until_whole(label: str, home: Namespace, gather: Callable[["_Bundle"], Gathered]) -> Gathered:
+    """Calls `gather` on new bundles until one needs no new start. `home` is the caller's namespace."""
+    lessons = _Lessons()
+    while True:
+        try:
+            with suppress(_StartAgain):
+                return gather(_Bundle(home, lessons))
+        except (Unfaithful, RecursionError, _StillPending) as error:
+            reason = f"names something that cannot be made again as it now is ({error})"
+            raise cannot_send(label, reason) from None
 
 
 class Unfaithful(Exception):
     """Running the source does not give what this process has."""
+
+
+class _StillPending(Exception):
+    """An expression needs an object that is still being defined."""
+
+    def __init__(self, label: str, needed: Any) -> None:
+        super().__init__(f"{label} holds itself")
+        self.needed = needed
+
+
+class _StartAgain(Exception):
+    """This attempt has added to the lessons, and a new one must begin with them."""
+
+
+@dataclass
+class _Lessons:
+    """What earlier attempts found out, by the id of the object."""
+
+    failed_forms: Counter[int] = field(default_factory=Counter)
+    """This counts the forms of a definition that have failed, and so is the index of the next to try."""
+    refusals: dict[int, BadInput] = field(default_factory=dict)
+    """This is the error to raise once all its forms have failed."""
+    shared: dict[int, Any] = field(default_factory=dict)
+    """These mutable values are in more than one place, and so need a name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,151 +99,39 @@ class Variable:
     label: str
 
 
-class SourceDraft:
-    def __init__(self) -> None:
-        self.imports: list[str] = []
-        self.parts: list[str] = []
-        # Dataclasses look their module up, so it must be one that exists.
-        self.namespace: dict[str, Any] = {"__name__": "__main__"}
-        self._meanings: dict[str, Any] = {}
-
-    def name(self, wanted: str, meaning: Any, skip_first: bool = False) -> str:
-        """`wanted`, numbered if it already means something else."""
-        numbered = (f"{wanted}_{number}" for number in itertools.count(2))
-        candidates = itertools.chain([] if skip_first else [wanted], numbered)
-        return next(name for name in candidates if self._meanings.setdefault(name, meaning) is meaning)
-
-    def add_import(self, statement: str | None, name: str, value: Any) -> str:
-        if name not in self.namespace:
-            self.namespace[name] = value
-            self.imports += [statement] if statement else []
-        return name
-
-    def run(self, text: str, node: ast.stmt | None = None, filename: str = "<sent>") -> None:
-        """Adds a statement and runs it here. `node` is the same statement, with its lines in `filename`."""
-        self.parts.append(text)
-        try:
-            tree = ast.fix_missing_locations(ast.Module([node], [])) if node else ast.parse(text)
-            with contextlib.redirect_stdout(io.StringIO()):
-                exec(compile(tree, filename, "exec", dont_inherit=True), self.namespace)
-        except Exception as error:
-            raise Unfaithful(f"{type(error).__name__}: {error}") from None
-
-    def evaluate(self, expression: str) -> Any:
-        return eval(expression, self.namespace)
-
-    def source(self) -> str:
-        return "\n\n".join(filter(None, ["\n".join(self.imports), *self.parts]))
-
-
-# MERGED: (was snapshot.py) Undoes what running a definition again does to imported modules and classes.
-
-
-class Snapshot:
-    """Imported things as they were, since a decorator that is run again may register or patch again."""
-
-    def __init__(self) -> None:
-        self._members: dict[int, tuple[Any, dict[str, Any]]] = {}
-        self._contents: list[tuple[Any, Any]] = []
-
-    def add(self, owner: Any) -> None:
-        if id(owner) in self._members or not (module := module_of(owner)):
-            return
-        members = dict(vars(owner)) if isinstance(owner, type | ModuleType) else {}
-        self._members[id(owner)] = owner, members
-        if is_users(vars(module)):
-            held = [each for name, each in members.items() if not name.startswith("__")]
-            self._contents += [(each, each.copy()) for each in held if type(each) in (list, dict, set)]
-            self.add(module)
-
-    def restore(self, scratch: Namespace) -> None:
-        """Takes out the functions that were made in `scratch`, and refills the user's containers."""
-        for owner, members in self._members.values():
-            for name, before in members.items():
-                now = vars(owner).get(name)
-                if type(now) is FunctionType and now.__globals__ is scratch:
-                    setattr(owner, name, before)
-        for container, before in self._contents:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(before)
-
-
-# MERGED: (was bundle.py) Gathers statements that make a function again as it now is, with all that it
-# MERGED: names.  Each statement is run in a scratch module as it is added. What it made is compared with
-# MERGED: the live object, and assignments close the gap. A definition whose gap cannot be closed is tried
-# MERGED: in a plainer form.
-
-
-MOST_ROUNDS = 8
-Gathered = TypeVar("Gathered")
-
-
-class _NotYet(Exception):
-    """It needs something that is still being defined."""
-
-    def __init__(self, label: str, needed: Any) -> None:
-        super().__init__(f"{label} holds itself")
-        self.needed = needed
-
-
-class _StartAgain(Exception):
-    """The lessons have grown."""
-
-
-@dataclass
-class _Lessons:
-    """What earlier attempts found out, by the id of the object."""
-
-    failed_forms: Counter[int] = field(default_factory=Counter)
-    refusals: dict[int, BadInput] = field(default_factory=dict)
-    shared: dict[int, Any] = field(default_factory=dict)
-
-
-def bundle(function: FunctionType) -> Code:
-    home = inspect.unwrap(function).__globals__
-    return _with_lessons(function.__name__, home, lambda attempt: attempt.of_function(function))
-
-
-def bundle_patches(patches: list[Patch], reached: list[Any]) -> tuple[str, list[str]]:
-    """Source that repeats `patches` and those on the imported things `reached`, and the name of each."""
-    if not (patches or reached):
-        return "", []
-    home = vars(sys.modules["__main__"])
-    return _with_lessons("a patch", home, lambda attempt: attempt.of_patches(patches, reached))
-
-
-def _with_lessons(label: str, home: Namespace, gather: Callable[["_Bundle"], Gathered]) -> Gathered:
-    lessons = _Lessons()
-    while True:
-        try:
-            with suppress(_StartAgain):
-                return gather(_Bundle(home, lessons))
-        except (Unfaithful, RecursionError, _NotYet) as error:
-            reason = f"names something that cannot be made again as it now is ({error})"
-            raise cannot_send(label, reason) from None
-
-
 class _Bundle:
+    """One attempt at writing the source.
+
+    A *place* is an expression that gives a twin in the scratch module, such as `Model.forward`. A *label* is
+    what an error calls the value. `_express` is the centre: every other step calls it for the parts of a
+    value.
+    """
+
     def __init__(self, home: Namespace, lessons: _Lessons) -> None:
         self._home = home
         self._lessons = lessons
-        self._draft, self._twins, self._patches = SourceDraft(), Twins(), Patches(self._home)
+        self._draft = SourceDraft()
+        self._twins = Twins()
+        self._patches = Patches(self._home)
         self._variables: dict[object, Variable] = {}
         self._places: dict[int, tuple[Any, str]] = {}
-        """By id, each live object that has a twin, and an expression that gives the twin."""
+        """By id, this has each live object that has a twin, and the twin's place."""
         self._pending: set[int] = set()
+        """These are the ids of the objects that are being written, to notice one that holds itself."""
         self._written_out: dict[int, Any] = {}
+        """By id, this has the mutable values that were written as expressions, to notice a second use."""
         self._waiting: list[Callable[[], None]] = []
+        """These send the patches that needed something which was still pending."""
         self._patched: set[tuple[int, str]] = set()
         self._sent_patches: list[str] = []
         self._snapshot = Snapshot()
 
-    def of_function(self, function: FunctionType) -> Code:
+    def gather_function(self, function: FunctionType) -> Code:
         name = self._draft.name(function.__name__, function)
         self._define(function, name)
         return Code(name, self._settled_source())
 
-    def of_patches(self, patches: list[Patch], reached: list[Any]) -> tuple[str, list[str]]:
+    def gather_patches(self, patches: list[Patch], reached: list[Any]) -> tuple[str, list[str]]:
         self._send_new(patches)
         for owner in reached:
             self._send_patches(owner)
@@ -195,6 +139,7 @@ class _Bundle:
         return source, self._sent_patches
 
     def _settled_source(self) -> str:
+        """The source, once a round of `_settle` has had nothing to add."""
         for _ in range(MOST_ROUNDS):
             length = len(self._draft.parts)
             self._settle()
@@ -218,6 +163,7 @@ class _Bundle:
                 self._draft.run(self._refill(place, live))
 
     def _variable(self, name: str, slot: object, value: Any) -> Variable:
+        """The bundle's variable for the global or closure cell that `slot` identifies."""
         if slot not in self._variables:
             # Two variables with one name can be one only if they stand for code, which nobody rebinds.
             meaning = value if callable(value) or isinstance(value, ModuleType) else object()
@@ -226,7 +172,10 @@ class _Bundle:
         return self._variables[slot]
 
     def _bind(self, variable: Variable) -> None:
-        name, value, namespace = variable.name, variable.value, self._draft.namespace
+        """Gives a variable its live value in the scratch module, unless it has that already."""
+        name = variable.name
+        value = variable.value
+        namespace = self._draft.namespace
         if name in namespace and self._twins.same(value, namespace[name]):
             return
         expression = self._express(value, variable.label, name)
@@ -249,7 +198,7 @@ class _Bundle:
         if id(value) in self._places:
             return self._places[id(value)][1]
         if id(value) in self._pending:
-            raise _NotYet(label, value)
+            raise _StillPending(label, value)
         if expression := self._import(value, name):
             return expression
         if is_definition(value):
@@ -266,7 +215,7 @@ class _Bundle:
         return expression
 
     def _shared_or_inline(self, value: Any, expression: str, name: str | None) -> str:
-        """A list that is in two places needs a name, so that it stays one list."""
+        """Gives a mutable value that is in two places a name, so that it stays one object."""
         is_repeat = id(value) in self._written_out
         self._written_out[id(value)] = value
         if id(value) in self._lessons.shared:
@@ -279,9 +228,11 @@ class _Bundle:
         return expression
 
     def _make_instance(self, value: Any, label: str, name: str | None) -> str:
+        """Makes an instance without calling `__init__`, and then sets its attributes."""
         if values.instance_state(value) is None:
             kind = type(value).__name__
             raise cannot_send(label, f"is a {kind}, or holds one, which cannot be sent to the ranks")
+        # Defining the class may make this very instance, if the class holds it.
         cls = self._express(type(value), label)
         if id(value) in self._places:
             return self._places[id(value)][1]
@@ -292,12 +243,16 @@ class _Bundle:
         return name
 
     def _refill(self, place: str, value: Any) -> str:
+        """Statements that give the list, dict or set at `place` the contents of `value`, in place."""
         contents = values.expression(value, partial(self._express, label=place))
         if isinstance(value, list):
             return f"{place}[:] = {contents}"
         return f"{place}.clear()\n{place}.update({contents})"
 
     def _import(self, value: Any, name: str | None) -> str | None:
+        """An expression for `value` if the ranks can import it, after adding the import and any patches on
+        it.
+        """
         draft = self._draft
         if isinstance(value, ModuleType):
             if not statements.can_import(value):
@@ -305,16 +260,21 @@ class _Bundle:
             name = name or draft.name(value.__name__.rpartition(".")[2], value)
             draft.add_import(_aliased("import", value.__name__, name), name, value)
         elif type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "memory_format"):
-            own = str(value).removeprefix("torch.")
-            name = name or draft.name(own, value)
-            draft.add_import(_aliased("from torch import", own, name), name, value)
+            imported_name = str(value).removeprefix("torch.")
+            name = name or draft.name(imported_name, value)
+            draft.add_import(_aliased("from torch import", imported_name, name), name, value)
         elif address := statements.address_of(value):
-            module, (own, *rest) = address
-            if rest:
-                return ".".join([self._express(getattr(module, own), own), *rest])
-            name = name or draft.name(own, value)
-            is_built_in = module is builtins and name == own
-            statement = None if is_built_in else _aliased(f"from {module.__name__} import", own, name)
+            module, path = address
+            imported_name, *attribute_path = path
+            if attribute_path:
+                return ".".join(
+                    [self._express(getattr(module, imported_name), imported_name), *attribute_path]
+                )
+            name = name or draft.name(imported_name, value)
+            is_built_in = module is builtins and name == imported_name
+            statement = (
+                None if is_built_in else _aliased(f"from {module.__name__} import", imported_name, name)
+            )
             draft.add_import(statement, name, value)
         else:
             return self._import_replaced(value)
@@ -322,23 +282,31 @@ class _Bundle:
         return name
 
     def _import_replaced(self, value: Any) -> str | None:
-        """The original behind a patch. It is put aside once, as a rank may load several patching sources."""
-        if not (address := statements.claimed_address(value)):
+        """An expression for a library's original function, where a patch has taken its place.
+
+        The original is put aside in its module only once, as a rank may load several sources that patch it.
+        """
+        address = statements.claimed_address(value)
+        if not address:
             return None
         module, path = address
         owner = statements.follow(module, path[:-1])[-1]
         self._send_patches(owner)
         if (id(owner), path[-1]) not in self._patched or statements.is_users(vars(module)):
             return None
-        holder, name = self._express(module, path[-1]), self._draft.name(f"original_{path[-1]}", value)
-        key, place = f"_original_{'_'.join(path)}", ".".join([holder, *path])
-        return self._draft.add_import(f"{name} = {holder}.__dict__.setdefault({key!r}, {place})", name, value)
+        holder = self._express(module, path[-1])
+        name = self._draft.name(f"original_{path[-1]}", value)
+        key = f"_original_{'_'.join(path)}"
+        place = ".".join([holder, *path])
+        statement = f"{name} = {holder}.__dict__.setdefault({key!r}, {place})"
+        return self._draft.add_import(statement, name, value)
 
     def _send_patches(self, owner: Any) -> None:
         self._snapshot.add(owner)
         self._send_new(self._patches.newly_reached(owner))
 
     def _send_new(self, patches: Iterable[Patch]) -> None:
+        # All are marked before any is sent, since sending one can lead back to the others.
         new = []
         for patch in patches:
             if (id(patch.owner), patch.name) not in self._patched:
@@ -347,12 +315,13 @@ class _Bundle:
         for patch in new:
             try:
                 self._send_patch(patch)
-            except _NotYet:
+            except _StillPending:
                 self._waiting.append(partial(self._send_patch, patch))
 
     def _send_patch(self, patch: Patch) -> None:
-        """Written but not run, since the imported object here is the patched one."""
-        value, label = patch.value, f"{patch.owner.__name__}.{patch.name}"
+        """Writes a patch's statement without running it, since the object here is already patched."""
+        value = patch.value
+        label = f"{patch.owner.__name__}.{patch.name}"
         if patch.is_undone:
             return
         owner = self._express(patch.owner, label)
@@ -372,30 +341,36 @@ class _Bundle:
             self._sent_patches.append(label)
 
     def _name_for(self, value: Any, label: str, name: str | None) -> str:
-        own = getattr(value, "__name__", "")
-        if name and (label == own or not own.isidentifier()):
+        """The name under which to define a function or class that the variable `name` holds."""
+        own_name = getattr(value, "__name__", "")
+        if name and (label == own_name or not own_name.isidentifier()):
             return name
-        own = own if own.isidentifier() else "function"
+        own_name = own_name if own_name.isidentifier() else "function"
         # A definition that a later cell replaced leaves the plain name to the new one.
-        return self._draft.name(own, value, skip_first=self._home.get(own, value) is not value)
+        return self._draft.name(own_name, value, skip_first=self._home.get(own_name, value) is not value)
 
     def _define(self, value: Any, name: str) -> str:
-        key, lessons = id(value), self._lessons
-        forms = forms_of(value, self._home)
-        own = getattr(value, "__name__", name)
-        if not forms:
+        """Defines a function or class in the first of its forms that has not failed yet."""
+        key = id(value)
+        lessons = self._lessons
+        candidates = forms_of(value, self._home)
+        own_name = getattr(value, "__name__", name)
+        if not candidates:
             advice = f"If its file was edited, import it again. {values.USE_A_FILE}"
-            raise BadInput(f"Cannot find the source of {own}. {advice}")
-        if lessons.failed_forms[key] == len(forms):
+            raise BadInput(f"Cannot find the source of {own_name}. {advice}")
+        if lessons.failed_forms[key] == len(candidates):
             raise lessons.refusals[key]
         try:
-            self._run_definition(value, name, forms[lessons.failed_forms[key]])
-        except (BadInput, Unfaithful, _NotYet) as error:
-            if isinstance(error, _NotYet) and error.needed is not value:
+            self._run_definition(value, name, candidates[lessons.failed_forms[key]])
+        except (BadInput, Unfaithful, _StillPending) as error:
+            # Waiting for another object is no fault of this form.
+            if isinstance(error, _StillPending) and error.needed is not value:
                 raise
             if isinstance(error, BadInput):
                 lessons.refusals[key] = error
-            lessons.refusals.setdefault(key, cannot_send(own, f"cannot be made again as it now is ({error})"))
+            lessons.refusals.setdefault(
+                key, cannot_send(own_name, f"cannot be made again as it now is ({error})")
+            )
             lessons.failed_forms[key] += 1
             raise _StartAgain from None
         return name
@@ -408,6 +383,7 @@ class _Bundle:
         finally:
             self._pending.remove(id(value))
         try:
+            # The twin is compiled with the original's file name and lines, by which `same_code` knows it.
             self._draft.run(form.text(node), node, form.statement.filename)
         finally:
             self._snapshot.restore(self._draft.namespace)
@@ -416,28 +392,38 @@ class _Bundle:
         self._reconcile(name, value, twin)
 
     def _bind_names_in(self, node: ast.stmt, form: Form, supplied: list[ast.expr]) -> None:
-        """`supplied` are the parts of `node` that already use the bundle's names."""
-        needed_at_once, variables = {}, {}
+        """Binds the outer names that `node` uses, and renames those that the bundle knows by another name.
+
+        `supplied` are the parts of `node` that already use the bundle's names.
+        """
+        needed_at_once = {}
+        variables = {}
         with forms.without(supplied):
             for name, at_once in forms.outer_names(node).items():
-                if found := form.look_up(name):
-                    variables[name] = self._variable(name, *found)
+                if slot_and_value := form.look_up(name):
+                    variables[name] = self._variable(name, *slot_and_value)
                     needed_at_once[name] = at_once
-            renamed = {name: each.name for name, each in variables.items() if each.name != name}
+            renamed = {name: variable.name for name, variable in variables.items() if variable.name != name}
             for name in forms.clashes(node, renamed):
                 raise BadInput(f"The name {name!r} means two things in this function's helpers. Rename one.")
             paths = [path for path in forms.dotted_names(node) if path[0] in variables]
             forms.rename(node.value if isinstance(node, ast.Assign) else node, renamed)
         self._twins.sent_cells |= {id(cell) for name, cell in form.cells.items() if name in variables}
+
         for name, variable in variables.items():
             if variable.value is globals:
                 raise cannot_send(form.name, "calls globals(), so what it needs cannot be known")
             try:
                 self._bind(variable)
-            except _NotYet:
+            except _StillPending:
+                # A name that is used only when the function is called can wait for `_settle`.
                 if needed_at_once[name]:
                     raise
-        reached = [each for first, *path in paths for each in statements.follow(variables[first].value, path)]
+
+        # A dotted name such as torch.nn.Linear may pass through modules and classes that have patches.
+        reached = []
+        for first, *path in paths:
+            reached += statements.follow(variables[first].value, path)
         for owner in [*reached, *statements.imported_by(node)]:
             self._send_patches(owner)
 
@@ -446,31 +432,34 @@ class _Bundle:
         if not (is_definition(live) and is_definition(twin)):
             self._reconcile_instance(place, live, twin)
             return
-        now, made = attributes(live), attributes(twin)
-        for name in [name for name in made if name not in now]:
+        live_attributes = attributes(live)
+        twin_attributes = attributes(twin)
+        for name in [name for name in twin_attributes if name not in live_attributes]:
             self._draft.run(f"del {place}.{name}")
-        for name, value in now.items():
+        for name, value in live_attributes.items():
             # The rest is done once the bundle is whole.
-            with suppress(_NotYet):
+            with suppress(_StillPending):
                 if not self._adopt(f"{place}.{name}", value, attributes(twin).get(name, ABSENT)):
-                    self._set(place, name, value, twin)
+                    self._set_attribute(place, name, value, twin)
         if not self._twins.same_frame(live, twin):
             raise Unfaithful(f"{place} comes out with other code, bases or decorators")
 
     def _reconcile_instance(self, place: str, live: Any, twin: Any) -> None:
-        now, made = values.instance_state(live), values.instance_state(twin)
-        if now is None or made is None:
+        live_state = values.instance_state(live)
+        twin_state = values.instance_state(twin)
+        if live_state is None or twin_state is None:
             raise Unfaithful(f"{place} comes out as a {type(twin).__name__}")
-        for name, value in now.items():
-            if not self._twins.same(value, made.get(name, ABSENT)):
-                with suppress(_NotYet):
-                    expression, base = self._express(value, f"{place}.{name}"), self._express(object, place)
-                    # Not an assignment, which a frozen class refuses and a property would intercept.
+        for name, value in live_state.items():
+            if not self._twins.same(value, twin_state.get(name, ABSENT)):
+                with suppress(_StillPending):
+                    expression = self._express(value, f"{place}.{name}")
+                    base = self._express(object, place)
+                    # A frozen class would refuse a plain assignment, and a property would intercept it.
                     if name in getattr(live, "__dict__", {}):
                         self._assign(f"{place}.__dict__[{name!r}]", expression, value)
                     else:
                         self._draft.run(f"{base}.__setattr__({place}, {name!r}, {expression})")
-        for name in [name for name in made if name not in now]:
+        for name in [name for name in twin_state if name not in live_state]:
             self._draft.run(f"del {place}.__dict__[{name!r}]")
 
     def _adopt(self, place: str, live: Any, twin: Any) -> bool:
@@ -489,9 +478,10 @@ class _Bundle:
             self._remember(live, place, twin)
         return True
 
-    def _set(self, owner: str, name: str, value: Any, twin: Any) -> None:
+    def _set_attribute(self, owner: str, name: str, value: Any, twin: Any) -> None:
         place = f"{owner}.{name}"
         expression = self._express(value, place)
+        # Writing the expression may have run statements that set this attribute too.
         if self._twins.same(value, attributes(twin).get(name, ABSENT)):
             return
         if name.isidentifier():
@@ -507,5 +497,84 @@ def _came_from_one_statement(live: Any, twin: Any) -> bool:
     return are_classes and "." in twin.__qualname__ and live.__qualname__.endswith(twin.__qualname__)
 
 
-def _aliased(start: str, own: str, name: str) -> str:
-    return f"{start} {own}" if name == own else f"{start} {own} as {name}"
+def _aliased(start: str, imported_name: str, name: str) -> str:
+    return f"{start} {imported_name}" if name == imported_name else f"{start} {imported_name} as {name}"
+
+
+class SourceDraft:
+    """The source written so far, the names that it uses, and the scratch module that running it has made."""
+
+    def __init__(self) -> None:
+        self.imports: list[str] = []
+        self.parts: list[str] = []
+        # Dataclasses look their module up, so it must be one that exists.
+        self.namespace: dict[str, Any] = {"__name__": "__main__"}
+        self._meanings: dict[str, Any] = {}
+
+    def name(self, wanted: str, meaning: Any, skip_first: bool = False) -> str:
+        """Reserves a name for `meaning`: `wanted`, or `wanted_2` and so on if that means something else."""
+        numbered = (f"{wanted}_{number}" for number in itertools.count(2))
+        candidates = itertools.chain([] if skip_first else [wanted], numbered)
+        # A free name is claimed by `setdefault`, and one that already has this meaning is used again.
+        return next(name for name in candidates if self._meanings.setdefault(name, meaning) is meaning)
+
+    def add_import(self, statement: str | None, name: str, value: Any) -> str:
+        """Binds `name` to the live value without running `statement`, which is None for a built-in."""
+        if name not in self.namespace:
+            self.namespace[name] = value
+            if statement:
+                self.imports.append(statement)
+        return name
+
+    def run(self, text: str, node: ast.stmt | None = None, filename: str = "<sent>") -> None:
+        """Adds a statement and runs it here. `node` is the same statement, with its lines in `filename`."""
+        self.parts.append(text)
+        try:
+            tree = ast.fix_missing_locations(ast.Module([node], [])) if node else ast.parse(text)
+            with contextlib.redirect_stdout(io.StringIO()):
+                exec(compile(tree, filename, "exec", dont_inherit=True), self.namespace)
+        except Exception as error:
+            raise Unfaithful(f"{type(error).__name__}: {error}") from None
+
+    def evaluate(self, expression: str) -> Any:
+        return eval(expression, self.namespace)
+
+    def source(self) -> str:
+        return "\n\n".join(filter(None, ["\n".join(self.imports), *self.parts]))
+
+
+class Snapshot:
+    """Imported things as they were, since a decorator that is run again may register or patch again."""
+
+    def __init__(self) -> None:
+        self._members: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._contents: list[tuple[Any, Any]] = []
+
+    def add(self, owner: Any) -> None:
+        if id(owner) in self._members:
+            return
+        module = module_of(owner)
+        if not module:
+            return
+        members = dict(vars(owner)) if isinstance(owner, type | ModuleType) else {}
+        self._members[id(owner)] = owner, members
+        if is_users(vars(module)):
+            held = [member for name, member in members.items() if not name.startswith("__")]
+            self._contents += [
+                (member, member.copy()) for member in held if type(member) in (list, dict, set)
+            ]
+            self.add(module)
+
+    def restore(self, scratch: Namespace) -> None:
+        """Takes out the functions that were made in `scratch`, and refills the user's containers."""
+        for owner, members in self._members.values():
+            for name, before in members.items():
+                now = vars(owner).get(name)
+                if type(now) is FunctionType and now.__globals__ is scratch:
+                    setattr(owner, name, before)
+        for container, before in self._contents:
+            container.clear()
+            if isinstance(container, list):
+                container.extend(before)
+            else:
+                container.update(before)

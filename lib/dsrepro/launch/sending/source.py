@@ -1,4 +1,10 @@
-"""Finds the source of a workload or hook, so that it can be hashed and sent to the ranks."""
+"""What source do the ranks get for a workload or hook?
+
+`find_code` reads a built-in workload or a `FILE.py:FUNCTION` from its file, and has `bundle` write out a
+function object. `prelude_for` writes what the caller changed in imported libraries, as source that the ranks
+run before any workload. A function from a cell carries the patches on the packages that it names. A built-in
+workload, a file's function and the engine meet patches too, and have no cell to carry them.
+"""
 
 import inspect
 import symtable
@@ -17,30 +23,28 @@ from dsrepro.launch.sending.patches import package_of, patches_on
 from dsrepro.launch.sending.statements import imported_by, parse
 from dsrepro.system.errors import BadInput, unknown
 
-# MERGED: (was source.py) Finds the source of a workload or hook, so that it can be hashed and sent to the
-# MERGED: ranks.
-
-
 WORKLOADS = Path(__file__).parents[2] / "workloads"
-_bundle_of_users = once_per_call(bundle)
+_bundle_once = once_per_call(bundle)
 
 
 def built_in_workloads() -> list[str]:
+    """The names that a `Run` can give as its workload."""
     return sorted(path.stem for path in WORKLOADS.glob("[!_]*.py"))
 
 
 def find_code(function: str | Callable[..., Any]) -> Code:
     """The current source of a built-in name, a `FILE.py:FUNCTION`, or a function object."""
     if isinstance(function, str):
-        return _from_name(function)
+        return _read_named(function)
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise BadInput(f"A workload or hook must be a function made with def, not {function!r:.80}.")
     # Our own hooks are fitted to each run, so what they close over may change within a call.
     is_ours = function.__globals__.get("__name__", "").startswith("dsrepro.")
-    return (bundle if is_ours else _bundle_of_users)(_latest(function))
+    latest = _latest_definition(function)
+    return bundle(latest) if is_ours else _bundle_once(latest)
 
 
-def _from_name(name: str) -> Code:
+def _read_named(name: str) -> Code:
     if name in built_in_workloads():
         return Code(name, (WORKLOADS / f"{name}.py").read_text())
     file, _, function = name.rpartition(":")
@@ -50,6 +54,7 @@ def _from_name(name: str) -> Code:
     try:
         with tokenize.open(path) as stream:
             source = stream.read()
+        # The file is checked without being run, since it would import torch.
         table = symtable.symtable(source, file, "exec")
     except OSError as error:
         raise BadInput(f"Cannot read {file}: {error.strerror}.") from None
@@ -61,15 +66,10 @@ def _from_name(name: str) -> Code:
     return Code(function, source, str(path))
 
 
-def _latest(function: Any) -> Any:
+def _latest_definition(function: Any) -> Any:
     """A cell that was edited and run again has replaced the function of that name."""
     newest = function.__globals__.get(function.__qualname__)
     return newest if function.__module__ == "__main__" and inspect.isfunction(newest) else function
-
-
-# MERGED: (was prelude.py) What the caller changed in imported modules, as source that the ranks run before
-# MERGED: any workload.  A function from a cell carries the patches of the packages that it names. A built-
-# MERGED: in workload, a file's function and the engine meet patches too, and have no cell to carry them.
 
 
 # Every run may reach these. A patch on another library, such as matplotlib, is no business of the ranks.
@@ -78,6 +78,8 @@ LIBRARIES = ("torch", "torchvision", "transformers", "accelerate", "peft", "safe
 
 @dataclass(frozen=True)
 class Prelude:
+    """The source that each rank runs before it loads the workload."""
+
     source: str
     changes: list[str]
     """These name what the source changes, for the reader of a verdict."""
@@ -85,19 +87,22 @@ class Prelude:
 
 @once_per_call
 def prelude_for(files: tuple[Code, ...], uses_deepspeed: bool) -> Prelude:
-    """`files` are those of the run's workload and hooks that were given as `FILE.py:FUNCTION`."""
+    """Repeats the caller's patches and torch settings.
+
+    `files` are those of the run's workload and hooks that were given as `FILE.py:FUNCTION`.
+    """
     libraries = [name for name in LIBRARIES if uses_deepspeed or name != "deepspeed"]
-    source, patched = bundle_patches(patches_on(libraries), _imported_by(files))
+    source, patched = bundle_patches(patches_on(libraries), _other_imports(files))
     calls = _torch_settings()
     statements = ["import torch", *calls, source] if calls else [source]
     return Prelude("\n\n".join(filter(None, statements)), [*calls, *patched])
 
 
-def _imported_by(files: tuple[Code, ...]) -> list[Any]:
-    """What they import besides those libraries, such as the user's helpers."""
+def _other_imports(files: tuple[Code, ...]) -> list[Any]:
+    """What the files import besides `LIBRARIES`, such as the user's helpers."""
     statements = [node for code in files for node in parse(code.source).body]
-    imported = [each for node in statements for each in imported_by(node)]
-    return [each for each in imported if package_of(each) not in (None, *LIBRARIES)]
+    imported = [value for node in statements for value in imported_by(node)]
+    return [value for value in imported if package_of(value) not in (None, *LIBRARIES)]
 
 
 def _torch_settings() -> list[str]:

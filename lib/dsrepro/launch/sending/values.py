@@ -1,4 +1,12 @@
-"""Writes plain values as expressions."""
+"""Which expression gives a value, and would the rebuilt value behave as the live one does?
+
+`expression` writes numbers, containers, enums, paths and the like as Python source. `instance_state` picks
+out objects that are nothing but their attributes, which the bundle sets one by one. Anything else, such as a
+tensor or an open file, cannot be sent.
+
+`Twins` checks the result. It compares structure and not with `==`, because a rebuilt function or class never
+equals its original, and because two names for one list must still be one list in the ranks.
+"""
 
 import argparse
 import dataclasses
@@ -24,9 +32,6 @@ from dsrepro.launch.sending.statements import (
 )
 from dsrepro.system.errors import BadInput
 
-# MERGED: (was values.py) Writes plain values as expressions.
-
-
 Express = Callable[[Any], str]
 USE_A_FILE = "Build it inside the function, or put the code in a file and pass 'FILE.py:FUNCTION'."
 _CONSTANTS = (type(None), type(...), bool, int, str, bytes)
@@ -38,20 +43,28 @@ _MADE_FROM_TEXT = (
     "torch.torch_version.TorchVersion",
 )
 _DESCRIPTORS = (staticmethod, classmethod, property, MethodType)
+# Python and libraries keep these for themselves, and they differ between two classes that are alike.
+_BOOKKEEPING = (
+    *("__annotat", "__dict__", "__doc__", "__firstlineno__", "__module__", "__orig_bases__", "__qualname__"),
+    *("__pydantic_", "__signature__", "__slotnames__", "__static_attributes__", "__weakref__", "_abc_impl"),
+    *("_backward_cls", "_torchdynamo_", "_value2member_map_"),
+)
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
 
 
 def cannot_send(label: str, reason: str) -> BadInput:
+    """The error for a value that cannot reach the ranks, with advice on what to do instead."""
     return BadInput(f"{label!r} {reason}. {USE_A_FILE}")
 
 
 def has_identity(value: Any) -> bool:
-    """Can a change through one name show through another?"""
+    """Whether a change made through one name could show through another."""
     is_scalar = type(value).__module__ in ("numpy", "torch") and not hasattr(value, "__len__")
     return not (is_scalar or isinstance(value, _IMMUTABLE + _DESCRIPTORS))
 
 
 def expression(value: Any, express: Express) -> str | None:
-    """None if there is none. `express` writes the parts, and the names of types."""
+    """An expression for `value`, or None if there is none. `express` writes its parts, and names of types."""
     kind = type(value)
     if kind in _CONSTANTS or (kind is float and math.isfinite(value)):
         return "..." if value is ... else repr(value)
@@ -60,9 +73,9 @@ def expression(value: Any, express: Express) -> str | None:
     if kind is tuple:
         return f"({express(value[0])},)" if len(value) == 1 else f"({', '.join(map(express, value))})"
     if kind is dict:
-        return "{" + ", ".join(f"{express(key)}: {express(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{express(key)}: {express(member)}" for key, member in value.items()) + "}"
     if kind in (set, frozenset):
-        # Sorted, as the order of strings in a set changes from one process to the next.
+        # The members are sorted, as the order of strings in a set changes from one process to the next.
         members = "{" + ", ".join(map(express, sorted(value, key=repr))) + "}" if value else ""
         return members if members and kind is set else f"{express(kind)}({members})"
     if isinstance(value, Enum):
@@ -75,25 +88,30 @@ def expression(value: Any, express: Express) -> str | None:
         if isinstance(owner, type) and getattr(owner, value.__name__, None) == value:
             return f"{express(owner)}.{value.__name__}"
         return f"{express(value.__func__)}.__get__({express(owner)})"
-    if not (call := _call(value)):
+    call = _constructor_call(value)
+    if not call:
         return None
     function, positional, named_arguments = call
     arguments = [*map(express, positional)]
-    arguments += [f"{name}={express(each)}" for name, each in named_arguments.items()]
+    arguments += [f"{name}={express(member)}" for name, member in named_arguments.items()]
     return f"{express(function)}({', '.join(arguments)})"
 
 
 def instance_state(value: Any) -> dict[str, Any] | None:
     """The attributes of an instance that is nothing but its attributes, such as a config."""
+    # The last of the bases is `object`.
     bases = [base for base in type(value).__mro__ if base.__module__ not in ("abc", "typing")][:-1]
     if not bases or not all(map(_is_plain_class, bases)):
         return None
-    slots = [name for base in bases for name, each in vars(base).items() if inspect.ismemberdescriptor(each)]
+    slots = []
+    for base in bases:
+        slots += [name for name, member in vars(base).items() if inspect.ismemberdescriptor(member)]
     held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return held | getattr(value, "__dict__", {})
 
 
 def is_config(value: Any) -> bool:
+    """Whether it is a mutable instance that is nothing but its attributes."""
     return not isinstance(value, type) and has_identity(value) and instance_state(value) is not None
 
 
@@ -101,12 +119,14 @@ def _is_plain_class(cls: type) -> bool:
     address = address_of(cls)
     if dataclasses.is_dataclass(cls) or cls is argparse.Namespace or cls in argparse.Namespace.__bases__:
         return True
-    return is_users(vars(address[0])) if address else cls.__module__ not in sys.stdlib_module_names
+    return is_users(vars(address.module)) if address else cls.__module__ not in sys.stdlib_module_names
 
 
-def _call(value: Any) -> tuple[Any, list[Any], dict[str, Any]] | None:
+def _constructor_call(value: Any) -> tuple[Any, list[Any], dict[str, Any]] | None:
+    """The function, positional arguments and keyword arguments that make `value`, if they are known."""
     kind = type(value)
-    if (positional := _arguments(value)) is not None:
+    positional = _constructor_arguments(value)
+    if positional is not None:
         return kind, positional, {}
     if isinstance(value, PurePath):
         return Path, [str(value)], {}
@@ -121,8 +141,8 @@ def _call(value: Any) -> tuple[Any, list[Any], dict[str, Any]] | None:
     return None
 
 
-def _arguments(value: Any) -> list[Any] | None:
-    """What its own type makes it from."""
+def _constructor_arguments(value: Any) -> list[Any] | None:
+    """The positional arguments from which the value's own type makes it, if they are known."""
     kind = type(value)
     name = f"{kind.__module__}.{kind.__name__}"
     if kind in (float, complex) or name in _MADE_FROM_TEXT:
@@ -149,35 +169,25 @@ def _arguments(value: Any) -> list[Any] | None:
 
 
 def _is_made_by_its_fields(value: Any) -> bool:
+    """Whether calling a dataclass with the instance's attributes gives that instance again."""
     if not dataclasses.is_dataclass(value) or hasattr(value, "__post_init__"):
         return False
     initializer = getattr(type(value).__init__, "__code__", None)
+    # An `__init__` that dataclasses generated has no file.
     if initializer is None or initializer.co_filename != "<string>":
         return False
     return list(inspect.signature(type(value)).parameters) == list(getattr(value, "__dict__", [None]))
 
 
-# MERGED: (was likeness.py) Would a rebuilt value behave as the live one does?
-
-
-# Python and libraries keep these for themselves, and they differ between two classes that are alike.
-_BOOKKEEPING = (
-    *("__annotat", "__dict__", "__doc__", "__firstlineno__", "__module__", "__orig_bases__", "__qualname__"),
-    *("__pydantic_", "__signature__", "__slotnames__", "__static_attributes__", "__weakref__", "_abc_impl"),
-    *("_backward_cls", "_torchdynamo_", "_value2member_map_"),
-)
-_SCALARS = (type(None), bool, int, float, complex, str, bytes)
-
-
 def attributes(value: Any) -> dict[str, Any]:
     """What can be set on a function, class or instance after it is made."""
-    own = getattr(value, "__dict__", {})
-    found = {name: each for name, each in own.items() if not name.startswith(_BOOKKEEPING)}
+    members = getattr(value, "__dict__", {})
+    settable = {name: member for name, member in members.items() if not name.startswith(_BOOKKEEPING)}
     if isinstance(value, FunctionType):
-        found |= {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+        settable |= {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
     if isinstance(value, FunctionType | type):
-        found["__name__"] = value.__name__
-    return found
+        settable["__name__"] = value.__name__
+    return settable
 
 
 class Twins:
@@ -188,7 +198,7 @@ class Twins:
         self._taken: set[int] = set()
         self._assumed: dict[tuple[int, int], Any] = {}
         self.sent_cells: set[int] = set()
-        """Closure cells that became globals."""
+        """These are the ids of the closure cells that became globals."""
 
     def pair(self, live: Any, twin: Any) -> None:
         self._twins[id(live)] = live, twin
@@ -198,20 +208,22 @@ class Twins:
         return self._twins[id(live)][1]
 
     def are_free(self, live: Any, twin: Any) -> bool:
-        """Neither is paired, nor is the one object that everybody imports."""
+        """Whether the two may become a pair: neither is paired already, and neither is simply imported."""
         paired = id(live) in self._twins or id(twin) in self._taken
         return not (paired or address_of(live) or address_of(twin))
 
     def same(self, live: Any, twin: Any) -> bool:
+        """Whether `twin` can stand for `live`. A live object that is paired accepts only its own twin."""
         self._assumed.clear()
         return self._same(live, twin)
 
     def same_contents(self, live: Any, twin: Any) -> bool:
+        """Whether a pair still holds the same things."""
         self._assumed.clear()
-        return self._same(_state(live), _state(twin))
+        return self._same(_comparable_state(live), _comparable_state(twin))
 
     def same_frame(self, live: Any, twin: Any) -> bool:
-        """In all that setting attributes cannot change: code and closure, or bases and metaclass."""
+        """Whether they agree in what no attribute can change: code and closure, or bases and type."""
         self._assumed.clear()
         return self._same_frame(live, twin)
 
@@ -230,7 +242,7 @@ class Twins:
             return False
         if type(live) in (list, tuple):
             return len(live) == len(twin) and all(map(self._same, live, twin))
-        return self._same(_state(live), _state(twin))
+        return self._same(_comparable_state(live), _comparable_state(twin))
 
     def _same_frame(self, live: Any, twin: Any) -> bool:
         if not self._same(type(live), type(twin)):
@@ -239,24 +251,30 @@ class Twins:
             return self._same(live.__bases__, twin.__bases__)
         if not isinstance(live, FunctionType):
             return True
-        rebuilt = closure_of(twin)
-        return same_code(live, twin) and all(
-            self._same(cell.cell_contents, rebuilt[name].cell_contents)
-            if name in rebuilt
-            else id(cell) in self.sent_cells
-            for name, cell in closure_of(live).items()
-        )
+        twin_cells = closure_of(twin)
+        if not same_code(live, twin):
+            return False
+        for name, cell in closure_of(live).items():
+            if name in twin_cells:
+                if not self._same(cell.cell_contents, twin_cells[name].cell_contents):
+                    return False
+            elif id(cell) not in self.sent_cells:
+                return False
+        return True
 
 
 def same_code(live: FunctionType, twin: FunctionType) -> bool:
-    """A twin is compiled with the file name and lines of the statement that it came from."""
-    one, other = live.__code__, twin.__code__
-    if one.co_filename != other.co_filename:
+    """Whether both come from one statement. A twin is compiled with that statement's file name and lines."""
+    if live.__code__.co_filename != twin.__code__.co_filename:
         return False
-    return one == other or bool((statement := of_function(live)) and could_make(statement.node, other))
+    if live.__code__ == twin.__code__:
+        return True
+    statement = of_function(live)
+    return bool(statement and could_make(statement.node, twin.__code__))
 
 
-def _state(value: Any) -> Any:
+def _comparable_state(value: Any) -> Any:
+    """What a value holds, as a list that `Twins` can compare part by part."""
     if isinstance(value, FunctionType | type):
         return sorted(attributes(value).items())
     if type(value) in (dict, MappingProxyType):
