@@ -1,4 +1,9 @@
-"""Which other machines runs go to, and the commands that start a program on them."""
+"""Which other machines do runs go to, and how is a program started on them?
+
+`chosen` reads a list of ssh hosts, or srun's options, from the environment. `Cluster.commands` gives the
+command lines that start a program once on each node, and `ask` uses them to learn what the nodes have.
+Nothing is copied to a node: each must see this Python and the cache at the same paths.
+"""
 
 import argparse
 import json
@@ -17,7 +22,9 @@ from typing import Any
 from dsrepro.system.errors import BadInput
 from dsrepro.worker.lifetime import end_with_parent
 
-HOSTS, SLURM = "DSREPRO_HOSTS", "DSREPRO_SLURM"
+HOSTS = "DSREPRO_HOSTS"
+SLURM = "DSREPRO_SLURM"
+# This tells a node its number when it is started without Slurm.
 NODE = "DSREPRO_NODE"
 MOST_NODES = 256
 MOST_SLURM_JOBS = 8
@@ -27,9 +34,11 @@ SSH = ("ssh", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=2
 
 @dataclass(frozen=True)
 class Cluster:
+    """The nodes that each run is spread over."""
+
     nodes: int
     hosts: tuple[str, ...] = ()
-    """Empty under Slurm, which chooses them."""
+    """This is empty under Slurm, which chooses the hosts."""
     srun_options: tuple[str, ...] = ()
 
     @property
@@ -41,7 +50,10 @@ class Cluster:
         return 1 if self.hosts else MOST_SLURM_JOBS
 
     def commands(self, program: list[str], nodes: int, alone: bool = False) -> list[list[str]]:
-        """Together they run `program` once on each of `nodes` nodes, with their standard input."""
+        """The commands that together run `program` once on each of `nodes` nodes, with their standard input.
+
+        With `alone`, Slurm gives no other job those nodes, as a timed run needs.
+        """
         if not self.hosts:
             sizes = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
             ours = [*sizes, "--input=all", "--kill-on-bad-exit=1"]
@@ -56,12 +68,15 @@ class Cluster:
 
 
 def chosen() -> Cluster | None:
-    """From the environment, so that a notebook need not know."""
-    hosts, slurm = (os.environ.get(name, "").strip() for name in (HOSTS, SLURM))
+    """The cluster that the user named, if any. It comes from the environment, so a notebook need not know."""
+    hosts = os.environ.get(HOSTS, "").strip()
+    slurm = os.environ.get(SLURM, "").strip()
     if hosts and slurm:
         raise BadInput(f"Both {HOSTS} and {SLURM} are set. Choose one.")
-    cluster = _named_hosts(hosts) if hosts else _slurm(slurm) if slurm else None
-    if cluster and not 1 <= cluster.nodes <= MOST_NODES:
+    if not (hosts or slurm):
+        return None
+    cluster = _parse_hosts(hosts) if hosts else _parse_srun_options(slurm)
+    if not 1 <= cluster.nodes <= MOST_NODES:
         raise BadInput(f"Runs can span 1 to {MOST_NODES} nodes, not {cluster.nodes}.")
     return cluster
 
@@ -75,6 +90,7 @@ def elsewhere() -> Cluster | None:
 @cache
 def ask(cluster: Cluster, module: str, shared: Path) -> list[Any]:
     """What a module prints on each node, as JSON. Every node must see this Python and the folder `shared`."""
+    # Without these, each node would ask the cluster in its turn.
     variables = [f"{HOSTS}=", f"{SLURM}=", f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}"]
     program = ["env", f"--chdir={shared}", *variables, sys.executable, "-m", module]
     answers = []
@@ -92,6 +108,7 @@ def ask(cluster: Cluster, module: str, shared: Path) -> list[Any]:
             preexec_fn=lambda: end_with_parent(signal.SIGTERM),
             check=False,
         )
+        # A login script may print too.
         answers += [json.loads(line) for line in ran.stdout.splitlines() if line.startswith('{"')]
         if ran.returncode:
             raise BadInput(
@@ -105,7 +122,7 @@ def ask(cluster: Cluster, module: str, shared: Path) -> list[Any]:
     return answers
 
 
-def _named_hosts(text: str) -> Cluster:
+def _parse_hosts(text: str) -> Cluster:
     hosts = tuple(text.replace(",", " ").split())
     for host in hosts:
         if not re.fullmatch(r"\w[\w.@-]*", host):
@@ -115,7 +132,7 @@ def _named_hosts(text: str) -> Cluster:
     return Cluster(len(hosts), hosts)
 
 
-def _slurm(text: str) -> Cluster:
+def _parse_srun_options(text: str) -> Cluster:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("-N", "--nodes", type=int, default=1)
     parser.add_argument("-G", "--gpus")
@@ -134,10 +151,13 @@ def _slurm(text: str) -> Cluster:
     return Cluster(known.nodes, srun_options=tuple(others))
 
 
-def _gpus_on_each(in_all: str, nodes: int) -> str:
-    """--gpus is a job's total. Slurm may spread it unevenly, and a run on one node would ask for all."""
+def _gpus_on_each(total: str, nodes: int) -> str:
+    """Turns --gpus, a job's total, into a number for each node.
+
+    Slurm may spread a total unevenly, and a run on one node would ask for all of it.
+    """
     shares = []
-    for entry in in_all.split(","):
+    for entry in total.split(","):
         kind, colon, count = entry.rpartition(":")
         if not count.isdecimal() or nodes < 1 or int(count) % nodes:
             raise BadInput(

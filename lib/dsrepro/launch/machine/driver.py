@@ -1,16 +1,22 @@
-"""Whether CUDA's driver has started in a process, whose children can then not use it."""
+"""Has CUDA's driver started in this process? If so, a forked child cannot use a GPU.
+
+Many DeepSpeed releases start the driver as they are imported. A release server therefore preloads only the
+statements that `harmless` lets through, and an agent that finds `has_started` spawns its ranks and does not
+fork them.
+"""
 
 import ctypes
 import os
 from contextlib import suppress
 from functools import cache
 
+# This is CUDA_ERROR_NOT_INITIALIZED.
 _NOT_INITIALIZED = 3
 _started_before_fork = False
 
 
 def has_started() -> bool:
-    """In this process, or in one that it was forked from."""
+    """Whether the driver has started in this process, or in one that it was forked from."""
     return _started_before_fork or _answers()
 
 
@@ -24,7 +30,7 @@ os.register_at_fork(before=_remember_for_child)
 
 
 def _answers() -> bool:
-    """The driver can be running before torch calls it initialized. Asking does not start it."""
+    """Asks the driver, which can be running before torch calls it initialized. That does not start it."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
@@ -34,9 +40,11 @@ def _answers() -> bool:
 
 @cache
 def harmless(statements: tuple[str, ...]) -> tuple[str, ...]:
-    """Those before the first that starts the driver, found by trying them in a child."""
+    """The statements before the first that starts the driver, found by trying them in a child."""
     reader, writer = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
+        # The child writes one byte for each statement that has left the driver alone.
         try:
             for statement in statements:
                 with suppress(Exception):

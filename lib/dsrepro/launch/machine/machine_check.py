@@ -1,4 +1,9 @@
-"""`doctor`: what this machine can run, and what is missing."""
+"""What can this machine run, and what is missing?
+
+`doctor` gives the table that `dsrepro doctor` prints: packages, devices, compilers and the cache. Whatever
+needs torch is tried in another process, by `trial_build.py`, so that a broken torch becomes a row and not a
+crash. `compare_needs` sets what one study needs beside what there is.
+"""
 
 import json
 import os
@@ -19,13 +24,15 @@ from dsrepro.system.errors import BadInput
 if TYPE_CHECKING:  # It imports torch, which is only tried in a process of its own.
     from dsrepro.launch.machine.trial_build import Trial
 
+# A row holds what was checked, its state, and a detail.
 Row = tuple[str, str, str]
 _WITHOUT_KERNELS = "Configs that use DeepSpeed's own Adam cannot be tested; torch_adam still can."
 
 
 def doctor() -> pd.DataFrame:
     """A row for each thing that runs need. `state` is `ok`, `limited` or `missing`."""
-    return pd.DataFrame([*_packages(), *_tried_with_torch(), _cache()], columns=["what", "state", "detail"])
+    rows = [*_package_rows(), *_torch_rows(), _cache_row()]
+    return pd.DataFrame(rows, columns=["what", "state", "detail"])
 
 
 def compare_needs(gpus: int, gpu_gb: float, memory_gb: float, disk_gb: float) -> pd.DataFrame:
@@ -36,17 +43,18 @@ def compare_needs(gpus: int, gpu_gb: float, memory_gb: float, disk_gb: float) ->
         ("GB of memory", memory_gb, devices.memory() // 10**9),
         ("GB of free disk", disk_gb, shutil.disk_usage(cache_folder("runs")).free // 10**9),
     ]
-    return pd.DataFrame([row for row in rows if row[1]], columns=["what", "needed", "here"])
+    asked_for = [(what, needed, here) for what, needed, here in rows if needed]
+    return pd.DataFrame(asked_for, columns=["what", "needed", "here"])
 
 
-def _packages() -> Iterator[Row]:
+def _package_rows() -> Iterator[Row]:
     yield "python", "ok", sys.version.split()[0]
     for name in (*interpreter.VERSIONED, "papermill"):
         version = interpreter.version(name)
         yield name, "ok" if version else "missing", version or f"Run `pip install {name}`."
 
 
-def _tried_with_torch() -> Iterator[Row]:
+def _torch_rows() -> Iterator[Row]:
     # As for the ranks, ninja is beside the interpreter.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     command = [sys.executable, "-m", "dsrepro.launch.machine.trial_build"]
@@ -57,20 +65,27 @@ def _tried_with_torch() -> Iterator[Row]:
         yield "import torch", "missing", (answer.stderr.strip().splitlines() or ["failed"])[-1]
         return
     trial: Trial = json.loads(answer.stdout.splitlines()[-1])
-    yield from _devices(trial)
-    yield _nvcc(trial)
-    yield _compiler(trial["compiler_trouble"])
+    yield from _device_rows(trial)
+    yield _nvcc_row(trial)
+    yield _compiler_row(trial["compiler_trouble"])
 
 
-def _devices(trial: "Trial") -> Iterator[Row]:
+def _device_rows(trial: "Trial") -> Iterator[Row]:
     memory = devices.memory() / 2**30
     cpu = f"{devices.cores()} cores, {memory:.0f} GiB. Any number of ranks can share them through gloo."
-    yield ("CPU", "ok", cpu) if trial["gloo"] else ("CPU", "missing", "This torch was built without gloo.")
+    if trial["gloo"]:
+        yield "CPU", "ok", cpu
+    else:
+        yield "CPU", "missing", "This torch was built without gloo."
     gpus = devices.gpus()
     if not gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        reason = "None found" if visible is None else f"None found with CUDA_VISIBLE_DEVICES={visible!r}"
-        reason = reason if trial["cuda"] else "This torch was built without CUDA"
+        if not trial["cuda"]:
+            reason = "This torch was built without CUDA"
+        elif visible is None:
+            reason = "None found"
+        else:
+            reason = f"None found with CUDA_VISIBLE_DEVICES={visible!r}"
         yield "GPUs", "limited", f"{reason}. Runs use the CPU, and findings are not confirmed on CUDA."
     else:
         names = ", ".join(sorted({gpu.name for gpu in gpus}))
@@ -85,17 +100,17 @@ def nvcc_version(cuda_home: str | None) -> str | None:
     if cuda_home is None:
         return None
     try:
-        said = subprocess.check_output([Path(cuda_home, "bin", "nvcc"), "-V"], text=True)
+        output = subprocess.check_output([Path(cuda_home, "bin", "nvcc"), "-V"], text=True)
     except (OSError, subprocess.CalledProcessError):
         return None
-    found = re.search(r"release (\d+\.\d+)", said)
-    return found[1] if found else None
+    match = re.search(r"release (\d+\.\d+)", output)
+    return match[1] if match else None
 
 
 def mixable_versions(package: str | None) -> set[str] | None:
-    """Older releases list the CUDA versions that may differ in their minor number, and have none of CUDA 13.
+    """The CUDA versions that a release lets differ in their minor number, or None if it accepts any.
 
-    This gives None for a release that accepts any.
+    Older releases list them in `cuda_minor_mismatch_ok`, which has none of CUDA 13.
     """
     builder = Path(package or "", "ops/op_builder/builder.py")
     source = builder.read_text(errors="replace") if package and builder.is_file() else ""
@@ -107,7 +122,10 @@ def mixable_versions(package: str | None) -> set[str] | None:
 def compare_cuda(
     nvcc: str | None, torch_cuda: str | None, mixable: set[str] | None = None
 ) -> tuple[str, str]:
-    """DeepSpeed builds its kernels when the major versions match, and the release allows the minor ones."""
+    """The state and detail for this pair of CUDA versions.
+
+    DeepSpeed builds its kernels when the major versions match, and the release allows the minor ones.
+    """
     if torch_cuda is None:
         return "ok", "Not needed, as this torch was built without CUDA."
     if nvcc is None:
@@ -131,7 +149,7 @@ def compare_cuda(
     return "ok", f"{nvcc}, the same as torch's CUDA."
 
 
-def _nvcc(trial: "Trial") -> Row:
+def _nvcc_row(trial: "Trial") -> Row:
     version = nvcc_version(trial["cuda_home"])
     if trial["cuda"] and trial["cuda_home"] and not version:
         advice = f"Point it at CUDA {trial['cuda']}. {_WITHOUT_KERNELS}"
@@ -150,13 +168,13 @@ def _nvcc(trial: "Trial") -> Row:
     return "nvcc", state, detail
 
 
-def _compiler(trouble: str | None) -> Row:
+def _compiler_row(trouble: str | None) -> Row:
     if trouble:
         return "C++ compiler", "limited", f"Could not build a trial kernel: {trouble}. {_WITHOUT_KERNELS}"
     return "C++ compiler", "ok", "Built a trial kernel. DeepSpeed's take a minute or two, on first use."
 
 
-def _cache() -> Row:
+def _cache_row() -> Row:
     try:
         folder = cache_folder("runs").parent
     except BadInput as error:

@@ -1,4 +1,10 @@
-"""Installs a release into the cache. Its folder appears whole, or not at all."""
+"""How does a release's name become a folder that the ranks can import DeepSpeed from?
+
+`install` takes a version, a checkout or a commit, and has pip build it into the cache, without dependencies
+or kernels. The folder appears whole, or not at all. `edited_copy` makes a scratch copy in which a search can
+try edits, and `interpreter_with` makes a Python with a reporter's versions of transformers, peft and
+accelerate.
+"""
 
 import shutil
 import site
@@ -24,59 +30,11 @@ from dsrepro.system.errors import writing_to
 from dsrepro.system.folders import VARIABLE, pack_in_use
 from dsrepro.values.release_name import is_version, short_name, split_commit
 
-# MERGED: (was edited.py) A scratch copy of a DeepSpeed, in which to try edits.
-
-
-NAME = "edited"
-
-
-class EditedCopy:
-    def __init__(self, package: Path, folder: Path) -> None:
-        self._package, self._folder = package, folder
-        self._edited: list[str] = []
-        shutil.copytree(package, folder / "deepspeed")
-        for info in package.parent.glob("deepspeed-*.dist-info"):
-            shutil.copytree(info, folder / info.name)
-
-    def with_files(self, texts: Mapping[str, str]) -> str:
-        """Makes it the original but for these files, and gives the `release` that runs it."""
-        with writing_to(self._folder):
-            for file in self._edited:
-                self._cleared(file)
-                if (self._package / file).exists():
-                    shutil.copy2(self._package / file, self._folder / "deepspeed" / file)
-            self._edited = list(texts)
-            for file, text in texts.items():
-                self._cleared(file).write_text(text, encoding="utf-8")
-        return str(self._folder)
-
-    def _cleared(self, file: str) -> Path:
-        """A cached .pyc would hide an edit of the same length within the same second."""
-        path = self._folder / "deepspeed" / file
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for stale in [path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")]:
-            stale.unlink(missing_ok=True)
-        return path
-
-
-@contextmanager
-def edited_copy(package: Path) -> Iterator[EditedCopy]:
-    with tempfile.TemporaryDirectory(dir=cache_folder("scratch"), prefix="edit-") as scratch:
-        with writing_to(Path(scratch)):
-            copy = EditedCopy(package, Path(scratch, NAME))
-        yield copy
-
-
-def is_edited_copy(release: str) -> bool:
-    folder = Path(release)
-    return folder.name == NAME and folder.parent.parent == cache_folder("scratch").resolve()
-
-
-# MERGED: (was install.py) Installs a release into the cache. Its folder appears whole, or not at all.
-
-
+_EDITED_FOLDER = "edited"
 MOST_AT_ONCE = 4
 Built = TypeVar("Built")
+# pip must not replace these to suit an old transformers: one takes gigabytes, and the rest are built on it.
+_KEPT_PACKAGES = ("torch", "torchvision", "numpy", "deepspeed")
 
 
 def install_all(releases: Iterable[str]) -> dict[str, Path | NotInstalled]:
@@ -93,7 +51,7 @@ def install_all(releases: Iterable[str]) -> dict[str, Path | NotInstalled]:
 
 
 def side_by_side(build: Callable[[str], Built], releases: Iterable[str]) -> dict[str, Built]:
-    """An error or an interruption stops every pip that they have started."""
+    """Calls `build` for each release in threads. An error or interruption stops all their pips."""
     distinct = list(dict.fromkeys(releases))
     pool = ThreadPoolExecutor(min(devices.cores(), MOST_AT_ONCE))
     futures = [pool.submit(build, release) for release in distinct]
@@ -101,18 +59,20 @@ def side_by_side(build: Callable[[str], Built], releases: Iterable[str]) -> dict
         return {release: future.result() for release, future in zip(distinct, futures, strict=True)}
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+        # A thread may start another pip after one was killed, so this repeats until all have ended.
         while not all(future.done() for future in futures):
             stop_all()
             wait(futures, timeout=0.1)
 
 
 def install(release: str) -> Path:
-    """The folder that goes first on the ranks' import path."""
+    """Installs a release unless the cache has it, and gives the folder for the ranks' import path."""
     if is_edited_copy(release):
         return Path(release)
-    name, copy_source = _source(release)
+    name, copy_source = _name_and_copier(release)
     target = cache_folder("releases") / name
     if copy_source is None and not _is_whole(target):
+        # This refuses a version that does not exist, and names the nearest ones.
         index.published(release)
 
     def make(whole: Path) -> None:
@@ -120,15 +80,17 @@ def install(release: str) -> Path:
         print(f"Installing DeepSpeed {short_name(release)} into the cache.", file=sys.stderr, flush=True)
         if copy_source:
             copy_source(work / "source")
-            requirement, variables = str(work / "source"), {"DS_BUILD_STRING": f"+{name}"}
+            requirement = str(work / "source")
+            variables = {"DS_BUILD_STRING": f"+{name}"}
         else:
-            requirement, variables = _published(release), {}
+            requirement = _requirement(release)
+            variables = {}
         _build(requirement, work, variables).replace(whole)
 
     return made_once(target, make, _is_whole)
 
 
-def _source(release: str) -> tuple[str, Callable[[Path], None] | None]:
+def _name_and_copier(release: str) -> tuple[str, Callable[[Path], None] | None]:
     """The folder's name, and for a checkout what copies its source."""
     if is_version(release):
         return release, None
@@ -139,11 +101,13 @@ def _source(release: str) -> tuple[str, Callable[[Path], None] | None]:
     return f"git.{commit[:12]}", partial(checkout.copy_commit, folder, commit)
 
 
-def _published(version: str) -> str:
-    """What pip is asked for."""
-    if not (pack := pack_in_use()):
+def _requirement(version: str) -> str:
+    """What pip is asked for to get a published version: its name, or its wheel in the pack."""
+    pack = pack_in_use()
+    if not pack:
         return f"deepspeed=={version}"
-    if not (wheel := pack.release(version)):
+    wheel = pack.release(version)
+    if not wheel:
         raise NotInstalled(f"It is not in the pack, and the network is not used while {VARIABLE} is set.")
     return str(wheel)
 
@@ -178,20 +142,62 @@ def build_with_pip(command: list[str], work: Path, variables: dict[str, str]) ->
         pip(*arguments, cwd=work, variables=variables | without_nvcc)
 
 
-# MERGED: (was packages.py) Makes an interpreter with other versions of transformers, peft and accelerate,
-# MERGED: over this one's packages.
+class EditedCopy:
+    """A scratch copy of a DeepSpeed package, in which to try edits."""
+
+    def __init__(self, package: Path, folder: Path) -> None:
+        self._package = package
+        self._folder = folder
+        self._edited: list[str] = []
+        shutil.copytree(package, folder / "deepspeed")
+        for info in package.parent.glob("deepspeed-*.dist-info"):
+            shutil.copytree(info, folder / info.name)
+
+    def with_files(self, texts: Mapping[str, str]) -> str:
+        """Makes it the original but for these files, and gives the `release` that runs it."""
+        with writing_to(self._folder):
+            for file in self._edited:
+                self._clear(file)
+                if (self._package / file).exists():
+                    shutil.copy2(self._package / file, self._folder / "deepspeed" / file)
+            self._edited = list(texts)
+            for file, text in texts.items():
+                self._clear(file).write_text(text, encoding="utf-8")
+        return str(self._folder)
+
+    def _clear(self, file: str) -> Path:
+        """Removes a file and its .pyc, which would hide an edit of the same length within the same second."""
+        path = self._folder / "deepspeed" / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for stale in [path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")]:
+            stale.unlink(missing_ok=True)
+        return path
 
 
-# pip must not replace these to suit an old transformers: one takes gigabytes, and the rest are built on it.
-_KEPT = ("torch", "torchvision", "numpy", "deepspeed")
+@contextmanager
+def edited_copy(package: Path) -> Iterator[EditedCopy]:
+    """Gives a copy of the `deepspeed` folder `package`, and removes it afterwards."""
+    with tempfile.TemporaryDirectory(dir=cache_folder("scratch"), prefix="edit-") as scratch:
+        with writing_to(Path(scratch)):
+            copy = EditedCopy(package, Path(scratch, _EDITED_FOLDER))
+        yield copy
+
+
+def is_edited_copy(release: str) -> bool:
+    """Whether `release` came from `EditedCopy.with_files`, and so needs no installing."""
+    folder = Path(release)
+    return folder.name == _EDITED_FOLDER and folder.parent.parent == cache_folder("scratch").resolve()
 
 
 def interpreter_with(versions: Mapping[str, str]) -> Path:
-    """It takes wheels only, so no code of a version that a stranger has named runs as it is installed."""
+    """Makes a Python with these versions of packages over this one's packages, and gives its path.
+
+    It takes wheels only, so no code of a version that a stranger has named runs as it is installed.
+    """
     if pack_in_use():
         raise NotInstalled("A pack has no other versions of them.")
     pins = [f"{name}=={version}" for name, version in sorted(versions.items())]
-    kept = [f"{name}=={metadata.version(name)}" for name in _KEPT]
+    kept = [f"{name}=={metadata.version(name)}" for name in _KEPT_PACKAGES]
     target = cache_folder("releases") / f"packages.{files.of_value([sys.prefix, pins, kept])[:12]}"
 
     def make(environment: Path) -> None:
@@ -201,13 +207,13 @@ def interpreter_with(versions: Mapping[str, str]) -> Path:
         lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
         Path(packages, "borrowed.pth").write_text("".join(lines))
         python = str(environment / "bin/python")
-        install = ["--python", python, "install", "--only-binary=:all:"]
+        pip_install = ["--python", python, "install", "--only-binary=:all:"]
         try:
-            pip(*install, *pins, *kept, cwd=environment.parent)
+            pip(*pip_install, *pins, *kept, cwd=environment.parent)
         except PipFailed:
             # An old accelerate asks for an older NumPy, and runs with ours. Only transformers needs its own.
-            own = [pin for pin in pins if pin.startswith("transformers==")]
-            pip(*install, *own, *kept, cwd=environment.parent)
-            pip(*install, "--no-deps", *pins, cwd=environment.parent)
+            transformers_pins = [pin for pin in pins if pin.startswith("transformers==")]
+            pip(*pip_install, *transformers_pins, *kept, cwd=environment.parent)
+            pip(*pip_install, "--no-deps", *pins, cwd=environment.parent)
 
     return made_once(target, make) / "bin/python"
