@@ -1,4 +1,13 @@
-"""Runs someone's own command with the recorder on its import path, and ends it after the steps asked for."""
+"""How does `dsrepro watch` run someone's own command, and when does it end it?
+
+`record` copies the recorder into a *start folder*, and puts that first on the command's PYTHONPATH. Every
+Python that the command starts then imports the recorder as `sitecustomize`, whichever launcher is between.
+The ranks may be on other machines, so they and we talk only through files (see `contract/folder.py`).
+
+While the command runs, `record` passes signals on and has a `StallWatch` look for progress. It ends the
+command once every rank has taken the steps that were asked for, or on a stall if that was asked for. How the
+command ended goes into the recording's manifest, which is also returned.
+"""
 
 import math
 import os
@@ -37,116 +46,20 @@ from dsrepro.system.errors import BadInput, writing_to
 from dsrepro.system.files import write_json
 from dsrepro.values.recording import Journal, read_journals, read_pulses
 
-# MERGED: (was stalls.py) Notices when no rank of a watched command makes progress. It only reads the ranks'
-# MERGED: pulses.
-
-
 DEFAULT_SECONDS = 300
-"""That is half of NCCL's time-out, so the ranks are placed before its watchdog ends them."""
+"""A stall is reported after this long. That is half of NCCL's time-out, so its watchdog has not yet acted."""
 # A command that is ended after so long without progress was not stopped in the middle of its work.
 STILL_SECONDS = 60
 MOST_PAUSES = 8
-
-
-class StallWatch:
-    """It keeps `stall` and `pauses` in the manifest, and calls `on_stall` once for each stall."""
-
-    def __init__(self, folder: Path, manifest: Manifest, limit: float, on_stall: Callable[[], None]) -> None:
-        self.has_run_out = False
-        self._folder = folder
-        self._manifest = manifest
-        self._limit = limit
-        self._on_stall = on_stall
-        self._looked = time.monotonic()
-        self._progress: dict[int, tuple[int, bool]] = {}
-        self._steps = 0
-        self._idle = 0.0
-
-    def look(self, was_signalled: bool) -> None:
-        beat = beat_seconds(self._limit)
-        passed = time.monotonic() - self._looked
-        if passed < beat / 2:
-            return
-        self._looked += passed
-        pulses = read_pulses(self._folder)
-        steps = max((pulse["step"] for pulse in pulses.values()), default=0)
-        is_frozen = was_signalled and steps == self._steps
-        if is_frozen and "stall" in self._manifest:
-            return  # What the ranks do as they are ended is no progress, and hides where they were.
-        self._steps = steps
-
-        progress = {rank: (pulse["progress"], pulse["has_exited"]) for rank, pulse in pulses.items()}
-        if progress != self._progress:
-            self._progress = progress
-            self._go_on()
-        elif any(map(_is_alive, pulses.values())):
-            self._idle += min(passed, beat + 1)  # After Ctrl-Z, the clock has run on without any of us.
-            self._stand_still(pulses)
-
-    def _go_on(self) -> None:
-        stall = self._manifest.pop("stall", None)
-        pauses = self._manifest.setdefault("pauses", [])
-        if stall and self.has_run_out and len(pauses) < MOST_PAUSES:
-            named = map(str, stall["waited_for"] or stall["pulses"])
-            first = next((rank for rank in named if rank in stall["pulses"]), None)
-            stall["pulses"] = {first: stall["pulses"][first]} if first else {}
-            pauses.append(stall)
-        self._idle = 0
-        self.has_run_out = False
-
-    def _stand_still(self, pulses: dict[int, Pulse]) -> None:
-        if self._idle < min(self._limit, STILL_SECONDS):
-            return
-        if "stall" not in self._manifest:
-            ahead, behind = _who_waits(read_journals(self._folder))
-            self._manifest["stall"] = Stall(
-                seconds=0, waiting=sorted(ahead), waited_for=sorted(behind - ahead), pulses={}
-            )
-        stall = self._manifest["stall"]
-        stall["seconds"] = round(self._idle, 1)
-        # The manifest is attached to threads, and a host's name is nobody's business.
-        stall["pulses"] = {str(rank): pulse | {"host": "", "process": 0} for rank, pulse in pulses.items()}
-        if self._idle >= self._limit and not self.has_run_out:
-            self.has_run_out = True
-            self._on_stall()
-
-
-def _who_waits(journals: dict[int, Journal]) -> tuple[set[int], set[int]]:
-    """These are the ranks that are ahead of another in some group, and those that are behind."""
-    counts: dict[ProcessGroup, dict[int, int]] = {}
-    for rank, own in journals.items():
-        for group, number in {each.group: each.number for each in own.collectives if each.number}.items():
-            counts.setdefault(group, dict.fromkeys(group.members, 0))[rank] = number
-    ahead = {rank for own in counts.values() for rank in own if own[rank] > min(own.values())}
-    behind = {rank for own in counts.values() for rank in own if own[rank] < max(own.values())}
-    pulses = {rank: own.pulse for rank, own in journals.items() if own.pulse}
-    joining = {rank for rank, pulse in pulses.items() if pulse["activity"] == "joining"}
-    if joining:
-        return joining, set(range(pulses[min(joining)]["ranks"])) - joining
-    return ahead, behind
-
-
-def _is_alive(pulse: Pulse) -> bool:
-    """A shell script may go on with other work once its ranks have ended."""
-    if pulse["host"] != socket.gethostname():
-        return not pulse["has_exited"]
-    try:
-        return psutil.Process(pulse["process"]).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-# MERGED: (was command.py) Runs someone's own command with the recorder on its import path, and ends it
-# MERGED: after the steps asked for.
-
-
 GRACE_SECONDS = 5
 POLL_SECONDS = 0.1
 # While its command runs, a `watch` touches this file in its start folder. One that is silent was killed.
 _RUNNING = "running"
 LONGEST_SILENCE_SECONDS = 120
+# These packages of ours are copied into the start folder, as the command's Python may not have dsrepro.
 _RANKS_NEED = ("worker", "contract", "system")
-_STOPPED = re.compile(r"\.stopped\d+of(\d+)")
+# Each rank leaves such a file after its last step. The second number is the world size.
+_STOPPED_MARK = re.compile(r"\.stopped\d+of(\d+)")
 
 
 def record(
@@ -162,9 +75,11 @@ def record(
     on_stall: Callable[[Manifest], None] = lambda manifest: None,
     warm: bool = False,
 ) -> Manifest:
-    """`output` takes what the command prints, which otherwise goes where ours does.
+    """Runs `command`, with its ranks recording into `folder`, and says how it ended.
 
-    With `warm`, a command from `script_command` is forked from a server where that is possible.
+    `release` is a folder with another DeepSpeed. `output` takes what the command prints, which otherwise goes
+    where ours does. `on_stall` is called when no rank has made progress for `stall` seconds. With `warm`, a
+    command from `script_command` is forked from a server where that is possible.
     """
     # Nobody could stop the ranks of a notebook whose kernel has gone, so they end with it.
     caller = os.getpid() if "ipykernel" in sys.modules else None
@@ -179,42 +94,48 @@ def record(
     }
     with start_folder(folder, order) as start:
         manifest = new_manifest(start)
-        variables = _variables(start, release)
-        # Memory is followed from the first import on.
+        variables = _command_variables(start, release)
+        # Memory is followed from the first import on, which a fork has behind it.
         script = scripts.script_in(command) if warm and records and not memory else None
         if script:
             with writing_to(folder):
                 command = scripts.warm_command(script, start, release, variables) or command
         with signals.started(command, variables, output) as relay:
-            _write(manifest, folder)
+            _write_manifest(manifest, folder)
 
             def tell_of_stall() -> None:
-                _write(manifest, folder)  # A scheduler may kill dsrepro along with the hung job.
+                _write_manifest(manifest, folder)  # A scheduler may kill dsrepro along with the hung job.
                 on_stall(manifest)
 
             stall_watch = StallWatch(folder / PRIVATE, manifest, stall, tell_of_stall)
 
             def is_to_be_ended() -> bool:
-                if steps and _has_stopped(folder):
+                if steps and _all_ranks_stopped(folder):
                     return True
                 stall_watch.look(was_signalled=bool(relay.received))
                 return ends_on_stall and stall_watch.has_run_out
 
-            if _wait_for_command(relay, start, is_to_be_ended) or _wait_for_ranks(
-                relay, start, is_to_be_ended
-            ):
-                manifest["ending"] = "stopped" if _has_stopped(folder) else "stalled"
-                _end_all(relay.process, start)
-            else:
-                manifest["ending"] = "interrupted" if signal.SIGINT in relay.received else "exited"
-                manifest["exit_code"] = relay.process.returncode
+            _wait_and_note_ending(relay, folder, start, is_to_be_ended, manifest)
             manifest["signals"] = relay.received
             manifest["was_loaded"] = (start / "loaded").exists()
-            _write(manifest, folder)
+            _write_manifest(manifest, folder)
     return manifest
 
 
+def _wait_and_note_ending(
+    relay: signals.Relay, folder: Path, start: Path, is_to_be_ended: Callable[[], bool], manifest: Manifest
+) -> None:
+    """Waits until the command and its ranks have ended, or ends them, and puts which in the manifest."""
+    if _wait_for_command(relay, start, is_to_be_ended) or _wait_for_ranks(relay, start, is_to_be_ended):
+        manifest["ending"] = "stopped" if _all_ranks_stopped(folder) else "stalled"
+        _end_all(relay.process, start)
+    else:
+        manifest["ending"] = "interrupted" if signal.SIGINT in relay.received else "exited"
+        manifest["exit_code"] = relay.process.returncode
+
+
 def new_manifest(start: Path) -> Manifest:
+    """The manifest of a command that has not ended yet."""
     return {
         "format": FORMAT,
         "ending": "unknown",
@@ -225,8 +146,8 @@ def new_manifest(start: Path) -> Manifest:
     }
 
 
-def _write(manifest: Manifest, folder: Path) -> None:
-    """A full disk must not end someone's training."""
+def _write_manifest(manifest: Manifest, folder: Path) -> None:
+    """Errors are ignored, because a full disk must not end someone's training."""
     with suppress(OSError):
         manifest["sizes"] = {
             path.name: path.stat().st_size for path in (folder / PRIVATE).glob("rank*.jsonl.gz")
@@ -234,7 +155,7 @@ def _write(manifest: Manifest, folder: Path) -> None:
         write_json(folder / MANIFEST, manifest)
 
 
-def _variables(start: Path, release: Path | None) -> dict[str, str]:
+def _command_variables(start: Path, release: Path | None) -> dict[str, str]:
     imports = [str(start), str(release or ""), os.environ.get("PYTHONPATH")]
     # A command finds the launchers beside dsrepro, unless the PATH has others.
     programs = [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
@@ -249,7 +170,10 @@ def _variables(start: Path, release: Path | None) -> dict[str, str]:
 
 @contextmanager
 def start_folder(folder: Path, order: WatchOrder) -> Iterator[Path]:
-    """Inside the recording's, since that is the one folder which every node must see."""
+    """Makes the folder from which the command's Pythons import the recorder and read `order`.
+
+    It lies inside the recording's `folder`, since that is the one folder which every node must see.
+    """
     if os.pathsep in str(folder):
         raise BadInput(f"The folder {folder} has a colon in its path, which PYTHONPATH cannot hold.")
     is_new = not folder.exists()
@@ -261,35 +185,45 @@ def start_folder(folder: Path, order: WatchOrder) -> Iterator[Path]:
         raise BadInput(f"Cannot write a recording to {folder}: {error.strerror}.") from None
     try:
         with writing_to(folder):
-            for part in _RANKS_NEED:
-                shutil.copytree(
-                    PACKAGE / part, start / "dsrepro" / part, ignore=shutil.ignore_patterns("__pycache__")
-                )
-            shutil.copy(PACKAGE / "__init__.py", start / "dsrepro")
-            shutil.copy(PACKAGE / "worker/watching/start.py", start / "sitecustomize.py")
+            _copy_recorder(start)
             write_json(start / "order.json", order)
             (folder / PRIVATE).mkdir(exist_ok=True)
             # Compiled files would hold this path, and the folder stays behind if dsrepro is killed.
+            # A file in the place of each __pycache__ stops Python from writing them.
             for package in {path.parent for path in start.rglob("*.py")}:
                 (package / "__pycache__").touch()
         yield start
     finally:
-        # A Python that outlives the command may still import the recorder and the patches from there.
-        if not _is_still_needed(start):
-            shutil.rmtree(start, ignore_errors=True)
-        # Each node may have a dsrepro of its own, which has yet to see the marks.
-        for mark in [] if any(folder.glob(f"{START_PREFIX}*")) else list(folder.glob(".stopped*")):
+        _clean_up(folder, start, is_new)
+
+
+def _copy_recorder(start: Path) -> None:
+    for part in _RANKS_NEED:
+        shutil.copytree(
+            PACKAGE / part, start / "dsrepro" / part, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    shutil.copy(PACKAGE / "__init__.py", start / "dsrepro")
+    shutil.copy(PACKAGE / "worker/watching/start.py", start / "sitecustomize.py")
+
+
+def _clean_up(folder: Path, start: Path, is_new: bool) -> None:
+    # A Python that outlives the command may still import the recorder and the patches from there.
+    if not _is_still_needed(start):
+        shutil.rmtree(start, ignore_errors=True)
+    # Each node may have a dsrepro of its own, which has yet to see the marks.
+    if not any(folder.glob(f"{START_PREFIX}*")):
+        for mark in list(folder.glob(".stopped*")):
             mark.unlink(missing_ok=True)
-        if not (folder / MANIFEST).exists() and not any(folder.glob(f"{START_PREFIX}*")):
-            # The command could not be started.
-            with suppress(OSError):
-                (folder / PRIVATE).rmdir()
-                if is_new:
-                    folder.rmdir()
+    if not (folder / MANIFEST).exists() and not any(folder.glob(f"{START_PREFIX}*")):
+        # The command could not be started.
+        with suppress(OSError):
+            (folder / PRIVATE).rmdir()
+            if is_new:
+                folder.rmdir()
 
 
 def _wait_for_command(relay: signals.Relay, start: Path, is_to_be_ended: Callable[[], bool]) -> bool:
-    """Gives True as soon as it is to be ended, and False when it has ended by itself."""
+    """Gives True as soon as the command is to be ended, and False when it has ended by itself."""
     touched = -math.inf
     try:
         while relay.process.poll() is None:
@@ -307,7 +241,7 @@ def _wait_for_command(relay: signals.Relay, start: Path, is_to_be_ended: Callabl
 
 
 def _wait_for_ranks(relay: signals.Relay, start: Path, is_to_be_ended: Callable[[], bool]) -> bool:
-    """The same for ranks that outlive the command: in a shell's background, or on another node.
+    """Waits in the same way for ranks that outlive the command, in a shell's background or on another node.
 
     Once the command has failed or the job was signalled, someone is waiting for our exit. Ranks that are
     still busy a little later, perhaps with a checkpoint, are left to go on as they would without us.
@@ -339,28 +273,76 @@ def _is_running(folder: Path) -> bool:
     return False
 
 
+def _all_ranks_stopped(folder: Path) -> bool:
+    marks = [_STOPPED_MARK.fullmatch(path.name) for path in folder.glob(".stopped*")]
+    world_sizes = [int(mark[1]) for mark in marks if mark]
+    return bool(world_sizes) and len(world_sizes) >= max(world_sizes)
+
+
 def _may_still_train(start: Path) -> bool:
     if _is_running(start.parent):
         return True
-    pythons = _pythons_of(start)
+    pythons = _running_pythons(start)
     if any(start.parent.glob(f"{PRIVATE}/rank*")):
-        # The others are no ranks, as a TensorBoard in the background is not.
-        return any((start / f"{TRAINING_PREFIX}{each.pid}").exists() for each in pythons)
+        # Once ranks have shown themselves, other Pythons, such as a TensorBoard, are not waited for.
+        return any((start / f"{TRAINING_PREFIX}{python.pid}").exists() for python in pythons)
     return bool(pythons)
 
 
 def _is_still_needed(start: Path) -> bool:
-    """Helpers, such as multiprocessing's resource tracker, end a moment after the command."""
+    """Whether a Python is left after a second, in which helpers such as a resource tracker end."""
     deadline = time.monotonic() + 1
-    while _pythons_of(start):
+    while _running_pythons(start):
         if time.monotonic() > deadline:
             return True
         time.sleep(POLL_SECONDS)
     return False
 
 
-def _pythons_of(start: Path) -> list[psutil.Process]:
-    return [each for each in _started_with(start) if _is_python(each)]
+def _end_all(process: subprocess.Popen[bytes], start: Path) -> None:
+    """Ends the command and all that it started.
+
+    Pythons get SIGKILL, because torchrun would answer SIGTERM with a traceback. Other programs first get
+    SIGTERM, which srun needs in order to end its job.
+    """
+    members = _all_processes(process, start)
+    for member in members:
+        with suppress(psutil.Error):
+            member.send_signal(signal.SIGKILL if _is_python(member) else signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(GRACE_SECONDS)
+    for member in [*members, *_all_processes(process, start)]:
+        with suppress(psutil.Error):
+            member.kill()
+    process.wait()
+
+
+def _all_processes(process: subprocess.Popen[bytes], start: Path) -> list[psutil.Process]:
+    """The command and all that it has started, parents first."""
+    members = []
+    with suppress(psutil.Error):
+        if process.poll() is None:
+            parent = psutil.Process(process.pid)
+            members = [parent, *parent.children(recursive=True)]
+    return members + [other for other in _processes_using(start) if other not in members]
+
+
+def _running_pythons(start: Path) -> list[psutil.Process]:
+    return [process for process in _processes_using(start) if _is_python(process)]
+
+
+def _processes_using(start: Path) -> list[psutil.Process]:
+    """Finds processes by the start folder in their PYTHONPATH, even those that have left their parent."""
+    processes = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if str(start) in process.environ().get("PYTHONPATH", "").split(os.pathsep):
+                processes.append(process)
+    # The system shows a warm fork with its server's variables, so each leaves a mark with its process id.
+    for mark in start.glob(f"{FORKED_PREFIX}*"):
+        with suppress(psutil.Error):
+            processes.append(psutil.Process(int(mark.name.removeprefix(FORKED_PREFIX))))
+    return processes
 
 
 def _is_python(process: psutil.Process) -> bool:
@@ -370,44 +352,104 @@ def _is_python(process: psutil.Process) -> bool:
         return False
 
 
-def _has_stopped(folder: Path) -> bool:
-    ranks = [int(found[1]) for path in folder.glob(".stopped*") if (found := _STOPPED.fullmatch(path.name))]
-    return bool(ranks) and len(ranks) >= max(ranks)
+class StallWatch:
+    """Notices when no rank makes progress. It only reads files, so a hung rank cannot hang it.
+
+    Each rank keeps rewriting a small file, its *pulse*, with its step and a count of its progress. This class
+    keeps `stall` and `pauses` in the manifest, and calls `on_stall` once for each stall that lasts `limit`
+    seconds.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, limit: float, on_stall: Callable[[], None]) -> None:
+        self.has_run_out = False
+        self._folder = folder
+        self._manifest = manifest
+        self._limit = limit
+        self._on_stall = on_stall
+        self._last_look = time.monotonic()
+        self._progress: dict[int, tuple[int, bool]] = {}
+        self._steps = 0
+        self._idle_seconds = 0.0
+
+    def look(self, was_signalled: bool) -> None:
+        """Reads the pulses, unless it has just done so. The caller polls this."""
+        beat = beat_seconds(self._limit)
+        passed = time.monotonic() - self._last_look
+        if passed < beat / 2:
+            return
+        self._last_look += passed
+        pulses = read_pulses(self._folder)
+        steps = max((pulse["step"] for pulse in pulses.values()), default=0)
+        is_frozen = was_signalled and steps == self._steps
+        if is_frozen and "stall" in self._manifest:
+            return  # What the ranks do as they are ended is no progress, and hides where they were.
+        self._steps = steps
+
+        progress = {rank: (pulse["progress"], pulse["has_exited"]) for rank, pulse in pulses.items()}
+        if progress != self._progress:
+            self._progress = progress
+            self._note_progress()
+        elif any(map(_is_alive, pulses.values())):
+            self._idle_seconds += min(
+                passed, beat + 1
+            )  # After Ctrl-Z, the clock has run on without any of us.
+            self._note_no_progress(pulses)
+
+    def _note_progress(self) -> None:
+        """A stall that was reported and has now ended is kept as a pause, with the pulse of one rank."""
+        stall = self._manifest.pop("stall", None)
+        pauses = self._manifest.setdefault("pauses", [])
+        if stall and self.has_run_out and len(pauses) < MOST_PAUSES:
+            ranks_to_blame = map(str, stall["waited_for"] or stall["pulses"])
+            first = next((rank for rank in ranks_to_blame if rank in stall["pulses"]), None)
+            stall["pulses"] = {first: stall["pulses"][first]} if first else {}
+            pauses.append(stall)
+        self._idle_seconds = 0
+        self.has_run_out = False
+
+    def _note_no_progress(self, pulses: dict[int, Pulse]) -> None:
+        if self._idle_seconds < min(self._limit, STILL_SECONDS):
+            return
+        if "stall" not in self._manifest:
+            ahead, behind = _who_waits(read_journals(self._folder))
+            self._manifest["stall"] = Stall(
+                seconds=0, waiting=sorted(ahead), waited_for=sorted(behind - ahead), pulses={}
+            )
+        stall = self._manifest["stall"]
+        stall["seconds"] = round(self._idle_seconds, 1)
+        # The manifest is attached to threads, and a host's name is nobody's business.
+        stall["pulses"] = {str(rank): pulse | {"host": "", "process": 0} for rank, pulse in pulses.items()}
+        if self._idle_seconds >= self._limit and not self.has_run_out:
+            self.has_run_out = True
+            self._on_stall()
 
 
-def _end_all(process: subprocess.Popen[bytes], start: Path) -> None:
-    """torchrun would answer SIGTERM with a traceback. srun needs it, to end its job."""
-    members = _processes_of(process, start)
-    for member in members:
-        with suppress(psutil.Error):
-            member.send_signal(signal.SIGKILL if _is_python(member) else signal.SIGTERM)
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(GRACE_SECONDS)
-    for member in [*members, *_processes_of(process, start)]:
-        with suppress(psutil.Error):
-            member.kill()
-    process.wait()
+def _who_waits(journals: dict[int, Journal]) -> tuple[set[int], set[int]]:
+    """The ranks that are ahead of another in some process group's collectives, and those that are behind."""
+    counts: dict[ProcessGroup, dict[int, int]] = {}
+    for rank, journal in journals.items():
+        last_numbers = {call.group: call.number for call in journal.collectives if call.number}
+        for group, number in last_numbers.items():
+            counts.setdefault(group, dict.fromkeys(group.members, 0))[rank] = number
+    ahead: set[int] = set()
+    behind: set[int] = set()
+    for by_rank in counts.values():
+        ahead |= {rank for rank, count in by_rank.items() if count > min(by_rank.values())}
+        behind |= {rank for rank, count in by_rank.items() if count < max(by_rank.values())}
+
+    # Ranks that are still joining the process group wait for all that are not.
+    pulses = {rank: journal.pulse for rank, journal in journals.items() if journal.pulse}
+    joining = {rank for rank, pulse in pulses.items() if pulse["activity"] == "joining"}
+    if joining:
+        return joining, set(range(pulses[min(joining)]["ranks"])) - joining
+    return ahead, behind
 
 
-def _processes_of(process: subprocess.Popen[bytes], start: Path) -> list[psutil.Process]:
-    """Parents come first."""
-    members = []
-    with suppress(psutil.Error):
-        if process.poll() is None:
-            parent = psutil.Process(process.pid)
-            members = [parent, *parent.children(recursive=True)]
-    return members + [each for each in _started_with(start) if each not in members]
-
-
-def _started_with(start: Path) -> list[psutil.Process]:
-    """A process that has left its parent is known by the folder in its PYTHONPATH."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if str(start) in process.environ().get("PYTHONPATH", "").split(os.pathsep):
-                found.append(process)
-    # The system shows a fork with its server's variables.
-    for mark in start.glob(f"{FORKED_PREFIX}*"):
-        with suppress(psutil.Error):
-            found.append(psutil.Process(int(mark.name.removeprefix(FORKED_PREFIX))))
-    return found
+def _is_alive(pulse: Pulse) -> bool:
+    """Whether the rank still runs. A shell script may go on with other work once its ranks have ended."""
+    if pulse["host"] != socket.gethostname():
+        return not pulse["has_exited"]
+    try:
+        return psutil.Process(pulse["process"]).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

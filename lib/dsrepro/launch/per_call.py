@@ -16,7 +16,7 @@ _answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default
 
 @contextmanager
 def remembering() -> Iterator[None]:
-    """An inner one is part of the outer one."""
+    """Inside this, `once_per_call` functions keep their answers. A nested use shares the outer one's."""
     outer = _answers.get()
     token = _answers.set({} if outer is None else outer)
     try:
@@ -27,7 +27,7 @@ def remembering() -> Iterator[None]:
 
 @contextmanager
 def forgetting() -> Iterator[None]:
-    """For a user's function that is called meanwhile, and may change anything."""
+    """Surrounds a call to a user's function, which may change anything, and drops all answers after it."""
     token = _answers.set(None)
     try:
         yield
@@ -37,6 +37,8 @@ def forgetting() -> Iterator[None]:
 
 
 def once_per_call(function: Function) -> Function:
+    """Caches a function's answers inside `remembering`, and not at all outside it."""
+
     @wraps(function)
     def remembered(*arguments: Hashable) -> Any:
         answers = _answers.get()

@@ -1,7 +1,9 @@
-"""When an earlier run may stand for a new one.
+"""When may an earlier run stand for a new one?
 
 What a user's code reads cannot be listed, so only runs that are wholly dsrepro's own are taken from the
-store. Any run may be shared within one call, as `check` and `shrink` ask for the same run many times.
+store. Any run may be shared within one call, as `check` and `shrink` ask for the same run many times. The
+runner asks `find` before it starts a job, and gives each finished one to `keep`. A record or finding that
+rests on the store says so.
 """
 
 import ast
@@ -25,7 +27,6 @@ from dsrepro.values.record import PARTLY_FROM_STORE, Record
 FRESH = "DSREPRO_FRESH"
 # These go to `from_pretrained`, which follows a folder's files to others, as from an adapter to its base.
 _PRETRAINED = {"finetune": "pretrained", "layoutlm": "weights"}
-
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
 
@@ -36,7 +37,7 @@ class Earlier:
 
     results: list[RankResults]
     stored_at: float | None = None
-    """When they were stored, or None if the present call made them."""
+    """This is when they were stored, or None if the present call made them."""
 
     def record(self, plan: Plan, index: int = 0) -> Record:
         from_store = self.stored_at is not None
@@ -46,12 +47,39 @@ class Earlier:
 
 @dataclass
 class _Call:
+    """What one call of a verb, such as `check`, has run or reused so far."""
+
     # These are not read back from the store, where another process may have put a run on other inputs.
     made: dict[str, Earlier] = field(default_factory=dict)
     taken_from_store: int = 0
 
 
 _present_call: ContextVar[_Call | None] = ContextVar("present_call", default=None)
+
+
+def find(key: str, plans: list[Plan]) -> Earlier | None:
+    """The results that may stand for these plans: this call's own, or else those in the store."""
+    call = _present_call.get() or _Call()
+    if key in call.made:
+        return call.made[key]
+    if wants_fresh_runs() or not all(map(_key_covers, plans)):
+        return None
+    entry = store.load(key)
+    if entry is None:
+        return None
+    call.taken_from_store += 1
+    return Earlier(entry["results"], entry["stored_at"])
+
+
+def keep(key: str, plans: list[Plan], results: list[RankResults], **more: Any) -> None:
+    """Stores finished results, and shares them with the rest of this call. `more` also went into `key`."""
+    files = [Path(path) for plan in plans for path in plan.job.files.values()]
+    if not all(map(Path.exists, files)) or store.key_of(plans, **more) != key:
+        return  # A file changed meanwhile, and which version the ranks saw is unknown.
+    store.save(key, plans, results)
+    call = _present_call.get()
+    if call:
+        call.made[key] = Earlier(results)
 
 
 @contextmanager
@@ -84,30 +112,6 @@ def as_one_call(verb: Callable[Arguments, Answer]) -> Callable[Arguments, Answer
     return called
 
 
-def find(key: str, plans: list[Plan]) -> Earlier | None:
-    call = _present_call.get() or _Call()
-    if key in call.made:
-        return call.made[key]
-    if wants_fresh_runs() or not all(map(_key_covers, plans)):
-        return None
-    entry = store.load(key)
-    if entry is None:
-        return None
-    call.taken_from_store += 1
-    return Earlier(entry["results"], entry["stored_at"])
-
-
-def keep(key: str, plans: list[Plan], results: list[RankResults], **more: Any) -> None:
-    """`more` is what else went into `key`."""
-    files = [Path(path) for plan in plans for path in plan.job.files.values()]
-    if not all(map(Path.exists, files)) or store.key_of(plans, **more) != key:
-        return  # A file changed meanwhile, and which version the ranks saw is unknown.
-    store.save(key, plans, results)
-    call = _present_call.get()
-    if call:
-        call.made[key] = Earlier(results)
-
-
 def wants_fresh_runs() -> bool:
     return os.environ.get(FRESH, "").strip().lower() not in ("", "0", "false", "no")
 
@@ -128,8 +132,10 @@ def _is_our_hook(hook: Any) -> bool:
 
 
 def _key_covers_files(plan: Plan) -> bool:
+    """Whether each file that the workload is given is in the key by its contents."""
     job = plan.job
-    if plan.run.options.get(_PRETRAINED.get(job.workload.name, "")):
+    pretrained_option = _PRETRAINED.get(job.workload.name, "")
+    if plan.run.options.get(pretrained_option):
         return False
     # A file that is named by text is in the key by its name alone.
     if any(job.options.get(name) for name in _file_options(plan)):
@@ -148,5 +154,5 @@ def _file_options(plan: Plan) -> Iterator[str]:
 
 
 def links_to_a_folder(path: Path) -> bool:
-    """A folder's hash does not follow such a link, which could lead in a circle."""
+    """Whether a link to a folder is under `path`. A hash follows none, as it could lead in a circle."""
     return any(Path(parent, name).is_symlink() for parent, folders, _ in os.walk(path) for name in folders)

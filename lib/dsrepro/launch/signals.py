@@ -4,6 +4,8 @@ The command stays in dsrepro's process group, so what a terminal or a scheduler 
 reaches it directly. Only a signal that was sent to dsrepro alone has to be passed on. The system does not
 say which of the two a signal was, so an idle process, the bystander, waits in the same group. If it got
 the signal too, so did the command.
+
+`command.record` calls `started`, and then `Relay.pause` for as long as it waits.
 """
 
 import os
@@ -30,9 +32,10 @@ _NOT_FOR_THE_COMMAND = {
 # These ask nobody to save or to end.
 _HARMLESS = {signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH, signal.SIGURG}
 # Slurm and systemd signal a job's processes one by one, and `timeout` signals its child and then the group.
+# The bystander is therefore asked only after this long.
 SETTLING_SECONDS = 0.1
-# It starts with every signal blocked, and answers each byte with the signals that have come since it was
-# last asked. One that dsrepro never asks about was not sent to the whole job, and is forgotten.
+# The bystander starts with every signal blocked, and answers each byte with the signals that have come since
+# it was last asked. One that dsrepro never asks about was not sent to the whole job, and is forgotten.
 _BYSTANDER = """
 import os, select, signal
 def take(numbers):
@@ -60,24 +63,26 @@ class Relay:
 
     def __init__(self) -> None:
         self.received: list[int] = []
-        """The signals so far that could end a process, in the order in which they first came."""
+        """These are the signals so far that could end a process, in the order in which they first came."""
         self._pending: list[int] = []
 
     def note(self, number: int, frame: FrameType | None) -> None:
+        """This is the signal handler. It only takes note, and `pause` acts."""
         self._pending.append(number)
         if number not in _HARMLESS and number not in self.received:
             self.received.append(number)
 
     def pause(self, seconds: float) -> None:
+        """Sleeps, and then passes on the signals that the command has not had already."""
         time.sleep(seconds)
         if not self._pending:
             return
         time.sleep(SETTLING_SECONDS)
         pending = self._pending
         self._pending = []
-        of_the_whole_job = self._seen_by_bystander()
+        sent_to_whole_job = self._seen_by_bystander()
         for number in dict.fromkeys(pending):
-            if number in of_the_whole_job:
+            if number in sent_to_whole_job:
                 self._send_to_own_group(number)
             else:
                 self.process.send_signal(number)
@@ -92,7 +97,11 @@ class Relay:
         return set(map(int, self.bystander.stdout.readline().split()))
 
     def _send_to_own_group(self, number: int) -> None:
-        """A command such as `timeout` starts a group of its own, unless it already leads one, as we do."""
+        """Passes on a signal to the whole job that missed the command, because that has left our group.
+
+        A command such as `timeout` starts a process group of its own. If we lead the job's group, the command
+        would have led it in our place, and so would have had the signal.
+        """
         with suppress(ProcessLookupError):
             if os.getpgrp() == os.getpid() and os.getpgid(self.process.pid) == self.process.pid:
                 os.killpg(self.process.pid, number)
@@ -109,17 +118,17 @@ def started(command: list[str], variables: dict[str, str], output: IO[Any] | Non
     """Starts the command with our descriptors. `output` takes what it prints, if that is to go elsewhere."""
     relay = Relay()
     with ExitStack() as cleanup:
-        earlier = {}
+        previous_handlers = {}
         for number in _catchable():
-            earlier[number] = signal.signal(number, relay.note)
-            cleanup.callback(signal.signal, number, earlier[number])
+            previous_handlers[number] = signal.signal(number, relay.note)
+            cleanup.callback(signal.signal, number, previous_handlers[number])
 
-        def prepare() -> None:
+        def prepare_child() -> None:
             # What `nohup` or a shell has had us ignore is meant for the command.
-            for number, handler in earlier.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, signal.SIG_IGN if handler == signal.SIG_IGN else signal.SIG_DFL)
             # With these handlers in place, only SIGKILL ends us, and that was meant for the command too.
-            if earlier:
+            if previous_handlers:
                 end_with_parent()
 
         try:
@@ -129,7 +138,7 @@ def started(command: list[str], variables: dict[str, str], output: IO[Any] | Non
                 stdout=output,
                 stderr=None if output is sys.stderr else output,
                 close_fds=False,
-                preexec_fn=prepare,
+                preexec_fn=prepare_child,
             )
         except OSError as error:
             raise BadInput(f"The command {command[0]!r:.200} cannot be started: {error.strerror}.") from None
@@ -139,7 +148,9 @@ def started(command: list[str], variables: dict[str, str], output: IO[Any] | Non
 
 
 def _catchable() -> list[int]:
-    """Only the main thread can set handlers, and one that compiled code has set cannot be put back."""
+    """The signals to handle. Only the main thread can, and a handler that compiled code set cannot be put
+    back.
+    """
     if threading.current_thread() is not threading.main_thread():
         return []
     numbers = signal.valid_signals() - _NOT_FOR_THE_COMMAND

@@ -1,4 +1,9 @@
-"""Finished runs, as one JSON file each. `reuse.py` decides when one may stand for a new run."""
+"""How are finished runs kept? Each is one JSON file, `runs/KEY.json` in the cache.
+
+`key_of` hashes the jobs, the files that they read and their environment. `reuse.py` decides when an entry may
+stand for a new run, and calls `save` and `load`. `stored` opens an entry as records, whichever version of
+dsrepro wrote it. `entries` and `prune`, at the end, list and clear the whole cache for `dsrepro cache`.
+"""
 
 import json
 import re
@@ -25,10 +30,6 @@ from dsrepro.values import format_1
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
 
-# MERGED: (was store.py) Finished runs, as one JSON file each. `reuse.py` decides when one may stand for a
-# MERGED: new run.
-
-
 FORMAT = 2
 RankResults = list[dict[str, Any]]
 # A job has these fields of its run under the same names.
@@ -39,6 +40,18 @@ _KEPT_BY_THE_JOB = (
 )
 # JSON cannot hold these as they are, so they are always made from the job.
 _NOT_PLAIN = ("workload", "options", "hooks", "reference_hooks")
+# The cache may be a folder that holds other things too, so only names of these forms are ours.
+KINDS = {
+    "runs": r"[0-9a-f]{64}\.(json|[0-9a-f]{32})",
+    "releases": r"\d+\.\d+\.\d+|(local|git|packages)\.[0-9a-f]{12}",
+    "kernels": r".+-(cpu|cuda)-[0-9a-f]{12}",
+    "downloads": r"resnet\d+\.safetensors|256_ObjectCategories\.tar|dataset\.zip",
+    "images": r"[0-9a-f]{24}",
+    "forms": r"(funsd|generated)-[0-9a-f]{12}",
+    "scratch": r"(jobs|edit)-\w{8}",
+}
+_UNFINISHED = r"\.partial|\.unfinished-\w+"
+DAY = 86_400
 
 
 class StoredRuns(TypedDict):
@@ -59,18 +72,22 @@ class StoredRuns(TypedDict):
 
 
 class DamagedRun(BadInput):
+    """A file of the store is not whole, or fails its checksum."""
+
     pass
 
 
 def key_of(plans: list[Plan], **more: Any) -> str:
-    # A file counts by what is in it, not by where it is.
-    described = [
-        asdict(plan.job)
-        | {"files": {name: files.of_path(Path(path)) for name, path in plan.job.files.items()}}
-        | {"environment": plan.environment.identity, "ranks_on_a_gpu": plan.ranks_on_a_gpu}
-        for plan in plans
-    ]
-    return files.of_value({"jobs": described, **more})
+    """A hash of what decides these plans' results. `more` adds the conditions of a timed comparison."""
+    jobs = []
+    for plan in plans:
+        job = asdict(plan.job)
+        # A file counts by what is in it, not by where it is.
+        job["files"] = {name: files.of_path(Path(path)) for name, path in plan.job.files.items()}
+        job["environment"] = plan.environment.identity
+        job["ranks_on_a_gpu"] = plan.ranks_on_a_gpu
+        jobs.append(job)
+    return files.of_value({"jobs": jobs, **more})
 
 
 def save(key: str, plans: list[Plan], results: list[RankResults]) -> None:
@@ -104,33 +121,36 @@ def stored(path: Path | str) -> list[Record]:
     entry = _read(Path(path))
     try:
         jobs = [job_from(job) for job in entry["jobs"]]
-        asked = entry.get("runs") or [_fields_kept_by(job) for job in jobs]
-        arms = [(_run_of(job, plain), job) for job, plain in zip(jobs, asked, strict=False)]
-        origin: dict[str, Any] = {"from_store": True, "stored_at": entry.get("stored_at")}
-        return [
-            Record(
+        asked = entry.get("runs") or [_fields_from_job(job) for job in jobs]
+        arms = [(_rebuild_run(job, plain), job) for job, plain in zip(jobs, asked, strict=False)]
+        records = []
+        # A timed comparison has results for every arm in each of its launches, so the arms repeat.
+        for (run, job), raw in zip(cycle(arms), entry["results"]):
+            record = Record(
                 run,
                 "finished",
                 job=job,
-                raw=_current(raw, job, entry["format"]),
+                raw=_migrated(raw, job, entry["format"]),
                 patches=raw[0]["patches"],
-                **origin,
+                from_store=True,
+                stored_at=entry.get("stored_at"),
             )
-            for (run, job), raw in zip(cycle(arms), entry["results"])
-        ]
+            records.append(record)
+        return records
     except (KeyError, TypeError, IndexError):
         raise BadInput(f"{path} describes its run in a way that needs a later version of dsrepro.") from None
 
 
-def _current(raw: RankResults, job: Job, format_number: int) -> RankResults:
+def _migrated(raw: RankResults, job: Job, format_number: int) -> RankResults:
+    """The ranks' results in the present format."""
     # Older files hold the witness's result under another key.
     if "testimony" in raw[0]:
         raw[0]["witnessed"] = raw[0].pop("testimony")
     if format_number == FORMAT or "recording" not in raw[0]:
         return raw
     return [
-        own | {"recording": format_1.of_stored_run(job, rank, own["recording"])}
-        for rank, own in enumerate(raw)
+        result | {"recording": format_1.of_stored_run(job, rank, result["recording"])}
+        for rank, result in enumerate(raw)
     ]
 
 
@@ -153,12 +173,13 @@ def _read(path: Path) -> StoredRuns:
 
 
 def _plain_fields(run: Run) -> dict[str, Any]:
-    plain = {each.name: getattr(run, each.name) for each in fields(run) if each.name not in _NOT_PLAIN}
+    """The fields of a run that JSON can hold."""
+    plain = {field.name: getattr(run, field.name) for field in fields(run) if field.name not in _NOT_PLAIN}
     return plain | {"config": dict(run.config), "arguments": dict(run.arguments)}
 
 
-def _fields_kept_by(job: Job) -> dict[str, Any]:
-    """The plain fields of a run, as far as its job tells them."""
+def _fields_from_job(job: Job) -> dict[str, Any]:
+    """The plain fields of a run as far as its job tells them, for old files that lack `runs`."""
     batch = {
         "per_device_train_batch_size": job.recipe.micro_batch,
         "gradient_accumulation_steps": job.recipe.accumulation,
@@ -171,15 +192,15 @@ def _fields_kept_by(job: Job) -> dict[str, Any]:
     }
 
 
-def _run_of(job: Job, plain: dict[str, Any]) -> Run:
-    """Functions stand by their names. Their source is in the job."""
+def _rebuild_run(job: Job, plain: dict[str, Any]) -> Run:
+    """Makes the `Run` of a stored job. Functions are given by name, and their source is in the job."""
     places = {name: plain.get(name) for name in ("release", "python")}
     run = Run(
         **{name: value for name, value in plain.items() if name not in places},
-        workload=_name_of(job.workload),
+        workload=_function_name(job.workload),
         options=job.options | {name: Path(path) for name, path in job.files.items()},
-        hooks=[_name_of(hook) for hook in job.hooks],
-        reference_hooks=[_name_of(hook) for hook in job.reference_hooks],
+        hooks=[_function_name(hook) for hook in job.hooks],
+        reference_hooks=[_function_name(hook) for hook in job.reference_hooks],
     )
     # Run would refuse a checkout or an interpreter that has since been removed.
     for name, place in places.items():
@@ -187,40 +208,26 @@ def _run_of(job: Job, plain: dict[str, Any]) -> Run:
     return run
 
 
-def _name_of(code: Code) -> str:
+def _function_name(code: Code) -> str:
     return f"{code.path}:{code.name}" if code.path else code.name
-
-
-# MERGED: (was pruning.py) Lists and prunes the cache.
-
-
-# The cache may be a folder that holds other things too, so only names of these forms are ours.
-KINDS = {
-    "runs": r"[0-9a-f]{64}\.(json|[0-9a-f]{32})",
-    "releases": r"\d+\.\d+\.\d+|(local|git|packages)\.[0-9a-f]{12}",
-    "kernels": r".+-(cpu|cuda)-[0-9a-f]{12}",
-    "downloads": r"resnet\d+\.safetensors|256_ObjectCategories\.tar|dataset\.zip",
-    "images": r"[0-9a-f]{24}",
-    "forms": r"(funsd|generated)-[0-9a-f]{12}",
-    "scratch": r"(jobs|edit)-\w{8}",
-}
-_UNFINISHED = r"\.partial|\.unfinished-\w+"
-DAY = 86_400
 
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """One file or folder in the cache. `kind` is a key of `KINDS`."""
+
     kind: str
     path: Path
     bytes: int
     days: float
-    """Since it was last used."""
+    """This is the time since it was last used."""
     about: str
     leftover: bool
-    """Damaged, or never finished."""
+    """It is damaged, or was never finished."""
 
 
 def entries(kinds: Sequence[str] = ()) -> Iterator[CacheEntry]:
+    """What the cache holds of these kinds, or of all kinds if none is named."""
     for kind in kinds:
         if kind not in KINDS:
             raise unknown("kind of entry", kind, KINDS)
@@ -228,7 +235,7 @@ def entries(kinds: Sequence[str] = ()) -> Iterator[CacheEntry]:
         for path in sorted((cache_root() / kind).glob("*")):
             if re.fullmatch(f"({KINDS[kind]})({_UNFINISHED})?", path.name):
                 with suppress(FileNotFoundError):
-                    yield _entry(kind, path)
+                    yield _inspect_entry(kind, path)
 
 
 def prune(kinds: Sequence[str] = (), older_than: float | None = None) -> list[CacheEntry]:
@@ -236,6 +243,7 @@ def prune(kinds: Sequence[str] = (), older_than: float | None = None) -> list[Ca
     if older_than is not None and not older_than >= 0:
         raise BadInput(f"The age is a number of days from 0, not {older_than}.")
     removed = []
+    # Having the machine to ourselves means that no run is using what is removed.
     with machine(alone=True):
         for entry in entries(kinds):
             if entry.leftover or (older_than is not None and entry.days >= older_than):
@@ -250,31 +258,33 @@ def prune(kinds: Sequence[str] = (), older_than: float | None = None) -> list[Ca
 
 def _remove(path: Path, name: str) -> None:
     if path.is_dir() and not path.is_symlink():
-        # Renamed first, so that half a folder is never taken for a whole one.
+        # It is renamed first, so that half a folder is never taken for a whole one.
         shutil.rmtree(path.rename(path.with_name(f"{name}.unfinished-{uuid.uuid4().hex}")))
     else:
         path.unlink()
 
 
-def _entry(kind: str, path: Path) -> CacheEntry:
-    files = [path, *path.rglob("*")] if path.is_dir() else [path]
+def _inspect_entry(kind: str, path: Path) -> CacheEntry:
+    members = [path, *path.rglob("*")] if path.is_dir() else [path]
     leftover = ".unfinished" in path.name or path.suffix == ".partial"
     about = "unfinished" if leftover else ""
     if kind == "runs" and not leftover:
         try:
-            about = "; ".join(dict.fromkeys(map(_described, stored(path))))
+            about = "; ".join(dict.fromkeys(map(_summary, stored(path))))
         except DamagedRun:
-            about, leftover = "damaged", True
+            about = "damaged"
+            leftover = True
         except BadInput:
             about = "from a later version of dsrepro"
     # A download is read for its checksum at each use. The rest are marked.
     status = path.lstat()
     used = max(status.st_mtime, status.st_atime) if kind == "downloads" else status.st_mtime
     days = max(0, time.time() - used) / DAY
-    return CacheEntry(kind, path, sum(each.lstat().st_size for each in files), days, about, leftover)
+    return CacheEntry(kind, path, sum(member.lstat().st_size for member in members), days, about, leftover)
 
 
-def _described(record: Record) -> str:
-    run, version = record.run, record.provenance.get("deepspeed")
+def _summary(record: Record) -> str:
+    run = record.run
+    version = record.provenance.get("deepspeed")
     engine = f"{run.engine} {version}" if version else run.engine
     return f"{run.workload}, {engine}, {run.ranks} rank(s), {run.steps} step(s), seed {run.seed}"

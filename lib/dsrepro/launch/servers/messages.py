@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class JobRequest:
-    """To start the job whose order is in `folder`."""
+    """Asks for the job whose order is in `folder` to be started."""
 
     folder: str
     release: str | None
-    """A folder to put first on the import path, or None for the interpreter's own DeepSpeed."""
+    """This is a folder to put first on the import path, or None for the interpreter's own DeepSpeed."""
     branch: str
     """Requests that share this go to one release server."""
     shared_preload: list[str]
-    """Statements that serve every release."""
+    """These statements serve every release."""
     preload: list[str]
+    """These are for the release server alone."""
     device: str
     time_limit: float
     variables: dict[str, str]
@@ -31,7 +32,7 @@ class JobRequest:
 
 @dataclass(frozen=True)
 class JobEnded:
-    """That the job in `folder` has ended, in whatever way."""
+    """Says that the job in `folder` has ended, in whatever way."""
 
     folder: str
     timed_out: bool

@@ -1,6 +1,8 @@
-"""Runs a job on other machines. `start_nodes` is the caller's end, and `serve` each node's.
+"""How does a job run on other machines? `start_nodes` is the caller's end, and `serve` is each node's.
 
-A node is told the job's folder on its standard input, and stops the job when that input closes.
+A node is told the job's folder on its standard input, and stops the job when that input closes. The nodes
+find each other through files in that folder: each writes its host name, and node 0 writes the port of the
+agents' store.
 """
 
 import json
@@ -27,7 +29,8 @@ GRACE_SECONDS = 1
 
 
 def start_nodes(folder: Path, commands: list[list[str]]) -> None:
-    # In sessions of their own, since srun cancels its job on SIGTERM and cannot on our SIGKILL.
+    """Starts the commands, and returns when all have ended or one has failed."""
+    # They get sessions of their own, since srun cancels its job on SIGTERM and cannot on our SIGKILL.
     started = [
         subprocess.Popen(
             command,
@@ -41,20 +44,24 @@ def start_nodes(folder: Path, commands: list[list[str]]) -> None:
         assert process.stdin
         process.stdin.write(os.fsencode(folder) + b"\n")
         process.stdin.flush()
-    while None in (codes := [process.poll() for process in started]) and not any(codes):
+    while True:
+        exit_codes = [process.poll() for process in started]
+        if None not in exit_codes or any(exit_codes):
+            return
         time.sleep(POLL_SECONDS)
 
 
 def serve() -> None:
+    """Runs this node's agent until it ends, the time limit passes, or the input closes."""
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(1))
     folder = Path(os.fsdecode(sys.stdin.buffer.readline().removesuffix(b"\n")))
     node = int(os.environ.get(NODE) or os.environ["SLURM_PROCID"])
-    time_limit = read_order(folder)[1].time_limit
+    _, placement = read_order(folder)
     agent = multiprocessing.get_context("fork").Process(target=_run_agent, args=(folder, node))
     agent.start()
     try:
         # The time limit starts here, after any wait in a queue.
-        if not wait([0, agent.sentinel], time_limit):
+        if not wait([0, agent.sentinel], placement.time_limit):
             (folder / "timed_out").touch()
             supervision.ask_for_stacks(agent, folder)
         agent.join(0.1)
@@ -67,27 +74,29 @@ def serve() -> None:
 
 def _run_agent(folder: Path, node: int) -> None:
     supervision.detach(folder / f"log{node}")
+    # This imports torch, so it waits until the output goes to the log and the time limit is running.
     from dsrepro.launch.servers.agent import LOOPBACK, Meeting, run_ranks
 
     job, placement = read_order(folder)
     write_json(folder / f"node{node}.json", socket.gethostname())
-    hosts = [_once_written(folder / f"node{each}.json") for each in range(placement.node_count)]
-    if one_machine := len(set(hosts)) == 1:
+    hosts = [_read_when_written(folder / f"node{other}.json") for other in range(placement.node_count)]
+    one_machine = len(set(hosts)) == 1
+    if one_machine:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     address = LOOPBACK if one_machine else hosts[0]
 
     def meet(resumed: bool) -> Meeting:
-        port = folder / f"port{int(resumed)}.json"
+        port_file = folder / f"port{int(resumed)}.json"
         if node:
-            return Meeting.joined(address, _once_written(port), node, len(hosts))
+            return Meeting.joined(address, _read_when_written(port_file), node, len(hosts))
         meeting = Meeting.hosted(address, len(hosts))
-        write_json(port, meeting.port)
+        write_json(port_file, meeting.port)
         return meeting
 
     run_ranks(folder, job, placement, meet)
 
 
-def _once_written(path: Path) -> Any:
+def _read_when_written(path: Path) -> Any:
     # Listing the folder makes NFS look again.
     while path not in path.parent.iterdir():
         time.sleep(POLL_SECONDS)

@@ -1,4 +1,7 @@
-"""Keeps an agent and all that it starts in one session, which can be questioned and killed."""
+"""Keeps an agent and all that it starts in one session, which can be questioned and killed.
+
+The agent's process calls `detach`. Its parent, a release server or a node, calls the other two functions.
+"""
 
 import os
 import time
@@ -7,10 +10,12 @@ from pathlib import Path
 
 from dsrepro.worker.lifetime import STACK_SIGNAL, end_with_parent, kill_session, signal_group
 
-STACK_SECONDS, MOST_WAITS = 0.3, 6
+STACK_SECONDS = 0.3
+MOST_WAITS = 6
 
 
 def detach(log: Path) -> None:
+    """Starts a session that dies with its parent, reads nothing and prints to `log`."""
     os.setsid()
     end_with_parent()
     with log.open("w") as written, Path(os.devnull).open() as nothing:
@@ -20,7 +25,7 @@ def detach(log: Path) -> None:
 
 
 def ask_for_stacks(agent: BaseProcess, folder: Path) -> None:
-    """Each rank writes where it is, which tells one that hangs from those that wait for it."""
+    """Has each rank write where it is, which tells one that hangs from those that wait for it."""
     assert agent.pid
     signal_group(agent.pid, STACK_SIGNAL)
     for _ in range(MOST_WAITS):  # On a busy machine, a rank may not have run yet.
@@ -31,6 +36,7 @@ def ask_for_stacks(agent: BaseProcess, folder: Path) -> None:
 
 
 def kill(agent: BaseProcess) -> None:
+    """Kills the agent and its whole session, and reaps it."""
     assert agent.pid
     agent.kill()
     kill_session(agent.pid)

@@ -1,4 +1,9 @@
-"""The owner's end of the servers. Notebooks that are built together share those of the build."""
+"""How does a process get warm servers, and name what it wants of them?
+
+`address` starts the root of the tree, unless a build has one that its notebooks share. `start_with` and
+`stage` make the parts of a `ForkPlan`, each with the key by which the servers recognise it. `python_for`
+gives the command that carries out such a plan.
+"""
 
 import atexit
 import os
@@ -15,14 +20,14 @@ from dsrepro.launch.warm.server import MODULE
 from dsrepro.system import files
 
 SHARED = "DSREPRO_SERVERS"
-"""In a kernel that makes a report, the address of the build's servers."""
+"""In a kernel that makes a report, this variable holds the address of the build's servers."""
 IS_POSSIBLE = sys.platform == "linux"
 _starting = threading.Lock()
 _roots: dict[str, subprocess.Popen[bytes]] = {}
 
 
 def address() -> str:
-    """Starts the root, unless there is one."""
+    """The name of the root server's socket. The root is started if there is none."""
     if SHARED in os.environ:
         return os.environ[SHARED]
     with _starting:
@@ -31,6 +36,7 @@ def address() -> str:
                 return name
         name = f"dsrepro-{uuid.uuid4().hex}"
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            # The leading zero byte makes an abstract socket, which leaves no file behind.
             listener.bind(f"\0{name}")
             listener.listen()
             _roots[name] = subprocess.Popen(
@@ -51,23 +57,29 @@ def python_for(plan_file: Path) -> list[str]:
 
 
 def start_with(variables: dict[str, str], state: object) -> Start:
-    """`state` is all that a server must not outlive: the code that it imports, and what that reads."""
+    """How the first server of a branch is started.
+
+    `state` is all that a server must not outlive: the code that it imports, and what that reads.
+    """
     folder = str(Path.cwd())
     imports = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
-    reads_folder = not all(Path(each).is_absolute() for each in imports)
+    # The working folder matters to the imports only through a relative entry in PYTHONPATH.
+    reads_folder = not all(Path(entry).is_absolute() for entry in imports)
     key = files.of_value([state, sys.executable, folder if reads_folder else None])
     return {"key": key, "python": sys.executable, "variables": variables, "folder": folder}
 
 
 def stage(statements: list[str], hides_deepspeed: bool = True, state: object = None) -> Stage:
+    """A server that has run `statements`. Another is forked when they or `state` differ."""
     key = files.of_value([statements, hides_deepspeed, state])
     return {"key": key, "statements": statements, "hides_deepspeed": hides_deepspeed}
 
 
 @atexit.register
 def close() -> None:
+    """Kills the roots that this process started, and with them all their servers."""
     while _roots:
-        root = _roots.popitem()[1]
+        _, root = _roots.popitem()
         assert root.stdin
         root.stdin.close()
         root.kill()

@@ -1,7 +1,9 @@
-"""The commands for the scripts in `data/scripts`, and how they start without importing torch again.
+"""What command runs a script in `data/scripts`, and how does it start without importing torch again?
 
-torchrun and each rank are stand-ins for forks. torchrun is not changed: it starts whatever `PYTHON_EXEC`
-names. The recorder is armed before the servers import anything, so its taps are where a new Python has them.
+`script_command` gives a plain torchrun command. When `command.record` is asked to start one warm, `script_in`
+recognises it and `warm_command` rewrites it, so that torchrun and each rank are stand-ins for forks. torchrun
+is not changed: it starts whatever `PYTHON_EXEC` names. The recorder is armed before the servers import
+anything, so it wraps the same functions as it would in a new Python.
 """
 
 import ast
@@ -44,21 +46,25 @@ class ScriptCommand:
     """A command that `script_command` has made, with the script's own arguments after it."""
 
     is_on_cpu: bool
-    of_python: list[str]
-    """The words after `python`."""
+    python_arguments: list[str]
+    """These are the words after `python`."""
     path: Path
     arguments: list[str]
 
 
 def script_in(command: list[str]) -> ScriptCommand | None:
+    """Takes apart a command that `script_command` made, and gives None for any other."""
     is_on_cpu = command[: len(_WITHOUT_GPUS)] == _WITHOUT_GPUS
     words = command[len(_WITHOUT_GPUS) :] if is_on_cpu else command
     launcher = [sys.executable, *_TORCHRUN]
     rest = words[len(launcher) :]
     if words[: len(launcher)] != launcher or len(rest) < 2 or not rest[0].startswith(_RANKS):
         return None
-    path = Path(rest[1])
-    return ScriptCommand(is_on_cpu, words[1:], path, rest[2:]) if path == _script_named(path.name) else None
+    _, script, *arguments = rest
+    path = Path(script)
+    if path != _script_named(path.name):
+        return None
+    return ScriptCommand(is_on_cpu, python_arguments=words[1:], path=path, arguments=arguments)
 
 
 def warm_command(
@@ -74,40 +80,56 @@ def warm_command(
     imports = _leading_imports(script.path)
     if imports is None:
         return None
-    where = environment.find("cpu", release=release)
-    for_servers = os.environ | _ON_CPU | {"PATH": variables["PATH"]}
-    state = where.identity | {"deepspeed": None, "variables": environment.inputs_among(for_servers)}
-    # Optimizers import torch's tracer.
-    torch = link.stage([f"{_ARMING}arm_ahead()", "import torch._dynamo, torch.distributed.launcher.api"])
-    of_torchrun: ForkPlan = {
-        "address": link.address(),
-        "start": link.start_with(for_servers, ["watched", state]),
-        "stages": [torch],
-        "after_fork": [f"{_ARMING}move_to({str(start)!r})"],
-        "marks": str(start / FORKED_PREFIX),
-    }
-    of_rank = of_torchrun.copy()
-    of_rank["stages"] = [torch, *_stages(script, imports, where)]
-    of_rank["after_fork"] = [
-        *of_torchrun["after_fork"],
-        "import os; del os.environ['PYTHON_EXEC']",
-        "from dsrepro.worker.lifetime import let_threads_finish; let_threads_finish()",
-    ]
-    write_json(start / "torchrun.json", of_torchrun)
-    write_json(start / "rank.json", of_rank)
+    torchrun_plan, rank_plan = _fork_plans(script, imports, start, release, variables)
+    write_json(start / "torchrun.json", torchrun_plan)
+    write_json(start / "rank.json", rank_plan)
+    # PYTHON_EXEC names one program with no arguments, so a shell script supplies the stand-in's.
     program = start / "warm-python"
     words = shlex.join(link.python_for(start / "rank.json"))
     program.write_bytes(os.fsencode(f'#!/bin/sh\nexec {words} "$@"\n'))
     program.chmod(0o700)
+    # The file system may forbid running programs.
     if not os.access(program, os.X_OK):
         return None
     python = link.python_for(start / "torchrun.json")
-    return [*_WITHOUT_GPUS, f"PYTHON_EXEC={program}", *python, *script.of_python]
+    return [*_WITHOUT_GPUS, f"PYTHON_EXEC={program}", *python, *script.python_arguments]
+
+
+def _fork_plans(
+    script: ScriptCommand,
+    imports: dict[str, set[str]],
+    start: Path,
+    release: Path | None,
+    variables: dict[str, str],
+) -> tuple[ForkPlan, ForkPlan]:
+    """The plans for torchrun and for each rank. A rank's branch of servers continues torchrun's."""
+    where = environment.find("cpu", release=release)
+    for_servers = os.environ | _ON_CPU | {"PATH": variables["PATH"]}
+    state = where.identity | {"deepspeed": None, "variables": environment.inputs_among(for_servers)}
+    # Optimizers import torch's tracer.
+    torch_stage = link.stage(
+        [f"{_ARMING}arm_ahead()", "import torch._dynamo, torch.distributed.launcher.api"]
+    )
+    torchrun_plan: ForkPlan = {
+        "address": link.address(),
+        "start": link.start_with(for_servers, ["watched", state]),
+        "stages": [torch_stage],
+        "after_fork": [f"{_ARMING}move_to({str(start)!r})"],
+        "marks": str(start / FORKED_PREFIX),
+    }
+    rank_plan = torchrun_plan.copy()
+    rank_plan["stages"] = [torch_stage, *_rank_stages(script, imports, where)]
+    rank_plan["after_fork"] = [
+        *torchrun_plan["after_fork"],
+        "import os; del os.environ['PYTHON_EXEC']",
+        "from dsrepro.worker.lifetime import let_threads_finish; let_threads_finish()",
+    ]
+    return torchrun_plan, rank_plan
 
 
 def _script_named(name: str) -> Path | None:
     paths = [folder / "scripts" / name for folder in folders_named("data")]
-    return next((each for each in paths if each.is_file()), None)
+    return next((path for path in paths if path.is_file()), None)
 
 
 def _leading_imports(path: Path) -> dict[str, set[str]] | None:
@@ -123,33 +145,36 @@ def _leading_imports(path: Path) -> dict[str, set[str]] | None:
     has_begun = False
     for node in body:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
-            packages = {name.partition(".")[0] for name in names}
+            packages = preloads.packages_in(node)
             if packages & _LIBRARIES and has_begun:
                 return None
             if packages <= _LIBRARIES:
                 imports[ast.unparse(node)] = packages
+            # Importing any other module may run code of the script's own.
             has_begun |= not packages <= _LIBRARIES | sys.stdlib_module_names | {"numpy"}
         elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
             has_begun = True
     return imports or None
 
 
-def _stages(
+def _rank_stages(
     script: ScriptCommand, imports: dict[str, set[str]], where: environment.Environment
 ) -> list[Stage]:
-    """Only what the script would import is imported for it, since a recording lists that."""
-    named = set().union(*imports.values())
+    """The servers between torch's and a rank, from the one that most scripts share to the release's own.
+
+    Only what the script would import is imported for it, since a recording lists that.
+    """
+    packages_named = set().union(*imports.values())
     has_flag = any(word.partition("=")[0] == "--deepspeed" for word in script.arguments)
-    uses_deepspeed = "deepspeed" in named or has_flag
+    uses_deepspeed = "deepspeed" in packages_named or has_flag
     libraries = [statement for statement, packages in imports.items() if "deepspeed" not in packages]
     by_deepspeed = preloads.by_deepspeed(where.deepspeed) if uses_deepspeed else []
     stages = []
-    if "transformers" in named or any("transformers" in statement for statement in by_deepspeed):
+    if "transformers" in packages_named or any("transformers" in statement for statement in by_deepspeed):
         stages.append(link.stage(["import transformers.modeling_utils"]))
     stages.append(link.stage([*libraries, *by_deepspeed]))
     if uses_deepspeed:
-        first = [f"import sys; sys.path.insert(0, {str(where.release)!r})"] if where.release else []
-        statements = [*first, "import deepspeed", *imports]
+        release_first = [f"import sys; sys.path.insert(0, {str(where.release)!r})"] if where.release else []
+        statements = [*release_first, "import deepspeed", *imports]
         stages.append(link.stage(statements, hides_deepspeed=False, state=where.identity["deepspeed"]))
     return stages

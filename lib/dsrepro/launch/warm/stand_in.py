@@ -2,6 +2,7 @@
 
 It hands over its arguments, variables, folder and streams, passes signals on, and ends as the fork does.
 The fork is killed if this is. With no server to be had, it becomes an ordinary Python.
+It runs without site-packages, so it may import only the standard library.
 """
 
 import json
@@ -18,6 +19,7 @@ _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGABRT", "SIGUSR1", "SIGUSR2", "S
 
 
 def main(plan_file: str, arguments: list[str]) -> None:
+    """Asks for a fork, passes signals on to it, and exits as it does."""
     try:
         connection = _ask_for_fork(plan_file, arguments)
     except OSError:
@@ -30,6 +32,7 @@ def main(plan_file: str, arguments: list[str]) -> None:
     for name in _PASSED_ON:
         if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN:
             signal.signal(signal.Signals[name], pass_on)
+    # If no exit code comes, the fork's supervisor has died, which kills the fork.
     code = -signal.SIGKILL.value
     with suppress(OSError, ValueError):
         code = int(connection.recv(16))
@@ -53,6 +56,7 @@ def _ask_for_fork(plan_file: str, arguments: list[str]) -> socket.socket:
 
 
 def _end_with(code: int) -> None:
+    """Exits with `code`, or dies of the same signal as the fork if `code` is negative."""
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The core that matters is the fork's.
         with suppress(OSError):
