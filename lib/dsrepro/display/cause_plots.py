@@ -1,4 +1,9 @@
-"""The figure for a gap in loss that is smaller than the loss's swings from step to step."""
+"""Draws the figures that point to a cause, where a plain curve would show too little.
+
+`loss_gaps` shows a gap in loss that is smaller than the loss's swings from step to step. `overflows` sets
+each step's NaN beside the size of its values. `attribution` shows which functions do the extra work that
+`attribute_time` found. Notebooks reach all three through `dsrepro.plots`.
+"""
 
 import textwrap
 from itertools import cycle
@@ -17,13 +22,13 @@ from dsrepro.system.wording import rounded
 from dsrepro.values.finding import Finding
 from dsrepro.values.record import Arms, Record
 
-# MERGED: (was loss_gaps.py) The figure for a gap in loss that is smaller than the loss's swings from step
-# MERGED: to step.
-
-
-STRETCHES = 20
-LEAST_PERCENT_SHOWN = 1
+_MOST_BINS = 20
+_LEAST_PERCENT_SHOWN = 1
 _MARKERS = "os^D"
+_NAN_COLOUR = "#c4302b"
+_FINITE_COLOUR = "#5b6b7a"
+_MOST_STEPS_IN_TEXT = 20
+_MOST_FUNCTIONS = 6
 
 
 def loss_gaps(*pairs: Arms) -> Chart:
@@ -36,28 +41,30 @@ def loss_gaps(*pairs: Arms) -> Chart:
         raise BadInput("loss_gaps takes what train gave for two set-ups, once for each pair.")
     if not all(record.finished and not record.run.hollow for pair in pairs for record in pair.all):
         return nothing_to_draw("Not every run finished with a real loss, so the gaps cannot be drawn.")
-    with canvas(2, 5.8) as (figure, (upper, lower)):
+    with canvas(panels=2, height=5.8) as (figure, (upper, lower)):
         _draw_losses(upper, pairs[0])
         lower.axhline(0, color="#444444", linewidth=1)
         means = [_draw_gap(lower, pair, marker) for pair, marker in zip(pairs, cycle(_MARKERS))]
         low, high = lower.get_ylim()
         # On a finer scale, rounding would look like a gap.
-        lower.set_ylim(min(low, -LEAST_PERCENT_SHOWN), max(high, LEAST_PERCENT_SHOWN))
+        lower.set_ylim(min(low, -_LEAST_PERCENT_SHOWN), max(high, _LEAST_PERCENT_SHOWN))
         lower.set(xlabel="optimizer step", ylabel="gap in loss (%)")
         lower.legend(frameon=False)
     caption = (
         "Training loss, as the mean over ranks, seeds and stretches of steps. Below, how far one set-up's "
         "loss is above the other's with the same seed. Shading is the range over seeds."
     )
-    lost = [name for pair in pairs for name, records in pair.records.items() if _has_nan(records)]
-    if lost:
-        caption += f" A line ends or breaks where a loss is not finite: {'; '.join(lost)}."
+    broken = []
+    for pair in pairs:
+        broken += [name for name, records in pair.records.items() if not _all_losses_finite(records)]
+    if broken:
+        caption += f" A line ends or breaks where a loss is not finite: {'; '.join(broken)}."
     return Chart(figure, caption, text_figures.curves(pd.concat(means, ignore_index=True), "step", "gap"))
 
 
 def _draw_losses(axes: Axes, pair: Arms) -> None:
     for (name, colour), dashes in zip(colours(pair.records).items(), ("-", "--"), strict=True):
-        mean = _by_stretch(pair.records[name]).mean(axis=1, skipna=False)
+        mean = _binned_losses(pair.records[name]).mean(axis=1, skipna=False)
         axes.plot(mean, color=colour, linestyle=dashes, label=name)
     # A loss falls by so much that on a linear scale the late steps would be flat.
     if all(record.steps["loss"].min() > 0 for record in pair.all):
@@ -69,10 +76,11 @@ def _draw_losses(axes: Axes, pair: Arms) -> None:
 
 
 def _draw_gap(axes: Axes, pair: Arms, marker: str) -> pd.DataFrame:
-    """Gives the mean gap by step, in the form that a figure in text takes."""
+    """Draws one pair's gap, and returns its mean by step in the form that `text_figures.curves` takes."""
     baseline, name = pair.records
-    first = _by_stretch(pair.records[baseline])
-    second = _by_stretch(pair.records[name])
+    first = _binned_losses(pair.records[baseline])
+    second = _binned_losses(pair.records[name])
+    # The columns are seeds, so each seed is set against itself. The gap is a share of the baseline's mean.
     gaps = 100 * (second - first).div(first.mean(axis=1).abs(), axis=0)
     mean = gaps.mean(axis=1, skipna=False)
     colour = colours(pair.records)[name]
@@ -81,17 +89,17 @@ def _draw_gap(axes: Axes, pair: Arms, marker: str) -> pd.DataFrame:
     return mean.rename("gap").reset_index().assign(arm=name)
 
 
-def _by_stretch(records: list[Record]) -> pd.DataFrame:
-    """This has a column for each seed, and a row for each stretch, under its last step."""
+def _binned_losses(records: list[Record]) -> pd.DataFrame:
+    """Averages the loss over bins of steps, with a column for each seed, under each bin's last step."""
     losses = pd.DataFrame({record.run.seed: record.steps.set_index("step")["loss"] for record in records})
     losses = losses.where(np.isfinite(losses))
-    stretches = np.array_split(losses.index.to_numpy(), min(STRETCHES, len(losses)))
-    means = {steps[-1]: losses.loc[steps].mean(skipna=False) for steps in stretches}
+    bins = np.array_split(losses.index.to_numpy(), min(_MOST_BINS, len(losses)))
+    means = {steps[-1]: losses.loc[steps].mean(skipna=False) for steps in bins}
     return pd.DataFrame(means).T.rename_axis("step")
 
 
-def _has_nan(records: list[Record]) -> bool:
-    return not all(np.isfinite(record.steps["loss"]).all() for record in records)
+def _all_losses_finite(records: list[Record]) -> bool:
+    return all(np.isfinite(record.steps["loss"]).all() for record in records)
 
 
 class _PlainNumbers(LogFormatter):
@@ -101,31 +109,24 @@ class _PlainNumbers(LogFormatter):
         return f"{x:g}" if super().__call__(x, pos) else ""
 
 
-# MERGED: (was overflow_plot.py) The figure that sets each step's NaN beside the size of its values.
-
-
-_LOST = "#c4302b"
-_FINITE = "#5b6b7a"
-MOST_STEPS_SKETCHED = 20
-
-
 def overflows(
     is_lost: pd.DataFrame, largest: pd.Series, limit: float, limit_name: str, caption: str
 ) -> Chart:
-    """Above, a row for each run with a cross at each NaN. Below, each step's `largest` value against `limit`.
+    """Draws a row for each run with a cross at each NaN, and below it each step's `largest` against `limit`.
 
-    `is_lost` has a row for each step and a column for each run, which is empty once that run has ended.
+    `is_lost` says whether a step had a NaN. It has a row for each step and a column for each run, which is
+    empty once that run has ended.
     """
     runs = {str(name): column.dropna().astype(bool) for name, column in is_lost.items()}
-    counts = {name: f"NaN in {lost.sum()} of {len(lost)}" for name, lost in runs.items()}
-    with canvas(2, 4.6) as (figure, (above, below)):
-        for row, lost in enumerate(runs.values()):
-            above.plot(lost.index[lost], [row] * lost.sum(), "X", color=_LOST, markersize=9)
-            above.plot(lost.index[~lost], [row] * (~lost).sum(), ".", color=_FINITE)
+    counts = {name: f"NaN in {is_nan.sum()} of {len(is_nan)}" for name, is_nan in runs.items()}
+    with canvas(panels=2, height=4.6) as (figure, (above, below)):
+        for row, is_nan in enumerate(runs.values()):
+            above.plot(is_nan.index[is_nan], [row] * is_nan.sum(), "X", color=_NAN_COLOUR, markersize=9)
+            above.plot(is_nan.index[~is_nan], [row] * (~is_nan).sum(), ".", color=_FINITE_COLOUR)
         above.set_yticks(range(len(runs)), [f"{name}\n{count}" for name, count in counts.items()], fontsize=9)
         above.set(ylim=(len(runs) - 0.5, -0.5))
 
-        below.plot(largest.index, largest, "o", color=_FINITE)
+        below.plot(largest.index, largest, "o", color=_FINITE_COLOUR)
         below.axhline(limit, color="#222222", linestyle="--", label=f"{limit_name}, {limit:,.0f}")
         highest = {"xy": (largest.idxmax(), largest.max()), "xytext": (0, 6), "textcoords": "offset points"}
         below.annotate(rounded(largest.max(), 3), ha="center", fontsize=9, **highest)
@@ -134,42 +135,38 @@ def overflows(
         below.xaxis.set_major_locator(MaxNLocator(integer=True))
         below.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         figure.legend(loc="outside lower right", frameon=False)
-    rows = [
-        [name, "".join("x" if each else "." for each in lost.iloc[:MOST_STEPS_SKETCHED]), counts[name]]
-        for name, lost in runs.items()
-    ]
-    over = "".join("^" if each > limit else "." for each in largest.iloc[:MOST_STEPS_SKETCHED])
+
+    rows = []
+    for name, is_nan in runs.items():
+        marks = "".join("x" if had_nan else "." for had_nan in is_nan.iloc[:_MOST_STEPS_IN_TEXT])
+        rows.append([name, marks, counts[name]])
+    over = "".join("^" if value > limit else "." for value in largest.iloc[:_MOST_STEPS_IN_TEXT])
     rows.append([f"over {limit_name}", over, f"up to {rounded(largest.max(), 3)}"])
     return Chart(figure, caption, text_figures.table(["", "steps", ""], rows))
 
 
-# MERGED: (was attribution.py) The figure of `attribute_time`.
-
-
-MOST_FUNCTIONS = 6
-
-
 def attribution(found: Finding) -> Chart:
-    """The functions that are responsible for the largest rise. Grey ones are not DeepSpeed's."""
+    """Draws the functions behind the largest rise in `attribute_time`. Grey ones are not DeepSpeed's."""
     if not isinstance(found, Attribution):
         raise BadInput("attribution takes what attribute_time gave.")
     if not found.rises:
         return nothing_to_draw("No function was found to do more, so there is none to draw.")
     rise = found.rises[0]
-    blames = rise.blames[:MOST_FUNCTIONS]
-    labels = [f"+{in_words(rise.quantity, each.extra)}" for each in blames]
-    names = [f"{textwrap.fill(each.function.name, 36)}\n{each.function.file}".strip() for each in blames]
-    scale, unit = (1e6, "mega") if rise.quantity in IN_BYTES else (1, "")
+    blames = rise.blames[:_MOST_FUNCTIONS]
+    labels = [f"+{in_words(rise.quantity, blame.extra)}" for blame in blames]
+    names = [f"{textwrap.fill(blame.function.name, 36)}\n{blame.function.file}".strip() for blame in blames]
+    scale = 1e6 if rise.quantity in IN_BYTES else 1
+    prefix = "mega" if rise.quantity in IN_BYTES else ""
     with canvas(height=1.1 + 0.5 * len(blames)) as (figure, axes):
-        colours = ["#c4302b" if each.function.file else "#9aa0a6" for each in blames]
-        drawn = axes.barh(names, [each.extra / scale for each in blames], color=colours)
+        fills = ["#c4302b" if blame.function.file else "#9aa0a6" for blame in blames]
+        drawn = axes.barh(names, [blame.extra / scale for blame in blames], color=fills)
         axes.bar_label(drawn, labels, padding=3)
-        axes.set(xlabel=f"extra {unit}{rise.quantity.value} in a step", ylim=(len(blames) - 0.4, -0.6))
+        axes.set(xlabel=f"extra {prefix}{rise.quantity.value} in a step", ylim=(len(blames) - 0.4, -0.6))
         axes.tick_params(axis="y", labelsize=9)
         axes.locator_params(axis="x", nbins=4)
         axes.margins(x=0.3)
         axes.grid(axis="y", visible=False)
     caption = f"A step has {rise.amounts} on each rank. These functions are responsible for most of the rise."
     # Functions of two files can share a name, and the space that tells them apart here is not shown.
-    extras = {each.function.name + " " * row: each.extra for row, each in enumerate(blames)}
+    extras = {blame.function.name + " " * row: blame.extra for row, blame in enumerate(blames)}
     return Chart(figure, caption, text_figures.bars(extras, labels))

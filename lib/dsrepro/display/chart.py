@@ -1,4 +1,8 @@
-"""A figure with its caption, and the colour of each arm."""
+"""What do all figures have in common?
+
+Each is drawn on a `canvas`, takes its arms' colours from `colours`, and is returned as a `Chart`, which a
+notebook shows and a report stores.
+"""
 
 import base64
 import io
@@ -28,24 +32,31 @@ _STYLE = {
     # Arm names are users' text, and a dollar sign must not start a formula.
     "text.parse_math": False,
 }
-_colours: dict[str, str] = {}
+_colour_by_arm: dict[str, str] = {}
 
 
 def colours(arms: Iterable[str]) -> dict[str, str]:
-    """An arm keeps the colour that it was first drawn in."""
-    return {arm: _colours.setdefault(arm, _PALETTE[len(_colours) % len(_PALETTE)]) for arm in arms}
+    """Returns each arm's colour. An arm keeps the one that it was first drawn in, throughout a study."""
+    chosen = {}
+    for arm in arms:
+        next_colour = _PALETTE[len(_colour_by_arm) % len(_PALETTE)]
+        chosen[arm] = _colour_by_arm.setdefault(arm, next_colour)
+    return chosen
 
 
 def forget_colours() -> None:
-    _colours.clear()
+    """Starts the palette again, as each new `Study` does."""
+    _colour_by_arm.clear()
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A matplotlib figure with its caption. `Chart(figure, caption)` wraps one of your own for a report."""
+
     figure: Figure
     caption: str
     sketch: str = ""
-    """The same in text, for a comment to which the picture has not been added."""
+    """The same figure drawn in text, for a comment to which the picture has not been added."""
     is_empty: bool = False
     """There was nothing to draw, and the caption says why."""
 
@@ -62,18 +73,23 @@ class Chart:
         picture.save(stored, "PNG")
         return stored.getvalue()
 
+    @property
+    def png_base64(self) -> str:
+        return base64.b64encode(self.png).decode()
+
     def _repr_html_(self) -> str:
         if self.is_empty:
             return f"<p>{escape(self.caption)}</p>"
-        caption, data = escape(self.caption), base64.b64encode(self.png).decode()
+        caption = escape(self.caption)
         return (
             f'<figure><img alt="{caption}" style="max-width:min(100%,720px)" '
-            f'src="data:image/png;base64,{data}">'
+            f'src="data:image/png;base64,{self.png_base64}">'
             f"<figcaption>{caption}</figcaption></figure>"
         )
 
 
 def nothing_to_draw(why: str) -> Chart:
+    """Returns an empty chart, which shows only the sentence that says why."""
     with canvas(height=0.9) as (figure, axes):
         axes.set_axis_off()
         axes.text(0.5, 0.5, why, ha="center", va="center", wrap=True)
@@ -82,7 +98,10 @@ def nothing_to_draw(why: str) -> Chart:
 
 @contextmanager
 def canvas(panels: int = 1, height: float = 3.6, share_x: bool = True) -> Iterator[tuple[Figure, Any]]:
-    """Panels are stacked, never side by side, so that they stay legible on a phone."""
+    """Gives a figure in our style and its axes, which are an array if there are several panels.
+
+    Panels are stacked, never side by side, so that they stay legible on a phone. `height` is in inches.
+    """
     with mpl.rc_context(_STYLE):
         figure = Figure(figsize=(6.8, height), layout="constrained")
         yield figure, figure.subplots(panels, 1, sharex=share_x)
