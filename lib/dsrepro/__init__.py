@@ -1,12 +1,23 @@
-"""Reproduce reported DeepSpeed training issues, and write reports fit to attach."""
+"""Reproduce reported DeepSpeed training issues, and write reports fit to attach.
+
+The main calls are these:
+
+    Run, train    Describe a small training run, and train it beside others.
+    check         Compare each step of a run with plain PyTorch, and give a `Finding` with a verdict.
+    watch         Judge a training command of your own in the same way.
+    Study         Gather a notebook's findings and claims into a report.
+
+docs/api.md describes all the public names, and docs/architecture.md says how the package is laid out.
+"""
 
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
 
-# Imported on first use: ranks import this package too, and must not pay for pandas or seaborn.
-_HOMES = {
+# Each public name is imported from its module on first use. Ranks import this package too, and must not pay
+# for pandas or seaborn.
+_MODULE_BY_NAME = {
     "Arms": "values.record",
     "BadInput": "system.errors",
     "Finding": "values.finding",
@@ -47,7 +58,7 @@ _HOMES = {
     "train": "experiments.runs",
     "watch": "experiments.watching",
 }
-__all__ = [*_HOMES, "plots"]
+__all__ = [*_MODULE_BY_NAME, "plots"]
 
 
 def __getattr__(name: str) -> Any:
@@ -55,9 +66,9 @@ def __getattr__(name: str) -> Any:
         return import_module("dsrepro.display.plots")
     if name in ("downloads", "forms", "images"):
         return import_module(f"dsrepro.{name}")
-    if name not in _HOMES:
+    if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'dsrepro' has no attribute {name!r}")
-    return getattr(import_module(f"dsrepro.{_HOMES[name]}"), name)
+    return getattr(import_module(f"dsrepro.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:

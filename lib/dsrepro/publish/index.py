@@ -1,4 +1,9 @@
-"""`index.html`: leads from a symptom, or from a release, to the reports and defects that concern it."""
+"""How does a reader get from a symptom, or from a release, to the reports and defects that concern it?
+
+`index_page` renders `index.html` from the report folders that are on disk and from `known_defects.toml`. An
+issue's report is listed under the `symptoms` in its `data/NUMBER.json`, which are keys of `SYMPTOMS`. Any
+other goes under "Audits and other reports".
+"""
 
 import os
 from contextlib import suppress
@@ -17,10 +22,13 @@ from dsrepro.system.errors import BadInput
 
 @dataclass(frozen=True)
 class Symptom:
+    """A heading of the index."""
+
     title: str
     command: str
     """This is what someone whose own run has the symptom can try."""
     does: str
+    """This says what the command does, and follows it in a sentence."""
 
 
 SYMPTOMS = {
@@ -63,7 +71,7 @@ SYMPTOMS = {
 
 
 @dataclass(frozen=True)
-class Listed:
+class _ReportFolder:
     """A folder with a report, an error page or both."""
 
     name: str
@@ -73,7 +81,9 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Row:
+class _DefectRow:
+    """A known defect, with its links and the releases for which the index shows it."""
+
     defect: Defect
     links: dict[str, str]
     """Addresses, by the words for each."""
@@ -83,44 +93,51 @@ class Row:
 
 
 def index_page(out: Path) -> str:
+    """Returns the HTML of the index over the report folders in `out`."""
     folders = sorted((path for path in out.iterdir() if not path.name.startswith(".")), key=_by_number)
-    reports = [each for each in map(_listed, folders) if each.entry or each.has_failed]
+    reports = [report for report in map(_read_folder, folders) if report.entry or report.has_failed]
     releases = known_releases()
     return pages.render(
         "index.html",
         symptoms=SYMPTOMS,
         reports=reports,
-        rows=[_row(defect, releases, reports, out) for defect in known_defects()],
+        rows=[_defect_row(defect, releases, reports, out) for defect in known_defects()],
         releases=[str(release) for release in reversed(releases)],
     )
 
 
 def _by_number(folder: Path) -> tuple[bool, int, str]:
+    """Sorts issues' reports by number, and the others after them by name."""
     number = folder.name.partition("_")[0]
-    return (False, int(number), folder.name) if number.isdecimal() else (True, 0, folder.name)
+    if number.isdecimal():
+        return False, int(number), folder.name
+    return True, 0, folder.name
 
 
-def _listed(folder: Path) -> Listed:
+def _read_folder(folder: Path) -> _ReportFolder:
     entry = entry_in(folder)
     symptoms = []
     if entry and entry.issue:
         # A notebook of the user's need not have a data file.
         with suppress(BadInput, AttributeError, TypeError):
             symptoms = [name for name in SYMPTOMS if name in reported(entry.issue).get("symptoms", [])]
-    return Listed(folder.name, entry, (folder / "error.html").exists(), symptoms)
+    return _ReportFolder(folder.name, entry, has_failed=(folder / "error.html").exists(), symptoms=symptoms)
 
 
-def _row(defect: Defect, releases: list[Version], reports: list[Listed], out: Path) -> Row:
+def _defect_row(
+    defect: Defect, releases: list[Version], reports: list[_ReportFolder], out: Path
+) -> _DefectRow:
     links: dict[str, str] = {}
-    for each in reports:
-        if defect.report and each.entry and each.entry.issue == defect.report:
-            links.setdefault("our report", f"{quote(each.name)}/report.html")
+    for report in reports:
+        if defect.report and report.entry and report.entry.issue == defect.report:
+            links.setdefault("our report", f"{quote(report.name)}/report.html")
     # The repository's other files are there only if the reports are in their usual place.
     if defect.page and (out / os.pardir / defect.page).is_file():
         links["our evidence"] = f"../{defect.page}"
     if defect.link:
-        links[f"upstream {defect.link.rpartition('/')[2]}"] = defect.link
+        _, _, number = defect.link.rpartition("/")
+        links[f"upstream {number}"] = defect.link
     possible = [release for release in releases if defect.may_be_in(release)]
     has = [str(release) for release in possible if defect.is_in(release)]
     may_have = [str(release) for release in possible if not defect.is_in(release)]
-    return Row(defect, links, has, may_have)
+    return _DefectRow(defect, links, has, may_have)

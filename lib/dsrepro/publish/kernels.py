@@ -1,4 +1,9 @@
-"""Kernels of this very Python, and running work in several at once."""
+"""How does each notebook get a kernel of this very Python, and how do several run at once?
+
+papermill starts the kernel itself, from a manager class that it is given. `Kernel.manager` makes that class,
+and keeps the process id so that another thread can stop the kernel. `in_kernels` runs one piece of work for
+each notebook, each in a thread of its own.
+"""
 
 import os
 import signal
@@ -19,18 +24,21 @@ from dsrepro.launch.warm import link
 from dsrepro.worker.lifetime import end_with_parent, signal_group
 
 Outcome = TypeVar("Outcome")
-# Looking for garbage is a fifth of a kernel's imports, and nearly all of its exit.
-_FIRST = "__import__('gc').set_threshold(50_000); __import__('atexit').register(__import__('gc').freeze)"
+# A kernel runs this first. Garbage collection takes a fifth of its imports' time, and nearly all its exit's.
+_START_UP_CODE = (
+    "__import__('gc').set_threshold(50_000); __import__('atexit').register(__import__('gc').freeze)"
+)
 
 
 @dataclass
 class Kernel:
-    """One that will be started. Another thread can stop it."""
+    """A kernel that papermill will start. Another thread can stop it, even before it has started."""
 
     name: str = "notebook"
     share: int | None = None
-    """Its part in the machine lock, if it runs beside another."""
+    """The file descriptor of its share of the machine lock, if it runs beside another."""
     variables: dict[str, str] = field(default_factory=dict)
+    """These are added to its environment."""
     stopped: bool = False
     _pid: int | None = None
 
@@ -40,16 +48,20 @@ class Kernel:
             signal_group(self._pid)
 
     def manager(self) -> type[AsyncKernelManager]:
-        kernel, shares = self, [] if self.share is None else [self.share]
+        """Returns a class to give papermill as its `kernel_manager_class`."""
+        kernel = self
         variables = self.variables | {HEADLESS: self.name}
-        if shares:
-            variables |= machine_lock.handed_on(*shares)
-        if shares and link.IS_POSSIBLE:
-            variables[link.SHARED] = link.address()
+        inherited_fds = []
+        if self.share is not None:
+            inherited_fds.append(self.share)
+            variables |= machine_lock.handed_on(self.share)
+            # Notebooks that run side by side fork their Pythons from one tree of warm servers.
+            if link.IS_POSSIBLE:
+                variables[link.SHARED] = link.address()
         # A TCP port that is picked for the kernel could be taken by another notebook's ranks meanwhile.
-        sockets = (
-            {"transport": "ipc", "ip": f"@dsrepro-{uuid.uuid4().hex}"} if sys.platform == "linux" else {}
-        )
+        sockets = {}
+        if sys.platform == "linux":
+            sockets = {"transport": "ipc", "ip": f"@dsrepro-{uuid.uuid4().hex}"}
 
         class Manager(AsyncKernelManager):
             def __init__(self, **settings: Any) -> None:
@@ -57,20 +69,20 @@ class Kernel:
                 super().__init__(**settings, **sockets, kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
 
             async def start_kernel(self, **settings: Any) -> None:  # type: ignore[override]
-                arguments = [*settings.pop("extra_arguments", []), "--log-level=ERROR", "-c", _FIRST]
+                arguments = [*settings.pop("extra_arguments", []), "--log-level=ERROR", "-c", _START_UP_CODE]
                 await super().start_kernel(
                     **settings,
                     extra_arguments=arguments,
                     env=os.environ | variables,
-                    pass_fds=shares,
+                    pass_fds=inherited_fds,
                     preexec_fn=end_with_parent,
                 )
                 kernel._pid = getattr(self.provisioner, "pid", None)
-                if kernel.stopped:
+                if kernel.stopped:  # It was stopped while it had no process yet.
                     kernel.stop()
 
             async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:  # type: ignore[override]
-                """Jupyter would interrupt it first, of which one that is still finishing a cell complains."""
+                """Leaves out Jupyter's interrupt, of which a kernel that is finishing a cell complains."""
                 self.shutting_down = True
                 if now:
                     await self.signal_kernel(signal.SIGKILL)
@@ -99,7 +111,7 @@ def in_kernels(names: Iterable[str], work: Callable[[Kernel], Outcome], at_once:
         while len(running) >= count:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 running.remove(future)
-                future.result()
+                future.result()  # This raises the work's error, if it had one.
 
     with ThreadPoolExecutor(at_once) as pool:
         try:

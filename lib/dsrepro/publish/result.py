@@ -1,8 +1,15 @@
-"""What a study concludes, as its notebook holds it and as `result.json` stores it."""
+"""What does a study conclude? `Result` is that, as JSON.
+
+`Study.conclude` makes it and displays it as an output of type `RESULT_TYPE`. The report's page and summary
+are rendered from it, and `result.json` stores it without its figures. A key is `NotRequired` if it is added
+or removed along that way, or if a result that an earlier version stored may lack it.
+
+The functions after the types derive what both the page and the summary show.
+"""
 
 import copy
 import re
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from dsrepro.display.markdown import TextTable
 from dsrepro.system.privacy import scrub
@@ -19,12 +26,18 @@ VERDICTS = {
     "not_reproduced": "Not reproduced",
     "cannot_test": "Cannot test here",
 }
-MOST_WORDS_IN_LEAD = 30
-_UPSTREAM = re.compile(rf"{re.escape(TRACKER)}/(pull|issues)/(\d+)")
+_MOST_WORDS_IN_LEAD = 30
+_UPSTREAM = re.compile(rf"{re.escape(TRACKER)}/(?P<kind>pull|issues)/(?P<number>\d+)")
+# A full stop before a small letter, as in "e.g. this", ends no sentence.
 _BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])\s+(?=[^a-z\s])")
+
+FindingJson = dict[str, Any]
+"""What `Finding.to_dict` gives, to which a subclass may add keys."""
 
 
 class Fairness(TypedDict):
+    """The settings of one experiment's arms, from which a reader can tell whether they compare fairly."""
+
     experiment: str
     shared: dict[str, str]
     table: TextTable
@@ -32,11 +45,15 @@ class Fairness(TypedDict):
 
 
 class Points(TypedDict):
+    """A heading with a list under it, such as the questions for the reporter."""
+
     title: str
     points: list[str]
 
 
 class Attachment(TypedDict):
+    """A text file that is written beside the report, such as `repro.py`."""
+
     name: str
     about: str
     text: str
@@ -51,11 +68,15 @@ class Topic(TypedDict):
 
 
 class Quotation(TypedDict):
+    """Changed lines of DeepSpeed, for the first screen."""
+
     title: str
     diff: str
 
 
 class FoldedTable(TypedDict):
+    """A table that is hidden under its title until the reader opens it."""
+
     title: str
     table: TextTable
 
@@ -81,6 +102,8 @@ class Section(TypedDict):
 
 
 class Result(TypedDict):
+    """All that a report says. The keys from `verdict` to `excerpts` make its first screen."""
+
     format: int
     issue: int | None
     title: str
@@ -92,88 +115,113 @@ class Result(TypedDict):
     next_action: str
     warnings: NotRequired[list[str]]
     scope: str
+    """Says what the runs were made on, and what was not checked."""
     not_checked: NotRequired[list[str]]
+    """The names of the checks that no run was put through."""
     figure: NotRequired[str]
     """A PNG in base64. Only the notebook holds it, as the report has `summary.png`."""
     caption: str
     sketch: NotRequired[str]
+    """The figure drawn in text, for the summary. It has nothing to do with a tensor's sketch."""
     table: TextTable
     excerpts: NotRequired[list[Quotation]]
     comparisons: NotRequired[list[Section]]
-    findings: list[dict[str, Any]]
-    """From `Finding.to_dict`, to which a subclass may add."""
+    findings: list[FindingJson]
     fairness: list[Fairness]
     limits: list[str]
     lists: list[Points]
     notes: list[str]
     hooks: dict[str, str]
+    """Each hook's source, by name."""
     files: NotRequired[list[Attachment]]
     provenance: dict[str, Any]
+    """Versions and hardware by name. `folder.with_origin` adds how to repeat the report."""
     notebook: NotRequired[str]
-    """Its name, which is known once a report is written."""
+    """The notebook's name, which is known once a report is written."""
     topic: NotRequired[Topic | None]
     inputs: NotRequired[str]
     """A digest of all that went into it. While that is the same, the report is not made again."""
     checksums: NotRequired[dict[str, str]]
-    """Of each file as it was written. Only `result.json` holds them."""
+    """The checksum of each file as it was written. Only `result.json` holds them."""
+
+
+class Advice(NamedTuple):
+    """What the reader should do, split into the words that stand beside the verdict, and the rest."""
+
+    lead: str
+    rest: str
 
 
 def label_of(result: Result) -> str:
+    """Returns the verdict as a reader is shown it."""
     return result.get("label") or VERDICTS.get(result["verdict"], result["verdict"])
 
 
 def thread_of(result: Result) -> str:
+    """Names the thread, as in "DeepSpeed issue 4550"."""
     kind = "pull request" if "/pull/" in (result["url"] or "") else "issue"
     return f"DeepSpeed {kind} {result['issue']}"
 
 
-def answer_of(listed: dict[str, Any]) -> str:
+def answer_of(listed: FindingJson) -> str:
+    """Returns a finding's answer, such as "Yes", or its verdict in words if it has none."""
     return listed.get("answer") or finding.VERDICTS[listed["verdict"]]
 
 
 def checks_of(result: Result) -> TextTable:
-    """This has a row for each finding that is the verdict on one run."""
+    """Tabulates which checks passed, failed or were not run, for each finding that judges one run."""
     rows = []
     for listed in result["findings"]:
         checks = listed.get("checks", [])
-        names = [", ".join(each["name"] for each in checks if each["result"] == kind) for kind in RESULTS]
-        rows += [[listed["question"], *names]] if checks else []
+        if not checks:
+            continue
+        row = [listed["question"]]
+        for outcome in RESULTS:
+            row.append(", ".join(check["name"] for check in checks if check["result"] == outcome))
+        rows.append(row)
     return {"columns": ["question", *RESULTS.values()], "rows": rows}
 
 
 def unchecked_in(result: Result) -> list[str]:
-    """This says what each check that was not made would have asked."""
+    """Returns, for each check that was not run, its name and what it would have asked."""
     return [f"{name}: {asks}" for name, asks in QUESTIONS.items() if name in result.get("not_checked", [])]
 
 
 def store_note_of(result: Result) -> str | None:
+    """Returns the note which says that runs were reused, if there is one."""
+    # A result has been through JSON, where a note is plain text with no class to tell it by.
     return next((note for note in result["notes"] if note.startswith(FROM_STORE)), None)
 
 
-def sentences(text: str) -> list[str]:
-    return [each for each in _BETWEEN_SENTENCES.split(text.strip()) if each]
+def split_sentences(text: str) -> list[str]:
+    """Splits text into its sentences."""
+    return [sentence for sentence in _BETWEEN_SENTENCES.split(text.strip()) if sentence]
 
 
-def advice_of(result: Result) -> tuple[str, str]:
-    """What to do, in the words that stand beside the verdict, and the rest."""
-    first, *rest = sentences(result["next_action"]) or [""]
-    if len(first.split()) > MOST_WORDS_IN_LEAD:
-        return "", result["next_action"]
-    return first, " ".join(rest)
+def advice_of(result: Result) -> Advice:
+    """Splits the next action. Its first sentence leads, unless that is too long to stand by the verdict."""
+    first, *rest = split_sentences(result["next_action"]) or [""]
+    if len(first.split()) > _MOST_WORDS_IN_LEAD:
+        return Advice(lead="", rest=result["next_action"])
+    return Advice(lead=first, rest=" ".join(rest))
 
 
 def links_of(result: Result) -> dict[str, str]:
-    """The upstream threads that causes resemble, with words for each. No other address becomes a link."""
-    addresses = [cause["upstream"] or "" for each in result["findings"] for cause in each.get("causes", [])]
-    return {
-        found[0]: f"{'pull request' if found[1] == 'pull' else 'issue'} {found[2]}"
-        for found in map(_UPSTREAM.fullmatch, addresses)
-        if found
-    }
+    """Returns the upstream threads that causes resemble, with words for each.
+
+    No other address in a report becomes a link.
+    """
+    links = {}
+    for listed in result["findings"]:
+        for cause in listed.get("causes", []):
+            if match := _UPSTREAM.fullmatch(cause["upstream"] or ""):
+                kind = "pull request" if match["kind"] == "pull" else "issue"
+                links[cause["upstream"]] = f"{kind} {match['number']}"
+    return links
 
 
 def without_figures(result: Result) -> Result:
-    """As `result.json` holds it."""
+    """Returns a copy with no PNGs, as `result.json` holds it."""
     stored = copy.deepcopy(result)
     stored.pop("figure", None)
     for comparison in stored.get("comparisons", []):
@@ -183,6 +231,7 @@ def without_figures(result: Result) -> Result:
 
 
 def scrubbed(value: Any) -> Any:
+    """Returns a copy of some JSON with `scrub` applied to its text, but not to its pictures in base64."""
     if isinstance(value, dict):
         return {
             key: inner if key in ("image/png", "figure") else scrubbed(inner) for key, inner in value.items()

@@ -1,7 +1,19 @@
-"""`summary.md`: the comment to post. It stands alone, and what a reader in a hurry can skip is folded."""
+"""How does a result read as a comment on GitHub? `markdown` writes `summary.md`, which stands alone.
+
+What a reader in a hurry can skip is folded. The verdict, the headline, the advice and the warnings are dealt
+out, a whole sentence at a time, over three places:
+
+    ## Title
+    **Verdict.** The first sentences...       up to 150 words, with the title and the scope
+    *Scope*, the figure, the table
+    **Continued:** more sentences...          up to 300 words in all, without the table
+    > More                                    the rest, folded
+    > Each question, Checks, Limits, ...      the evidence, folded
+"""
 
 from collections.abc import Iterator
 from html import escape
+from typing import NamedTuple
 
 from dsrepro.display.markdown import fenced, markdown_table, prose, text, unlinked
 from dsrepro.publish.pages import terms_in
@@ -13,111 +25,157 @@ from dsrepro.publish.result import (
     checks_of,
     label_of,
     links_of,
-    sentences,
+    split_sentences,
     thread_of,
     unchecked_in,
 )
 
 COMMENT_LIMIT = 65_536
-WORDS_BEFORE_FIGURE = 150
-WORDS_UNFOLDED = 300
-MOST_WORDS_IN_FIGURE = 110
+"""GitHub takes no more characters than this in a comment."""
+_WORDS_BEFORE_FIGURE = 150
+_WORDS_UNFOLDED = 300
+_MOST_WORDS_IN_FIGURE = 110
 # A link to a picture would be a broken image in the comment, as GitHub has to be given the file.
-FIGURE_PLACE = "<!-- Figure: drop summary.png here. -->"
+_FIGURE_PLACE = "<!-- Figure: drop summary.png here. -->"
 _CUT = "(Cut to fit a comment. The attached report has the rest.)"
-Paragraph = tuple[str, list[str]]
-"""The words that open it, and its sentences."""
+
+
+class _Paragraph(NamedTuple):
+    """Sentences, with the words in bold that lead them. All are Markdown already."""
+
+    lead: str
+    sentences: list[str]
+
+
+class _Fold(NamedTuple):
+    """Blocks of Markdown that are hidden under a title. A fold whose blocks are all empty is left out."""
+
+    title: str
+    blocks: list[str]
 
 
 def markdown(result: Result) -> str:
-    links, (lead, advice) = links_of(result), advice_of(result)
+    """Returns the text of `summary.md`."""
     issue = f"[{thread_of(result)}]({result['url']}): " if result["issue"] else ""
     heading = f"## {issue}{text(result['title'])}"
     scope = f"*{prose(made_by(result))} {text(result['scope'])}*"
-    verdict = prose(f"{label_of(result)}. {lead}", links)
-    told = [(f"**{verdict}**", result["headline"]), ("**Next:**", advice)]
-    told += [("**Also found:**", warning) for warning in result.get("warnings", [])]
-    paragraphs = [(opening, [prose(each, links) for each in sentences(said)]) for opening, said in told]
 
-    first, paragraphs = _take(paragraphs, WORDS_BEFORE_FIGURE - _words(heading, scope, FIGURE_PLACE), True)
-    shown = [heading, *first, scope, *_figure(result)]
-    second, paragraphs = _take(paragraphs, WORDS_UNFOLDED - _words(*shown))
-    folded, _ = _take(paragraphs, COMMENT_LIMIT)
+    room = _WORDS_BEFORE_FIGURE - _count_words(heading, scope, _FIGURE_PLACE)
+    above_figure, remaining = _take_sentences(_paragraphs(result), room, keep_first_lead=True)
+    top = [heading, *above_figure, scope, *_figure_blocks(result)]
+    below_table, remaining = _take_sentences(remaining, _WORDS_UNFOLDED - _count_words(*top))
+    folded, _ = _take_sentences(remaining, COMMENT_LIMIT)
+
     for excerpt in result.get("excerpts", []):
         quoted = f"{text(excerpt['title'])}\n\n{fenced(excerpt['diff'], 'diff')}"
-        (second if _words(*shown, *second, quoted) <= WORDS_UNFOLDED else folded).append(quoted)
+        if _count_words(*top, *below_table, quoted) <= _WORDS_UNFOLDED:
+            below_table.append(quoted)
+        else:
+            folded.append(quoted)
     if result["table"]["rows"]:
-        shown.append(markdown_table(result["table"]))
-    folds = [_fold(title, parts) for title, parts in [("More", folded), *_evidence(result)] if any(parts)]
-    return _within_limit([*shown, *second, *folds])
+        top.append(markdown_table(result["table"]))
+    folds = [_Fold("More", folded), *_evidence_folds(result)]
+    details = [_render_fold(fold) for fold in folds if any(fold.blocks)]
+    return _join_within_limit([*top, *below_table, *details])
 
 
-def _words(*texts: str) -> int:
-    return sum(len(each.split()) for each in texts)
+def _paragraphs(result: Result) -> list[_Paragraph]:
+    """Returns the verdict with the headline, the rest of the advice, and each warning."""
+    links = links_of(result)
+    advice = advice_of(result)
+
+    def paragraph(lead: str, words: str) -> _Paragraph:
+        return _Paragraph(lead, [prose(sentence, links) for sentence in split_sentences(words)])
+
+    verdict = prose(f"{label_of(result)}. {advice.lead}", links)
+    return [
+        paragraph(f"**{verdict}**", result["headline"]),
+        paragraph("**Next:**", advice.rest),
+        *(paragraph("**Also found:**", warning) for warning in result.get("warnings", [])),
+    ]
 
 
-def _take(paragraphs: list[Paragraph], words: int, leads: bool = False) -> tuple[list[str], list[Paragraph]]:
-    """As many whole sentences as fit, in their order, and those that are left."""
+def _count_words(*blocks: str) -> int:
+    return sum(len(block.split()) for block in blocks)
+
+
+def _take_sentences(
+    paragraphs: list[_Paragraph], most_words: int, keep_first_lead: bool = False
+) -> tuple[list[str], list[_Paragraph]]:
+    """Returns as many whole sentences as fit, joined into paragraphs, and the paragraphs that are left.
+
+    `keep_first_lead` is for the verdict, which is shown even if no sentence fits after it.
+    """
     taken: list[str] = []
-    for index, (opening, said) in enumerate(paragraphs):
+    for index, (lead, sentences) in enumerate(paragraphs):
         count = 0
-        while count < len(said) and _words(*taken, opening, *said[: count + 1]) <= words:
+        while count < len(sentences) and _count_words(*taken, lead, *sentences[: count + 1]) <= most_words:
             count += 1
-        is_shown = count > 0 or (leads and index == 0)
-        if is_shown:
-            taken.append(" ".join([opening, *said[:count]]).strip())
-        if count < len(said):
-            return taken, [
-                ("**Continued:**" if is_shown else opening, said[count:]),
-                *paragraphs[index + 1 :],
-            ]
+        is_begun = count > 0 or (keep_first_lead and index == 0)
+        if is_begun:
+            taken.append(" ".join([lead, *sentences[:count]]).strip())
+        if count < len(sentences):
+            rest = _Paragraph("**Continued:**" if is_begun else lead, sentences[count:])
+            return taken, [rest, *paragraphs[index + 1 :]]
     return taken, []
 
 
-def _figure(result: Result) -> list[str]:
-    sketch, caption = result.get("sketch", ""), text(result["caption"])
-    if not sketch or _words(sketch, caption) > MOST_WORDS_IN_FIGURE:
-        return [FIGURE_PLACE]
-    return [FIGURE_PLACE, fenced(sketch, "text"), caption]
+def _figure_blocks(result: Result) -> list[str]:
+    """Returns the place for the picture, and the figure in text if it has one that is short enough."""
+    text_figure = result.get("sketch", "")
+    caption = text(result["caption"])
+    if not text_figure or _count_words(text_figure, caption) > _MOST_WORDS_IN_FIGURE:
+        return [_FIGURE_PLACE]
+    return [_FIGURE_PLACE, fenced(text_figure, "text"), caption]
 
 
-def _evidence(result: Result) -> Iterator[tuple[str, list[str]]]:
-    links = links_of(result)
-    findings = [
-        f"- {text(each['question'])} **{text(answer_of(each))}.** {text(each['summary'])}"
-        + (f" Cause: {prose(each['cause'], links)}" if each["cause"] else "")
-        for each in result["findings"]
-    ]
-    terms = [f"*{term.capitalize()}:* {meaning}" for term, meaning in terms_in(" ".join(findings)).items()]
-    yield "Each question, with its evidence", ["\n".join(findings), " ".join(terms)]
+def _evidence_folds(result: Result) -> Iterator[_Fold]:
+    yield _findings_fold(result)
+
     checks = checks_of(result)
-    unchecked = [f"Not checked, {each}" for each in unchecked_in(result)]
-    yield "Checks", [markdown_table(checks) if checks["rows"] else "", _points(unchecked)]
+    unchecked = [f"Not checked, {check}" for check in unchecked_in(result)]
+    yield _Fold("Checks", [markdown_table(checks) if checks["rows"] else "", _bullets(unchecked)])
     for listed in result["lists"]:
-        yield listed["title"], [_points(listed["points"])]
-    yield "Limits", [_points([*result["limits"], *result["notes"]])]
+        yield _Fold(listed["title"], [_bullets(listed["points"])])
+    yield _Fold("Limits", [_bullets([*result["limits"], *result["notes"]])])
+
     recipe = recipe_for(result)
     versions = "; ".join(f"{name} {value}" for name, value in versions_of(result).items())
-    yield "To repeat", [prose(recipe.sentences), fenced(recipe.commands, "sh"), f"{text(versions)}."]
+    yield _Fold("To repeat", [prose(recipe.sentences), fenced(recipe.commands, "sh"), f"{text(versions)}."])
+
+    # A script is quoted whole, so that the comment needs no attachment.
+    other_files = []
     for file in result.get("files", []):
         if file["name"].endswith(".py"):
-            yield file["name"], [prose(file["about"]), fenced(file["text"], "python")]
-    others = [each for each in result.get("files", []) if not each["name"].endswith(".py")]
-    yield "Other files beside the report", [_points([f"{each['name']}: {each['about']}" for each in others])]
+            yield _Fold(file["name"], [prose(file["about"]), fenced(file["text"], "python")])
+        else:
+            other_files.append(f"{file['name']}: {file['about']}")
+    yield _Fold("Other files beside the report", [_bullets(other_files)])
 
 
-def _points(points: list[str]) -> str:
+def _findings_fold(result: Result) -> _Fold:
+    links = links_of(result)
+    lines = []
+    for finding in result["findings"]:
+        line = f"- {text(finding['question'])} **{text(answer_of(finding))}.** {text(finding['summary'])}"
+        if finding["cause"]:
+            line += f" Cause: {prose(finding['cause'], links)}"
+        lines.append(line)
+    terms = [f"*{term.capitalize()}:* {meaning}" for term, meaning in terms_in(" ".join(lines)).items()]
+    return _Fold("Each question, with its evidence", ["\n".join(lines), " ".join(terms)])
+
+
+def _bullets(points: list[str]) -> str:
     return "\n".join(f"- {text(point)}" for point in points)
 
 
-def _fold(title: str, parts: list[str]) -> str:
-    name = unlinked(
-        escape(" ".join(title.split()), quote=False)
-    )  # Inside a tag, a backslash escapes nothing.
-    return "\n\n".join([f"<details><summary>{name}</summary>", *filter(None, parts), "</details>"])
+def _render_fold(fold: _Fold) -> str:
+    # Inside a tag a backslash escapes nothing, so the title is escaped as HTML.
+    title = unlinked(escape(" ".join(fold.title.split()), quote=False))
+    return "\n\n".join([f"<details><summary>{title}</summary>", *filter(None, fold.blocks), "</details>"])
 
 
-def _within_limit(blocks: list[str]) -> str:
+def _join_within_limit(blocks: list[str]) -> str:
     """Leaves out whole blocks, the largest first, so that no fold or fence stays open."""
     kept = list(blocks)
     while len("\n\n".join([*kept, _CUT])) >= COMMENT_LIMIT:

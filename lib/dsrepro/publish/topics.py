@@ -1,6 +1,10 @@
-"""What a report is on, where one notebook serves many threads, recordings or releases.
+"""What is a report on, where one notebook serves many threads, recordings or releases?
 
-The newest report is always in the notebook's own folder. One on another topic is moved out of its way.
+Such a notebook gives its `Study` a topic from one of the first three functions. The newest report is always
+in the notebook's own folder, and folder.py calls `make_room` to move one on another topic out of its way:
+
+    reports/triage/                            the newest
+    reports/triage--thread.md-0123456789/      an earlier one, under its topic's name and digest
 """
 
 import glob
@@ -21,9 +25,12 @@ _LONGEST_NAME = 40
 
 
 def thread_topic(thread: str) -> Topic:
-    """Goes by the text, as people save one thread after another under the same name."""
+    """Returns the topic of a thread, given as text or as a file's path.
+
+    It goes by the text, as people save one thread after another under the same name.
+    """
     path = os.path.expanduser(thread.strip())  # noqa: PTH111
-    # Unlike Path's, this takes text that is too long for a name.
+    # Unlike Path's method, this does not raise on text that is too long for a file's name.
     if os.path.isfile(path):  # noqa: PTH113
         name = Path(path).name
         text = Path(path).read_bytes()
@@ -32,21 +39,25 @@ def thread_topic(thread: str) -> Topic:
         text = thread.encode(errors="replace")
     # Pasting a thread into a cell changes its white space, and it is still the same thread.
     words = text.translate(None, string.whitespace.encode())
-    return _topic(name, [hashlib.sha256(words).hexdigest()])
+    return _make_topic(name, [hashlib.sha256(words).hexdigest()])
 
 
 def recordings_topic(*folders: str | Path | None) -> Topic:
-    """Goes by their contents, as a folder's name can be used again for another recording."""
+    """Returns the topic of recordings. It goes by their contents, as a folder's name can be used again."""
     paths = [Path(folder).expanduser().resolve() for folder in folders if folder]
-    return _topic(" and ".join(path.name for path in paths), [files.of_path(path) for path in paths])
+    return _make_topic(" and ".join(path.name for path in paths), [files.of_path(path) for path in paths])
 
 
 def release_topic(release: str | None, base: str | None = None) -> Topic:
-    """A checkout goes by its folder, so that gating it after each edit leaves no pile of reports."""
+    """Returns the topic of a release, or of a release against its `base`. None is the installed one.
+
+    A checkout goes by its folder, so that gating it after each edit leaves no pile of reports.
+    """
+    # Unlike `own_release`, this keeps a suffix such as +a1b2c3, so two builds of one version are two topics.
     releases = [normal_release(release) if release else metadata.version("deepspeed")]
     if base:
         releases.append(normal_release(base))
-    return _topic(" against ".join(map(short_name, releases)), releases)
+    return _make_topic(" against ".join(map(short_name, releases)), releases)
 
 
 def make_room(folder: Path, topic: Topic | None) -> Path | None:
@@ -55,18 +66,19 @@ def make_room(folder: Path, topic: Topic | None) -> Path | None:
     An earlier report on this topic comes back, to be replaced as if it had never left.
     """
     moved_to = None
-    if (folder / "result.json").exists() and not _is_on(folder, topic):
+    if (folder / "result.json").exists() and not _is_on_topic(folder, topic):
         moved_to = folder.rename(_free_place(folder))
     if topic and not folder.exists():
         for earlier in sorted(folder.parent.glob(f"{glob.escape(folder.name)}--*")):
             # Someone may have copied or renamed a report to keep it, so the name must be ours too.
-            if earlier.name.endswith(topic["digest"]) and _is_on(earlier, topic):
+            if earlier.name.endswith(topic["digest"]) and _is_on_topic(earlier, topic):
                 earlier.rename(folder)
                 break
     return moved_to
 
 
 def topic_in(folder: Path) -> Topic | None:
+    """Reads the topic of the report in `folder`, or returns None if it has none."""
     try:
         stored = json.loads((folder / "result.json").read_bytes())["topic"]
         return {"name": str(stored["name"]), "digest": str(stored["digest"])}
@@ -74,11 +86,11 @@ def topic_in(folder: Path) -> Topic | None:
         return None
 
 
-def _topic(name: str, parts: list[str]) -> Topic:
+def _make_topic(name: str, parts: list[str]) -> Topic:
     return {"name": name, "digest": files.of_value(parts)[:10]}
 
 
-def _is_on(folder: Path, topic: Topic | None) -> bool:
+def _is_on_topic(folder: Path, topic: Topic | None) -> bool:
     stored = topic_in(folder)
     if stored is None or topic is None:
         return stored == topic
@@ -86,6 +98,7 @@ def _is_on(folder: Path, topic: Topic | None) -> bool:
 
 
 def _free_place(folder: Path) -> Path:
+    """Returns an unused name beside `folder` for the report in it, made from that report's topic."""
     topic = topic_in(folder)
     words = f"{topic['name'][:_LONGEST_NAME]} {topic['digest'][:_LONGEST_NAME]}" if topic else "earlier"
     # These characters need no quotes in a shell, and cannot lead out of the reports' folder.

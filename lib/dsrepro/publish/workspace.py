@@ -1,4 +1,12 @@
-"""Where a report is put together, and how it replaces the one before."""
+"""How does a new report replace the one before without costing anyone their work?
+
+It is put together in a hidden workspace beside the reports, and its files are moved into place only once all
+are written. So a full disk or a killed build leaves the earlier report whole.
+
+To tell its own files from those that a person has edited or added since, a report records a checksum of each,
+twice. One copy is in `result.json`. A clone of the repository has no `result.json`, so the other is inside
+`summary.png`, which is committed with the summary and the scripts. folder.py acts on what they show.
+"""
 
 import hashlib
 import itertools
@@ -16,12 +24,21 @@ from dsrepro.system import files
 from dsrepro.system.errors import BadInput, writing_to
 from dsrepro.system.files import locked
 
-# MERGED: (was workspace.py) Where a report is put together, and how it replaces the one before.
+RESULT = "result.json"
+_PICTURE = "summary.png"
+# A PNG is a series of chunks, each a length, a type, its data and a CRC. Viewers pass over a text chunk.
+_OUR_CHUNK = b"tEXtdsrepro checksums\0"
+_LENGTH_BYTES = 4
+_TYPE_BYTES = 4
+_CRC_BYTES = 4
+_END_CHUNK_BYTES = _LENGTH_BYTES + _TYPE_BYTES + _CRC_BYTES
+# Reading a file that is missing, damaged or not ours raises one of these.
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @contextmanager
 def workspace_in(out: Path) -> Iterator[Path]:
-    """A hidden folder beside the reports. Those of processes that were killed are removed."""
+    """Gives a hidden folder in `out`, and removes any that a killed process left there."""
     # On a shared file system, a lock on a folder may not be seen from another machine.
     prefix = f".unfinished-{files.of_value(socket.gethostname())[:8]}-"
     with ExitStack() as stack:
@@ -29,10 +46,7 @@ def workspace_in(out: Path) -> Iterator[Path]:
             with writing_to(out):
                 out.mkdir(parents=True, exist_ok=True)
                 with locked(out):
-                    for other in out.glob(f"{prefix}*"):
-                        with suppress(OSError), locked(other, wait=False) as held:
-                            if held:
-                                shutil.rmtree(other)
+                    _remove_abandoned(out.glob(f"{prefix}*"))
                     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=out, prefix=prefix)))
                     stack.enter_context(locked(folder))
         except OSError as error:
@@ -40,61 +54,54 @@ def workspace_in(out: Path) -> Iterator[Path]:
         yield folder
 
 
+def _remove_abandoned(workspaces: Iterable[Path]) -> None:
+    """Removes the workspaces whose lock is free. A living process holds the lock on its own."""
+    for workspace in workspaces:
+        with suppress(OSError), locked(workspace, wait=False) as held:
+            if held:
+                shutil.rmtree(workspace)
+
+
 def publish(files: dict[str, bytes], workspace: Path, folder: Path) -> None:
+    """Writes files in the workspace, and then moves them into `folder`."""
     stage(files, workspace)
     put_in_place(files, workspace, folder)
 
 
 def stage(files: dict[str, bytes], workspace: Path) -> None:
-    """Every file is written before any is moved or replaced, so that a full disk costs no earlier report."""
+    """Writes every file before any is moved or replaced, so that a full disk costs no earlier report."""
     for name, content in files.items():
         (workspace / name).write_bytes(content)
 
 
 def put_in_place(names: Iterable[str], workspace: Path, folder: Path) -> None:
+    """Moves staged files into `folder`. Each is a rename, so no reader sees half a file."""
     folder.mkdir(exist_ok=True)
     for name in names:
         (workspace / name).replace(folder / name)
 
 
-# MERGED: (was edits.py) Tells the files that a report wrote from those that a person has edited or added
-# MERGED: since.  A report records a checksum of each of its files twice. One copy is in `result.json`. A
-# MERGED: clone of a repository has no `result.json`, so the other is in `summary.png`, which is committed
-# MERGED: with the summary and the scripts.
-
-
-RESULT, PICTURE = "result.json", "summary.png"
-# A PNG is a series of chunks, each a length, a type, its data and a CRC. Viewers pass over a text chunk.
-_OUR_CHUNK = b"tEXtdsrepro checksums\0"
-_LENGTH_BYTES, _TYPE_BYTES, _CRC_BYTES = 4, 4, 4
-_END_CHUNK_BYTES = _LENGTH_BYTES + _TYPE_BYTES + _CRC_BYTES
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
-
-
 def with_checksums(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Returns a report's files with all their checksums added to `result.json` and to `summary.png`."""
     checksums = {name: _checksum(name, content) for name, content in files.items()}
     result = json.loads(files[RESULT]) | {"checksums": checksums}
-    chunk = _OUR_CHUNK + json.dumps(checksums).encode()
-    length = (len(chunk) - _TYPE_BYTES).to_bytes(_LENGTH_BYTES, "big")
-    crc = zlib.crc32(chunk).to_bytes(_CRC_BYTES, "big")
-    image = files[PICTURE][:-_END_CHUNK_BYTES]
-    end = files[PICTURE][-_END_CHUNK_BYTES:]
     return {
         **files,
-        PICTURE: image + length + chunk + crc + end,
+        _PICTURE: _add_chunk(files[_PICTURE], json.dumps(checksums).encode()),
         RESULT: json.dumps(result, indent=1).encode(),
     }
 
 
 def unedited_in(folder: Path) -> set[str]:
-    """The names of the files that are still as a report wrote them."""
+    """Returns the names of the files that are still as a report wrote them."""
     # After a `git pull` the two copies are of different reports, and a file of either is unedited.
     recorded: set[tuple[str, str]] = set()
     with suppress(*_UNREADABLE):
-        recorded.update(json.loads(_split_picture((folder / PICTURE).read_bytes())[1]).items())
+        _, text = _split_picture((folder / _PICTURE).read_bytes())
+        recorded.update(json.loads(text).items())
     with suppress(*_UNREADABLE):
         result = json.loads((folder / RESULT).read_bytes())
-        checksums = result.get("checksums") or _checksums_of_older(result, folder)
+        checksums = result.get("checksums") or _infer_checksums(result, folder)
         recorded.update(checksums.items())
     listed = {name for name, _ in recorded}
     unedited = set()
@@ -112,9 +119,9 @@ def set_aside(path: Path) -> Path:
 
 
 def _checksum(name: str, content: bytes) -> str:
-    """The two files that hold the checksums are summed without them."""
-    if name == PICTURE:
-        content = _split_picture(content)[0]
+    """Returns a file's checksum. The two files that hold the checksums are summed without them."""
+    if name == _PICTURE:
+        content, _ = _split_picture(content)
     elif name == RESULT:
         result = json.loads(content)
         result.pop("checksums", None)
@@ -122,24 +129,33 @@ def _checksum(name: str, content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def _infer_checksums(result: Result, folder: Path) -> dict[str, str]:
+    """Makes checksums for a report that an earlier version wrote without them.
+
+    Its result holds its scripts' texts, and the files that nobody edits are trusted. Nothing tells whether
+    its summary was edited, so that gets no checksum and is kept.
+    """
+    files = {file["name"]: file["text"].encode() for file in result.get("files", [])}
+    for name in ("report.html", "executed.ipynb", _PICTURE, RESULT):
+        if (folder / name).is_file():
+            files[name] = (folder / name).read_bytes()
+    return {name: _checksum(name, content) for name, content in files.items()}
+
+
+def _add_chunk(png: bytes, text: bytes) -> bytes:
+    """Puts our text chunk into a PNG, just before the chunk that ends it."""
+    chunk = _OUR_CHUNK + text
+    length = (len(chunk) - _TYPE_BYTES).to_bytes(_LENGTH_BYTES, "big")
+    crc = zlib.crc32(chunk).to_bytes(_CRC_BYTES, "big")
+    return png[:-_END_CHUNK_BYTES] + length + chunk + crc + png[-_END_CHUNK_BYTES:]
+
+
 def _split_picture(png: bytes) -> tuple[bytes, bytes]:
     """Gives the picture without our chunk, and that chunk's text."""
-    before, found, after = png.rpartition(_OUR_CHUNK)
-    if not found:
+    before, marker, after = png.rpartition(_OUR_CHUNK)
+    if not marker:
         return png, b""
     length = int.from_bytes(before[-_LENGTH_BYTES:], "big")
     text_bytes = length + _TYPE_BYTES - len(_OUR_CHUNK)
     picture = before[:-_LENGTH_BYTES] + after[text_bytes + _CRC_BYTES :]
     return picture, after[:text_bytes]
-
-
-def _checksums_of_older(result: Result, folder: Path) -> dict[str, str]:
-    """A report from before checksums holds its scripts' texts, and the files that nobody edits are trusted.
-
-    Nothing tells whether its summary was edited, so that is kept.
-    """
-    files = {each["name"]: each["text"].encode() for each in result.get("files", [])}
-    for name in ("report.html", "executed.ipynb", PICTURE, RESULT):
-        if (folder / name).is_file():
-            files[name] = (folder / name).read_bytes()
-    return {name: _checksum(name, content) for name, content in files.items()}

@@ -1,12 +1,39 @@
-"""`Study`: gathers what a notebook tests and claims into its result."""
+"""How do a notebook's calls become a result? `Study` collects them, and `conclude` puts them together.
 
-import base64
+    study = Study(1234, "ZeRO-2 trains differently from plain PyTorch")
+    arms = study.experiment("Training", train({"PyTorch": plain, "ZeRO-2": run}))
+    study.require(arms)
+    finding = check(run)
+    study.claim("Does it train differently?", finding.departs, finding, yes=f"It does: {finding.why}.")
+    study.advise("Try the newest release.")
+    study.conclude()
+
+The notebook runs things and decides whether each claim holds. The study keeps what it is told, and each call
+feeds some parts of the `Result` (publish/result.py):
+
+    claim                 The verdict, a sentence of the headline, a row of the first table, and a finding.
+    ask                   The same, but never the verdict.
+    finding               A finding alone.
+    experiment, watched   The sections Loss, Accuracy, Timing and Memory, and the default figure.
+    say, advise, warn     The headline, the next action and the warnings.
+    quote                 Changed lines on the first screen.
+    attach, reproducer    Files beside the report.
+    needs, require        Nothing if they are met. Otherwise they conclude `cannot_test` and end the notebook.
+
+`conclude` takes the verdict from the claims (`_verdict_from`), unless the notebook gives one. It overrules
+that in one case: `not_reproduced` becomes `cannot_test` if a listed run stopped being finite. sections.py
+adds what follows from the runs themselves. `cells.show` then displays the result as JSON in the cell's
+output, and publish/__init__.py says how that becomes a report.
+
+To add a notebook, start from `dsrepro new NUMBER`, which runs as it is, and see docs/notebooks.md.
+"""
+
 import json
 import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import pandas as pd
 from IPython.display import display
@@ -24,82 +51,102 @@ from dsrepro.publish.result import FORMAT, VERDICTS, Attachment, Result, Topic
 from dsrepro.studies.cells import Concluded, Stamp, cells, show
 from dsrepro.studies.sections import (
     Experiment,
-    as_text,
-    comparisons,
-    fairness_of,
-    hooks_of,
+    as_text_table,
+    checks_not_run,
+    comparison_sections,
+    fairness_table,
+    hook_sources,
     provenance_for,
-    scope_of,
-    unchecked,
+    scope_sentence,
     unchecked_sentence,
 )
 from dsrepro.studies.words import Question, as_question
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.finding import Finding, resemblance, unfinished
+from dsrepro.values.non_finite import NonFinite
 from dsrepro.values.place import Excerpt
 from dsrepro.values.record import Arms, Record, notes_of, store_notes
 from dsrepro.values.release_name import TRACKER
 
-# MERGED: (was claims.py) What a notebook states as it goes, and the verdict that follows from its claims.
-
-
-ANSWERS = {True: "Yes", False: "No", None: "Not settled"}
-Statement = TypeVar("Statement")
-
-
-@dataclass(frozen=True)
-class Claim:
-    question: str
-    holds: bool | None
-    is_out_of_reach: bool = False
-    """This machine, or what was given, cannot test it. That is said, and rules out only `reproduced`."""
-
-
-def verdict_of(claims: list[Claim]) -> str:
-    tested = [claim.holds for claim in claims if not claim.is_out_of_reach]
-    if any(tested):
-        return "reproduced" if all(tested) and len(tested) == len(claims) else "partly_reproduced"
-    return "not_reproduced" if tested and None not in tested else "cannot_test"
-
-
-class Stated(Generic[Statement]):
-    """In the order of their cells. Running a cell again replaces what it stated."""
-
-    def __init__(self) -> None:
-        self._by_cell: dict[str | None, list[tuple[Stamp, Statement]]] = {}
-
-    def add(self, statement: Statement, lasting: bool = False) -> None:
-        stamp = cells().stamp()
-        self._by_cell.setdefault(stamp[0] if stamp else None, []).append(
-            (None if lasting else stamp, statement)
-        )
-
-    def current(self) -> list[Statement]:
-        return [
-            each for stated in self._by_cell.values() for stamp, each in stated if cells().is_current(stamp)
-        ]
-
-
-# MERGED: (was study.py) `Study`: gathers what a notebook tests and claims into its result.
-
-
-CPU_LIMIT = (
+_ANSWERS = {True: "Yes", False: "No", None: "Not settled"}
+_CPU_LIMIT = (
     "What ran on the CPU is not confirmed on CUDA. It cannot speak for CUDA kernels, NCCL or speed on a GPU, "
     "and streams are only simulated."
 )
-INTERVALS = " Ranges in brackets are confidence intervals."
-_NEXT_ACTIONS = {
+_INTERVALS = " Ranges in brackets are confidence intervals."
+_AFTER_NON_FINITE = "Find why the run stops being finite: `check` with enough `steps` judges that step."
+_NEXT_ACTION_BY_ORIGIN = {
     "deepspeed": "Look into the crash, from its traceback in the report.",
     "your_code": "Fix the error, whose traceback is in the report, and run this again.",
     "machine": "Run `dsrepro doctor`, supply what is missing, and run this again.",
     "dsrepro": "Leave out what dsrepro cannot follow, if the claim does not rest on it, and run this again.",
     None: "Remove what stopped the run, and run this again.",
 }
+_ATTACHMENT_NAME = re.compile(r"\w[\w-]{0,60}\.(py|md|txt|csv|xml)", re.ASCII)
+
+Statement = TypeVar("Statement")
 Outcome = TypeVar("Outcome", Arms, Timing)
 
 
+@dataclass(frozen=True)
+class _Claim:
+    """One thing that the thread reports. `holds` is None if the notebook could not settle it."""
+
+    question: str
+    holds: bool | None
+    is_out_of_reach: bool = False
+    """This machine, or what was given, cannot test it. The report says so, and it rules out only
+    `reproduced`."""
+
+
+class _TableRow(NamedTuple):
+    """A row of the first screen's table, which sets what the thread reported beside what was measured."""
+
+    question: str
+    reported: str
+    measured: str
+
+
+class _NonFiniteRun(NamedTuple):
+    """A run that reached a NaN or an infinity."""
+
+    name: str
+    record: Record
+    first: NonFinite
+
+    @property
+    def is_plain_pytorch(self) -> bool:
+        return not (self.record.run.abilities.distributed or self.record.is_watched)
+
+
+class _Statements(Generic[Statement]):
+    """What a notebook has stated, in the order in which its cells first stated something.
+
+    In JupyterLab a cell can be run again or deleted. Each statement is therefore stamped with the run of the
+    cell that made it, and counts only while that is the cell's latest run.
+    """
+
+    def __init__(self) -> None:
+        self._by_cell: dict[str | None, list[tuple[Stamp | None, Statement]]] = {}
+
+    def add(self, statement: Statement, lasting: bool = False) -> None:
+        """Keeps a statement. A `lasting` one still counts after its cell is run again."""
+        stamp = cells().stamp()
+        statements = self._by_cell.setdefault(stamp.cell if stamp else None, [])
+        statements.append((None if lasting else stamp, statement))
+
+    def current(self) -> list[Statement]:
+        current = []
+        for statements in self._by_cell.values():
+            current += [statement for stamp, statement in statements if cells().is_current(stamp)]
+        return current
+
+
 class Study:
-    """Gathers what a notebook tests and claims. `conclude` then gives the verdict and the report."""
+    """Gathers what a notebook tests and claims. `conclude` then gives the verdict and the report.
+
+    List runs with `experiment`, state what the thread reports with `claim`, and end with `conclude`.
+    """
 
     def __init__(
         self,
@@ -111,26 +158,30 @@ class Study:
         topic: Topic | None = None,
         pull_request: bool = False,
     ) -> None:
-        """`accuracy` is what the workload's score is called. `no_accuracy` says why it means nothing.
+        """Starts a study of the DeepSpeed issue with this number, or of no thread if `issue` is None.
 
-        A report does not replace one with another `topic`. `pull_request` says that the number is one.
+        `accuracy` is what the workload's score is called. If the score means nothing, `no_accuracy` says why.
+        A notebook that serves many cases gives a `topic`, and a report never replaces one on another topic.
+        `pull_request` says that the number is a pull request's.
         """
         self._topic = topic
-        self.issue, self.title = issue, title
-        self._accuracy, self._no_accuracy = accuracy, no_accuracy
+        self.issue = issue
+        self.title = title
+        self._accuracy = accuracy
+        self._no_accuracy = no_accuracy
         section = "pull" if pull_request else "issues"
         self._url = f"{TRACKER}/{section}/{issue}" if issue else None
         self._experiments: dict[str, Experiment] = {}
-        self._findings: Stated[Finding] = Stated()
-        self._claims: Stated[Claim] = Stated()
-        self._rows: Stated[tuple[str, str, str]] = Stated()
-        self._headline: Stated[str] = Stated()
-        self._advice: Stated[str] = Stated()
-        self._warnings: Stated[str] = Stated()
-        self._excerpts: Stated[Excerpt] = Stated()
-        self._files: Stated[Attachment] = Stated()
-        self._begun = cells().clock
-        self._begun_at = time.time()
+        self._findings: _Statements[Finding] = _Statements()
+        self._claims: _Statements[_Claim] = _Statements()
+        self._rows: _Statements[_TableRow] = _Statements()
+        self._headline: _Statements[str] = _Statements()
+        self._advice: _Statements[str] = _Statements()
+        self._warnings: _Statements[str] = _Statements()
+        self._excerpts: _Statements[Excerpt] = _Statements()
+        self._files: _Statements[Attachment] = _Statements()
+        self._start_clock = cells().clock
+        self._start_time = time.time()
         forget_colours()
         # A table of evidence must not lose the ends of its sentences.
         pd.set_option("display.max_colwidth", None)
@@ -138,9 +189,10 @@ class Study:
     def experiment(
         self, title: str, outcome: Outcome, noise: Noise | None = None, *, loss: Chart | None = None
     ) -> Outcome:
-        """Lists these arms under Loss, Accuracy, Timing, Memory and fairness, and gives them back.
+        """Lists what `train` or `time_steps` gave under Loss, Accuracy, Timing, Memory and fairness.
 
-        `loss` is shown under Loss in place of the plain curves.
+        It returns `outcome`, and replaces an earlier experiment with this title. `noise`, from
+        `measure_noise`, is drawn as a band around the loss. `loss` is shown in place of the plain curves.
         """
         if loss is not None and not isinstance(loss, Chart):
             raise BadInput("loss takes a chart from dsrepro.plots, such as plots.loss_gaps(trained).")
@@ -148,7 +200,10 @@ class Study:
         return outcome
 
     def watched(self, title: str, findings: Mapping[str, Finding]) -> Arms:
-        """Lists what `watch` gave as an experiment, or concludes `cannot_test` if one has no step."""
+        """Lists what `watch` gave as an experiment, and returns its set-ups as `Arms`.
+
+        If a command took no step, this concludes `cannot_test` and ends the notebook.
+        """
         for name, finding in findings.items():
             if not finding.records:
                 display(self._list(replace(finding, question=f"Does '{name}' train here?", answer="No")))
@@ -156,7 +211,7 @@ class Study:
                 action = "Run the command by itself, and mend what stops it."
                 self.conclude("cannot_test", headline, next_action=action)
                 raise Concluded(finding.summary)
-        return self.experiment(title, Arms({name: each.records for name, each in findings.items()}))
+        return self.experiment(title, Arms({name: finding.records for name, finding in findings.items()}))
 
     def claim(
         self,
@@ -172,21 +227,29 @@ class Study:
         out_of_reach: bool = False,
         cause: str | None = None,
     ) -> Finding | None:
-        """Something that the thread says, put so that Yes means that it is so. Claims give the verdict.
+        """States what the thread says, put so that Yes means that it is so. Claims give the verdict.
 
-        The headline gets the sentence `yes`, `no` or, if `holds` is None or the claim is out of reach here,
-        `unsettled`. A question from `Words` brings these sentences with it.
+        Args:
+            question: The claim as a question. One from `Words` brings the sentences below with it.
+            holds: True, False, or None if it was not settled.
+            evidence: A finding or a sentence. It is listed under the question, and returned as a finding.
+            reported, measured: What the thread said and what was seen here, for the first screen's table.
+            yes, no, unsettled: Sentences for the headline, of which `holds` chooses one.
+            out_of_reach: Whether the claim cannot be tested here. If so, it gets the sentence `unsettled`,
+                and the verdict cannot be `reproduced`.
+            cause: A sentence to show in place of the finding's own cause.
         """
-        if holds not in ANSWERS:
+        if holds not in _ANSWERS:
             raise BadInput(
                 f"A claim holds (True), does not (False) or is not settled (None), not {holds!r:.60}."
             )
         holds = None if holds is None or out_of_reach else bool(holds)
-        answer = "Not tested" if out_of_reach else ANSWERS[holds]
+        answer = "Not tested" if out_of_reach else _ANSWERS[holds]
+
         asked = as_question(question)
         question = asked["question"]
         cause = cause or asked["cause"]
-        self._claims.add(Claim(question, holds, out_of_reach))
+        self._claims.add(_Claim(question, holds, out_of_reach))
         if holds is None:
             self.say(unsettled or asked["unsettled"] or f"{answer}: {question}")
         elif holds:
@@ -194,9 +257,10 @@ class Study:
         else:
             self.say(no or asked["no"])
         self._add_row(question, reported or asked["reported"], answer, measured or asked["measured"])
+
         if isinstance(evidence, str):
-            verdict = "inconclusive" if holds is None else "differs" if holds else "agrees"
-            evidence = Finding(question, verdict, evidence)
+            # A thread reports a fault, so a claim that holds is a finding that something differs.
+            evidence = _sentence_as_finding(question, evidence, departs=holds)
         if evidence is None:
             return None
         return self._list(replace(evidence, question=question, answer=answer, cause=cause or evidence.cause))
@@ -211,23 +275,27 @@ class Study:
         reported: str = "",
         measured: str = "",
     ) -> Finding:
-        """A question that does not decide the verdict, put so that Yes means that all is well.
+        """Answers a question that does not decide the verdict, put so that Yes means that all is well.
 
-        A finding gives its own Yes or No, and a sentence needs `answer`. With `reported`, it gets a row.
-        A question from `Words` adds its `yes` or `no`, if it has one, to the headline.
+        A finding gives its own Yes or No, and a sentence needs `answer`, which may also be other words, such
+        as a release. With `reported`, the question gets a row in the first screen's table. A question from
+        `Words` adds its `yes`, `no` or `unsettled`, if it has one, to the headline.
         """
         asked = as_question(question)
         question = asked["question"]
         cause = cause or asked["cause"]
         reported = reported or asked["reported"]
         if isinstance(evidence, str):
-            verdict = "inconclusive" if answer is None else "agrees" if answer else "differs"
-            evidence = Finding(question, verdict, evidence)
+            departs = None if answer is None else not answer
+            evidence = _sentence_as_finding(question, evidence, departs)
         if answer is None and evidence.departs is not None:
             answer = not evidence.departs
         if not isinstance(answer, str):
-            self.say(asked["unsettled" if answer is None else "yes" if answer else "no"])
-            answer = "Not tested" if evidence.verdict == "cannot_test" else ANSWERS[answer]
+            if answer is None:
+                self.say(asked["unsettled"])
+            else:
+                self.say(asked["yes"] if answer else asked["no"])
+            answer = "Not tested" if evidence.verdict == "cannot_test" else _ANSWERS[answer]
         if reported:
             self._add_row(question, reported, answer, measured or asked["measured"])
         return self._list(replace(evidence, question=question, answer=answer, cause=cause or evidence.cause))
@@ -237,15 +305,15 @@ class Study:
         return self._list(replace(finding, question=question) if question else finding, lasting=True)
 
     def say(self, sentence: str) -> None:
-        """Adds to the headline."""
+        """Adds a sentence to the headline."""
         self._headline.add(sentence)
 
     def advise(self, sentence: str) -> None:
-        """What the reader should do. The first sentence stands beside the verdict."""
+        """Adds to what the reader should do. The first sentence stands beside the verdict."""
         self._advice.add(sentence)
 
     def warn(self, sentence: str) -> None:
-        """Something that the thread did not ask about, and that belongs on the first screen."""
+        """Puts something that the thread did not ask about on the first screen."""
         self._warnings.add(sentence)
 
     def quote(self, excerpt: Excerpt) -> Excerpt:
@@ -255,18 +323,16 @@ class Study:
         return excerpt
 
     def attach(self, name: str, text: str, about: str) -> None:
-        """Writes `text` to a file beside the report."""
-        if (
-            not re.fullmatch(r"\w[\w-]{0,60}\.(py|md|txt|csv|xml)", name, re.ASCII)
-            or name.lower() == "summary.md"
-        ):
+        """Writes `text` to a file of this name beside the report. `about` tells the reader what it is."""
+        # The report writes a summary.md of its own.
+        if not _ATTACHMENT_NAME.fullmatch(name) or name.lower() == "summary.md":
             raise BadInput(
                 f"{name!r} cannot be attached. Give a plain name that ends in .py, .md, .txt, .csv or .xml."
             )
         self._files.add({"name": name, "about": about, "text": text})
 
     def reproducer(self, reproducer: Reproducer, name: str = "repro.py") -> Reproducer:
-        """Attaches its script, if it has one, and gives it back."""
+        """Attaches the script that `shrink` made, if it made one, and gives the reproducer back."""
         if reproducer.script:
             self.attach(name, reproducer.script_named(name), reproducer.summary)
         return reproducer
@@ -274,12 +340,12 @@ class Study:
     def needs(self, *, gpus: int = 0, gpu_gb: float = 0, memory_gb: float = 0, disk_gb: float = 0) -> None:
         """Concludes `cannot_test` and ends the notebook unless the machine has all this."""
         table = compare_needs(gpus, gpu_gb, memory_gb, disk_gb)
-        short = [
+        shortfalls = [
             f"{row.needed:g} {row.what} (it has {row.here})"
             for row in table.query("here < needed").itertuples()
         ]
-        if short:
-            headline = f"With these parameters the machine needs {' and '.join(short)}."
+        if shortfalls:
+            headline = f"With these parameters the machine needs {' and '.join(shortfalls)}."
             self._list(
                 Finding("Does this machine have what the runs need?", "cannot_test", headline, answer="No")
             )
@@ -288,24 +354,25 @@ class Study:
             raise Concluded(headline)
 
     def require(self, arms: Arms) -> None:
-        """Concludes `cannot_test` and ends the notebook unless these runs finish and pass the control."""
-        failed = unfinished("Do the runs that the claim needs finish here?", arms.all)
-        for run in (arms[arm].run for arm in arms.records):
-            if not failed and needs_control(run) and (controlled := control(run)).verdict != "agrees":
-                failed = controlled
-        if failed:
-            if not any(each.arms is arms for each in self._experiments.values()):
-                self.experiment("The runs that were needed", arms)
-            display(self._list(failed))
-            why = ", as a run crashed" if failed.verdict == "crashed" else ""
-            self.conclude(
-                "cannot_test",
-                f"The claim cannot be tested here{why}. {failed.summary}",
-                next_action=_NEXT_ACTIONS[failed.origin],
-                figure=plots.outcomes(arms),
-                table=arms.table(),
-            )
-            raise Concluded(failed.summary)
+        """Concludes `cannot_test` and ends the notebook unless these runs finish and pass the control.
+
+        The control is ZeRO stage 0 with SGD in fp32. It is run where a run names a release or a Python.
+        """
+        obstacle = _find_obstacle(arms)
+        if not obstacle:
+            return
+        if not any(experiment.arms is arms for experiment in self._experiments.values()):
+            self.experiment("The runs that were needed", arms)
+        display(self._list(obstacle))
+        why = ", as a run crashed" if obstacle.verdict == "crashed" else ""
+        self.conclude(
+            "cannot_test",
+            f"The claim cannot be tested here{why}. {obstacle.summary}",
+            next_action=_NEXT_ACTION_BY_ORIGIN[obstacle.origin],
+            figure=plots.outcomes(arms),
+            table=arms.table(),
+        )
+        raise Concluded(obstacle.summary)
 
     def conclude(
         self,
@@ -319,43 +386,55 @@ class Study:
         lists: Mapping[str, Sequence[str]] | None = None,
         label: str | None = None,
     ) -> None:
-        """Gives the result. What is not given follows from the claims, and the figure is the first loss.
+        """Gives the result, from which the report is written. Call it last.
 
-        `lists` are headings with their points, such as questions for the reporter. `label` is shown in place
-        of the verdict.
+        Args:
+            verdict: "reproduced", "partly_reproduced", "not_reproduced" or "cannot_test". By default it
+                follows from the claims.
+            headline: By default, the sentences of `claim`, `ask` and `say`.
+            next_action: By default, the sentences of `advise`.
+            figure: A chart from `plots`. By default, the first experiment's loss.
+            table: By default, what was reported and measured for each question.
+            limits: Sentences on what the result cannot speak for.
+            lists: Headings with their points, such as questions for the reporter.
+            label: Words to show in place of the verdict.
+
+        If a listed run stops being finite, the headline says so, and `not_reproduced` becomes `cannot_test`.
         """
-        if failed := cells().error_behind(self._begun):
-            raise BadInput(
-                f"No verdict, as a cell ended in an error ({failed:.200}). Run that cell again once it is "
-                "right, or delete it."
-            )
-        if verdict is None:
-            if not self._claims.current():
-                raise BadInput("No claim was stated. Call study.claim(...), or give conclude a verdict.")
-            verdict = verdict_of(self._claims.current())
-        if verdict not in VERDICTS:
-            raise unknown("verdict", verdict, VERDICTS)
-        figure = self._first_loss() if figure is None else figure
+        self._require_no_failed_cell()
+        verdict = self._choose_verdict(verdict)
+        if figure is None:
+            figure = self._default_figure()
         if not isinstance(figure, Chart):
             raise BadInput("figure takes a chart from dsrepro.plots, or plots.Chart(your_figure, caption).")
-        headline = _joined(self._headline) if headline is None else headline
-        next_action = _joined(self._advice) if next_action is None else next_action
+        if headline is None:
+            headline = _join_sentences(self._headline)
+        if next_action is None:
+            next_action = _join_sentences(self._advice)
         if table is None:
-            table = pd.DataFrame(self._rows.current(), columns=["question", "reported", "measured here"])
-            table = table if table["reported"].any() else table.drop(columns="reported")
-        findings = self._listed()
-        if (lost := self._non_finite()) and not any(
-            each.non_finite and each.summary in headline for each in findings
-        ):
-            headline = f"{lost} {headline}"
-        if lost and verdict == "not_reproduced":
-            verdict, label = "cannot_test", None
-            next_action = "Find why the run stops being finite: `check` with enough `steps` judges that step."
-        records, experiments = self._records(), list(self._experiments.values())
+            table = self._default_table()
+        findings = self._listed_findings()
+
+        non_finite_sentence = self._describe_non_finite()
+        if non_finite_sentence:
+            is_in_headline = any(finding.non_finite and finding.summary in headline for finding in findings)
+            if not is_in_headline:
+                headline = f"{non_finite_sentence} {headline}"
+            # A run that went to NaN is no evidence that all is well, whatever the claims made of it.
+            if verdict == "not_reproduced":
+                verdict = "cannot_test"
+                label = None
+                next_action = _AFTER_NON_FINITE
+
+        records = self._records()
+        experiments = list(self._experiments.values())
         devices = sorted({record.run.device for record in records if record.status != "cannot_test"})
-        has_intervals = any(each.interval and each.amount in headline for each in findings)
-        intervals = INTERVALS if has_intervals else ""
-        not_checked = unchecked(findings, records)
+        has_intervals = any(finding.interval and finding.amount in headline for finding in findings)
+        intervals = _INTERVALS if has_intervals else ""
+        not_checked = checks_not_run(findings, records)
+        scope = f"{scope_sentence(records, devices)}{intervals} {unchecked_sentence(not_checked)}"
+        cpu_limits = [_CPU_LIMIT] if "cpu" in devices else []
+        latest_files = {file["name"]: file for file in self._files.current()}
         result: Result = {
             "format": FORMAT,
             "issue": self.issue,
@@ -367,93 +446,169 @@ class Study:
             "headline": headline,
             "next_action": next_action,
             "warnings": self._warnings.current(),
-            "scope": f"{scope_of(records, devices)}{intervals} {unchecked_sentence(not_checked)}".strip(),
+            "scope": scope.strip(),
             "not_checked": not_checked,
-            "figure": base64.b64encode(figure.png).decode(),
+            "figure": figure.png_base64,
             "caption": figure.caption,
             "sketch": figure.sketch,
-            "table": as_text(table),
-            "excerpts": [{"title": each.title, "diff": each.diff} for each in self._excerpts.current()],
+            "table": as_text_table(table),
+            "excerpts": [{"title": quoted.title, "diff": quoted.diff} for quoted in self._excerpts.current()],
             "findings": [finding.to_dict() for finding in findings],
-            "comparisons": comparisons(
+            "comparisons": comparison_sections(
                 [*experiments, *self._predictions()], self._accuracy, self._no_accuracy
             ),
-            "fairness": [fairness_of(each.title, each.arms) for each in experiments],
-            "limits": [*filter(None, limits), *([CPU_LIMIT] if "cpu" in devices else [])],
-            "lists": [{"title": name, "points": list(each)} for name, each in (lists or {}).items() if each],
-            # A run that an earlier cell of this study made is no old answer.
-            "notes": [*notes_of(records), *store_notes(records, before=self._begun_at)],
-            "hooks": hooks_of(records),
-            "files": list({file["name"]: file for file in self._files.current()}.values()),
+            "fairness": [fairness_table(experiment) for experiment in experiments],
+            "limits": [*filter(None, limits), *cpu_limits],
+            "lists": [
+                {"title": title, "points": list(points)} for title, points in (lists or {}).items() if points
+            ],
+            # A run that an earlier cell of this study put in the store is not an old answer.
+            "notes": [*notes_of(records), *store_notes(records, before=self._start_time)],
+            "hooks": hook_sources(records),
+            "files": list(latest_files.values()),
             "provenance": provenance_for(records, devices),
         }
-        show(json.loads(json.dumps(result, default=float), parse_constant=lambda not_finite: None), findings)
+        show(_as_strict_json(result), findings)
+
+    def _require_no_failed_cell(self) -> None:
+        """Refuses a verdict after an error, as the cell that failed may not have stated all its claims."""
+        error = cells().standing_error(since=self._start_clock)
+        if error:
+            raise BadInput(
+                f"No verdict, as a cell ended in an error ({error:.200}). Run that cell again once it is "
+                "right, or delete it."
+            )
+
+    def _choose_verdict(self, given: str | None) -> str:
+        if given is None:
+            claims = self._claims.current()
+            if not claims:
+                raise BadInput("No claim was stated. Call study.claim(...), or give conclude a verdict.")
+            return _verdict_from(claims)
+        if given not in VERDICTS:
+            raise unknown("verdict", given, VERDICTS)
+        return given
+
+    def _default_table(self) -> pd.DataFrame:
+        table = pd.DataFrame(self._rows.current(), columns=["question", "reported", "measured here"])
+        return table if table["reported"].any() else table.drop(columns="reported")
 
     def _add_row(self, question: str, reported: str, answer: str, measured: str) -> None:
-        self._rows.add((question, reported, f"{answer}: {measured}" if measured else answer))
+        self._rows.add(_TableRow(question, reported, f"{answer}: {measured}" if measured else answer))
 
     def _list(self, finding: Finding, lasting: bool = False) -> Finding:
-        if finding.cause and self._url:  # A cause does not "resemble" the thread that the report answers.
-            causes = [replace(c, upstream=None) if c.upstream == self._url else c for c in finding.causes]
+        """Adds a finding to the report, and returns it as it will be shown."""
+        # A cause does not "resemble" the very thread that the report answers.
+        if finding.cause and self._url:
+            causes = [
+                replace(cause, upstream=None) if cause.upstream == self._url else cause
+                for cause in finding.causes
+            ]
             finding = replace(finding, cause=finding.cause.replace(resemblance(self._url), ""), causes=causes)
         self._findings.add(finding, lasting)
         return finding
 
-    def _listed(self) -> list[Finding]:
-        """The claims come first."""
+    def _listed_findings(self) -> list[Finding]:
+        """Returns the latest finding for each question, with those of the claims first."""
         latest = {finding.question: finding for finding in self._findings.current()}
         claimed = {claim.question for claim in self._claims.current()}
         return sorted(latest.values(), key=lambda finding: finding.question not in claimed)
 
     def _predictions(self) -> list[Experiment]:
-        """Those that are listed as findings, and in no experiment."""
-        shown = {record for each in self._experiments.values() for record in each.arms.all}
-        return [
-            Experiment(each.question, Arms({f"rank 0 of {each.records[0].run.ranks}": each.records[:1]}))
-            for each in self._listed()
-            if isinstance(each, Prediction) and each.memory and each.records[0] not in shown
-        ]
+        """Makes an experiment of each listed prediction of memory that is in none, so that it is drawn."""
+        shown = set(self._experiment_records())
+        predictions = []
+        for finding in self._listed_findings():
+            if isinstance(finding, Prediction) and finding.memory and finding.records[0] not in shown:
+                record = finding.records[0]
+                arms = Arms({f"rank 0 of {record.run.ranks}": [record]})
+                predictions.append(Experiment(finding.question, arms))
+        return predictions
 
-    def _first_loss(self) -> Chart:
-        for each in self._experiments.values():
-            if each.arms.computed.records:
-                return each.loss or plots.loss(each.arms, each.noise)
-        for each in [*self._experiments.values(), *self._predictions()]:
-            return plots.memory(each.arms)
+    def _default_figure(self) -> Chart:
+        """Draws the first experiment that has a real loss or, if none has, the first one's memory."""
+        for experiment in self._experiments.values():
+            if experiment.arms.computed.records:
+                return experiment.loss_chart()
+        experiments = [*self._experiments.values(), *self._predictions()]
+        if experiments:
+            return plots.memory(experiments[0].arms)
         return nothing_to_draw("No training run was made.")
 
-    def _non_finite(self) -> str | None:
-        """A sentence on the earliest run that stops being finite, with plain PyTorch's as the last resort."""
-        runs = [
-            (arm, each)
-            for experiment in self._experiments.values()
-            for arm, records in experiment.arms.records.items()
-            for each in records
-        ]
-        runs += [
-            ("a run that was checked step by step", each.records[0])
-            for each in self._listed()
-            if each.records and not each.has_failed("saving")
-        ]
-        lost = [
-            (not (each.run.abilities.distributed or each.is_watched), each.non_finite, arm, each)
-            for arm, each in runs
-            if each.non_finite
-        ]
-        if not lost:
+    def _describe_non_finite(self) -> str | None:
+        """Returns a sentence on the earliest run that stops being finite, or None if all stay finite.
+
+        A run in plain PyTorch is chosen only if no other stops being finite.
+        """
+        runs = self._non_finite_runs()
+        if not runs:
             return None
-        is_plain, first, arm, record = min(lost, key=lambda each: (each[0], each[1].step))
-        if is_plain:
-            return f"In plain PyTorch, {first}."
-        if record.is_watched:
-            return f"In {arm}, {first}."
-        plain = train(free_and_plain(record.run))
-        return f"In {arm}, {first.beside(plain.non_finite) if plain.finished else first}."
+        earliest = min(runs, key=lambda run: (run.is_plain_pytorch, run.first.step))
+        if earliest.is_plain_pytorch:
+            return f"In plain PyTorch, {earliest.first}."
+        if earliest.record.is_watched:
+            return f"In {earliest.name}, {earliest.first}."
+        # The same run in plain PyTorch tells the reader whether the engine is to blame.
+        plain = train(free_and_plain(earliest.record.run))
+        what = earliest.first.beside(plain.non_finite) if plain.finished else earliest.first
+        return f"In {earliest.name}, {what}."
+
+    def _non_finite_runs(self) -> list[_NonFiniteRun]:
+        named: list[tuple[str, Record]] = []
+        for experiment in self._experiments.values():
+            for arm, records in experiment.arms.records.items():
+                named += [(arm, record) for record in records]
+        for finding in self._listed_findings():
+            if finding.records and not finding.has_failed("saving"):
+                named.append(("a run that was checked step by step", finding.records[0]))
+        return [_NonFiniteRun(name, record, record.non_finite) for name, record in named if record.non_finite]
+
+    def _experiment_records(self) -> list[Record]:
+        return [record for experiment in self._experiments.values() for record in experiment.arms.all]
 
     def _records(self) -> list[Record]:
-        listed = [record for each in self._experiments.values() for record in each.arms.all]
-        return list(dict.fromkeys([*listed, *(r for finding in self._listed() for r in finding.records)]))
+        """Returns each record behind the experiments and the findings, once."""
+        records = self._experiment_records()
+        for finding in self._listed_findings():
+            records += finding.records
+        return list(dict.fromkeys(records))
 
 
-def _joined(sentences: Stated[str]) -> str:
+def _verdict_from(claims: list[_Claim]) -> str:
+    """Returns the report's verdict. Only claims that were tested and refuted earn `not_reproduced`."""
+    answers = [claim.holds for claim in claims if not claim.is_out_of_reach]
+    if any(answers):
+        all_hold = all(answers) and len(answers) == len(claims)
+        return "reproduced" if all_hold else "partly_reproduced"
+    all_refuted = bool(answers) and None not in answers
+    return "not_reproduced" if all_refuted else "cannot_test"
+
+
+def _sentence_as_finding(question: str, sentence: str, departs: bool | None) -> Finding:
+    if departs is None:
+        return Finding(question, "inconclusive", sentence)
+    return Finding(question, "differs" if departs else "agrees", sentence)
+
+
+def _find_obstacle(arms: Arms) -> Finding | None:
+    """Returns why these runs cannot test a claim: one did not finish, or its release fails the control."""
+    obstacle = unfinished("Do the runs that the claim needs finish here?", arms.all)
+    if obstacle:
+        return obstacle
+    for arm in arms.records:
+        run = arms[arm].run
+        if needs_control(run):
+            finding = control(run)
+            if finding.verdict != "agrees":
+                return finding
+    return None
+
+
+def _join_sentences(sentences: _Statements[str]) -> str:
+    """Joins the sentences that are not empty, each once."""
     return " ".join(dict.fromkeys(filter(None, sentences.current())))
+
+
+def _as_strict_json(result: Result) -> Result:
+    """Turns numpy's numbers into floats, and NaN and infinity, which JSON does not have, into None."""
+    return json.loads(json.dumps(result, default=float), parse_constant=lambda not_finite: None)

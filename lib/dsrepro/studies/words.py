@@ -1,8 +1,18 @@
-"""`Words`: a report's sentences, which live in a file so that a notebook's cells only run and measure."""
+"""Where do a report's sentences come from? `Words` reads them from a file, so cells only run and measure.
+
+`data/NUMBER.toml` holds Jinja templates, and the notebook supplies their values:
+
+    upgrade = "Upgrade to {{ good }}."        words("upgrade") gives a sentence.
+    limits = ["{{ steps }} steps were run."]  words("limits", steps=20) gives a list of sentences.
+    [differs]                                 words("differs") gives a `Question`, for `Study.claim`
+    question = "Does it train differently?"   or `Study.ask`.
+    yes = "It does: {{ finding.why }}."
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tomllib
@@ -12,25 +22,28 @@ from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.folders import folders_named
 from dsrepro.system.wording import joined_by_and, rounded
 
-DIGITS = 3
+_SIGNIFICANT_DIGITS = 3
 PARTS = ("question", "reported", "measured", "yes", "no", "unsettled", "cause")
 
 
-def _written(value: Any) -> Any:
-    """Every sentence writes a value in the same way, so that a headline and a table cannot round apart."""
+def _format_value(value: Any) -> Any:
+    """Writes a value alike in every sentence, so that a headline and a table cannot round apart."""
     if isinstance(value, float):
-        return rounded(value, DIGITS)
+        return rounded(value, _SIGNIFICANT_DIGITS)
     if isinstance(value, list | tuple):
-        return joined_by_and([str(_written(each)) for each in value]) if value else "none"
+        return joined_by_and([str(_format_value(item)) for item in value]) if value else "none"
     return value
 
 
-TEMPLATES = Environment(undefined=StrictUndefined, finalize=_written)
+TEMPLATES = Environment(undefined=StrictUndefined, finalize=_format_value)
 
 
 @dataclass(frozen=True)
 class Question:
-    """A question with the sentences that may answer it. Only those that are used get filled in."""
+    """A question with the sentences that may answer it. A part that it lacks is an empty string.
+
+    A part is filled in only when it is used, so `yes` may name values that exist only if the claim holds.
+    """
 
     parts: Mapping[str, str]
     fill: Callable[[str], str] = str
@@ -40,17 +53,22 @@ class Question:
 
 
 def as_question(question: str | Question) -> Question:
+    """Wraps a plain string, so that `Study` can treat it as a question with no sentences."""
     return question if isinstance(question, Question) else Question({"question": question})
 
 
 class Words:
-    """The Jinja templates in `data/NAME.toml`, and the values that go into them."""
+    """A report's sentences: the Jinja templates in `data/NAME.toml`, and the values that go into them.
+
+    Make one with `Words(1234, bad="0.18.2")`, and call it with a key, as in `words("upgrade", good=newest)`.
+    Values given here or to `fill` go into every entry.
+    """
 
     def __init__(self, name: int | str, /, **values: Any) -> None:
         self._file_name = f"data/{name}.toml"
         self._values = values
         paths = [folder / f"{name}.toml" for folder in folders_named("data")]
-        path = next(filter(lambda each: each.is_file(), paths), None)
+        path = next(filter(Path.is_file, paths), None)
         if path is None:
             raise BadInput(f"There is no {self._file_name} with the report's sentences.")
         try:
@@ -70,7 +88,7 @@ class Words:
         if key not in self._entries:
             raise unknown(f"entry of {self._file_name}", key, self._entries)
         entry = self._entries[key]
-        fill = partial(self._filled, key, self._values | values)
+        fill = partial(self._render, key, self._values | values)
         if isinstance(entry, list):
             return list(filter(None, map(fill, entry)))
         if not isinstance(entry, dict):
@@ -80,7 +98,7 @@ class Words:
                 raise unknown(f"part of a question in {self._file_name}", part, PARTS)
         return Question(entry, fill)
 
-    def _filled(self, key: str, values: Mapping[str, Any], template: str) -> str:
+    def _render(self, key: str, values: Mapping[str, Any], template: str) -> str:
         try:
             sentence = TEMPLATES.from_string(str(template)).render(values)
         except TemplateError as error:
