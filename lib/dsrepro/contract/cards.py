@@ -1,4 +1,8 @@
-"""The GPUs that are known by name: what each really holds, and whether it has flash attention."""
+"""Which GPUs are known by name, and how much memory does each really have?
+
+`MODELS` is the table, against which `analysis/cards.py` holds a prediction of memory. `mentions` finds the
+table's names in free text, such as a pasted thread or the value of `--gpu`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ class Model:
 
     name: str
     gb: int
+    """The size under which it is sold."""
     least_gib: float
     most_gib: float
     has_flash: bool = True
@@ -53,26 +58,34 @@ NAMES = tuple(dict.fromkeys(name for model in MODELS for name in (model.name, *m
 
 @dataclass(frozen=True)
 class Mention:
+    """A card that a text names."""
+
     name: str
-    """This is one of `NAMES`."""
+    """One of `NAMES`."""
     gb: int | None
+    """The size that the text gives with it, if any."""
 
     def __str__(self) -> str:
         return f"{self.name}-{self.gb}GB" if self.gb else self.name
 
 
-def _pattern_of(name: str) -> str:
+def _name_pattern(name: str) -> str:
     """People leave out "RTX", and put a space or a hyphen anywhere between the words."""
     words = name.removeprefix("RTX ").split()
     return "(?:RTX[ _-]?)?" + "[ _-]?".join(words)
 
 
+# The first alternative that matches wins, so "H100 NVL" must come before "H100".
 _LONGEST_FIRST = sorted(NAMES, key=len, reverse=True)
-_ANY_NAME = "|".join(f"(?P<n{place}>{_pattern_of(name)})" for place, name in enumerate(_LONGEST_FIRST))
+# The group n3 matches the name at index 3, however it is spelt.
+_ANY_NAME = "|".join(f"(?P<n{index}>{_name_pattern(name)})" for index, name in enumerate(_LONGEST_FIRST))
 _MENTION = re.compile(
+    # A size may come first, as in "80GB NVIDIA A100".
     r"(?:(?<![\d.])(?P<before>\d{2,3}) ?Gi?B? (?:NVIDIA |Tesla )?)?"
+    # The name is a word by itself or follows a count, and may be a plural, as in "8xA100s".
     rf"(?:(?<![a-z\d.])|(?<=\dx))(?:{_ANY_NAME})s?(?![a-z\d]|\.\d)"
     r"(?:[ _-](?:SXM\d?|PCIE|GPUs?))?"
+    # A size may follow. It needs a unit unless it ends the text, as in "A100-40".
     r"(?:(?:[ _:,(-]{1,2}| of | with )(?P<after>\d{2,3}) ?Gi?B?(?![a-z])|[_-](?P<bare>\d{2,3})$)?",
     re.IGNORECASE | re.ASCII,
 )
@@ -80,11 +93,12 @@ _MENTION = re.compile(
 
 def mentions(text: str) -> Iterator[tuple[Mention, re.Match[str]]]:
     """Finds cards as people and nvidia-smi write them: "8xA100 80G" or "Tesla V100-SXM2-32GB"."""
-    for found in _MENTION.finditer(text):
-        name = next(name for place, name in enumerate(_LONGEST_FIRST) if found[f"n{place}"])
-        size = found["after"] or found["bare"] or found["before"]
-        yield Mention(name, int(size) if size else None), found
+    for match in _MENTION.finditer(text):
+        name = next(name for index, name in enumerate(_LONGEST_FIRST) if match[f"n{index}"])
+        size = match["after"] or match["bare"] or match["before"]
+        yield Mention(name, int(size) if size else None), match
 
 
 def models_called(name: str) -> list[Model]:
+    """Returns one model for each size that is sold under this name."""
     return [model for model in MODELS if name in (model.name, *model.also_sold_as)]

@@ -1,4 +1,12 @@
-"""What a run with `fingerprints` keeps of each step, so that it can be held against another run."""
+"""What do the probes of `worker/probes` put into each step's row?
+
+    key in the row   type          written by        read by
+    fingerprint      Fingerprint   fingerprints.py   analysis/difference
+    streams          StreamsSeen   streams/          analysis/judge/checks/streams.py
+    trace            Traced        tracer.py         analysis/attribution
+
+All three are stored as plain JSON. The memory probe's types are in `memory.py`.
+"""
 
 from __future__ import annotations
 
@@ -7,33 +15,35 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any, TypedDict
 
-# MERGED: (was fingerprint.py) What a run with `fingerprints` keeps of each step, so that it can be held
-# MERGED: against another run.
-
 
 class Fingerprint(TypedDict):
-    """It is of one rank's copy of the model, with each tensor put together from its shards."""
+    """A summary of one step, by which it can be held against the same step of another run.
+
+    It describes one rank's copy of the model, with each tensor put together from its shards.
+    """
 
     before: list[float]
+    """A sketch of the weights before the step.
+
+    It sums them under random signs, which roughly keeps the distance between two runs' weights.
+    """
     after: list[float]
-    """These sum the weights under random signs, which keeps the distance between two runs' weights."""
+    """The same sketch after the step."""
     weights_norm: float
+    """The norm of the weights before the step."""
     update_length: float
+    """The norm of the step's change to them."""
     draws: str
-    """This is a digest of the random generator's state after the step."""
+    """A digest of the random generator's state after the step."""
     has_drawn: bool
-    """The step's last micro-batch drew random numbers."""
+    """Whether the step's last micro-batch drew random numbers."""
     unswapped: list[str]
-    """These keys of the config ask for NVMe, and DeepSpeed has written nothing there for them."""
-
-
-# MERGED: (was streams.py) What a rank saw of the order of work on a GPU's streams. It is stored as plain
-# MERGED: JSON.
+    """The keys of the config that ask for NVMe, and for which DeepSpeed has written nothing there."""
 
 
 @dataclass(frozen=True)
 class Use:
-    """One line reads or writes a buffer."""
+    """A read or a write of a buffer, by one line on one stream."""
 
     file: str
     line: int
@@ -41,11 +51,11 @@ class Use:
     stream: str
     writes: bool
     is_the_models: bool
-    """It is part of a forward or backward pass, and not of what DeepSpeed does around those."""
+    """Whether it is part of a forward or backward pass, and not of what DeepSpeed does around those."""
 
     @property
     def place(self) -> str:
-        """autograd's own nodes have no line."""
+        # Autograd's own nodes have no line.
         return f"{PurePath(self.file).name}:{self.line}" if self.line else self.file
 
     def __str__(self) -> str:
@@ -54,16 +64,17 @@ class Use:
 
 @dataclass(frozen=True)
 class Race:
-    """No wait puts two uses of the same bytes in order, and at least one of them writes."""
+    """Two uses of the same bytes that no wait puts in order, and of which at least one writes."""
 
     buffer: str
+    """The attribute or weight that holds the tensor, or else where it was made."""
     first: Use
     second: Use
-    """This is the one that the host queued later."""
+    """The use that the host queued later."""
     was_freed: bool
-    """The buffer was freed after the first use, and the second is of a tensor that may get its memory."""
+    """Whether the buffer was freed after the first use. The second then writes a tensor that may reuse it."""
     step: int
-    """This is the first step in which it was seen."""
+    """The first step in which it was seen."""
 
     @classmethod
     def from_json(cls, race: dict[str, Any]) -> Race:
@@ -72,26 +83,28 @@ class Race:
 
 @dataclass(frozen=True)
 class StreamsSeen:
+    """What a rank has seen of the order of work on its simulated streams, in all steps so far."""
+
     races: list[Race]
     uses: dict[str, int]
-    """For each stream, this counts the reads and writes that were followed."""
+    """How many reads and writes were followed on each stream."""
     scaled_from: dict[str, int]
-    """These sizes under zero_optimization were asked for, and were cut down to suit the model."""
+    """The sizes under zero_optimization that were cut down to suit the model, as they were before."""
     largest_tensor: int
+    """The number of elements in the largest weight that is trained."""
     elements: int
-    """This is the size of all that the model trains."""
+    """The number of elements in all weights that are trained."""
     bucket: int
+    """The `reduce_bucket_size` that the run used."""
 
     @classmethod
     def from_json(cls, seen: dict[str, Any]) -> StreamsSeen:
         return replace(cls(**seen), races=[Race.from_json(race) for race in seen["races"]])
 
 
-# MERGED: (was trace.py) What a traced step hands back. Each step measures one thing, so that no probe
-# MERGED: measures another.
-
-
 class TraceMode(str, Enum):
+    """What a traced step measures. Each measures one thing, so that no probe measures another."""
+
     OPERATORS = "operators"
     CALLS = "calls"
     CLOCK = "clock"
@@ -100,7 +113,7 @@ class TraceMode(str, Enum):
 
 
 class TracedQuantity(str, Enum):
-    """The values are the words for them."""
+    """What can be charged to a function. The values are stored, and are also the words that reports use."""
 
     CALLS = "Python and C calls"
     OPERATORS = "operator calls"
@@ -112,18 +125,16 @@ class TracedQuantity(str, Enum):
 
 
 class Traced(TypedDict):
+    """What one traced step measured, by phase and by the stack of DeepSpeed's functions that it ran under."""
+
     kind: str
-    """A `Pass`."""
+    """The value of the step's `TraceMode`."""
     functions: list[tuple[str, int, str]]
-    """File, line and name. What is not DeepSpeed's, such as the model, has no file."""
+    """Each function's file, line and name. What is not DeepSpeed's, such as the model, has no file."""
     charges: list[tuple[str, list[int], str, str, float]]
-    """Phase, the stack as places in `functions`, a `Quantity`, the operator if any, and the amount."""
+    """Rows of phase, stack, `TracedQuantity`, operator (or "") and amount.
+
+    A stack is a list of indices into `functions`, with the outermost first.
+    """
     blocked: list[tuple[str, float]]
     """For each collective in turn, the ranks that it joins and the milliseconds that it held this one up."""
-
-
-def pass_of(step: int, first: int) -> TraceMode | None:
-    """Counts repeat exactly and are taken once. The two clocks then alternate."""
-    if step < first + 2:
-        return {first: TraceMode.OPERATORS, first + 1: TraceMode.CALLS}.get(step)
-    return TraceMode.CPU_TIME if (step - first) % 2 else TraceMode.CLOCK

@@ -1,4 +1,9 @@
-"""The probes that a job asks for. Each is off otherwise."""
+"""Which probes does a job ask for? Each is off unless a field of `Job` turns it on.
+
+Our loop enters those of `probes_for` around each step, and stores what they saw in that step's row. The
+memory probe must also see start-up, so the loop gets it earlier, from `memory_probe`. For the same reason it
+starts `Coverage` and `StreamsProbe` by itself.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +24,23 @@ from dsrepro.worker.probes.tracer import Tracer
 if TYPE_CHECKING:
     from dsrepro.worker.loop.training import Training
 
+# A hollow run that names no GPU tells DeepSpeed that its device has this much memory.
 _PLENTY_GB = 1e6
 
 
 class Probe(Protocol):
-    """Is entered around each training step."""
+    """A context manager that is entered around each training step."""
 
     def __enter__(self) -> Any: ...
 
     def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> Any: ...
 
     def take(self) -> Any:
-        """What it saw since the last call, as plain JSON."""
+        """Returns what it saw since the last call, as plain JSON."""
 
 
 def probes_for(training: Training) -> dict[str, Probe]:
-    """By the key under which each step's row keeps what they saw."""
+    """Returns the probes by the key under which each step's row keeps what they saw."""
     job = training.job
     timer = training.timer
     probes: dict[str, Probe] = {}
@@ -43,7 +49,8 @@ def probes_for(training: Training) -> dict[str, Probe]:
     if job.count:
         probes["counts"] = Counter(timer)
     if job.trace:
-        tracer = Tracer(job.trace, timer, job.device == "cuda")
+        tracer = Tracer(job.trace, timer, on_cuda=job.device == "cuda")
+        # The tracer counts operators in one of its steps, and those counts take the place of any others.
         probes |= {"trace": tracer, "counts": tracer.counts}
     return probes
 
@@ -51,14 +58,19 @@ def probes_for(training: Training) -> dict[str, Probe]:
 def memory_probe(
     job: Job, device: torch.device, hand_over: Callable[[StepMemory], None]
 ) -> tuple[MemoryProbe | None, torch.device]:
-    """It starts before the model is built, which can be the peak. Also gives the device to train on."""
+    """Starts the memory probe if the job asks for it, and returns it with the device to train on.
+
+    Call it before the model is built, since that can be the peak.
+    """
     if not job.memory:
         return None, device
-    probe = MemoryProbe(device.type != "cpu", hand_over)
+    probe = MemoryProbe(has_accelerator=device.type != "cpu", hand_over=hand_over)
     probe.start()
     if job.hollow:
         probe.keep_requests(job.uses_deepspeed)
     if job.uses_deepspeed:
-        capacity = job.gpu_gb or (_PLENTY_GB if job.hollow else None)
-        probe.follow_deepspeed(sys.modules["deepspeed"], int(capacity * GIB) if capacity else None)
-    return probe, sides.DEVICE if device.type == "cpu" else device
+        capacity_gb = job.gpu_gb or (_PLENTY_GB if job.hollow else None)
+        capacity = int(capacity_gb * GIB) if capacity_gb else None
+        probe.follow_deepspeed(sys.modules["deepspeed"], capacity)
+    training_device = sides.DEVICE if device.type == "cpu" else device
+    return probe, training_device

@@ -1,4 +1,9 @@
-"""Puts functions of ours around every call of a module, and around functions of libraries."""
+"""How do the probes, the recorder and the watcher get between a script and the libraries that it calls?
+
+`around_modules` puts two functions of ours around every call of a module, and `wrap` puts one around a
+library's function. Both stand aside while `torch.compile` traces. The helpers at the end are for dispatch
+modes, which see each operator with its arguments.
+"""
 
 from __future__ import annotations
 
@@ -10,53 +15,47 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# MERGED: (was calls.py) Puts functions of ours around every call of a module, and around functions of
-# MERGED: libraries.
-
-
 Enter = Callable[[nn.Module, Any], bool | None]
+"""It gets a module and the pair of its positional and keyword arguments."""
 Leave = Callable[[nn.Module, Any], None]
+"""It gets the module and its outputs, which are None if it raised."""
+# Older torch lacks these. `bool()` then answers False.
 is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 _is_dynamo_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", is_compiling)
 
 
-def is_wrapper(module: nn.Module) -> bool:
-    """DeepSpeed's engine, which hooks the model's outputs after the model has given them."""
-    return hasattr(type(module), "_take_model_step")
-
-
 @dataclass
 class Shortcut:
-    """Lets most calls of a large model's modules go by with only their name noted."""
+    """Lets most calls of a large model's modules skip `enter` and `leave`, with only their name noted."""
 
     names: dict[int, str]
-    """These go by each module's identity. A module that has none never takes the shortcut."""
+    """The modules' names, by `id`. A module that has none never takes the shortcut."""
     note: Callable[[str], None]
     open_except_to: frozenset[int] | None = None
-    """The shortcut is closed while this is None."""
+    """The `id`s of the modules that must still go the long way. While it is None, all must."""
 
 
 def around_modules(enter: Enter, leave: Leave, shortcut: Shortcut | None = None) -> Callable[[], None]:
-    """`leave` follows each `enter` that gives True. Gives the function that undoes this.
+    """Calls `enter` before every call of a module, and `leave` after it if `enter` returned True.
 
-    Hooks would do, but they are saved and copied along with a model.
+    Returns the function that undoes this. Hooks would do too, but they are saved and copied with a model.
     """
     call = nn.Module.__call__
     is_tracing = torch._C._is_tracing
 
     @wraps(call)
-    def called(module: nn.Module, /, *given: Any, **named: Any) -> Any:
+    def called(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # This runs hundreds of times in a step, so it calls as few functions as it can.
         if not _is_dynamo_compiling() and shortcut and shortcut.open_except_to is not None:
             identity = id(module)
             if identity in shortcut.names and identity not in shortcut.open_except_to:
                 shortcut.note(shortcut.names[identity])
-                return call(module, *given, **named)
-        if is_compiling() or is_tracing() or not enter(module, (given, named)):
-            return call(module, *given, **named)
+                return call(module, *args, **kwargs)
+        if is_compiling() or is_tracing() or not enter(module, (args, kwargs)):
+            return call(module, *args, **kwargs)
         outputs = None
         try:
-            outputs = call(module, *given, **named)
+            outputs = call(module, *args, **kwargs)
             return outputs
         finally:
             leave(module, outputs)
@@ -65,47 +64,53 @@ def around_modules(enter: Enter, leave: Leave, shortcut: Shortcut | None = None)
     return lambda: setattr(nn.Module, "__call__", call)
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether this is DeepSpeed's engine, which is a module too, but only wraps the model."""
+    return hasattr(type(module), "_take_model_step")
+
+
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the original before its arguments. What this release lacks is left out."""
-    if (original := getattr(owner, name, None)) is None:
+    """Makes `owner.name(...)` call `around(original, ...)`. A name that this release lacks is left out."""
+    original = getattr(owner, name, None)
+    if original is None:
         return
 
     @wraps(original)
-    def wrapped(*given: Any, **named: Any) -> Any:
-        return original(*given, **named) if is_compiling() else around(original, *given, **named)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if is_compiling() else around(original, *args, **kwargs)
 
     setattr(owner, name, wrapped)
 
 
-def argument(given: tuple[Any, ...], named: dict[str, Any], place: int, name: str) -> Any:
-    return given[place] if place < len(given) else named.get(name)
-
-
-# MERGED: (was operators.py) What a dispatch mode needs to know about an operator's arguments.
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], place: int, name: str) -> Any:
+    """Returns an argument that may have been passed by position or by name, or None if it was left out."""
+    return args[place] if place < len(args) else kwargs.get(name)
 
 
 def tensors_among(value: Any) -> list[Tensor]:
+    """Returns the tensors in an operator's arguments or results, however deep in lists and tuples."""
     if isinstance(value, Tensor):
         return [value]
-    found = []
+    tensors = []
     if isinstance(value, list | tuple):
-        for each in value:
-            if isinstance(each, Tensor):
-                found.append(each)
-            elif isinstance(each, list | tuple):
-                found += tensors_among(each)
-    return found
+        for item in value:
+            if isinstance(item, Tensor):
+                tensors.append(item)
+            elif isinstance(item, list | tuple):
+                tensors += tensors_among(item)
+    return tensors
 
 
 def has_storage(tensor: Tensor) -> bool:
+    """Whether the tensor has memory of its own to follow, which sparse, meta and wrapper tensors lack."""
     return tensor.layout is torch.strided and not tensor.is_meta and not wraps_others([type(tensor)])
 
 
 def wraps_others(types: Any) -> bool:
-    """As FSDP's DTensor does."""
-    return any(hasattr(each, "__tensor_flatten__") for each in types)
+    """Whether one of these tensor types only holds other tensors, as FSDP's DTensor does."""
+    return any(hasattr(tensor_type, "__tensor_flatten__") for tensor_type in types)
 
 
 def is_tracing_shapes() -> bool:
-    """DTensor works out an operator's result on fake tensors first."""
+    """Whether operators run on fake tensors, on which DTensor first works out the shape of a result."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

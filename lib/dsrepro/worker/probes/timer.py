@@ -1,4 +1,9 @@
-"""Times the phases of a step, in the same way for every engine."""
+"""How long did each phase of a step take?
+
+Every engine of our loop runs its phases under `with timer("forward"):` and the like, so all are timed in the
+same way. The timer only marks each change of phase. The loop takes a step's marks, and turns them into
+milliseconds later, when waiting for the device disturbs nothing. The watcher uses `DeviceTime` by itself.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +28,26 @@ class DeviceTime:
         self.device = device
         self._seconds = time.perf_counter()
         self._event: Any = None
+        # The backend is a module such as `torch.cuda`.
         backend: Any = None if device.type == "cpu" else getattr(torch, device.type, None)
         if hasattr(backend, "Event") and hasattr(backend, "current_stream"):
             self._event = backend.Event(enable_timing=True)
             self._event.record(backend.current_stream(device))
 
     def wait(self) -> None:
+        """Blocks until the device has come to this point."""
         if self._event:
             self._event.synchronize()
 
     def milliseconds_since(self, start: DeviceTime) -> float:
-        """It never waits. Unless the device has come to both, this goes by the host's clock."""
+        """Goes by the events if the device has passed both, and else by the host's clock. It never waits."""
         if self._event and start.device == self.device and start._event.query() and self._event.query():
             return float(start._event.elapsed_time(self._event))
         return 1000 * (self._seconds - start._seconds)
 
 
 Marks = list[tuple[str | None, DeviceTime]]
+"""Each change of phase, as the phase that begins and its time. Time under None is not counted."""
 
 
 class PhaseTimer:
@@ -54,7 +62,7 @@ class PhaseTimer:
         self.phase: str | None = None
         self._marks: Marks = []
         self.listeners: list[Callable[[], None]] = []
-        """Called after each change of phase, in the thread that makes it."""
+        """These are called after each change of phase, in the thread that makes it."""
 
     @contextmanager
     def __call__(self, phase: str | None) -> Iterator[None]:
@@ -66,10 +74,13 @@ class PhaseTimer:
             self._enter(outer)
 
     def take(self) -> Marks:
-        marks, self._marks = self._marks, []
+        """Returns the marks since the last call."""
+        marks = self._marks
+        self._marks = []
         return marks
 
     def milliseconds(self, marks: Marks) -> dict[str, float]:
+        """Adds up each phase's time, under keys such as `forward_ms`. This waits for the device."""
         for _, moment in marks:
             moment.wait()
         spent = dict.fromkeys(PHASES, 0.0)
