@@ -1,7 +1,17 @@
-"""Streams and events that run nothing, and only keep track of what is known to be finished.
+"""Which uses of a buffer does no wait put in order?
 
-Each stream numbers its work. A clock says, for every stream, up to which number that work is sure to be
-done. A wait merges two clocks. These are the vector clocks of race detectors for threads.
+The streams and events here run nothing, and only keep track of what is known to be finished. Each stream
+numbers its work with ticks. Its clock says, for every stream, up to which tick that stream's work is sure to
+be done before its own next work begins. A wait merges two clocks. These are the vector clocks of race
+detectors for threads:
+
+    on a: write the bucket    a's clock is {a: 1}
+    b.wait_stream(a)          b's clock is {a: 1}
+    on b: read the bucket     b's clock is {a: 1, b: 1}, which covers the write
+    on a: write the bucket    a's clock is {a: 2}, which does not cover b's read: a race
+
+`tracker.py` tells `Races` of each allocation, use and free. It keeps each storage's latest uses, and holds
+every new use against them.
 """
 
 from __future__ import annotations
@@ -14,21 +24,12 @@ from typing import Any, NamedTuple
 
 from dsrepro.contract.probes import Race, Use
 from dsrepro.worker import failure
-from dsrepro.worker.probes.memory.blocks import Line, Role
+from dsrepro.worker.probes.lines import Line, Role
 
-# MERGED: (was clocks.py) Streams and events that run nothing, and only keep track of what is known to be
-# MERGED: finished.  Each stream numbers its work. A clock says, for every stream, up to which number that
-# MERGED: work is sure to be done. A wait merges two clocks. These are the vector clocks of race detectors
-# MERGED: for threads.
-
+MOST_RACES = 50
 
 Clock = dict["Stream", int]
-
-
-def _merge(clock: Clock, other: Clock) -> None:
-    for stream, tick in other.items():
-        if tick > clock.get(stream, 0):
-            clock[stream] = tick
+"""For each stream, the latest tick that is known to be done."""
 
 
 class LogicalDevice:
@@ -42,6 +43,7 @@ class LogicalDevice:
 
     @contextmanager
     def on(self, stream: Stream | None) -> Iterator[None]:
+        """Makes `stream` the current one for a while. None changes nothing, as in `torch.cuda.stream`."""
         outer = self.current
         self.current = stream or outer
         try:
@@ -58,6 +60,8 @@ class LogicalDevice:
 
 
 class Stream:
+    """Stands in for `torch.cuda.Stream`."""
+
     def __init__(self, device: LogicalDevice, name: str) -> None:
         self.name = name
         self.clock: Clock = {}
@@ -65,12 +69,13 @@ class Stream:
         device.streams.append(self)
 
     def queue(self) -> int:
-        """Adds a piece of work, and gives its number."""
+        """Adds a piece of work, and returns its tick."""
         self.clock[self] = self.clock.get(self, 0) + 1
         return self.clock[self]
 
     def has_seen(self, other: Stream, tick: int) -> bool:
-        """What the host has waited for also comes before anything that it queues from now on."""
+        """Whether that work of `other` is sure to be done before this stream's next work begins."""
+        # What the host has waited for also comes before anything that it queues from now on.
         return self.clock.get(other, 0) >= tick or self._device.host_has_seen(other, tick)
 
     def wait_stream(self, other: Stream) -> None:
@@ -92,7 +97,9 @@ class Stream:
 
 
 class Event:
-    def __init__(self, device: LogicalDevice, *options: Any, **named_options: Any) -> None:
+    """Stands in for `torch.cuda.Event`. It holds a stream's clock as that was when it was recorded."""
+
+    def __init__(self, device: LogicalDevice, *args: Any, **kwargs: Any) -> None:
         self.clock: Clock = {}
         self._device = device
 
@@ -106,24 +113,25 @@ class Event:
         _merge(self._device.host_clock, self.clock)
 
     def query(self) -> bool:
-        """This is the answer of the slowest GPU, which finishes nothing until the host waits for it."""
+        """Answers as the slowest GPU would, which finishes nothing until the host waits for it."""
         return all(self._device.host_has_seen(stream, tick) for stream, tick in self.clock.items())
 
     def elapsed_time(self, end: Event) -> float:
-        """DeepSpeed's timers divide by this."""
+        # DeepSpeed's timers divide by this, so it cannot be 0.
         return 1.0
 
 
-# MERGED: (was buffers.py) Remembers how each storage was used, and finds the uses that no wait puts in
-# MERGED: order.
-
-
-MOST_RACES = 50
+def _merge(clock: Clock, other: Clock) -> None:
+    for stream, tick in other.items():
+        if tick > clock.get(stream, 0):
+            clock[stream] = tick
 
 
 class Access(NamedTuple):
+    """A read or a write of the bytes from `start` up to `end` of one storage."""
+
     stream: Stream | None
-    """This is None for the host."""
+    """It is None for the host."""
     tick: int
     writes: bool
     start: int
@@ -136,8 +144,8 @@ class Access(NamedTuple):
         return Use(file, number, function, stream, self.writes, is_the_models=role is Role.MODEL)
 
 
-class Leftover(NamedTuple):
-    """This is the last use on one stream of a buffer that has been freed."""
+class FreedAccess(NamedTuple):
+    """The last use on one stream of a buffer that has been freed."""
 
     access: Access
     made_at: Line
@@ -154,33 +162,47 @@ class TrackedBuffer:
     is_pinned: bool = False
     recorded: set[Stream] = field(default_factory=set)
     """`record_stream` makes the allocator hold the memory back until these streams are done with it."""
-    inherited: list[Leftover] = field(default_factory=list)
-    """These are unfinished uses of the memory that it may have been given."""
+    inherited: list[FreedAccess] = field(default_factory=list)
+    """The unfinished uses of freed buffers, whose memory it may have been given."""
     accesses: dict[Stream, dict[tuple[bool, int, int, Line], Access]] = field(default_factory=dict)
-    """For each stream, this has each line's latest read and write of each range of bytes, oldest first."""
+    """For each stream, each line's latest read and write of each range of bytes, oldest first."""
 
 
 class Races:
+    """Remembers how each storage was used, and finds the uses that no wait puts in order.
+
+    There are two kinds of race. Two streams may use one buffer. Or a buffer is freed while another stream
+    still uses it, and the allocator gives its memory to a new tensor, which is then written.
+    """
+
     def __init__(self, device: LogicalDevice, name_of: Callable[[TrackedBuffer], str | None]) -> None:
         self.is_judging = False
+        """While it is False, uses are only remembered."""
         self.found: dict[tuple[Use, Use], Race] = {}
         self.uses: Counter[str] = Counter()
+        """How many uses were judged on each stream, by its name."""
         self._device = device
         self._name_of = name_of
-        self._pools: dict[Stream, dict[tuple[Stream, Line | None], Leftover]] = defaultdict(dict)
+        self._pools: dict[Stream, dict[tuple[Stream, Line | None], FreedAccess]] = defaultdict(dict)
+        """For each stream, the last uses of the memory that has gone back to it."""
 
     def allocate(self, on_device: bool, line: Line) -> TrackedBuffer:
-        """Sizes are left aside, as a small model cannot tell which block a real one's tensor gets."""
-        buffer = TrackedBuffer(on_device, line, self._device.current)
+        """Makes a buffer that may have got any of the memory that has gone back to the current stream.
+
+        Sizes are left aside, as a small model cannot tell which block a real one's tensor gets.
+        """
+        buffer = TrackedBuffer(on_device, line, owner=self._device.current)
         if on_device:
             pool = self._pools[buffer.owner]
-            for key, leftover in list(pool.items()):
-                if self._device.host_has_seen(key[0], leftover.access.tick):
-                    del pool[key]
+            # What the host has waited for can no longer race with anything.
+            for (stream, used_at), freed in list(pool.items()):
+                if self._device.host_has_seen(stream, freed.access.tick):
+                    del pool[stream, used_at]
             buffer.inherited = list(pool.values())
         return buffer
 
     def free(self, buffer: TrackedBuffer) -> None:
+        """Gives a buffer's memory back to its owner, with each stream's last use of it."""
         # The allocator of pinned memory waits for copies by itself.
         if not buffer.on_device:
             return
@@ -192,15 +214,17 @@ class Races:
             # Of the owner's own work, the latest stands for all. Other streams' is kept by its line.
             key = (stream, None if stream is buffer.owner else last.line)
             if key not in pool or pool[key].access.tick < last.tick:
-                pool[key] = Leftover(last, buffer.made_at)
+                pool[key] = FreedAccess(last, buffer.made_at)
 
     def use(self, buffer: TrackedBuffer, access: Access) -> None:
+        """Holds a use against the earlier ones, and remembers it."""
         if self.is_judging:
             self._judge(buffer, access)
         # What the host does is over before it queues anything more, so it need not be kept.
         if access.stream:
             accesses = buffer.accesses.setdefault(access.stream, {})
             key = (access.writes, access.start, access.end, access.line)
+            # Taking the old entry out first keeps the dict in the order of the ticks.
             accesses.pop(key, None)
             accesses[key] = access
 
@@ -210,17 +234,18 @@ class Races:
         for earlier in self._unfinished(buffer, access):
             overlaps = earlier.start < access.end and access.start < earlier.end
             if overlaps and (earlier.writes or access.writes):
-                self._note(earlier, access, buffer, buffer.made_at)
+                self._note_race(earlier, access, buffer=buffer, made_at=buffer.made_at)
         if access.writes:
-            for leftover in buffer.inherited:
-                if not self._comes_after(access, leftover.access):
-                    self._note(leftover.access, access, None, leftover.made_at)
+            for freed in buffer.inherited:
+                if not self._comes_after(access, freed.access):
+                    self._note_race(freed.access, access, buffer=None, made_at=freed.made_at)
 
     def _unfinished(self, buffer: TrackedBuffer, access: Access) -> list[Access]:
-        """Gives the earlier accesses that may not be done when this one begins, oldest first."""
+        """Returns the earlier accesses that may not be done when this one begins, each stream's in order."""
         unfinished = []
         for accesses in buffer.accesses.values():
             for earlier in reversed(accesses.values()):
+                # A stream works in order, so all its older accesses are then done too.
                 if self._comes_after(access, earlier):
                     break
                 unfinished.append(earlier)
@@ -232,19 +257,25 @@ class Races:
             return access.stream.has_seen(earlier.stream, earlier.tick)
         return self._device.host_has_seen(earlier.stream, earlier.tick)
 
-    def _note(self, first: Access, second: Access, buffer: TrackedBuffer | None, made_at: Line) -> None:
-        """`buffer` is None if it has been freed."""
-        uses = (first.as_use(), second.as_use())
+    def _note_race(self, first: Access, second: Access, buffer: TrackedBuffer | None, made_at: Line) -> None:
+        """Keeps a race, unless the same two lines have raced before. `buffer` is None if it was freed."""
+        first_use = first.as_use()
+        second_use = second.as_use()
         # Any allocation may get freed memory, so only the first that could is named.
-        key = uses if buffer else (uses[0], uses[0])
+        key = (first_use, second_use) if buffer else (first_use, first_use)
         if key in self.found or len(self.found) >= MOST_RACES:
             return
         name = self._name_of(buffer) if buffer else None
-        step = failure.position.step or 1
-        self.found[key] = Race(name or _by_its_origin(made_at), *uses, was_freed=not buffer, step=step)
+        self.found[key] = Race(
+            buffer=name or _name_by_origin(made_at),
+            first=first_use,
+            second=second_use,
+            was_freed=not buffer,
+            step=failure.position.step or 1,
+        )
 
 
-def _by_its_origin(made_at: Line) -> str:
+def _name_by_origin(made_at: Line) -> str:
     if made_at.file == "autograd":
         return "a gradient from the backward pass"
     return f"the tensor made at {made_at.file}:{made_at.number}"
