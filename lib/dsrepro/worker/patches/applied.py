@@ -1,4 +1,4 @@
-"""The patches that this process has made."""
+"""Which patches has this process made? A rank's results list them, and so does the report."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ _notes: dict[str, str] = {}
 
 
 def note(patch: Callable[..., Any], effect: str | None) -> None:
-    """A patch gives None when it finds nothing to do."""
+    """Lists a patch under its function's name. `effect` is its sentence, or None if it had nothing to do."""
     if effect:
         _notes[patch.__name__] = effect
 
 
 def patches() -> dict[str, str]:
+    """Returns the sentence of each patch so far, by its name."""
     return dict(_notes)

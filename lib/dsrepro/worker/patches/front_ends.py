@@ -1,4 +1,8 @@
-"""Lifts what DeepSpeed and its front ends refuse or get wrong on a CPU. Each is noted once it is needed."""
+"""Lifts what DeepSpeed and its front ends refuse or get wrong on a CPU.
+
+`engine.py` makes these patches for our own loop. In a watched script, `watching/arming.py` makes each one as
+the module that it changes is imported. A patch is noted only once it is needed.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +19,12 @@ from dsrepro.worker.patches.applied import note
 
 
 def allow_fp16() -> str | None:
+    """Makes DeepSpeed's CPU accelerator say that it supports fp16."""
     module = sys.modules.get("deepspeed.accelerator")
-    if (
-        module is None
-        or (accelerator := module.get_accelerator())._name != "cpu"
-        or accelerator.is_fp16_supported()
-    ):
+    if module is None:
+        return None
+    accelerator = module.get_accelerator()
+    if accelerator._name != "cpu" or accelerator.is_fp16_supported():
         return None
     accelerator.is_fp16_supported = lambda: True
     if hasattr(accelerator, "supported_dtypes"):
@@ -30,7 +34,7 @@ def allow_fp16() -> str | None:
 
 
 def patch_engine() -> None:
-    """For a script, whose config is not known beforehand."""
+    """Puts `allow_fp16` off until an engine checks its config, as a script's is not known beforehand."""
     engine: Any = import_module("deepspeed.runtime.engine").DeepSpeedEngine
     check = engine._do_sanity_check
 
@@ -44,11 +48,12 @@ def patch_engine() -> None:
 
 
 def count_ranks_in_trainer() -> None:
+    """Gives accelerate the gloo backend where it finds none for DeepSpeed's ranks."""
     state: Any = sys.modules["accelerate.state"].PartialState
     prepare = state._prepare_backend
 
-    def with_gloo(*given: Any, **named: Any) -> Any:
-        backend, kind = prepare(*given, **named)
+    def with_gloo(*args: Any, **kwargs: Any) -> Any:
+        backend, distributed_type = prepare(*args, **kwargs)
         uses_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         if backend is None and uses_deepspeed and "LOCAL_RANK" in os.environ:
             note(
@@ -57,12 +62,14 @@ def count_ranks_in_trainer() -> None:
                 "of gloo.",
             )
             backend = "gloo"
-        return backend, kind
+        return backend, distributed_type
 
     state._prepare_backend = with_gloo
 
 
 def allow_bf16_in_trainer() -> None:
+    """Tells Trainer's arguments that there is a GPU with bf16."""
+
     def is_available() -> bool:
         note(
             allow_bf16_in_trainer,
@@ -74,11 +81,14 @@ def allow_bf16_in_trainer() -> None:
 
 
 def allow_cpu_in_lightning(module_name: str) -> None:
+    """Disarms the checks for CUDA in `module_name`, which holds Lightning's DeepSpeed strategy."""
     module: Any = sys.modules[module_name]
 
     def accept(devices: Any) -> None:
         note(allow_cpu_in_lightning, "Lightning refuses DeepSpeed without CUDA. The refusal is lifted.")
 
-    module.CUDAAccelerator, module._validate_device_index_selection = object, accept
-    # It would give DeepSpeed the device's number, and a CPU has none.
+    # Every accelerator is an instance of `object`.
+    module.CUDAAccelerator = object
+    module._validate_device_index_selection = accept
+    # Lightning would give DeepSpeed the device's number, and a CPU has none.
     module.argparse = SimpleNamespace(Namespace=lambda device_rank: None)
