@@ -21,7 +21,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from dsrepro.contract.folder import MANIFEST, PRIVATE, WatchOrder
-from dsrepro.launch.command import DEFAULT_SECONDS, POLL_SECONDS, StallWatch, new_manifest, start_folder
+from dsrepro.launch.command import DEFAULT_STALL_SECONDS, POLL_SECONDS, StallWatch, new_manifest, start_folder
 from dsrepro.launch.machine import devices
 from dsrepro.launch.releases.install import install
 from dsrepro.values.recording import read_pulses
@@ -35,7 +35,7 @@ ORDER: WatchOrder = {
     "ends_with": None,
     "records": True,
     "memory": False,
-    "stall": DEFAULT_SECONDS,
+    "stall": DEFAULT_STALL_SECONDS,
     "shared_gpus": [],
 }
 

@@ -15,7 +15,7 @@ from dsrepro.analysis.memory import Prediction
 from dsrepro.config.keys import lookup
 from dsrepro.contract.memory import GIB
 from dsrepro.display.markdown import markdown_table
-from dsrepro.downloads import for_building
+from dsrepro.downloads import config_without_dtypes
 
 DATA = json.loads((Path(__file__).parents[1] / "data/gpu_readings.json").read_text())
 COLUMNS = ["source", "model and GPUs", "set-up", "reading", "read", "predicted", "verdict", "estimator"]
@@ -109,7 +109,7 @@ def parameters_of(config: Entry, lora: int) -> tuple[int, int]:
     from dsrepro.workloads.architecture import architecture
 
     with torch.device("meta"):
-        model = architecture(for_building(config), tokens=1, lora=lora).model
+        model = architecture(config_without_dtypes(config), tokens=1, lora=lora).model
     layers = [sum(each.numel() for each in layer.parameters(recurse=False)) for layer in model.modules()]
     return sum(each.numel() for each in model.parameters()), max(layers)
 

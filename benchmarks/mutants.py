@@ -26,8 +26,8 @@ from correct import draw
 from dsrepro import Record, Run, check, check_each, compare
 from dsrepro.analysis.where import steps_by_line
 from dsrepro.experiments.audit.parts import CONFIG, parts_of
+from dsrepro.experiments.repro_script import LIMITS
 from dsrepro.experiments.runs import attempt
-from dsrepro.experiments.script import LIMITS
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases.install import EditedCopy, edited_copy, install
 from dsrepro.launch.runner import run_all

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dsrepro import Run, bisect, train
-from dsrepro.experiments.real_size import hollow_run, measured, weigh, weigh_each
+from dsrepro.experiments.real_size import hollow_run, train_for_memory, weigh, weigh_each
 from dsrepro.launch.machine import devices
 from dsrepro.system.wording import counted
 from measuring import Results, dsrepro
@@ -142,7 +142,7 @@ def against_a_gpu() -> Results:
         size = {"model": LLAMA_1B, "tokens": 2048, "micro_batch": 2}
         run = hollow_run(config, ranks=ranks, checkpointing=checkpointing, **size)[0]
         predicted = weigh(run, None)
-        real = measured(run.but(hollow=False, device="cuda"))
+        real = train_for_memory(run.but(hollow=False, device="cuda"))
         if not predicted.memory or not real.finished:
             yield False, f"{name}: {predicted.record.problem or real.problem}"
             continue

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsrepro.analysis.judge.checks.streams import identity, races_in
+from dsrepro.analysis.judge.checks.streams import race_identity, races_in
 from dsrepro.experiments.runs import attempt, attempt_each
 from dsrepro.launch.releases.install import EditedCopy, edited_copy, install
 from stream_setups import SETUPS
@@ -65,7 +65,7 @@ class Trial:
         runs = {name: run.but(release=RELEASE, coverage=True) for name, run in SETUPS.items()}
         for name, record in attempt_each(runs).items():
             assert record.finished, f"{name}: {record.error}"
-            self._known[name] = set(map(identity, races_in(record)))
+            self._known[name] = set(map(race_identity, races_in(record)))
             # Start-up is step 0, and is not judged.
             lines = {
                 (file, line) for rank in record.raw for file, line, steps in rank["coverage"] if max(steps)
@@ -82,13 +82,13 @@ class Trial:
         if others:
             release = self._copy.with_files(without(self._package, others))
             records = attempt_each({name: SETUPS[name].but(release=release) for name in setups})
-            known = {name: set(map(identity, races_in(record))) for name, record in records.items()}
+            known = {name: set(map(race_identity, races_in(record))) for name, record in records.items()}
         release = self._copy.with_files(without(self._package, [wait, *others]))
         for name in setups:
             record = attempt(SETUPS[name].but(release=release, time_limit=120))
             if not record.finished:
                 return f"crashes in {name}"
-            if set(map(identity, races_in(record))) - known[name]:
+            if set(map(race_identity, races_in(record))) - known[name]:
                 return f"caught in {name}"
         return None
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from dsrepro import Run, Workload
-from dsrepro.experiments.streams import on_streams
+from dsrepro.experiments.streams import with_simulated_streams
 
 _PINNED = {"device": "cpu", "pin_memory": True}
 _DEEP = {"layers": 6, "bias": False}
@@ -22,7 +22,7 @@ def _run(stage: int, zero: dict[str, Any], **fields: Any) -> Run:
         "gradient_accumulation_steps": 2,
         "zero_optimization": {"stage": stage} | zero,
     }
-    return on_streams(Run(config=config, **{"ranks": 2, "precision": "bf16"} | fields))
+    return with_simulated_streams(Run(config=config, **{"ranks": 2, "precision": "bf16"} | fields))
 
 
 def norm_first() -> Workload:

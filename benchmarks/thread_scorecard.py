@@ -231,7 +231,7 @@ def packages_of(variant: Variant) -> list[Path]:
     def make(folder: Path) -> None:
         pip("install", "--no-deps", "--target", str(folder), *variant.packages, cwd=folder.parent)
 
-    name = f"thread-packages.{files.of_value(sorted(variant.packages))[:12]}"
+    name = f"thread-packages.{files.hash_of_value(sorted(variant.packages))[:12]}"
     return [made_once(cache_folder("releases") / name, make)]
 
 

@@ -29,7 +29,7 @@ CHECKS = [
     (on_files, "fingerprints_of_weights"),
     (follower.Follower, "_read_stale"),
     (follower, "stale_among"),
-    (passes, "_labels"),
+    (passes, "_label_hashes"),
 ]
 name, folder = sys.argv[1], Path(sys.argv[2])
 in_checks: list[float] = []

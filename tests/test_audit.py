@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dsrepro import BadInput, Run, check, check_each
-from dsrepro.contract.job import BACKWARD
+from dsrepro.contract.job import BACKWARD_WAYS
 from dsrepro.experiments.audit.groups import draft, group
 from dsrepro.experiments.audit.pairs import Combinations, pairs_in
 from dsrepro.experiments.audit.parts import CONFIG, parts_of
@@ -90,7 +90,7 @@ def test_a_setting_that_changes_the_run_is_grouped_and_drafted():
 
 
 def test_each_way_of_driving_backward_agrees():
-    runs = {way: stage(1, backward=way, steps=2) for way in BACKWARD if way != "engine"}
+    runs = {way: stage(1, backward=way, steps=2) for way in BACKWARD_WAYS if way != "engine"}
     assert {way: each.verdict for way, each in check_each(runs).items()} == dict.fromkeys(runs, "agrees")
 
 

@@ -6,7 +6,7 @@ import torch
 from cases import DEFECTS, MISTAKES, dropped_micro_batch, never_reduce
 from dsrepro import BadInput, Workload, check, plots, train
 from dsrepro.analysis.causes import known
-from dsrepro.analysis.causes.accounting import Account
+from dsrepro.analysis.causes.accounting import GradientAccount
 from dsrepro.analysis.causes.suspect import simplest
 from dsrepro.analysis.judge.assessment import assess
 from support import BASE, stage
@@ -109,7 +109,7 @@ def nearly_equal_samples():
 @pytest.mark.slow
 def test_a_fit_that_cannot_be_trusted_is_made_on_a_larger_model_and_confirmed_on_this_one(workload):
     finding = check(BASE.but(workload=workload, hooks=[dropped_micro_batch]))
-    assert Account(assess(finding.records[0])).fit() is None
+    assert GradientAccount(assess(finding.records[0])).fit() is None
     assert "lacks micro-batch 3 of rank 1" in finding.cause
     assert finding.causes[0].shown_both_ways
 
@@ -118,7 +118,7 @@ def test_what_is_kept_does_not_grow_with_the_model():
     run = BASE.but(hooks=[dropped_micro_batch], replay=4)
     small, large = (train(run.but(options={"width": width})) for width in (64, 1024))
     assert len(str(large.raw)) < 1.2 * len(str(small.raw))
-    assert Account(assess(large)).fit().weights == {(): [[1, 1, 1, 1], [1, 1, 0, 1]]}
+    assert GradientAccount(assess(large)).fit().weights == {(): [[1, 1, 1, 1], [1, 1, 0, 1]]}
 
 
 def test_many_micro_batches_are_pooled():

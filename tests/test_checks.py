@@ -11,7 +11,7 @@ import torch
 from dsrepro import check, compare, watch
 from dsrepro.contract.grid import Depth, depth_of, is_kept, lean_resolution
 from dsrepro.display import terminal
-from dsrepro.values.checks import NAMES
+from dsrepro.values.checks import CHECK_NAMES
 from forked import SCRIPTS, record_all
 from measuring import torchrun
 from support import BASE, stage
@@ -93,7 +93,7 @@ def test_check_lists_every_check_and_how_each_rank_ended():
     assert (finding.verdict, results_of(finding)) == ("agrees", dict.fromkeys(made, "passed"))
     assert "Not checked: loading, streams, saving." in finding.summary
     printed = json.loads(json.dumps(terminal.as_object(finding)))
-    assert [each["name"] for each in printed["checks"]] == list(NAMES)
+    assert [each["name"] for each in printed["checks"]] == list(CHECK_NAMES)
     assert printed["ending"] == [
         {"rank": rank, "how": "finished", "step": 4, "error": None, "collective": None, "calls": []}
         for rank in (0, 1)

@@ -8,7 +8,7 @@ import pytest
 from dsrepro import BadInput, Finding, Study, changed_lines, plots, train
 from dsrepro.publish import summary
 from dsrepro.publish.index import index_page
-from dsrepro.publish.parameters import FIRST_TYPES, STAND_IN, declared, leave_out_pasted, read_notebook
+from dsrepro.publish.parameters import STAND_IN, TYPES_METADATA_KEY, declared, leave_out_pasted, read_notebook
 from dsrepro.system.wording import estimate, rounded
 from dsrepro.values.finding import Cause, resemblance
 from dsrepro.values.release_name import TRACKER
@@ -182,7 +182,9 @@ def test_a_notebook_has_short_cells_and_keeps_its_parameters_types(path):
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert max(len(cell.source.splitlines()) for cell in code) <= 25
     assert not any(cell.outputs for cell in code)
-    (kept,) = [cell.metadata[FIRST_TYPES] for cell in code if "parameters" in cell.metadata.get("tags", [])]
+    (kept,) = [
+        cell.metadata[TYPES_METADATA_KEY] for cell in code if "parameters" in cell.metadata.get("tags", [])
+    ]
     assert kept == {name: written for name, (_, written) in declared(notebook).items()}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from dsrepro import BadInput, check
 from dsrepro.publish.catalog import find_notebooks
-from dsrepro.publish.parameters import declared, read_notebook, share_out
+from dsrepro.publish.parameters import declared, read_notebook, values_by_notebook
 from support import CONFIG, dsrepro, stage
 
 
@@ -64,7 +64,7 @@ def test_bad_input_exits_2_before_any_training(tmp_path, arguments, message):
 
 def typed(name, text):
     (path,) = find_notebooks(["4550"])
-    return share_out({name: text}, {path: declared(read_notebook(path))})[path][name]
+    return values_by_notebook({name: text}, {path: declared(read_notebook(path))})[path][name]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dsrepro import read, train
 from dsrepro.experiments import complaints, pasted_runs
 from dsrepro.experiments.triage.complaint import complaint_in, remarks_on_watchdog, run_for
 from dsrepro.experiments.triage.setup import prepare
-from dsrepro.intake.failures import words_of
+from dsrepro.intake.failures import error_words
 from support import dsrepro, result_in
 
 CONFIG = {
@@ -129,9 +129,9 @@ def test_the_watchdogs_lines_tell_the_ranks_apart(tmp_path, other, words):
 
 
 def test_a_missing_attribute_is_told_from_another_by_its_name():
-    theirs = words_of("'DeepSpeedZeroOptimizer' object has no attribute 'train'")
-    assert theirs == words_of("'AdamW' object has no attribute 'train'")
-    assert theirs.isdisjoint(words_of("'DeepSpeedZeroOptimizer' object has no attribute 'ipg_index'"))
+    theirs = error_words("'DeepSpeedZeroOptimizer' object has no attribute 'train'")
+    assert theirs == error_words("'AdamW' object has no attribute 'train'")
+    assert theirs.isdisjoint(error_words("'DeepSpeedZeroOptimizer' object has no attribute 'ipg_index'"))
 
 
 @pytest.mark.slow
@@ -141,7 +141,7 @@ def test_a_habit_that_brings_the_pasted_error_on_is_found_and_so_is_what_removes
     error = "AssertionError: no_sync context manager is incompatible with gradient partitioning logic"
     (tmp_path / "thread.md").write_text(f"It crashes\n\n```\n{json.dumps(config)}\n```\n\n{error}")
     paste = read(tmp_path / "thread.md")
-    met = pasted_runs.meet(train(prepare(paste, device="cpu", steps=3).run), paste)
+    met = pasted_runs.find_their_error(train(prepare(paste, device="cpu", steps=3).run), paste)
     assert met.habit == "no_sync() between updates"
     assert pasted_runs.cures(met, paste) == ["no accumulation", "ZeRO stage 1"]
 

@@ -11,7 +11,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsrepro.analysis.watching.costs import _larger_of, _of_gathering, _slower_of, _ways_down, with_time
+from dsrepro.analysis.watching.costs import (
+    _compare_memories,
+    _compare_times,
+    _gathering_advice,
+    _ways_down,
+    with_time,
+)
 from dsrepro.display.terminal import as_text
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory
@@ -20,7 +26,7 @@ from dsrepro.worker.probes.memory.leaks import holder_of
 from dsrepro.worker.recorder.journal import JournalWriter
 from dsrepro.worker.recorder.stack import frames_from
 from dsrepro.worker.watching.saves import Saves
-from dsrepro.worker.watching.threads import StackSampler, place_of
+from dsrepro.worker.watching.threads import StackSampler, function_at_work
 
 TABLE = {}
 
@@ -77,14 +83,14 @@ def _attend():
     return apply_to_each(wrapped_func)
 """
     exec(source, library)
-    assert place_of(library["_attend"]()) == "transformers._attend"
+    assert function_at_work(library["_attend"]()) == "transformers._attend"
     library["__name__"] = "dsrepro.worker.watching.follower"
-    assert place_of(library["_attend"]()) is None
+    assert function_at_work(library["_attend"]()) is None
 
 
 def test_time_within_a_tap_of_the_journal_is_the_scripts(tmp_path):
     def slow_backward():
-        return place_of(frames_from(sys._getframe()))
+        return function_at_work(frames_from(sys._getframe()))
 
     journal = JournalWriter(tmp_path, lambda: 1, lambda: False)
     assert journal._backward(slow_backward).startswith("slow_backward (test_costs.py")
@@ -97,7 +103,7 @@ def timed(steps_ms, places, detailed=1):
 
 def test_a_slower_run_is_told_with_its_phase_and_function():
     quick = timed([900, *[40] * 11], {"forward": 10})
-    said = _slower_of({"old": quick, "new": timed([140] * 12, {"forward": 11, "load_batch": 100})})
+    said = _compare_times({"old": quick, "new": timed([140] * 12, {"forward": 11, "load_batch": 100})})
     assert "140 ms in new and 40 ms in old" in said
     assert "100 ms is elsewhere" in said
     assert said.endswith("100 ms more in load_batch.")
@@ -120,10 +126,10 @@ def started_with(host):
 
 
 def test_a_higher_peak_on_the_host_is_told_with_its_line():
-    peak, made_by = _larger_of({"old": started_with(50 << 20), "new": started_with(150 << 20)})
+    peak, made_by = _compare_memories({"old": started_with(50 << 20), "new": started_with(150 << 20)})
     assert peak.startswith("Host memory peaks at 150 MiB in new, at start-up")
     assert "100 MiB more of other from loading.py:7 (convert)" in made_by
-    assert not _larger_of({"old": started_with(512), "new": started_with(9000)})
+    assert not _compare_memories({"old": started_with(512), "new": started_with(9000)})
 
 
 def with_phases(gathered=(), **weights):
@@ -141,7 +147,7 @@ def with_phases(gathered=(), **weights):
 
 def test_a_phase_that_differs_is_told_although_the_peaks_are_equal():
     old = with_phases(forward=100, backward=140, step=220)
-    assert _larger_of({"old": old, "new": with_phases(forward=115, backward=200, step=220)}) == [
+    assert _compare_memories({"old": old, "new": with_phases(forward=115, backward=200, step=220)}) == [
         "Memory in the backward pass reaches 200 MiB in new, and 140 MiB in old.",
         "It then holds 60 MiB more of weights from zero.py:7 (gather).",
     ]
@@ -160,7 +166,7 @@ def test_a_phase_that_differs_is_told_although_the_peaks_are_equal():
 )
 def test_a_phase_is_told_only_if_it_adds_something(phases, sentences):
     old = with_phases(start=1, backward=140, step=220)
-    assert len(_larger_of({"old": old, "new": with_phases(**phases)})) == sentences
+    assert len(_compare_memories({"old": old, "new": with_phases(**phases)})) == sentences
 
 
 def gathering(mebibytes, **more):
@@ -173,7 +179,7 @@ def test_only_the_largest_gathering_of_each_kind_that_is_well_beyond_the_limits_
     by_hand = gathering(80, is_by_hand=True)
     memory = with_phases([gathering(20), by_hand, gathering(40)], step=100)
     assert memory.over_gathered == [by_hand, gathering(40)]
-    (said,) = _larger_of({"old": with_phases(step=100), "new": memory})
+    (said,) = _compare_memories({"old": with_phases(step=100), "new": memory})
     assert said.startswith("In new, ZeRO-3 has 80 MiB of weights gathered at once")
     measured = SimpleNamespace(engine="deepspeed", settings={"ZeRO stage": 3, "zero.Init": "yes"})
     assert "stage3_max_live_parameters" in _ways_down(with_phases(step=100), measured)[0]
@@ -189,7 +195,7 @@ def test_only_the_largest_gathering_of_each_kind_that_is_well_beyond_the_limits_
     ],
 )
 def test_a_gathering_is_told_with_its_phase_and_its_caller(more, words):
-    assert re.search(words, _of_gathering(gathering(40, **more)))
+    assert re.search(words, _gathering_advice(gathering(40, **more)))
 
 
 @pytest.mark.parametrize(
@@ -202,7 +208,7 @@ def test_a_model_that_is_built_whole_gets_advice_that_can_help(more, words):
 
 
 def test_times_that_overlap_are_not_told_apart():
-    assert not _slower_of({"one": timed([40, 90, 40] * 4, {}), "other": timed([60, 40, 90] * 4, {})})
+    assert not _compare_times({"one": timed([40, 90, 40] * 4, {}), "other": timed([60, 40, 90] * 4, {})})
 
 
 @pytest.mark.parametrize(("deleted", "count"), [([], 0), (["a.bin"], 1), (["a.bin", "m.index.json"], 0)])

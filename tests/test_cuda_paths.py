@@ -68,7 +68,7 @@ if "dsrepro.launch.servers.fork_server" in sys.orig_argv:
     from dsrepro.launch.machine import driver
 
     started_in = os.getpid()
-    driver._answers = lambda: os.getpid() == started_in
+    driver._driver_is_running = lambda: os.getpid() == started_in
 """
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from dsrepro import BadInput, bisect, check, check_each, sweep, train
-from dsrepro.experiments.switching import releases_compared
+from dsrepro.experiments.switching import compare_releases
 from dsrepro.launch.planning import plan
 from dsrepro.worker.hooks import nudging_weights
 from support import BASE, CONFIG, stage
@@ -262,5 +262,5 @@ def test_a_changed_default_for_clipping_is_no_difference_between_releases():
 )
 def test_runs_that_differ_for_an_innocent_reason_do_not_part(change):
     run = stage(1, workload=relus_with_dropout, steps=8)
-    comparison = releases_compared(train(run.but(**change)), train(run))
+    comparison = compare_releases(train(run.but(**change)), train(run))
     assert not (comparison and comparison.parting)

@@ -14,7 +14,7 @@ from PIL import Image
 from dsrepro.publish.folder import write_report
 from dsrepro.publish.index import index_page
 from dsrepro.publish.topics import recordings_topic, release_topic, thread_topic
-from dsrepro.publish.workspace import unedited_in, workspace_in
+from dsrepro.publish.workspace import unedited_files, workspace_in
 from support import FILES, dsrepro, result_in
 
 TESTS = Path(__file__).parent
@@ -190,4 +190,4 @@ def test_the_committed_reports_are_as_they_were_written(tmp_path):
         pytest.skip("This copy is no git repository.")
     subprocess.run(["tar", "-x"], input=archived.stdout, cwd=tmp_path, check=True)
     for committed in (tmp_path / "reports").glob("*/"):
-        assert unedited_in(committed) == contents(committed).keys(), f"Regenerate {committed.name}."
+        assert unedited_files(committed) == contents(committed).keys(), f"Regenerate {committed.name}."

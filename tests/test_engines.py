@@ -110,7 +110,7 @@ def test_an_archive_in_funsds_layout_gives_the_same_forms(tmp_path):
 
     shutil.copytree(generated_forms(), tmp_path / "packed/dataset")
     archive = shutil.make_archive(tmp_path / "dataset", "zip", tmp_path / "packed")
-    assert files.of_path(funsd(archive)) == files.of_path(generated_forms())
+    assert files.hash_of_path(funsd(archive)) == files.hash_of_path(generated_forms())
     (tmp_path / "cut.zip").write_bytes((tmp_path / "dataset.zip").read_bytes()[:999])
     with pytest.raises(BadInput, match="not a whole zip"):
         funsd(tmp_path / "cut.zip")

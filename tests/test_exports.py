@@ -6,7 +6,7 @@ from torch import nn
 
 from dsrepro import compare
 from dsrepro.worker.watching.loads import Loads
-from dsrepro.worker.watching.trainee import of_plain_pytorch
+from dsrepro.worker.watching.training import training_in_plain_pytorch
 from forked import record_all
 
 # The verdict, the kind of cause, its origin, and words of the summary.
@@ -91,5 +91,5 @@ def test_a_buffer_that_from_pretrained_passes_over_is_lost_unless_the_script_fil
     loads.after_pretrained(model, in_file, ignores_sizes=False)
     if is_filled:
         model[1].running_mean.fill_(1)
-    trainee = of_plain_pytorch(torch.optim.SGD(model.parameters()), [model], (), {})
-    assert [each["name"] for each in loads.judge(trainee, 1, {})["lost"]] == lost
+    training = training_in_plain_pytorch(torch.optim.SGD(model.parameters()), [model], (), {})
+    assert [each["name"] for each in loads.judge(training, 1, {})["lost"]] == lost

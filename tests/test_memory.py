@@ -81,7 +81,7 @@ def test_a_planted_leak_is_found_at_its_line():
 
 @pytest.mark.slow
 def test_triage_sees_a_leak_without_a_model():
-    assert "memory grows by" in complaints._of_growth(awkward("leaks", stage(3))).said
+    assert "memory grows by" in complaints._answer_leak(awkward("leaks", stage(3))).said
 
 
 @pytest.mark.slow

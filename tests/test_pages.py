@@ -17,7 +17,7 @@ from bs4 import BeautifulSoup
 from dsrepro import own_release, plots
 from dsrepro.analysis.causes.known import known_defects, known_releases
 from dsrepro.publish.index import SYMPTOMS, index_page
-from dsrepro.publish.pages import entry_in
+from dsrepro.publish.pages import read_index_entry
 from support import assert_self_contained, dsrepro, result_in, write_notebook
 
 REPOSITORY = Path(__file__).parents[1]
@@ -113,7 +113,7 @@ def test_a_report_is_small_says_what_made_it_and_has_no_word_of_ours(folder):
 
 @each_report
 def test_a_headlines_measurements_are_in_the_table_or_the_figure(folder):
-    entry = entry_in(folder)
+    entry = read_index_entry(folder)
     measured = re.findall(r"\d[\d,]*[.,]\d+", re.sub(RELEASE, "", f"{entry.advice} {entry.headline}"))
     summary = (folder / "summary.md").read_text()
     evidence = summary[summary.index("<!-- Figure") :].partition("<details>")[0]
@@ -165,4 +165,4 @@ def test_a_report_of_an_earlier_version_is_listed(tmp_path):
     sample = REPOSITORY / "tests/formats/result_1.json"
     (tmp_path / "old").mkdir()
     shutil.copy(sample, tmp_path / "old/result.json")
-    assert entry_in(tmp_path / "old").headline == json.loads(sample.read_text())["headline"]
+    assert read_index_entry(tmp_path / "old").headline == json.loads(sample.read_text())["headline"]

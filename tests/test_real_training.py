@@ -267,9 +267,11 @@ def test_muons_gap_passes_rounding_and_catches_a_half_that_was_not_averaged():
     mean = (first + second) / 2
     right, rounded = plain_optimizers.orthogonalized(mean), plain_optimizers.orthogonalized(mean.bfloat16())
     assert (rounded - right).norm() > 0.1 * right.norm()
-    assert plain_optimizers.gap(rounded, right, mean) < 0.01
+    assert plain_optimizers.update_gap(rounded, right, mean) < 0.01
     assert (
-        plain_optimizers.gap(plain_optimizers.orthogonalized(torch.cat([mean[:32], first[32:]])), right, mean)
+        plain_optimizers.update_gap(
+            plain_optimizers.orthogonalized(torch.cat([mean[:32], first[32:]])), right, mean
+        )
         > 0.2
     )
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import dsrepro
 from dsrepro.cli.commands import app
-from dsrepro.publish.parameters import declared, read_notebook, share_out
+from dsrepro.publish.parameters import declared, read_notebook, values_by_notebook
 
 RELEASED = json.loads((Path(__file__).parent / "released/interface.json").read_text())
 NOTEBOOKS = Path(dsrepro.__file__).parents[2] / "notebooks"
@@ -61,7 +61,7 @@ def test_a_released_command_has_its_flags(command):
 def test_a_released_notebook_has_its_parameters_and_their_defaults(name):
     path, released = NOTEBOOKS / f"{name}.ipynb", RELEASED["parameters"][name]
     notebook = read_notebook(path)
-    assert share_out(released, {path: declared(notebook)}) == {path: released}
+    assert values_by_notebook(released, {path: declared(notebook)}) == {path: released}
     (cell,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
     defaults = {node.target.id: ast.literal_eval(node.value) for node in ast.parse(cell.source).body}
     assert released.items() <= defaults.items()

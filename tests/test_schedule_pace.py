@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dsrepro.analysis.watching.comparison import of_schedules
+from dsrepro.analysis.watching.comparison import describe_schedule_pace
 
 
 def run_with(rates):
@@ -22,9 +22,9 @@ def run_with(rates):
     ],
 )
 def test_the_same_schedule_at_another_pace_is_told(rates, words):
-    assert words in of_schedules({"usual": run_with(range(1, 13)), "other": run_with(rates)})
+    assert words in describe_schedule_pace({"usual": run_with(range(1, 13)), "other": run_with(rates)})
 
 
 @pytest.mark.parametrize("rates", [range(2, 26, 2), range(1, 13, 5), [1] * 12, [1, 3]])
 def test_another_schedule_or_too_little_of_one_is_not(rates):
-    assert of_schedules({"usual": run_with(range(1, 13)), "other": run_with(rates)}) == ""
+    assert describe_schedule_pace({"usual": run_with(range(1, 13)), "other": run_with(rates)}) == ""

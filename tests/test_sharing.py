@@ -140,7 +140,7 @@ def test_shared_gpus_are_named_and_never_timed(two_gpus_of_three_places, ranks, 
     [
         ("57", (1, 1, 2), {"CUDA_VISIBLE_DEVICES": "5,7"}),
         ("5713", (3, 1, 2), {"CUDA_VISIBLE_DEVICES": "1,3"}),
-        ("575", (2, 2, 3), shared_gpu.variables("5", 2)),
+        ("575", (2, 2, 3), shared_gpu.environment_for_rank("5", 2)),
     ],
     ids=["one node", "two nodes on this machine", "shared"],
 )
@@ -163,7 +163,7 @@ def test_a_rank_finds_its_own_gpu(gpus, launched, wanted):
 )
 def test_a_watched_rank_shares_a_gpu_only_if_it_must(places, given, gpu, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(given))
-    shared_gpu.take_a_place(list(places))
+    shared_gpu.move_to_shared_gpu(list(places))
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == gpu
     assert shared_gpu.is_shared() == (os.environ.get("LOCAL_RANK") == "0") == bool(gpu)
 

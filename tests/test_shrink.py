@@ -14,7 +14,7 @@ from cases import doubled_gradients
 from dsrepro import BadInput, Finding, Record, Workload, check, own_release, shrink
 from dsrepro.experiments.audit.groups import group
 from dsrepro.experiments.audit.pairs import Combinations, pairs_in
-from dsrepro.experiments.script import NoScript, write_script
+from dsrepro.experiments.repro_script import NoScript, write_script
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases.install import install
 from dsrepro.values.finding import Cause

@@ -7,7 +7,7 @@ import pytest
 from dsrepro import BadInput, Run, bisect, check, check_each, read, shrink, train
 from dsrepro.analysis.judge.checks.streams import has_work_in_flight, races_in
 from dsrepro.experiments.audit.groups import draft, group
-from dsrepro.experiments.streams import on_streams
+from dsrepro.experiments.streams import with_simulated_streams
 from dsrepro.experiments.triage import logs
 from dsrepro.experiments.triage.complaint import complaint_in
 from dsrepro.launch.releases.install import edited_copy, install
@@ -79,7 +79,7 @@ def test_a_tensor_larger_than_a_bucket_warns_and_with_auto_decides(tmp_path):
 
 @pytest.mark.parametrize("run", [OVERLAPPING, zero(3, offload_optimizer=PINNED, offload_param=PINNED)])
 def test_simulated_streams_find_nothing_here_and_change_no_number(run):
-    plain, followed = train({"plain": run, "followed": on_streams(run)}).all
+    plain, followed = train({"plain": run, "followed": with_simulated_streams(run)}).all
     assert races_in(followed) == []
     assert len(followed.raw[0]["steps"][-1]["streams"]["uses"]) > 1
     assert list(followed.steps["loss"]) == list(plain.steps["loss"])
@@ -114,7 +114,7 @@ def test_a_wait_that_the_model_forgets_is_not_put_on_deepspeed():
     run = zero(3).but(workload=forgetful)
     found = check(run, options={"waits": False}, causes=False)
     assert (found.verdict, found.origin) == ("differs", "your_code")
-    assert races_in(train(on_streams(run.but(options={"waits": True})))) == []
+    assert races_in(train(with_simulated_streams(run.but(options={"waits": True})))) == []
 
 
 def breaks_with_streams(training):

@@ -115,7 +115,7 @@ def test_a_class_gives_on_some_elements_what_it_gave_on_the_whole(name):
     for count in range(1, 9):
         weight.grad = torch.randn(10, 10)
         optimizer.step()
-        state = update.update(name, settings, state, picked(weight.grad), count)
+        state = update.step_with_torch_class(name, settings, state, picked(weight.grad), count)
     assert state["weight"] == pytest.approx(picked(weight), rel=1e-6)
 
 
@@ -127,4 +127,6 @@ def test_a_recording_cannot_name_another_class():
 
 def test_settings_that_the_class_refuses_give_no_reference():
     state = {"weight": np.ones(3)}
-    assert np.isnan(update.update("Rprop", {"etas": 3.0}, state, np.ones(3), 1)["weight"]).all()
+    assert np.isnan(
+        update.step_with_torch_class("Rprop", {"etas": 3.0}, state, np.ones(3), 1)["weight"]
+    ).all()

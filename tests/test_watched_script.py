@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from dsrepro import BadInput, WatchedScript, export_checkpoint, plots
-from dsrepro.experiments.watched_script import as_words
+from dsrepro.experiments.watched_script import flags_as_arguments
 from dsrepro.system.errors import MachineFault
 
 SCRIPT = r"""
@@ -25,7 +25,7 @@ Path(flags["--table"]).write_text("step,size\n1," + flags["--size"])
 def test_flags_become_words_and_a_config_becomes_a_file(tmp_path):
     config = {"bf16": {"enabled": True}}
     flags = {"on": True, "off": False, "unset": None, "steps": 0, "one": 1, "model": "a b", "config": config}
-    words = as_words(flags, tmp_path)
+    words = flags_as_arguments(flags, tmp_path)
     assert words == ["--on", "--steps=0", "--one=1", "--model=a b", f"--config={tmp_path / 'config.json'}"]
     assert json.loads((tmp_path / "config.json").read_text()) == config
 

@@ -13,10 +13,10 @@ from dsrepro.analysis.where import (
     SourceFile,
     hunks_between,
     hunks_in,
-    narrowed,
-    ranked,
+    rank_hunks,
+    smallest_cure,
+    sources_with_hunks_undone,
     statements_in,
-    undone,
 )
 from dsrepro.launch.releases.install import install
 
@@ -50,7 +50,7 @@ def hunks(*edits, good=GOOD):
 def places(changes, good, bad, frames=(), mentioned=()):
     in_good, in_bad = ({("a.py", line): {1} for line in lines} for lines in (good, bad))
     evidence = Evidence(in_good, in_bad, list(frames), "reduced gradient", frozenset(mentioned))
-    return [(each.places[0].line, each.places[0].function) for each in ranked(changes, evidence)]
+    return [(each.places[0].line, each.places[0].function) for each in rank_hunks(changes, evidence)]
 
 
 RAN = [6, 7, 8, 9, 10, 11, 12]
@@ -104,7 +104,7 @@ def test_a_fix_is_shown_from_the_bad_source_to_the_good():
 def test_one_hunk_is_undone_and_the_others_stay():
     _, second, _ = hunks(("LIMIT = 1.0", "LIMIT = 2.0\nMORE = 3"), ("div_", "mul_"), ("return 1", "return 2"))
     expected = GOOD.replace("LIMIT = 1.0", "LIMIT = 2.0\nMORE = 3").replace("return 1", "return 2")
-    assert undone([second]) == {"a.py": expected}
+    assert sources_with_hunks_undone([second]) == {"a.py": expected}
 
 
 def test_source_that_does_not_compile_is_read_as_far_as_it_goes():
@@ -114,7 +114,7 @@ def test_source_that_does_not_compile_is_read_as_far_as_it_goes():
 
 def test_undoing_every_hunk_between_two_releases_gives_the_earlier_one():
     good, bad = (install(release) / "deepspeed" for release in ("0.18.2", "0.18.3"))
-    files = undone(hunks_between(good, bad))
+    files = sources_with_hunks_undone(hunks_between(good, bad))
     assert "runtime/engine.py" in files
     assert "git_version_info_installed.py" not in files
     for file, text in files.items():
@@ -131,11 +131,11 @@ def test_the_changes_that_must_be_undone_together_are_found_among_forty(needed):
         tried.append(chosen)
         return needed <= set(chosen)
 
-    assert set(narrowed(changes, [changes], cures)) == needed
+    assert set(smallest_cure(changes, [changes], cures)) == needed
     assert len(tried) <= MOST_EXPERIMENTS
 
 
 def test_nothing_is_confirmed_if_no_experiment_cures():
     tried = []
-    assert narrowed(range(100), [list(range(100))], lambda chosen: tried.append(chosen) or False) == []
+    assert smallest_cure(range(100), [list(range(100))], lambda chosen: tried.append(chosen) or False) == []
     assert len(tried) == MOST_EXPERIMENTS

@@ -25,7 +25,7 @@ from dsrepro.system import files
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, DownloadFailed, unknown, writing_to
 from dsrepro.system.files import written_whole
-from dsrepro.system.folders import VARIABLE, pack_in_use
+from dsrepro.system.folders import PACK_VARIABLE, pack_in_use
 
 # Each model has a repository and a SHA-256. These are timm's ImageNet weights (Apache-2.0), which load into
 # torchvision's models as they are.
@@ -52,7 +52,7 @@ def fetch(url: str, md5: str | None) -> Path:
     """The cache's copy of `url`, which is downloaded if it is missing or does not match `md5`."""
     target = cache_folder("downloads") / url.rpartition("/")[2]
     with FileLock(f"{target}.lock"):
-        if target.exists() and (md5 is None or files.of_file(target, "md5") == md5):
+        if target.exists() and (md5 is None or files.hash_of_file(target, "md5") == md5):
             return target
         try:
             with written_whole(target, only_writer=True) as partial:
@@ -71,7 +71,7 @@ def _download(url: str, path: Path, md5: str | None) -> None:
     if size and path.stat().st_size != size:
         raise DownloadFailed(f"The download of {url} stopped early. Run again to fetch it anew.")
     if md5:
-        actual_md5 = files.of_file(path, "md5")
+        actual_md5 = files.hash_of_file(path, "md5")
         if actual_md5 != md5:
             raise DownloadFailed(f"{url} has MD5 {actual_md5}, not {md5}. Run again to fetch it anew.")
 
@@ -97,7 +97,7 @@ def pretrained(repository: str) -> Path:
     except Exception as error:  # The hub client's errors share no base but this.
         if pack:
             raise DownloadFailed(
-                f"{repository} is not in the pack, and the network is not used while {VARIABLE} is set."
+                f"{repository} is not in the pack, and the network is not used while {PACK_VARIABLE} is set."
             ) from None
         raise DownloadFailed(
             f"Cannot fetch {repository} from huggingface.co ({type(error).__name__})."
@@ -110,7 +110,7 @@ def revision_of(repository: str) -> str | None:
 
     pack = pack_in_use()
     if pack and pack.model(repository).is_dir():
-        return files.of_path(pack.model(repository))
+        return files.hash_of_path(pack.model(repository))
     if not pack:
         with suppress(Exception):  # Without the hub, its client takes the copy that it has.
             return model_info(repository, timeout=_HUB_TIMEOUT_SECONDS).sha
@@ -144,7 +144,7 @@ def resnet_weights(model: str) -> Path:
 
 
 def _has_checksum(path: Path, sha256: str) -> bool:
-    return path.exists() and files.of_file(path) == sha256
+    return path.exists() and files.hash_of_file(path) == sha256
 
 
 def _weights_from_hub(repository: str, sha256: str, target: Path) -> Path:
@@ -201,10 +201,10 @@ def precision_of(config: Mapping[str, Any]) -> str | None:
     return None
 
 
-def for_building(config: Mapping[str, Any]) -> dict[str, Any]:
+def config_without_dtypes(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config without what the run decides: each part's dtype, and how the weights are quantized."""
     return {
-        key: for_building(value) if isinstance(value, dict) else value
+        key: config_without_dtypes(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if key not in (*_DTYPE_KEYS, "quantization_config")
     }

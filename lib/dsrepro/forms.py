@@ -57,14 +57,14 @@ def funsd(archive: str | Path | None = None) -> Path:
         return _find_root(source, source)
     if not source.is_file():
         raise BadInput(f"There is no file or folder {source}.")
-    unpacked = _made_once(f"funsd-{files.of_file(source)[:12]}", lambda target: _unzip(source, target))
+    unpacked = _made_once(f"funsd-{files.hash_of_file(source)[:12]}", lambda target: _unzip(source, target))
     return _find_root(unpacked, source)
 
 
 def generated_forms() -> Path:
     """A folder of made-up forms in FUNSD's format, which are the same every time."""
     # The name holds the hash of this file, so that a change to the generator makes new forms.
-    return _made_once(f"generated-{files.of_file(Path(__file__))[:12]}", _generate)
+    return _made_once(f"generated-{files.hash_of_file(Path(__file__))[:12]}", _generate)
 
 
 def _made_once(name: str, make: Callable[[Path], None]) -> Path:

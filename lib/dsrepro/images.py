@@ -46,11 +46,13 @@ def pack(source: Path | str, size: int) -> Path:
         labels = _label_images(source, list(readers))
         content_hash: str | list[str]
         if source.is_file():
-            content_hash = files.of_file(source)
+            content_hash = files.hash_of_file(source)
         else:
-            content_hash = [files.of_file(source / path) for path in labels]
+            content_hash = [files.hash_of_file(source / path) for path in labels]
         # The key covers this file too, so that a change in how images are decoded packs them again.
-        key = files.of_value([content_hash, list(labels.values()), size, files.of_file(Path(__file__))])
+        key = files.hash_of_value(
+            [content_hash, list(labels.values()), size, files.hash_of_file(Path(__file__))]
+        )
         target = cache_folder("images") / key[:24]
         return made_once(target, lambda folder: _write_arrays(folder, readers, labels, size))
 

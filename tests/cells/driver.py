@@ -15,7 +15,7 @@ import torch
 
 from dsrepro import BadInput
 from dsrepro.launch.sending.source import find_code
-from dsrepro.worker.loop.training import load
+from dsrepro.worker.loop.training import load_function
 
 
 def samples(path):
@@ -48,8 +48,8 @@ def as_script(text, folder):
 
 def as_a_rank(code):
     # Twice, as for a workload and a hook that both carry a patch.
-    load(code)
-    return {"there": repr(load(code)())}
+    load_function(code)
+    return {"there": repr(load_function(code)())}
 
 
 def in_a_fork(function, *arguments):

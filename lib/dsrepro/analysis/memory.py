@@ -23,7 +23,7 @@ from dsrepro.values.place import Place
 # block up, and libraries keep workspaces of their own in it.
 COUNTERS_SHARE = 0.02
 COUNTERS_BYTES = 128 << 20
-WHEN = {
+PHASE_IN_WORDS = {
     "start": "at start-up",
     "forward": "in the forward pass",
     "backward": "in the backward pass",
@@ -32,7 +32,7 @@ WHEN = {
     "save": "while saving",
     "load": "while loading a checkpoint",
 }
-UNSEEN = (
+PREDICTION_CAVEAT = (
     "This is a prediction, made on a CPU. Its peaks count only tensors. A GPU also holds CUDA's context, "
     "NCCL's buffers, kernels' workspaces and what the allocator reserves, so nvidia-smi reads higher. "
     "Freeing is taken to be prompt, which it is not when streams overlap. Evaluation and saving are not run."
@@ -127,7 +127,7 @@ def peak_in_words(memory: Memory) -> str:
     parts = [
         f"{kind} {in_bytes(sizes[kind])}" for kind in largest_first if sizes[kind] > memory.device_peak / 50
     ]
-    return f"{in_bytes(memory.device_peak)} {WHEN[memory.peak_phase()]} ({', '.join(parts)})"
+    return f"{in_bytes(memory.device_peak)} {PHASE_IN_WORDS[memory.peak_phase()]} ({', '.join(parts)})"
 
 
 def largest_lines(memory: Memory, side: Side = "device") -> str:
@@ -165,7 +165,9 @@ def _left_over_remark(left: LeftOver) -> str:
     return remark if left["were_destroyed"] else f"{remark} Call engine.destroy() before you delete one."
 
 
-def rises(smaller: Memory, larger: Memory, phase: str, side: Side = "device") -> list[HeldMore]:
+def functions_holding_more(
+    smaller: Memory, larger: Memory, phase: str, side: Side = "device"
+) -> list[HeldMore]:
     """Lists the functions that hold more in `larger` at a phase's peak, by the largest gain first.
 
     Lines move between releases, so they are matched by file and function.

@@ -5,7 +5,7 @@ which trains a run, and tries the same run in plain PyTorch, without its hooks o
 answer is the `origin` of a record or a finding: "deepspeed", "your_code", "dsrepro", or None if that is open.
 docs/method.md lists the rules under "Whose fault". The file has five parts:
 
-    A crash          `of_crash`, which `experiments/runs.py` calls for each run that it trains.
+    A crash          `blame_crash`, which `experiments/runs.py` calls for each run that it trains.
     A difference     `blame_difference`, which `experiments/replaying.py` calls for a run that differs.
     Another release  Our patches for it could imitate a defect, so it has to pass a control.
     What is new      What one DeepSpeed gets wrong and another does not, for the gate.
@@ -53,7 +53,7 @@ _DEEPSPEED_FRAME = re.compile(r'File "[^"]*/deepspeed/([^"]+)", line (\d+)')
 # A crash.
 
 
-def of_crash(record: Record, attempt: Attempt) -> Record:
+def blame_crash(record: Record, attempt: Attempt) -> Record:
     """Returns the record with the origin of its crash. Any other record is returned as it is."""
     if record.status != "crashed" or record.origin:
         return record
@@ -68,7 +68,7 @@ def of_crash(record: Record, attempt: Attempt) -> Record:
         if unrecorded.finished:
             return replace(record, origin="dsrepro")
         # The recorder may only have met the fault first, so the error is that of the run without it.
-        return replace(of_crash(unrecorded, attempt), run=record.run, job=record.job, notes=record.notes)
+        return replace(blame_crash(unrecorded, attempt), run=record.run, job=record.job, notes=record.notes)
     if not record.run.abilities.distributed:
         return replace(record, origin="dsrepro" if record.raised_in == "dsrepro" else "your_code")
     return _blame_distributed_crash(record, attempt)
@@ -120,17 +120,17 @@ def _runs_without_deepspeed(record: Record, attempt: Attempt) -> Iterator[Record
         plain = plain.but(steps=max(1, record.failed_step), epochs=None)
     for hooks in [(), plain.hooks] if plain.hooks else [()]:
         with suppress(BadInput):
-            yield of_crash(attempt(plain.but(hooks=hooks)), attempt)
+            yield blame_crash(attempt(plain.but(hooks=hooks)), attempt)
     shortened = record.run.but(steps=plain.steps, epochs=plain.epochs, resume_at=None)
     if alone := _train_under_trainer_alone(shortened, attempt):
-        yield of_crash(alone, attempt)
+        yield blame_crash(alone, attempt)
 
 
 def _fails_alike(plain: Record, record: Record) -> bool:
     """Whether the crash of `plain` accounts for that of `record`."""
     if plain.status != "crashed" or plain.ran_out or plain.raised_in == "deepspeed":
         return False
-    if error_of(plain) == error_of(record):
+    if error_without_sizes(plain) == error_without_sizes(record):
         return True
     # With the run's hooks it must be the same error, since a hook may need DeepSpeed.
     return not plain.run.hooks and plain.origin == "your_code"
@@ -216,7 +216,7 @@ def _train_under_trainer_alone(run: Run, attempt: Attempt) -> Record | None:
     return None
 
 
-def free_and_plain(run: Run) -> Run:
+def as_free_plain_run(run: Run) -> Run:
     """Returns the run in plain PyTorch, training on by itself with no replay and no hooks."""
     return _as_plain(run).but(replay=0, hooks=[])
 
@@ -255,7 +255,7 @@ def judge_control(record: Record) -> Finding:
     return Finding(_CONTROL_QUESTION, "cannot_test", summary, records=[record])
 
 
-def guarded(finding: Finding, control: Finding) -> Finding:
+def require_control(finding: Finding, control: Finding) -> Finding:
     """Lets the finding stand if its control agrees, and otherwise makes it `cannot_test`."""
     records = [*finding.records, *control.records]
     if control.verdict == "agrees" or finding.verdict == "cannot_test":
@@ -324,30 +324,30 @@ def adds_nothing(base: Record, head: Record) -> bool:
     if head.finished and base.finished:
         return not new_departures(base, head) and (not head.non_finite or bool(base.non_finite))
     both_raise = base.status == head.status == "crashed" and not (base.ran_out or head.ran_out)
-    return both_raise and error_of(base) == error_of(head)
+    return both_raise and error_without_sizes(base) == error_without_sizes(head)
 
 
 # The same crash.
 
 
-def crash_of(record: Record) -> str:
+def crash_key(record: Record) -> str:
     """Returns a key that is equal for the same crash within one release.
 
     A message may name a tensor or be empty, so DeepSpeed's innermost line and the error's type stand for it.
     """
-    frames = frames_of(record)
+    frames = deepspeed_frames(record)
     if not frames:
-        return error_of(record)
+        return error_without_sizes(record)
     error_type, _, _ = message_of(record).partition(":")
     return f"{frames[0]} {error_type}"
 
 
-def frames_of(record: Record) -> list[tuple[str, int]]:
+def deepspeed_frames(record: Record) -> list[tuple[str, int]]:
     """Returns the file and line of each of DeepSpeed's stack frames in the traceback, innermost first."""
     return [(file, int(line)) for file, line in reversed(_DEEPSPEED_FRAME.findall(record.traceback or ""))]
 
 
-def error_of(record: Record) -> str:
+def error_without_sizes(record: Record) -> str:
     """Returns a crash's message without the rank and the sizes, which change with the set-up."""
     return without_sizes(message_of(record))[:120].rstrip(".")
 

@@ -9,7 +9,7 @@ where every number matched, since a GPU may run the two uses in either order.
 from dataclasses import replace
 
 from dsrepro.analysis.causes.known import upstream_link
-from dsrepro.analysis.judge.checks.streams import seen_in
+from dsrepro.analysis.judge.checks.streams import streams_seen_in
 from dsrepro.analysis.judge.wording import AgreementSummary, add_sentence, listed_steps
 from dsrepro.contract.probes import Race, StreamsSeen, Use
 from dsrepro.system.wording import joined_by_and
@@ -36,7 +36,7 @@ def passed(finding: Finding, record: Record, oversized: Record | None) -> Findin
     scope = _scope(record)
     if oversized and not oversized.finished:
         scope += " A tensor larger than a bucket takes another path, which could not be tried."
-    elif oversized and not seen_in(oversized).races:
+    elif oversized and not streams_seen_in(oversized).races:
         scope += " A second model, with tensors larger than a bucket, has no race either."
     elif oversized:
         warning = _warn_of_larger_tensors(record, oversized)
@@ -49,7 +49,7 @@ def passed(finding: Finding, record: Record, oversized: Record | None) -> Findin
 
 def failed(finding: Finding, record: Record, remedy: str | None) -> Finding:
     """Adds a simulation that has races. `remedy` is a change with which they were seen to go."""
-    races = seen_in(record).races
+    races = streams_seen_in(record).races
     first = races[0]
     headline = f"Stream race: {_describe(first)}."
     count = f" In all, {len(races)} pairs of uses are unordered." if len(races) > 1 else ""
@@ -155,8 +155,8 @@ def _verb(use: Use) -> str:
 
 
 def _warn_of_larger_tensors(record: Record, oversized: Record) -> str:
-    race = seen_in(oversized).races[0]
-    seen = seen_in(record)
+    race = streams_seen_in(oversized).races[0]
+    seen = streams_seen_in(record)
     # The simulation may have cut the bucket to suit its model, and the user knows the size in the config.
     bucket = seen.scaled_from.get("reduce_bucket_size", seen.bucket)
     return (
@@ -175,7 +175,7 @@ def _what_the_replay_showed(finding: Finding) -> str:
 
 
 def _scope(record: Record) -> str:
-    seen = seen_in(record)
+    seen = streams_seen_in(record)
     steps = listed_steps(list(record.steps["step"]))
     streams = joined_by_and(list(seen.uses))
     sentences = [

@@ -1,7 +1,7 @@
 """What is the smallest run that still shows a fault?
 
-`smallest` tries each of `simplifications` in turn, such as one rank, no scheduler or plain SGD, and keeps it
-if the fault stays. The caller, `experiments/reproducing.py`, makes the runs and recognizes the fault.
+`smallest_run` tries each of `simplifications` in turn, such as one rank, no scheduler or plain SGD, and keeps
+it if the fault stays. The caller, `experiments/reproducing.py`, makes the runs and recognizes the fault.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -43,7 +43,7 @@ _STATED = {
 }
 
 
-def smallest(run: Run, clipping: float, stays: Callable[[Run], bool]) -> Run:
+def smallest_run(run: Run, clipping: float, stays: Callable[[Run], bool]) -> Run:
     """Simplifies the run for as long as `stays` finds the fault in it.
 
     `clipping` is the limit that the run's release makes of its config.

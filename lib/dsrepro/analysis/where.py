@@ -4,8 +4,9 @@
 
 1. `statements_in` reads source as statements, so that comments, docstrings and layout are no change.
 2. `hunks_between` finds the statements that differ. A *hunk* is a run of adjacent ones.
-3. `ranked` keeps the hunks that a run reached, and orders them by what is known before any is undone.
-4. `narrowed` looks for few hunks whose undoing removes the difference. `undone` gives the source to try.
+3. `rank_hunks` keeps the hunks that a run reached, and orders them by what is known before any is undone.
+4. `smallest_cure` looks for few hunks whose undoing removes the difference. `sources_with_hunks_undone` gives
+   the source to try.
 
 Only the last step proves anything. The order from the third is a guess that saves experiments.
 """
@@ -28,7 +29,7 @@ from dsrepro.values.place import Place
 from dsrepro.values.record import Record
 
 Change = TypeVar("Change")
-Steps = Mapping[tuple[str, int], set[int]]
+StepsByLine = Mapping[tuple[str, int], set[int]]
 """For each file and line, the steps in which it ran on any rank. Step 0 is the start."""
 
 # DeepSpeed's build writes this file, with the version and the commit, so it always differs.
@@ -222,7 +223,7 @@ def hunks_in(file: str, good: SourceFile, bad: SourceFile) -> Iterator[Hunk]:
             yield Hunk(file, good, bad, slice(good_start, good_stop), slice(bad_start, bad_stop))
 
 
-def undone(hunks: Iterable[Hunk]) -> dict[str, str]:
+def sources_with_hunks_undone(hunks: Iterable[Hunk]) -> dict[str, str]:
     """Returns the text of each bad file, with the good one's lines in place of these changes."""
     files: dict[str, list[str]] = {}
     # Going from the bottom up keeps the line numbers of the remaining hunks true.
@@ -250,8 +251,8 @@ def _shortened(lines: list[str]) -> list[str]:
 class Evidence:
     """What was seen in one run on each DeepSpeed."""
 
-    good: Steps
-    bad: Steps
+    good: StepsByLine
+    bad: StepsByLine
     """It is empty if the bad run crashed."""
     frames: list[tuple[str, int]]
     """The file and line of each frame in the bad run's traceback, innermost first."""
@@ -285,7 +286,7 @@ class _Executed(NamedTuple):
     steps: set[int]
 
 
-def steps_by_line(record: Record) -> Steps:
+def steps_by_line(record: Record) -> StepsByLine:
     """Merges the coverage of all the ranks."""
     steps = defaultdict(set)
     for rank in record.raw:
@@ -294,7 +295,7 @@ def steps_by_line(record: Record) -> Steps:
     return dict(steps)
 
 
-def ranked(hunks: Iterable[Hunk], evidence: Evidence) -> list[RankedHunk]:
+def rank_hunks(hunks: Iterable[Hunk], evidence: Evidence) -> list[RankedHunk]:
     """Returns the hunks that either run reached, likeliest first."""
     reached = filter(None, (_rank(hunk, evidence) for hunk in hunks))
     return sorted(reached, key=lambda candidate: candidate.score, reverse=True)
@@ -344,7 +345,7 @@ def _statements_at(lines: list[int], statements: list[LogicalLine]) -> list[Logi
     return [statement for line in lines for statement in statements if line in statement.lines]
 
 
-def _executed(file: str, statements: list[LogicalLine], part: slice, steps: Steps) -> list[_Executed]:
+def _executed(file: str, statements: list[LogicalLine], part: slice, steps: StepsByLine) -> list[_Executed]:
     """Returns those of the statements in `part` that ran."""
     executed = []
     for index in range(*part.indices(len(statements))):
@@ -414,7 +415,7 @@ class _Experiments(Generic[Change]):
         return self._answers[key]
 
 
-def narrowed(
+def smallest_cure(
     changes: Sequence[Change], groups: Sequence[list[Change]], cures: Callable[[list[Change]], bool]
 ) -> list[Change]:
     """Returns the smallest set of changes that was seen to cure, or none. `changes` are likeliest first.

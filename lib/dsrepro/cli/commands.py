@@ -152,7 +152,7 @@ def watch(
         manifest = watching.record(command or [], folder, steps, release, output, memory, stall, end_on_stall)
         command_exit_code = manifest["exit_code"]
         say(f"The recording is in {folder}.", err=True)
-        finding = watching.judged(folder)
+        finding = watching.judge_folder(folder)
     if command_exit_code and finding.verdict == "agrees":
         # Its steps were right until Ctrl-C, but `dsrepro watch ... && next` must not go on.
         show(finding, as_json)
@@ -260,7 +260,7 @@ def report(
     # jsonschema would spend seconds building this optional parser for IRIs, which notebooks do not hold.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     from dsrepro.publish.build import make_reports
-    from dsrepro.publish.folder import own_label
+    from dsrepro.publish.folder import custom_label
     from dsrepro.publish.parameters import split_assignments
 
     with explained(exit_code=NO_ANSWER if exit_code else NO_REPORT):
@@ -272,7 +272,7 @@ def report(
             out=str(out),
         )
     for row in outcomes.itertuples():
-        label = own_label(row.page) or row.verdict
+        label = custom_label(row.page) or row.verdict
         has_no_report = row.verdict in ("failed", "bad_input")
         say(f"{row.notebook}: {label}. {row.summary}\n  {row.page}", err=has_no_report)
     codes = _REPORT_CODES_BY_FINDING if exit_code else _REPORT_CODES

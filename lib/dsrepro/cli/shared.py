@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dsrepro.system.errors import BadInput, PlainError, writing_to
-from dsrepro.system.wording import spelled_out
+from dsrepro.system.wording import escape_unprintable
 
 if TYPE_CHECKING:
     from dsrepro.values.finding import Finding
@@ -106,7 +106,7 @@ Operators = Annotated[list[str] | None, typer.Option("--operator", help="Count o
 
 def say(text: str, err: bool = False) -> None:
     """Prints `text` without the control characters that a stranger's file could steer a terminal with."""
-    print(spelled_out(text, but="\n\t"), file=sys.stderr if err else sys.stdout)
+    print(escape_unprintable(text, but="\n\t"), file=sys.stderr if err else sys.stdout)
 
 
 def show(finding: "Finding", as_json: bool) -> None:

@@ -191,7 +191,7 @@ def implied_arguments(config: Config) -> Arguments:
     return {name: value for name, value in pairs if isinstance(value, int | float)}
 
 
-def changed_alike(given: Mapping[str, Any], before: Config, after: Config) -> Arguments:
+def follow_config_changes(given: Mapping[str, Any], before: Config, after: Config) -> Arguments:
     """Returns `given`, with the new value of each argument whose twin in the config has changed."""
     old = implied_arguments(before)
     new = implied_arguments(after)

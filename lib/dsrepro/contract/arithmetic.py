@@ -87,7 +87,7 @@ def ratio(error: float, unit: float) -> float:
     return error / unit if unit and math.isfinite(error) else math.inf
 
 
-def settings_of(group: ParameterGroup) -> OptimizerSettings:
+def formula_settings(group: ParameterGroup) -> OptimizerSettings:
     """Returns a parameter group's settings as `update` takes them, with each one a single value."""
     settings = dict(group["settings"])
     if "betas" in settings:
@@ -100,7 +100,7 @@ def update(
 ) -> OptimizerState:
     """Returns the state after one update: Adam's if the settings have betas, and otherwise SGD's.
 
-    `settings` come from `settings_of`, and `count` is this update's number, from 1.
+    `settings` come from `formula_settings`, and `count` is this update's number, from 1.
     """
     lr = lr * settings["lr_factor"]
     gradient = gradient * settings["gradient_factor"]

@@ -3,8 +3,8 @@
 A rank of our own loop writes a `RankFailure`, which has the message and the traceback.
 
 A watched rank's results get attached to public threads, so it keeps no message and no value. It describes
-what it was working on as a `Scene`, with names, types and sizes only. `worker/watching/errors.py` reads that
-from the traceback's frames, and `analysis/judge/checks/raising.py` looks in it for a cause.
+what it was working on as a `ErrorState`, with names, types and sizes only. `worker/watching/errors.py` reads
+that from the traceback's frames, and `analysis/judge/checks/raising.py` looks in it for a cause.
 """
 
 from typing import Literal
@@ -15,7 +15,7 @@ from dsrepro.contract.job import Config
 from dsrepro.contract.journal import Activity
 
 MOST_NAMED = 6
-"""A `Scene` names at most this many operands, containers, contexts, attributes or weights of a kind."""
+"""A `ErrorState` names at most this many operands, containers, contexts, attributes or weights of a kind."""
 SCRIPT = ""
 """This stands for the package of code that is in no library."""
 ZERO_INIT = "deepspeed.zero.Init"
@@ -27,7 +27,7 @@ Oddity = Literal["inference", "meta", "freed", "sparse", "strided"]
 
 It can be made in inference mode, be on the meta device, have no storage, be sparse, or not be contiguous.
 """
-Holder = Literal["engine", "wrapped model", "model's config"]
+MeantObject = Literal["engine", "wrapped model", "model's config"]
 """The objects that get mixed up with another once a model is wrapped."""
 
 
@@ -68,7 +68,7 @@ class Operand(TypedDict):
     oddities: NotRequired[list[Oddity]]
 
 
-class Container(TypedDict):
+class ContainerState(TypedDict):
     """A dict, a list, a tuple or None, which the failing statement looks into or zips."""
 
     name: str
@@ -109,11 +109,11 @@ class Missing(TypedDict):
 
     name: str
     owner: CodeOwner
-    held_by: NotRequired[Holder]
+    held_by: NotRequired[MeantObject]
     """The object that does have it, and so is the one that was meant."""
 
 
-class Scene(TypedDict):
+class ErrorState(TypedDict):
     """What a watched rank was doing when it raised an error."""
 
     calls: list[str]
@@ -158,7 +158,7 @@ class Scene(TypedDict):
     """The oddities that the message speaks of."""
     of_torch: NotRequired[str]
     """The method of an optimizer or a scheduler of torch's that failed, on its caller's behalf."""
-    containers: NotRequired[list[Container]]
+    containers: NotRequired[list[ContainerState]]
     contexts: NotRequired[list[Context]]
     """The open contexts, outermost first."""
     is_born_partitioned: NotRequired[bool]

@@ -27,7 +27,7 @@ PLAIN_DEEPSPEED = "deepspeed"
 
 # These are the ways in which a run may drive backward, and what it may resume from. Each has the text by
 # which a release's runtime/engine.py shows that it offers that way.
-BACKWARD = {
+BACKWARD_WAYS = {
     "engine": "def backward(",
     "loss": "def scale(",
     "divided": "scale_wrt_gas",
@@ -36,7 +36,7 @@ BACKWARD = {
     "no_sync": "def no_sync(",
     "coalesced": "def coalesce_grad_reduction(",
 }
-RESUME_FROM = {
+RESUME_WAYS = {
     "checkpoint": "def load_checkpoint(",
     "fp32 export": "zero_to_fp32",
     "16-bit export": "def save_16bit_model(",
@@ -254,10 +254,10 @@ def read_order(folder: Path) -> tuple[Job, Placement]:
     job, placement = json.loads((folder / "order.json").read_text())
     if placement["turns"]:
         placement["turns"] = TurnTaking(**placement["turns"])
-    return job_from(job), Placement(**placement)
+    return job_from_json(job), Placement(**placement)
 
 
-def job_from(values: dict[str, Any]) -> Job:
+def job_from_json(values: dict[str, Any]) -> Job:
     """Undoes `asdict`, for a job that was read from JSON."""
     fields = dict(values)
     fields["recipe"] = Recipe(**values["recipe"])

@@ -4,7 +4,7 @@ A rank's *journal* has a `JournalEntry` for each collective, which `worker/recor
 issuing it. The check `collectives` looks for the first entry in which the ranks of a group differ. torch's
 flight recorder would not do: it keeps its entries in the process, loses them on SIGKILL, and names no module.
 
-A watched rank also keeps a heartbeat, its `Pulse`, in a file. From those, `watch` notices a `Stall`.
+A watched rank also keeps a `Heartbeat` in a file. From those, `watch` notices a `Stall`.
 """
 
 from pathlib import Path
@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 
 from typing_extensions import TypedDict
 
-SEGMENTS = 3
+JOURNAL_FILES = 3
 """A journal has this many files. The first is kept for good, and the others take turns with the latest lines.
 """
-LARGEST_SEGMENT = 1 << 20
+LARGEST_JOURNAL_FILE = 1 << 20
 """A file is full once it has more bytes than this."""
 MOST_CALLS = 10
 """A `Site` keeps this many calls, the innermost."""
@@ -102,7 +102,7 @@ class JournalEntry(NamedTuple):
     """Whether a DataLoader has come to its end since the last forward pass."""
 
 
-class Pulse(TypedDict):
+class Heartbeat(TypedDict):
     """A rank's heartbeat. The rank writes it anew whenever it changes, from a thread of its own."""
 
     ranks: int
@@ -128,20 +128,20 @@ class Stall(TypedDict):
     """The ranks that have issued a collective that another has not."""
     waited_for: list[int]
     """The ranks that have not issued it."""
-    pulses: dict[str, Pulse]
+    pulses: dict[str, Heartbeat]
     """Each rank's last heartbeat, under its number as text."""
 
 
 def journal_file(folder: Path, rank: int, segment: int) -> Path:
-    """Returns the path of one of the `SEGMENTS` files of a rank's journal."""
+    """Returns the path of one of the `JOURNAL_FILES` files of a rank's journal."""
     return folder / f"journal{rank}.{segment}"
 
 
-def pulse_file(folder: Path, rank: int) -> Path:
+def heartbeat_file(folder: Path, rank: int) -> Path:
     """Returns the path of a rank's heartbeat."""
     return folder / f"pulse{rank}.json"
 
 
-def beat_seconds(stall: float) -> float:
+def heartbeat_seconds(stall: float) -> float:
     """Returns the time between heartbeats, if `stall` seconds without progress count as a stall."""
     return min(2.0, stall / 4)

@@ -36,7 +36,7 @@ import numpy as np
 from typing_extensions import NotRequired, TypedDict
 
 from dsrepro.contract import memory
-from dsrepro.contract.failure import Scene, SetUp
+from dsrepro.contract.failure import ErrorState, SetUp
 from dsrepro.contract.job import Config
 from dsrepro.contract.weights import Checkpointed, Held, Loaded, Misplaced, Refusal, Removed, Saved
 
@@ -75,7 +75,7 @@ TorchOptimizer = Literal[
 """The classes in torch.optim that treat each element by itself."""
 Quantity = Literal["loss", "gradient", "update"]
 """The stages of a step in which a NaN can be traced: the forward pass, the backward pass and the update."""
-QUANTITIES: tuple[Quantity, ...] = ("loss", "gradient", "update")
+TRACED_QUANTITIES: tuple[Quantity, ...] = ("loss", "gradient", "update")
 Action = Literal[
     "zeroes_gradients",
     "edits_gradients",
@@ -284,7 +284,7 @@ class Term(TypedDict):
     """The engine's factor on this backward pass, divided by the one that it promises. 1 is right."""
 
 
-class Given(TypedDict):
+class GivenOnRank(TypedDict):
     """The gradient that reached this rank's optimizer, after reduction, unscaling and clipping."""
 
     sketch: Packed
@@ -317,7 +317,7 @@ class Detail(TypedDict):
     terms: list[Term]
     gradient_type: str
     """The coarsest type that any of the terms came in."""
-    given: Given | None
+    given: GivenOnRank | None
     """It is None if no gradient entered the optimizer, as in a step that DeepSpeed skips."""
     groups: list[Settings]
     """The settings of each parameter group, as the optimizer was called."""
@@ -559,7 +559,7 @@ class OtherOptimizerLine(TypedDict):
     line: Header | Step | Unfollowed
 
 
-class Aside(TypedDict):
+class OtherTraining(TypedDict):
     """A plain torch optimizer has updated weights that the engine does not hold.
 
     If the engine trains on after that, the two belong together, and an `Unfollowed` line says so.
@@ -593,7 +593,7 @@ class Raised(TypedDict):
     - `collective`: torch.distributed raised it, as when a rank loses touch with another.
     - `memory`: the rank ran out of memory.
     """
-    scene: NotRequired[Scene]
+    scene: NotRequired[ErrorState]
     set_up: NotRequired[SetUp]
     refusal: NotRequired[Refusal]
 
@@ -628,7 +628,7 @@ Row = (
     | Step
     | Unfollowed
     | OtherOptimizerLine
-    | Aside
+    | OtherTraining
     | Idle
     | Raised
     | Exited

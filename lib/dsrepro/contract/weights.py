@@ -4,7 +4,7 @@ The checks `loading` and `saving` rest on these lines of the recording. The rank
 model itself, and writes the outcome as `Loaded`. For a save it writes both sides, the model's weights as
 `Held` and the file's as `Saved`, and the judge compares them.
 
-A tensor is known by a few of its elements, at `positions`. `Names` pairs a file's keys with the model's
+A tensor is known by a few of its elements, at `positions`. `KeyMatcher` pairs a file's keys with the model's
 names, and `are_close` compares the elements. In each line, `updates` counts the updates made so far.
 """
 
@@ -16,7 +16,7 @@ from typing import Literal, get_args
 import numpy as np
 from typing_extensions import NotRequired, TypedDict
 
-PICKS = 32
+SAVED_PICKS = 32
 """At most this many elements stand for a tensor."""
 # Wrappers put these into a parameter's name, and saving may or may not take them out again.
 _WRAPPER_PARTS = {
@@ -181,12 +181,12 @@ class Refusal(TypedDict):
 @lru_cache(maxsize=1024)
 def positions(size: int) -> np.ndarray:
     """Returns the sorted indices of the elements that stand for a flattened tensor of this size."""
-    if size <= PICKS:
+    if size <= SAVED_PICKS:
         return np.arange(size)
-    # There is one in each of `PICKS` equal ranges. Multiples of the golden ratio give each another offset
-    # within its range, so that they do not all fall in one column of a matrix.
-    offsets = np.arange(1, PICKS + 1) * (math.sqrt(5) - 1) / 2 % 1
-    indices = (np.arange(PICKS) + offsets) * size / PICKS
+    # There is one in each of `SAVED_PICKS` equal ranges. Multiples of the golden ratio give each another
+    # offset within its range, so that they do not all fall in one column of a matrix.
+    offsets = np.arange(1, SAVED_PICKS + 1) * (math.sqrt(5) - 1) / 2 % 1
+    indices = (np.arange(SAVED_PICKS) + offsets) * size / SAVED_PICKS
     return np.unique(indices.astype(np.int64))
 
 
@@ -197,7 +197,7 @@ def are_close(one: np.ndarray, other: np.ndarray, *dtypes: str) -> np.ndarray:
     return np.isclose(one, other, rtol=relative, atol=absolute, equal_nan=True)
 
 
-class Names:
+class KeyMatcher:
     """Finds the parameter that a file's key stands for. Either may have a prefix that the other lacks.
 
     So the key "module.encoder.fc.weight" fits the parameter "encoder.fc.weight", and so does "fc.weight".

@@ -6,7 +6,7 @@ plain JSON of these shapes, in which arrays are packed as in `recording.py`:
 
     WitnessFile
       WitnessResult        The run as a whole.
-        Expected           One for each step.
+        WitnessedStep      One for each step.
           ParameterGroup   What the update should use.
           WitnessPasses    The forward and backward passes, in the first steps only.
           Orthogonalized   For Muon only.
@@ -55,7 +55,7 @@ class Orthogonalized(TypedDict):
     """A mirror clipped the update by this factor. Without one it is 1."""
 
 
-class Expected(TypedDict):
+class WitnessedStep(TypedDict):
     """What one step should have done."""
 
     samples: list[list[int]]
@@ -84,7 +84,7 @@ class WitnessResult(TypedDict):
 
     absence: str | None
     """Why the witness could not run its passes, if it could not."""
-    steps: list[Expected]
+    steps: list[WitnessedStep]
     """These are empty if it could not be built."""
     clipping: float
     """The limit that the gradient should be clipped to, or 0 for none."""

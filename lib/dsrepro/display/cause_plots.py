@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator, StrMethodFormatter
 
 from dsrepro.analysis.attribution.finding import Attribution
-from dsrepro.analysis.attribution.rises import IN_BYTES, in_words
+from dsrepro.analysis.attribution.rises import IN_BYTES, amount_in_words
 from dsrepro.display import text_figures
 from dsrepro.display.chart import Chart, canvas, colours, nothing_to_draw
 from dsrepro.system.errors import BadInput
@@ -153,7 +153,7 @@ def attribution(found: Finding) -> Chart:
         return nothing_to_draw("No function was found to do more, so there is none to draw.")
     rise = found.rises[0]
     blames = rise.blames[:_MOST_FUNCTIONS]
-    labels = [f"+{in_words(rise.quantity, blame.extra)}" for blame in blames]
+    labels = [f"+{amount_in_words(rise.quantity, blame.extra)}" for blame in blames]
     names = [f"{textwrap.fill(blame.function.name, 36)}\n{blame.function.file}".strip() for blame in blames]
     scale = 1e6 if rise.quantity in IN_BYTES else 1
     prefix = "mega" if rise.quantity in IN_BYTES else ""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
-from dsrepro.system.wording import spelled_out
+from dsrepro.system.wording import escape_unprintable
 
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|~&$]"
@@ -36,7 +36,7 @@ def unlinked(escaped: str) -> str:
 
 
 def _one_line(value: str) -> str:
-    return spelled_out(" ".join(value.split()))
+    return escape_unprintable(" ".join(value.split()))
 
 
 def prose(value: str, links: Mapping[str, str] | None = None) -> str:
@@ -63,7 +63,7 @@ def fenced(code: str, language: str = "") -> str:
     """Returns a code block, whose fence is longer than any run of backticks in the code."""
     longest_run = max(map(len, re.findall("`+", code)), default=0)
     fence = "`" * max(3, 1 + longest_run)
-    lines = [spelled_out(line, but="\t") for line in code.rstrip().splitlines()]
+    lines = [escape_unprintable(line, but="\t") for line in code.rstrip().splitlines()]
     return "\n".join([fence + language, *lines, fence])
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dsrepro.analysis.memory import WHEN, Prediction
+from dsrepro.analysis.memory import PHASE_IN_WORDS, Prediction
 from dsrepro.contract.memory import GIB, KINDS
 from dsrepro.display import text_figures
 from dsrepro.display.chart import Chart, canvas, nothing_to_draw
@@ -75,7 +75,9 @@ def memory(arms: Mapping[str, Measured] | Arms) -> Chart:
             axes.set_title(title, loc="left")
         _add_legend(figure)
 
-    labels = [f"{in_bytes(usage.device_peak)} {WHEN[usage.peak_phase()]}" for usage in drawn.values()]
+    labels = [
+        f"{in_bytes(usage.device_peak)} {PHASE_IN_WORDS[usage.peak_phase()]}" for usage in drawn.values()
+    ]
     left_out = [arm for arm in given if arm not in drawn]
     return Chart(figure, _caption(len(drawn), predicted, left_out), text_figures.bars(peaks, labels))
 

@@ -9,7 +9,7 @@ turns them into a `Finding`. To follow a verdict, open `checking.py` first. Its 
     watch, compare                  watching.py. Notebooks call it through watched_script.py.
     bisect, sweep                   searching.py follows one of the answers in judges.py, and locating.py
                                     finds the changed lines behind it.
-    shrink                          reproducing.py, for which script.py writes repro.py.
+    shrink                          reproducing.py, for which repro_script.py writes repro.py.
     memory                          predicting.py. real_size.py makes its run, and unstated.py fills in what
                                     the caller left out.
     export_checkpoint               exporting.py

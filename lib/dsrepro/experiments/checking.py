@@ -4,7 +4,7 @@
 same weights. This is the way from a config to a verdict, such as `differs` for a wrong gradient:
 
     check                        Reads the config into a `Run` (subject.py).
-      switching.checked          Switches off what the reference cannot follow, if the config has any.
+      switching.run_checks          Switches off what the reference cannot follow, if the config has any.
         replaying.findings_of    Trains the run. The ranks record each step, and the witness repeats it.
           verdict.judge          Is in analysis/judge, and makes the `Finding` in two steps:
             assessment.assess    measures each error in units of rounding (checks/gradient.py and others),
@@ -21,7 +21,7 @@ from typing import Any
 
 from dsrepro.experiments.runs import Name
 from dsrepro.experiments.subject import Subject, as_run
-from dsrepro.experiments.switching import checked
+from dsrepro.experiments.switching import run_checks
 from dsrepro.experiments.triage.setup import TRAINERS_SCHEDULE
 from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
@@ -38,7 +38,7 @@ def check(subject: Subject, *, causes: bool = True, base: str | None = None, **f
     """
     run, notes = as_run(subject, **fields)
     base = _validated_base(base, [run])
-    (finding,) = checked({"": run}, causes).values()
+    (finding,) = run_checks({"": run}, causes).values()
     if base:
         from dsrepro.experiments.gate import gate
 
@@ -62,7 +62,7 @@ def check_each(
     if not isinstance(runs, Mapping) or not all(isinstance(run, Run) for run in runs.values()):
         raise BadInput("check_each takes a dict from names to Runs.")
     base = _validated_base(base, runs.values())
-    findings = checked(runs, causes)
+    findings = run_checks(runs, causes)
     if base:
         from dsrepro.experiments.gate import only_new
 

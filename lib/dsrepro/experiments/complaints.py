@@ -128,7 +128,7 @@ def answer(
     if complaint == "hang":
         return _answer_hang(paste, runs[0])
     if complaint == "memory":
-        return _of_growth(runs[0]) or _answer_memory(paste, predicted)
+        return _answer_leak(runs[0]) or _answer_memory(paste, predicted)
     if complaint == "speed":
         return _answer_speed(paste, runs[0])
     theirs = checked[0]
@@ -226,7 +226,7 @@ def _answer_nan(theirs: Finding, today: Finding) -> Answer:
 def _answer_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
     where = reading.release_of(theirs)
     question = f"On {where}, does it raise the reporter's error?"
-    raised = pasted_runs.meet(theirs.records[0], paste)
+    raised = pasted_runs.find_their_error(theirs.records[0], paste)
     if raised:
         return _answer_their_error(question, raised, paste, theirs, today)
     if theirs.verdict == "crashed" and not paste.of_kind(failures.TRACEBACK):
@@ -441,7 +441,7 @@ def _config_for_stand_in(run: Run) -> Config:
     return config | {"zero_optimization": zero}
 
 
-def _of_growth(run: Run) -> Answer | None:
+def _answer_leak(run: Run) -> Answer | None:
     """Looks for a leak. One of the release's or the config's shows on any model, and needs no prediction."""
     record = attempt(run.but(memory=True, steps=_GROWTH_STEPS, eval_every=None))
     memory = record.memory if record.finished else None
@@ -467,7 +467,7 @@ def _answer_memory(paste: Paste, predicted: MemoryComparison) -> Answer:
         advice = f"{how_to_watch('memory')} For a prediction, run this again with -p model= and its name."
         return Answer(question, holds=None, said=said, advice=advice)
     does_not_fit = prediction.verdict == "does_not_fit"
-    ran_out = bool(paste.of_kind(failures.KIND))
+    ran_out = bool(paste.of_kind(failures.OUT_OF_MEMORY))
     first_sentence = prediction.summary.partition(". ")[0].rstrip(".") + "."
     advice = how_to_watch("memory")
     if does_not_fit and prediction.cheapest:

@@ -22,22 +22,22 @@ from dsrepro.analysis.difference.comparison import Quantity, numbers_match
 from dsrepro.analysis.difference.finding import (
     DifferenceFinding,
     asked_run,
+    checks_with_parting,
     failed_record,
     only_races,
     parted_comparison,
     parting_of,
-    releases_of,
+    release_labels,
     table_of,
-    with_the_parting,
 )
 from dsrepro.analysis.judge.checks.streams import new_races, races_in
-from dsrepro.analysis.origin import WORSE_BY, adds_nothing, frames_of, new_departures
+from dsrepro.analysis.origin import WORSE_BY, adds_nothing, deepspeed_frames, new_departures
 from dsrepro.experiments.judges import rise_in_memory
 from dsrepro.experiments.locating import locate
 from dsrepro.experiments.real_size import hollow_run
 from dsrepro.experiments.replaying import control, finding_without_control
 from dsrepro.experiments.runs import Name, attempt, traced, train_separately
-from dsrepro.experiments.switching import checked, releases_compared, said_of_releases
+from dsrepro.experiments.switching import compare_releases, describe_release_comparison, run_checks
 from dsrepro.values.finding import Explanation, Finding, Located
 from dsrepro.values.record import Record
 from dsrepro.values.release_name import short_name
@@ -74,7 +74,7 @@ def gate(head: Finding, base: str, causes: bool) -> Located:
 def only_new(findings: Mapping[Name, Finding], base: str, causes: bool) -> dict[Name, Located]:
     """Turns what `check` found on the head into what is new. The first record of each is the head's."""
     failing = {name: asked_run(head).but(release=base) for name, head in findings.items() if head.departs}
-    base_findings = checked(failing, causes=False)
+    base_findings = run_checks(failing, causes=False)
     # Where the head agrees, the base's own numbers are enough to begin with, so it is not replayed.
     passing = {
         name: head.records[0].run.but(release=base, replay=0)
@@ -198,12 +198,12 @@ def _compare_own_numbers(head: Finding, base_record: Record, base: str) -> Locat
         return _gate_finding(head, summary=f"{head.summary} The run does not finish on {short_name(base)}.")
     if not numbers_match(head_record, base_record):
         # A head that mends a fault of the base's parts from it too, so the base has to pass first.
-        (on_base,) = checked({"": asked_run(head).but(release=base)}, causes=False).values()
+        (on_base,) = run_checks({"": asked_run(head).but(release=base)}, causes=False).values()
         if on_base.verdict != "agrees" and not only_races(on_base):
             remark = f"{short_name(base)} does not pass, so the releases' own numbers were not compared."
             return _gate_finding(head, summary=f"{head.summary} {remark}")
-    comparison = releases_compared(head_record, base_record)
-    sentence = said_of_releases(head_record, base_record, comparison)
+    comparison = compare_releases(head_record, base_record)
+    sentence = describe_release_comparison(head_record, base_record, comparison)
     if not (comparison and comparison.parting):
         return _gate_finding(head, summary=f"{head.summary} {sentence}")
     return DifferenceFinding(
@@ -214,7 +214,7 @@ def _compare_own_numbers(head: Finding, base_record: Record, base: str) -> Locat
         table=table_of(comparison),
         records=[*head.records, base_record],
         remarks=head.remarks,
-        checks=with_the_parting(head.checks, comparison, releases_of(comparison)),
+        checks=checks_with_parting(head.checks, comparison, release_labels(comparison)),
         ending=head.ending,
         origin="deepspeed",
         asked=asked_run(head),
@@ -262,7 +262,7 @@ def _judge_unjudged_head(head: Finding, base: str, causes: bool) -> Located:
     record = head_control.records[0]
     failure = finding_without_control(record, causes)
     # What fails while DeepSpeed is imported looks like the machine's fault, until the base runs here.
-    raises_in_deepspeed = frames_of(record) and record.origin != "dsrepro" and not record.ran_out
+    raises_in_deepspeed = deepspeed_frames(record) and record.origin != "dsrepro" and not record.ran_out
     if not (failure.departs or raises_in_deepspeed):
         return _gate_finding(head)
     if control(run.but(release=base)).verdict != "agrees":

@@ -28,13 +28,13 @@ from dsrepro.analysis.difference.comparison import RunDifference, numbers_match
 from dsrepro.analysis.difference.finding import failed_record, only_races, parted_comparison, parting_of
 from dsrepro.analysis.judge.assessment import departing
 from dsrepro.analysis.judge.measurement import STAGES
-from dsrepro.analysis.memory import WHEN, peak_in_words, rises
-from dsrepro.analysis.origin import error_of, needs_control
+from dsrepro.analysis.memory import PHASE_IN_WORDS, functions_holding_more, peak_in_words
+from dsrepro.analysis.origin import error_without_sizes, needs_control
 from dsrepro.analysis.search import Criterion, ReleaseAnswer, Releases
 from dsrepro.analysis.statistics import SMALLEST_EFFECT
 from dsrepro.contract.probes import TracedQuantity
 from dsrepro.experiments.locating import locate
-from dsrepro.experiments.real_size import measured, memory_of, why_not_measured
+from dsrepro.experiments.real_size import memory_of, train_for_memory, why_not_measured
 from dsrepro.experiments.replaying import control, train_with_controls
 from dsrepro.experiments.runs import (
     COUNTED_STEP,
@@ -44,7 +44,7 @@ from dsrepro.experiments.runs import (
     traced,
     train_separately,
 )
-from dsrepro.experiments.switching import checked, releases_compared, said_of_releases
+from dsrepro.experiments.switching import compare_releases, describe_release_comparison, run_checks
 from dsrepro.launch import per_call
 from dsrepro.system.errors import unknown
 from dsrepro.system.wording import in_bytes
@@ -109,7 +109,7 @@ class _VerdictJudge:
         self._comparison = cache(_compare_if_both_agree)
 
     def read(self, releases: Releases) -> Iterator[ReleaseAnswer]:
-        findings = checked({release: self._run.but(release=release) for release in releases}, causes=False)
+        findings = run_checks({release: self._run.but(release=release) for release in releases}, causes=False)
         for release, finding in findings.items():
             answer = _verdict_answer(finding)
             detail = "" if answer == "agrees" else finding.summary
@@ -153,7 +153,7 @@ class _VerdictJudge:
     def remark(self, first: ReleaseAnswer, second: ReleaseAnswer) -> str:
         if not _both_agree(first, second):
             return ""
-        return said_of_releases(_record(second), _record(first), self._comparison(first, second))
+        return describe_release_comparison(_record(second), _record(first), self._comparison(first, second))
 
     def _comparison_if_parted(self, first: ReleaseAnswer, second: ReleaseAnswer) -> RunDifference | None:
         comparison = self._comparison(first, second)
@@ -211,11 +211,13 @@ def _both_agree(first: ReleaseAnswer, second: ReleaseAnswer) -> bool:
 
 
 def _have_same_outcome(first: ReleaseAnswer, second: ReleaseAnswer) -> bool:
-    return first.answer == second.answer and error_of(_record(first)) == error_of(_record(second))
+    return first.answer == second.answer and error_without_sizes(_record(first)) == error_without_sizes(
+        _record(second)
+    )
 
 
 def _compare_if_both_agree(first: ReleaseAnswer, second: ReleaseAnswer) -> RunDifference | None:
-    return releases_compared(_record(second), _record(first)) if _both_agree(first, second) else None
+    return compare_releases(_record(second), _record(first)) if _both_agree(first, second) else None
 
 
 # The judge "count", and a function of the caller's that measures a counted run.
@@ -442,12 +444,14 @@ def rise_in_memory(run: Run, base: str) -> Explanation | None:
     if gaps[phase] <= tolerance:
         return Explanation()
     explanation = _explain_peaks(before, after, phase)
-    return Explanation(f"The peak is higher {WHEN[phase]}: {explanation.sentence}", explanation.where)
+    return Explanation(
+        f"The peak is higher {PHASE_IN_WORDS[phase]}: {explanation.sentence}", explanation.where
+    )
 
 
 def _read_peaks(run: Run, releases: Releases) -> Iterator[ReleaseAnswer]:
     for release in releases:
-        record = measured(run.but(release=release))
+        record = train_for_memory(run.but(release=release))
         if memory := memory_of(record):
             yield ReleaseAnswer(release, float(memory.device_peak), peak_in_words(memory), [record])
         else:
@@ -472,7 +476,7 @@ def _explain_peaks(first: ReleaseAnswer, second: ReleaseAnswer, phase: str | Non
     sentence = f"{more.name} needs {in_bytes(gap)} more."
 
     # The rises come largest first, and only those that make up over 5% of the gap are worth naming.
-    all_rises = rises(_memory(less), _memory(more), phase)
+    all_rises = functions_holding_more(_memory(less), _memory(more), phase)
     large_rises = [(place, kind, size) for place, kind, size in all_rises if size > gap / 20]
     if large_rises:
         place, kind, size = large_rises[0]
@@ -497,7 +501,7 @@ def _contrast_peaks(first: ReleaseAnswer, second: ReleaseAnswer) -> tuple[str, s
     # A large bucket can make two peaks alike in their first three digits.
     if first_words == second_words:
         first_words, second_words = (f"{size:,} bytes" for size in sizes)
-    return first_words, f"{second_words} {WHEN[phase]}"
+    return first_words, f"{second_words} {PHASE_IN_WORDS[phase]}"
 
 
 def _phase_to_follow(first: ReleaseAnswer, second: ReleaseAnswer) -> str:

@@ -22,17 +22,17 @@ from pathlib import Path
 from dsrepro.analysis.difference.comparison import Quantity, RunDifference
 from dsrepro.analysis.judge.checks.streams import new_races, races_in
 from dsrepro.analysis.judge.measurement import STAGES
-from dsrepro.analysis.origin import adds_nothing, frames_of, new_departures
+from dsrepro.analysis.origin import adds_nothing, deepspeed_frames, new_departures
 from dsrepro.analysis.where import (
     Evidence,
     Hunk,
     RankedHunk,
-    Steps,
+    StepsByLine,
     hunks_between,
-    narrowed,
-    ranked,
+    rank_hunks,
+    smallest_cure,
+    sources_with_hunks_undone,
     steps_by_line,
-    undone,
 )
 from dsrepro.experiments.runs import attempt
 from dsrepro.launch.planning import plan
@@ -100,7 +100,7 @@ def locate(good: Record, bad: Record, parted: RunDifference | None = None) -> Ex
 
     evidence = _gather_evidence(fault, good_package, bad_package)
     hunks = list(hunks_between(good_package, bad_package))
-    candidates = ranked(hunks, evidence)
+    candidates = rank_hunks(hunks, evidence)
     if not candidates:
         # A run that crashed is never followed, as its traceback stands for its lines.
         were_followed = evidence.good and (evidence.bad or not bad.finished)
@@ -135,7 +135,7 @@ def _gather_evidence(fault: _Fault, good_package: Path, bad_package: Path) -> Ev
     bad_lines = _lines_that_run(bad, steps)
     mentioned = _names_in(good_package, good_lines) | _names_in(bad_package, bad_lines)
 
-    frames = list(frames_of(bad))
+    frames = list(deepspeed_frames(bad))
     # A race's lines point to the fault as a traceback's do.
     for race in new_races(races_in(good), races_in(bad)):
         frames += [(use.file.removeprefix("deepspeed/"), use.line) for use in (race.first, race.second)]
@@ -153,13 +153,13 @@ def _first_wrong_step_and_stage(fault: _Fault) -> tuple[int, str | None]:
     return fault.bad.failed_step or fault.bad.run.steps, None
 
 
-def _lines_that_run(record: Record, steps: int) -> Steps:
+def _lines_that_run(record: Record, steps: int) -> StepsByLine:
     if not record.finished:
         return {}
     return steps_by_line(attempt(record.run.but(coverage=True, replay=0, fingerprints=False, steps=steps)))
 
 
-def _names_in(package: Path, lines: Steps) -> frozenset[str]:
+def _names_in(package: Path, lines: StepsByLine) -> frozenset[str]:
     text = "".join(linecache.getline(str(package / file), line) for file, line in lines)
     return frozenset(re.findall(r"\w+", text))
 
@@ -171,7 +171,7 @@ def _find_cure(
     with edited_copy(bad_package) as copy:
 
         def train_without(changes: list[Hunk]) -> Record | None:
-            sources = undone(changes)
+            sources = sources_with_hunks_undone(changes)
             # Undoing half of an edit can leave a file that is not Python.
             if not all(map(_compiles, sources.values())):
                 return None
@@ -194,7 +194,7 @@ def _find_cure(
             return bool(record and fault.is_gone_from(record))
 
         remaining = [change for change in candidates if change.hunk not in restored]
-        return narrowed(remaining, _groups_to_undo(remaining), cures)
+        return smallest_cure(remaining, _groups_to_undo(remaining), cures)
 
 
 def _only_removes_top_level_code(hunk: Hunk) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dsrepro.analysis.cards import Card
-from dsrepro.analysis.memory import WHEN, Prediction
+from dsrepro.analysis.memory import PHASE_IN_WORDS, Prediction
 from dsrepro.contract.job import SIZED_BY_THE_MODEL, Config
 from dsrepro.contract.memory import GIB
 from dsrepro.experiments.predicting import memory, memory_of_failed_run
@@ -91,18 +91,22 @@ def predict(
 
 def _out_of_memory_messages(paste: Paste) -> dict[int, OutOfMemory]:
     """Returns the messages by line. Those with the card's size come first, and then those with a phase."""
-    messages = {item.line: OutOfMemory(**item.values) for item in paste.of_kind(failures.KIND)}
+    messages = {item.line: OutOfMemory(**item.values) for item in paste.of_kind(failures.OUT_OF_MEMORY)}
     lines = sorted(messages, key=lambda line: (not messages[line].capacity_gib, not messages[line].phase))
     return {line: messages[line] for line in lines}
 
 
 def _ran_out(paste: Paste) -> bool:
-    return any(item.kind in (failures.KIND, failures.MENTION) for item in paste.items)
+    return any(
+        item.kind in (failures.OUT_OF_MEMORY, failures.MENTIONED_OUT_OF_MEMORY) for item in paste.items
+    )
 
 
 def _speaks_of_memory(paste: Paste) -> bool:
     """Most releases print start-up's memory unasked, so only later lines show an interest."""
-    moments = {moment for item in paste.of_kind(engine_logs.KIND) for moment in item.values.get("moment", [])}
+    moments = {
+        moment for item in paste.of_kind(engine_logs.MEMORY_LOG) for moment in item.values.get("moment", [])
+    }
     return _ran_out(paste) or bool(moments - {engine_logs.IN_START, engine_logs.AFTER_START})
 
 
@@ -111,7 +115,7 @@ def _readings_in(paste: Paste) -> list[_Reading]:
     for line, message in list(_out_of_memory_messages(paste).items())[:_MOST_ITEMS]:
         if message.needed_gib is not None:
             readings.append(_Reading(line, message.phase, "failure", message.needed_gib))
-    for item in paste.of_kind(engine_logs.KIND)[:_MOST_ITEMS]:
+    for item in paste.of_kind(engine_logs.MEMORY_LOG)[:_MOST_ITEMS]:
         for phase in engine_logs.PHASES:
             sizes = item.values.get(phase, {})
             if "peak_gib" in sizes:
@@ -133,7 +137,7 @@ def _remarks_on_failures(paste: Paste) -> Iterator[str]:
     for line, message in list(_out_of_memory_messages(paste).items())[:_MOST_ITEMS]:
         if message.allocated_gib is None or message.tried_gib is None or not message.capacity_gib:
             continue
-        when = f", {WHEN[message.phase]}" if message.phase else ""
+        when = f", {PHASE_IN_WORDS[message.phase]}" if message.phase else ""
         yield (
             f"At line {line}, torch had allocated {message.allocated_gib:.3g} GiB of a card of "
             f"{message.capacity_gib:.4g}, and was refused {message.tried_gib:.3g} more{when}."
@@ -156,7 +160,7 @@ def _remarks_on_failures(paste: Paste) -> Iterator[str]:
 
 def _mentioned(paste: Paste, key: str) -> list[Any]:
     """Returns the models' names or the sequence lengths that the paste mentions, for "name" or "tokens"."""
-    return [value for item in paste.of_kind(mentions.KIND) for value in item.values[key]]
+    return [value for item in paste.of_kind(mentions.MODEL) for value in item.values[key]]
 
 
 def _ask_for_model(paste: Paste) -> str:
@@ -240,7 +244,7 @@ def _quantization_and_optimizer(request: TrainerRequest, assumed: list[str]) -> 
 
 def _compare(reading: _Reading, predicted: Memory) -> str:
     phase = reading.phase
-    when = WHEN[phase] if phase else "in all"
+    when = PHASE_IN_WORDS[phase] if phase else "in all"
     wordings = {
         "peak": f"peaked at {reading.gib:.3g} GiB {when}",
         "end": f"held {reading.gib:.3g} GiB when it had finished {when}",

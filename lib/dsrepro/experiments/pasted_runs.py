@@ -3,8 +3,8 @@
 `runs_of` puts the set-up on the reporter's release, with their transformers, peft and accelerate where those
 work here, and on the release in this Python. The notebook checks each of those runs.
 
-For a crash, complaints.py goes on from there. `meet` looks for a run that raises the pasted error, and
-`cures` for each single change with which that error goes away.
+For a crash, complaints.py goes on from there. `find_their_error` looks for a run that raises the pasted
+error, and `cures` for each single change with which that error goes away.
 """
 
 from collections.abc import Callable, Iterator
@@ -185,7 +185,7 @@ class _Variation(NamedTuple):
     make_run: Callable[[], Run]
 
 
-def meet(record: Record, paste: Paste) -> RaisedError | None:
+def find_their_error(record: Record, paste: Paste) -> RaisedError | None:
     """Looks for a run that raises the pasted error.
 
     `record` is of the pasted set-up. If that has finished, it is tried with each common habit of a script.

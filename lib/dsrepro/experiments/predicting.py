@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 
 from dsrepro.analysis.attribution.counts import collectives_of
 from dsrepro.analysis.cards import Card, Need
-from dsrepro.analysis.memory import FITS, UNSEEN, WHEN, Alternative, Prediction, largest_lines, peak_in_words
+from dsrepro.analysis.memory import (
+    FITS,
+    PHASE_IN_WORDS,
+    PREDICTION_CAVEAT,
+    Alternative,
+    Prediction,
+    largest_lines,
+    peak_in_words,
+)
 from dsrepro.config import keys
 from dsrepro.config.recipe import read_recipe
 from dsrepro.contract.job import Config
@@ -25,12 +33,12 @@ from dsrepro.experiments.real_size import (
     ARCHITECTURE,
     RealSize,
     Weighed,
-    in_step,
     real_size,
     weigh,
     weigh_each,
     why_not_measured,
     with_batch,
+    with_model_matching_config,
 )
 from dsrepro.experiments.subject import Subject
 from dsrepro.launch.reuse import as_one_call
@@ -159,7 +167,7 @@ def _report_peak(weighed: Weighed, notes: list[str]) -> Prediction:
         summary,
         table=rank_memory.table(),
         records=[weighed.record],
-        remarks=[*notes, beside_tensors, UNSEEN],
+        remarks=[*notes, beside_tensors, PREDICTION_CAVEAT],
         answer=in_bytes(rank_memory.device_peak),
         sketch="\n".join(listing),
         memory=rank_memory,
@@ -226,7 +234,7 @@ def _first_step_and_phase_too_large(rank_memory: Memory, need: Need, card: Card)
 def _why_it_does_not_fit(need: Need, card: Card, step: int, phase: str) -> str:
     # The start-up comes before the first step, and has no number.
     of_step = f" of step {step}" if step else ""
-    sentence = f"It does not fit in {card.words}: it runs out {WHEN[phase]}{of_step}."
+    sentence = f"It does not fit in {card.words}: it runs out {PHASE_IN_WORDS[phase]}{of_step}."
     if need.tensors <= card.most_gib * GIB:
         # The tensors alone would fit, so the verdict would look wrong without this.
         sentence += f" Beside the tensors, the card must hold at least {in_bytes(need.least_outside)}."
@@ -386,7 +394,7 @@ def _offloads(config: Config, section: str) -> bool:
 
 
 def _config_change(changes: Config) -> Callable[[Run], Run]:
-    return lambda run: in_step(run.with_config(changes))
+    return lambda run: with_model_matching_config(run.with_config(changes))
 
 
 def _offload_change(section: str, least_stage: int) -> Callable[[Run], Run]:
@@ -399,7 +407,7 @@ def _offload_change(section: str, least_stage: int) -> Callable[[Run], Run]:
             # With offload, DeepSpeed otherwise refuses a script's optimizer that is not its own CPU Adam.
             "zero_force_ds_cpu_optimizer": False,
         }
-        return in_step(run.with_config(changes))
+        return with_model_matching_config(run.with_config(changes))
 
     return offload
 

@@ -6,7 +6,7 @@ DeepSpeed can train a model that this machine could never hold, and the bytes ca
 `real_size` builds that run from the caller's config, model and card, with `unstated.py` filling in what they
 leave out. `weigh` then trains it as each rank that can be the highest, and gives what that rank needs of a
 card. `predicting.py` turns this into a verdict. `bisect` and the gate compare releases through `hollow_run`
-and `measured`.
+and `train_for_memory`.
 """
 
 import dataclasses
@@ -92,7 +92,7 @@ def real_size(
     run = _choose_attention_kernels(run, card, settings.attention, assumptions)
     run = unstated.with_optimizer(run, optimizer, has_model, assumptions)
     run = _prepare_to_measure(run, assumptions)
-    return RealSize(in_step(run), card, assumptions)
+    return RealSize(with_model_matching_config(run), card, assumptions)
 
 
 def hollow_run(subject: Subject, **settings: Any) -> tuple[Run, list[str]]:
@@ -104,7 +104,7 @@ def hollow_run(subject: Subject, **settings: Any) -> tuple[Run, list[str]]:
     return asked.run, notes
 
 
-def in_step(run: Run) -> Run:
+def with_model_matching_config(run: Run) -> Run:
     """Makes the model's options match the run's config, which is needed after each change to that.
 
     The model is built in the config's precision and, for ZeRO-3, under `zero.Init`, as Trainer does.
@@ -124,7 +124,9 @@ def in_step(run: Run) -> Run:
 
 def with_batch(run: Run, micro_batch: int, accumulation: int) -> Run:
     """Sets both numbers, and removes `train_batch_size`, which DeepSpeed then works out from them."""
-    return in_step(run.with_config({_TOTAL: None, _MICRO: micro_batch, _ACCUMULATION: accumulation}))
+    return with_model_matching_config(
+        run.with_config({_TOTAL: None, _MICRO: micro_batch, _ACCUMULATION: accumulation})
+    )
 
 
 def _read_config(
@@ -272,7 +274,7 @@ def weigh_each(runs: Mapping[str, tuple[Run, Card | None]]) -> dict[str, Weighed
     return weighed
 
 
-def measured(run: Run) -> Record:
+def train_for_memory(run: Run) -> Record:
     """Trains a run from `hollow_run` once, with no search for the highest rank."""
     return train(_with_few_micro_batches(run))
 

@@ -9,7 +9,7 @@ same weights. `finding_of` takes its record through these stages:
     4. For a run that differs, `analysis/origin.py` finds whose fault it is, and `analysis/causes` its cause.
     5. Where CUDA was mapped to the CPU, a fault must be shown not to be the mapping's.
 
-`switching.checked` calls `findings_of` for `check`, the audit and a search.
+`switching.run_checks` calls `findings_of` for `check`, the audit and a search.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,13 @@ from dataclasses import replace
 
 from dsrepro.analysis import origin
 from dsrepro.analysis.judge.verdict import beside_uninterrupted, complete_checks, judge, shares_its_nan
-from dsrepro.analysis.origin import control_run, guarded, judge_control, needs_control, rule_out_mapping
+from dsrepro.analysis.origin import (
+    control_run,
+    judge_control,
+    needs_control,
+    require_control,
+    rule_out_mapping,
+)
 from dsrepro.experiments.runs import Name, attempt, train, train_separately
 from dsrepro.experiments.subject import MOST_STEPS
 from dsrepro.values.finding import Finding
@@ -64,7 +70,7 @@ def finding_of(record: Record, causes: bool) -> Finding:
     """Judges a replayed run, and follows the verdict up."""
     finding = _judge(record)
     if needs_control(record.run) and finding.verdict != "cannot_test":
-        finding = guarded(finding, control(record.run))
+        finding = require_control(finding, control(record.run))
     return complete_checks(_follow_up(finding, record, causes))
 
 
@@ -85,7 +91,7 @@ def _judge(record: Record) -> Finding:
         summary = f"{finding.summary} At step {record.failed_step} the run stops. {record.error}"
         return replace(finding, summary=summary)
     if record.non_finite and not shares_its_nan(record):
-        return judge(record, plain=train(origin.free_and_plain(record.run)))
+        return judge(record, plain=train(origin.as_free_plain_run(record.run)))
     return judge(record)
 
 

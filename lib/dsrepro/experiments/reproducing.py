@@ -22,11 +22,11 @@ from dsrepro.analysis.difference.finding import only_races
 from dsrepro.analysis.judge.assessment import departing, departures
 from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
 from dsrepro.analysis.judge.verdict import judge
-from dsrepro.analysis.origin import error_of, without_sizes
-from dsrepro.analysis.shrink import simplifications, smallest
+from dsrepro.analysis.origin import error_without_sizes, without_sizes
+from dsrepro.analysis.shrink import simplifications, smallest_run
 from dsrepro.experiments.checking import check
+from dsrepro.experiments.repro_script import NoScript, measurement_in, write_script
 from dsrepro.experiments.runs import attempt
-from dsrepro.experiments.script import NoScript, measurement_in, write_script
 from dsrepro.launch.planning import plan
 from dsrepro.launch.releases import index
 from dsrepro.launch.reuse import as_one_call
@@ -134,7 +134,7 @@ def _smallest_failure(original: Record, cause: Cause | None) -> tuple[Record, st
     has_the_fault = _test_for_fault(original, cause)
     # With another model the fault may show a little later, so some steps are kept in hand at first.
     shortened = _with_fewest_steps(original, cause, spare_steps=2)
-    simplest = smallest(shortened.run, original.job.recipe.clipping, has_the_fault)
+    simplest = smallest_run(shortened.run, original.job.recipe.clipping, has_the_fault)
     small = _with_fewest_steps(attempt(simplest))
 
     # The script's plain PyTorch has no hooks, so the fault must show without the reference's.
@@ -159,7 +159,7 @@ def _test_for_fault(original: Record, cause: Cause | None) -> Callable[[Run], bo
     smaller run could otherwise drift to another defect.
     """
     if not original.finished:
-        return lambda run: error_of(attempt(run)) == error_of(original)
+        return lambda run: error_without_sizes(attempt(run)) == error_without_sizes(original)
     wanted = cause.quantities if cause else {departures(original)[0].quantity}
     seen = departing(original) | wanted
     allowed = set(seen)
@@ -182,7 +182,7 @@ def _with_fewest_steps(record: Record, cause: Cause | None = None, spare_steps: 
     if not record.finished:
         for steps in range(least, min(run.steps, least + 3)):
             shorter = attempt(run.but(steps=steps, replay=steps))
-            if error_of(shorter) == error_of(record):
+            if error_without_sizes(shorter) == error_without_sizes(record):
                 return shorter
         return record
     of_cause = [row for row in departures(record) if not cause or row.quantity in cause.quantities]
@@ -237,7 +237,9 @@ def _scripts_that_should_pass(
         other = attempt(record.run.but(release=release))
         if judge(other).verdict == "agrees":
             yield _Script(other.run, script)
-        elif error_of(other) == error_of(record) and departing(record) <= departing(other):
+        elif error_without_sizes(other) == error_without_sizes(record) and departing(record) <= departing(
+            other
+        ):
             also_bad.append(short_name(release))
     for change, apply in [*simplifications(record.run), ("ZeRO stage 1", _with_stage_1)]:
         with suppress(BadInput, NoScript):
@@ -291,7 +293,9 @@ def _confirm_failure(record: Record, script_record: Record) -> str:
         # A script that printed no measurement exited for some other reason than a wrong update.
         if measurement:
             return f"The script fails on {_release_in_words(script_record)} ({measurement})."
-    elif any(error_of(record) in without_sizes(scrub(rank["errors"])) for rank in script_record.raw):
+    elif any(
+        error_without_sizes(record) in without_sizes(scrub(rank["errors"])) for rank in script_record.raw
+    ):
         return f"The script fails on {_release_in_words(script_record)} with the same error."
     raise NoScript("it did not fail in the same way when it was run")
 

@@ -113,7 +113,7 @@ def measure_noise(record: Record, reruns: int = 4) -> Noise:
 
 def _with_crash_origin(record: Record) -> Record:
     """If the run crashed, makes the further runs that tell whose fault that is."""
-    return origin.of_crash(record, attempt)
+    return origin.blame_crash(record, attempt)
 
 
 def _require_arms(arms: Mapping[str, Run]) -> None:

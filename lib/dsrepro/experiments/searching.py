@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from dsrepro.analysis.judge.verdict import judge
-from dsrepro.analysis.memory import UNSEEN
+from dsrepro.analysis.memory import PREDICTION_CAVEAT
 from dsrepro.analysis.origin import control_run, message_of
 from dsrepro.analysis.search import Search, bisect_over, sweep_over
 from dsrepro.experiments.judges import CallsOf, Measure, criterion_for
@@ -73,7 +73,7 @@ def _name_the_commit(search: Search, repo: Path) -> Search:
     """Names the later of the two neighbours, since that commit made the change."""
     assert search.good and search.bad
     is_fix = checkout.is_ancestor(repo, search.bad, search.good)
-    commit = checkout.described(repo, search.good if is_fix else search.bad)
+    commit = checkout.describe_commit(repo, search.good if is_fix else search.bad)
     lead = f"It {'goes' if is_fix else 'comes'} with commit {commit}."
     return replace(search, summary=f"{lead} {search.summary}", commit=commit)
 
@@ -127,7 +127,7 @@ def _memory_run(subject: Subject, fields: dict[str, Any]) -> tuple[Run, list[str
     """Memory is predicted for a `model`, and measured for a workload."""
     if "model" in fields or (isinstance(subject, Run) and subject.hollow):
         run, notes = hollow_run(subject, **fields)
-        return run, [*notes, UNSEEN]
+        return run, [*notes, PREDICTION_CAVEAT]
     device = subject.device if isinstance(subject, Run) else "auto"
     with_real_tensors: dict[str, Any] = {"hollow": False, "device": device}
     return hollow_run(subject, **(with_real_tensors | fields))

@@ -5,7 +5,7 @@ with `overlap_comm` or ZeRO-3, it is run once more on the CPU with a GPU's strea
 (`worker/probes/streams`). ZeRO-1 and 2 take another path for a tensor that is larger than a bucket, so a
 second, *oversized* model may be run to try that path too.
 
-`switching.checked` calls `with_races` last. This file chooses the runs, and `analysis/races.py` puts what
+`switching.run_checks` calls `with_races` last. This file chooses the runs, and `analysis/races.py` puts what
 they show into the finding.
 """
 
@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from dsrepro.analysis import races
-from dsrepro.analysis.judge.checks.streams import has_work_in_flight, overlaps, races_in, seen_in
+from dsrepro.analysis.judge.checks.streams import has_work_in_flight, overlaps, races_in, streams_seen_in
 from dsrepro.config.keys import assign, lookup
 from dsrepro.contract.job import PLAIN_DEEPSPEED, SIZED_BY_THE_MODEL
 from dsrepro.experiments.runs import Name, attempt, attempt_each
@@ -59,7 +59,7 @@ def with_races(
     return judged
 
 
-def on_streams(run: Run) -> Run:
+def with_simulated_streams(run: Run) -> Run:
     """Returns the run as a few steps on the CPU, with streams simulated and every other probe off."""
     # A step that overflows makes no update, so the loss scale starts low.
     changes = {"fp16.initial_scale_power": 1} if lookup(run.full_config(), "fp16.enabled") else {}
@@ -92,7 +92,7 @@ def _why_not_simulated(run: Run, finding: Finding) -> str:
 def _simulation(run: Run, finding: Finding) -> Run:
     if races.is_from_gpus(finding):
         run = run.but(time_limit=min(run.time_limit, _SECONDS_BESIDE_GPUS))
-    return on_streams(run)
+    return with_simulated_streams(run)
 
 
 def _attempt_each(runs: Mapping[Name, Run]) -> dict[Name, Record]:
@@ -119,7 +119,7 @@ def _needs_oversized_model(record: Record) -> bool:
 
 
 def _has_oversized_tensor(record: Record) -> bool:
-    seen = seen_in(record)
+    seen = streams_seen_in(record)
     return seen.largest_tensor > seen.bucket
 
 

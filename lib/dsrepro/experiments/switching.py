@@ -1,7 +1,7 @@
 """Checks runs, and judges a setting that the reference cannot follow by switching it off.
 
-`checked` is the whole of `check` for runs that are ready. Most configs have no such setting, and go straight
-through `replaying.findings_of` and `streams.with_races`.
+`run_checks` is the whole of `check` for runs that are ready. Most configs have no such setting, and go
+straight through `replaying.findings_of` and `streams.with_races`.
 
 Autocast, NVMe, and tensor and sequence parallelism are *switches*: they should leave the arithmetic alone.
 A config that has some is judged in two links:
@@ -9,7 +9,7 @@ A config that has some is judged in two links:
     the run with them on  <- own numbers ->  the run with them off  <- replay ->  plain PyTorch
 
 `analysis/difference` compares the two runs' own losses, gradient norms and updates. The gate and `bisect`
-compare two releases in the same way, through `releases_compared` at the end of this file.
+compare two releases in the same way, through `compare_releases` at the end of this file.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,18 +25,18 @@ from dsrepro.analysis.difference.comparison import (
 )
 from dsrepro.analysis.difference.finding import (
     DifferenceFinding,
-    agreement,
-    between_releases,
-    carried_over,
-    described,
-    left_open,
+    checks_carried_over,
+    checks_left_open,
+    checks_with_parting,
+    describe_agreement,
+    describe_gap,
+    describe_releases,
     table_of,
     why_stopped,
-    with_the_parting,
 )
 from dsrepro.analysis.judge.verdict import complete_checks
 from dsrepro.analysis.judge.wording import AgreementSummary, add_sentence, as_sentence
-from dsrepro.analysis.origin import error_of
+from dsrepro.analysis.origin import error_without_sizes
 from dsrepro.config.keys import Switch, autocast_precision, switches_in
 from dsrepro.config.recipe import read_recipe
 from dsrepro.contract.arithmetic import AGREES_UP_TO, EPS, TORCH_NAMES
@@ -56,7 +56,7 @@ _COMPARED_BETWEEN_RELEASES = (Quantity.LOSS, Quantity.NORM)
 _SIDES = ("with it on", "with it off")
 
 
-def checked(runs: Mapping[Name, Run], causes: bool) -> dict[Name, Finding]:
+def run_checks(runs: Mapping[Name, Run], causes: bool) -> dict[Name, Finding]:
     """Makes every check of each run: the replay, its switches if it has any, and its streams."""
     findings = findings_of({name: _switched_off(run) for name, run in runs.items()}, causes)
     for name, run in runs.items():
@@ -98,7 +98,7 @@ def _judge_switched_on(run: Run, off: Finding) -> DifferenceFinding:
         "",
         records=[on, *off.records],
         asked=run,
-        checks=left_open(off.checks, names),
+        checks=checks_left_open(off.checks, names),
     )
     if not on.finished:
         failure = _explain_failure(on, off)
@@ -133,12 +133,12 @@ def _judge_switched_on(run: Run, off: Finding) -> DifferenceFinding:
     # Other checks are left open with the switches on, and `complete_checks` lists those.
     assert isinstance(off.summary, AgreementSummary)
     sentences = [
-        f"With {names} on and off, {agreement(comparison)}.",
+        f"With {names} on and off, {describe_agreement(comparison)}.",
         why_stopped(comparison),
         "Only the run with it off was compared with plain PyTorch.",
         off.summary.without_the_list(),
     ]
-    finding = replace(finding, checks=carried_over(off.checks, comparison, names))
+    finding = replace(finding, checks=checks_carried_over(off.checks, comparison, names))
     return _conclude(finding, "agrees", " ".join(filter(None, sentences)))
 
 
@@ -155,7 +155,7 @@ def _conclude_from_parting(
     gap = comparison.parting
     assert gap
     names = _switch_names(finding.asked)
-    summary = f"Switching on {names} changes the run: {described(gap, *_SIDES)}."
+    summary = f"Switching on {names} changes the run: {describe_gap(gap, *_SIDES)}."
     if off.verdict != "agrees":
         doubt = f"The run with it off does not pass either, so it may be the wrong one. {off.summary}"
         return _conclude(finding, "inconclusive", f"{summary} {doubt}")
@@ -164,7 +164,7 @@ def _conclude_from_parting(
         summary += f" {_effect_on_the_update(comparison)}"
     finding = replace(
         finding,
-        checks=with_the_parting(finding.checks, comparison, _SIDES),
+        checks=checks_with_parting(finding.checks, comparison, _SIDES),
         first_step=gap.step,
         origin=_origin(finding.records[0]),
         title=f"{names} changes the {gap.quantity}",
@@ -176,7 +176,7 @@ def _effect_on_the_update(comparison: RunDifference) -> str:
     """A norm may be wrong only where it is reported. Adam also hides a gradient's scale."""
     updates = [gap for gap in comparison.gaps if gap.quantity is Quantity.UPDATE]
     if updates and updates[-1].units > AGREES_UP_TO:
-        return f"It reaches the weights: {described(updates[-1], *_SIDES)}."
+        return f"It reaches the weights: {describe_gap(updates[-1], *_SIDES)}."
     return "That step's update was not seen to change, so it may be only the reported norm that is wrong."
 
 
@@ -189,7 +189,7 @@ def _origin(on: Record) -> str | None:
 def _why_no_agreement(comparison: RunDifference, run: Run) -> str | None:
     """Says why runs that did not part cannot be said to agree, or returns None if they can."""
     if comparison.doubt:
-        gap = as_sentence(described(comparison.doubt, *_SIDES))
+        gap = as_sentence(describe_gap(comparison.doubt, *_SIDES))
         return f"{gap} That is too large to call rounding, but proves no defect."
     if not any(gap.quantity is Quantity.UPDATE and gap.other for gap in comparison.gaps):
         return why_stopped(comparison) or "No step made an update that could be compared."
@@ -229,13 +229,13 @@ def _plain_autocast_fails_alike(on: Record, off: Run) -> bool:
         return False
     hooks = [under_autocast(TORCH_NAMES[precision])]
     plain = attempt(off.but(engine="pytorch", replay=0, resume_at=None, hooks=hooks))
-    return plain.status == "crashed" and error_of(plain) == error_of(on)
+    return plain.status == "crashed" and error_without_sizes(plain) == error_without_sizes(on)
 
 
 # Holding two runs' own numbers against each other.
 
 
-def releases_compared(own: Record, other: Record) -> RunDifference | None:
+def compare_releases(own: Record, other: Record) -> RunDifference | None:
     """Compares one run on two releases, on both of which it has finished.
 
     It returns None if their numbers match, or if a run does not finish once its weights are read.
@@ -249,10 +249,10 @@ def releases_compared(own: Record, other: Record) -> RunDifference | None:
     return _compare_runs(own_again, other_again, _COMPARED_BETWEEN_RELEASES)
 
 
-def said_of_releases(own: Record, other: Record, comparison: RunDifference | None) -> str:
-    """Words the `comparison` that `releases_compared` gave for these two records."""
+def describe_release_comparison(own: Record, other: Record, comparison: RunDifference | None) -> str:
+    """Words the `comparison` that `compare_releases` gave for these two records."""
     if comparison:
-        return between_releases(comparison)
+        return describe_releases(comparison)
     if numbers_match(own, other):
         return f"The releases' own losses and gradient norms match within {precision_of(own)}'s rounding."
     return "The releases' own numbers could not be compared."

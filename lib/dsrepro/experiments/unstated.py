@@ -15,7 +15,7 @@ from typing import Any
 from dsrepro.analysis.cards import Card
 from dsrepro.config import keys
 from dsrepro.contract.job import SIZED_BY_THE_MODEL, Config, sized_by_width
-from dsrepro.downloads import for_building, precision_of, width_of
+from dsrepro.downloads import config_without_dtypes, precision_of, width_of
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.run import Run
 
@@ -85,7 +85,7 @@ class ModelSettings:
         """Gives the options with which the workload `architecture` builds this model."""
         tokens = self.tokens or _usual_length(model, assumptions)
         options = {
-            "config": for_building(model),
+            "config": config_without_dtypes(model),
             "tokens": tokens,
             "checkpointing": self.checkpointing,
             "lora": self.lora,

@@ -63,7 +63,7 @@ class WatchedScript:
         self._run_folders[label] = run_folder
         if self._writes_table:
             flags = {**flags, "table": run_folder / "table.csv"}
-        command = [*self._command, *as_words(flags, run_folder)]
+        command = [*self._command, *flags_as_arguments(flags, run_folder)]
         with (run_folder / "output.txt").open("a") as output:
             return watch(command, release=release, out=self._recording(label), output=output, **options)
 
@@ -101,7 +101,7 @@ class WatchedScript:
         return self._run_folder(label) / "recording" / name
 
 
-def as_words(flags: Flags, folder: Path) -> list[str]:
+def flags_as_arguments(flags: Flags, folder: Path) -> list[str]:
     """Turns flags into command-line arguments. A flag that is a dict is written into `folder` as JSON."""
     words = []
     for flag, value in flags.items():

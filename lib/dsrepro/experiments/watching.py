@@ -27,23 +27,23 @@ from typing import IO, Any
 
 import numpy as np
 
-from dsrepro.analysis.watching.comparison import compare_findings, with_set_ups
+from dsrepro.analysis.watching.comparison import compare_findings, with_set_up_differences
 from dsrepro.analysis.watching.costs import with_costs, with_memory, with_time
 from dsrepro.analysis.watching.results import results_of
-from dsrepro.analysis.watching.verdict import tell_of_stall
+from dsrepro.analysis.watching.verdict import stall_message
 from dsrepro.contract.folder import MANIFEST, PRIVATE, RESULTS, Manifest
 from dsrepro.display import text_figures
 from dsrepro.experiments.replaying import divergence_html
 from dsrepro.intake.recordings import open_recording, open_results, rank_files
 from dsrepro.launch import command as commands
 from dsrepro.launch import setbacks
-from dsrepro.launch.command import DEFAULT_SECONDS
+from dsrepro.launch.command import DEFAULT_STALL_SECONDS
 from dsrepro.launch.machine import machine_lock
 from dsrepro.launch.releases.index import NotInstalled
 from dsrepro.launch.releases.install import install
 from dsrepro.system.errors import BadInput, MachineFault, writing_to
 from dsrepro.system.files import written_whole
-from dsrepro.system.wording import spelled_out
+from dsrepro.system.wording import escape_unprintable
 from dsrepro.values.finding import Finding
 from dsrepro.values.recording import read_journals
 from dsrepro.values.release_name import normal_release, short_name
@@ -80,7 +80,7 @@ def watch(
     # A notebook that is built beside others waits here while one of them is timing.
     machine_lock.give_way()
     manifest = record(command, folder, steps, release, output, memory, stall, end_on_stall, warm)
-    finding = judged(folder)
+    finding = judge_folder(folder)
     if finding.origin == "machine":
         # A report that rests on this machine's failure must never count as up to date.
         setbacks.note()
@@ -120,14 +120,14 @@ def record(
     if steps is not None and (type(steps) is not int or steps < 1):
         raise BadInput(f"steps must be a positive whole number, not {steps!r}.")
     if stall is None:
-        stall = DEFAULT_SECONDS
+        stall = DEFAULT_STALL_SECONDS
     if type(stall) not in (int, float) or not 1 <= stall < math.inf:
         raise BadInput(f"stall must be a number of seconds, from 1, not {stall!r:.80}.")
     installed = None if release is None else _install_release(release)
     folder = folder.absolute()
 
     def say_where_ranks_are(manifest: Manifest) -> None:
-        message = tell_of_stall(manifest["stall"], read_journals(folder / PRIVATE))
+        message = stall_message(manifest["stall"], read_journals(folder / PRIVATE))
         print(f"dsrepro: {message}", file=output or sys.stderr, flush=True)
 
     # What the caller has printed must come before the command's own output.
@@ -167,7 +167,7 @@ def _install_release(release: str) -> Path:
         raise MachineFault(f"DeepSpeed {short_name(release)} could not be installed. {error}") from None
 
 
-def judged(folder: Folder) -> Finding:
+def judge_folder(folder: Folder) -> Finding:
     """Gives the verdict on the recording in `folder`."""
     return _finding_from(_load_or_judge(_as_path(folder)))
 
@@ -211,14 +211,14 @@ def _finding_from(results: Results) -> Finding:
 def compare(first: Folder, second: Folder | None = None) -> Finding:
     """Says where two recordings first part. Given only one, it gives the verdict on that."""
     if second is None:
-        return judged(first)
+        return judge_folder(first)
     folders = dict(zip(_labels(first, second), (first, second), strict=True))
     results = {label: _load_or_judge(_as_path(folder)) for label, folder in folders.items()}
     findings = {label: _finding_from(results[label]) for label in results}
     # A run that has blown up holds inf and NaN, of which numpy would warn.
     with np.errstate(all="ignore"):
         comparison = compare_findings(findings)
-        comparison = with_set_ups(comparison, results)
+        comparison = with_set_up_differences(comparison, results)
         comparison = with_costs(comparison)
     if not comparison.divergence:
         return comparison
@@ -229,7 +229,7 @@ def compare(first: Folder, second: Folder | None = None) -> Finding:
 
 def _labels(first: Folder, second: Folder) -> list[str]:
     """Calls two recordings by their folders' names, if those can head two columns of the settings' table."""
-    names = [spelled_out(_as_path(folder).resolve().name) for folder in (first, second)]
+    names = [escape_unprintable(_as_path(folder).resolve().name) for folder in (first, second)]
     # The table's first column is "setting".
     are_usable = len(set(names)) == 2 and "" not in names and "setting" not in names
     return names if are_usable else ["the first", "the second"]

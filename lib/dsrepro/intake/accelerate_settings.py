@@ -18,7 +18,7 @@ from dsrepro.intake import lines
 from dsrepro.intake.items import Item, ItemCollector, Problem
 
 # These values of distributed_type use another engine. Each has its wording in a sentence.
-RIVALS = {"FSDP": "an FSDP", "MEGATRON_LM": "a Megatron-LM"}
+OTHER_ENGINES = {"FSDP": "an FSDP", "MEGATRON_LM": "a Megatron-LM"}
 _LONGEST_VALUE = 300
 
 # A file is recognized by one of these.
@@ -77,7 +77,7 @@ class _File:
         """Whether it has enough of accelerate's own keys to be a file by itself."""
         keys = self.entries.keys()
         if keys == {"distributed_type"}:
-            return self.entries["distributed_type"].text in RIVALS
+            return self.entries["distributed_type"].text in OTHER_ENGINES
         return len(keys) > 1 and bool(keys & _TELLING_KEYS)
 
     def is_apart_from(self, earlier: "_File") -> bool:
@@ -307,10 +307,8 @@ def why_not_deepspeed(item: Item) -> str | None:
     kind = item.values.get("distributed_type")
     if kind in (None, "DEEPSPEED"):
         return None
-    return (
-        f"The accelerate config at line {item.line} is {RIVALS.get(kind, f'a {kind}')} set-up, which does "
-        "not turn DeepSpeed on."
-    )
+    engine = OTHER_ENGINES.get(kind, f"a {kind}")
+    return f"The accelerate config at line {item.line} is {engine} set-up, which does not turn DeepSpeed on."
 
 
 def is_deepspeed_setup(item: Item) -> bool:

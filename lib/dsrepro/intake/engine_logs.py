@@ -45,7 +45,7 @@ _ITERATION = re.compile(r"Grad overflow on iteration:? (\d{1,12})")
 _PROGRESS = re.compile(r"step=(\d{1,12}), skipped=(\d{1,12}), lr=\[([^\]]{0,400})\]")
 
 # The rest is for what `see_memory_usage` prints: a label, torch's four counters, and the host's memory.
-KIND = "memory_log"
+MEMORY_LOG = "memory_log"
 PHASES = ("start", "forward", "backward", "step")
 _GB = r"(\d{1,9}(?:\.\d{1,20})?)GB"
 # This sees the line with no white space, so that a wrapped one reads the same:
@@ -289,7 +289,7 @@ class Overflows(_OneRankLog):
 class MemoryLines(Log):
     """Reads what `see_memory_usage` prints. A user's own label is kept as `other`: it may be private."""
 
-    kind = KIND
+    kind = MEMORY_LOG
 
     def reset(self) -> None:
         # The last label says which moment the next counters are of.

@@ -81,8 +81,8 @@ _COLLECTIVES = {
 }
 
 # Running out of memory.
-KIND = "out_of_memory"
-MENTION = "mentioned_out_of_memory"
+OUT_OF_MEMORY = "out_of_memory"
+MENTIONED_OUT_OF_MEMORY = "mentioned_out_of_memory"
 # Such as `CUDA out of memory`, or as much of it as fits before a terminal wraps:
 # `OutOfMemoryError: CUDA out`.
 _MESSAGE_START = re.compile(
@@ -195,7 +195,7 @@ class Failures:
         if not raised or _SECONDARY.search(text, 0, 2000) or len(self._errors) >= _MOST_ERRORS:
             return
         error, message = raised.groups()
-        words = words_of(message or "")
+        words = error_words(message or "")
         if (error, words) in self._errors:
             return
         self._errors.add((error, words))
@@ -231,7 +231,7 @@ class Failures:
             self._collector.add(Item(WATCHDOG, self._watchdog_at, values))
 
 
-def words_of(message: str) -> frozenset[str]:
+def error_words(message: str) -> frozenset[str]:
     """Returns the words by which an error is known again, without the sizes and quoted names that vary."""
     # Only the name tells one missing attribute from another.
     if attribute := re.search(r"has no attribute '(\w{1,100})'", message[:300]):
@@ -321,17 +321,22 @@ class OutOfMemoryMessages:
                 notes.append(
                     f"Like messages follow, as from other ranks ({group.others}). One stands for all."
                 )
-            self._collector.add(Item(KIND, group.line, values, notes))
+            self._collector.add(Item(OUT_OF_MEMORY, group.line, values, notes))
         self._groups = []
 
     def finish(self) -> None:
         """Hands in a mere mention. Call this after the other readers: alone, a mention is a problem."""
         items = self._collector.items
-        if self._mentioned_at and not any(item.kind == KIND for item in items):
+        if self._mentioned_at and not any(item.kind == OUT_OF_MEMORY for item in items):
             sentence = f"Line {self._mentioned_at} speaks of running out of memory, without torch's message."
             problem = None if items else Problem("no_data", f"{sentence} Ask for the whole error, as text.")
             self._collector.add(
-                Item(MENTION, self._mentioned_at, notes=[sentence] if items else [], problem=problem)
+                Item(
+                    MENTIONED_OUT_OF_MEMORY,
+                    self._mentioned_at,
+                    notes=[sentence] if items else [],
+                    problem=problem,
+                )
             )
 
     def _extend_message(self, text: str) -> None:

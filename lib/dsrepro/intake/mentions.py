@@ -116,7 +116,7 @@ _EXAMPLE = re.compile(r"\[e\.g\.[^]]{0,200}\]?")
 _IN_A_NAME = re.compile(r"\S{0,200}[/@]\S{0,200}\Z")
 
 # For ModelNames.
-KIND = "model"
+MODEL = "model"
 _BEFORE_A_VALUE = r"""["']?(?:\s{0,8}[=:]\s{0,8}|(?<=\w) {1,8})"""
 # Such as `--model_name_or_path acme/tiny-1b`, `base_model: tiny-1b` or
 # `AutoModel.from_pretrained("acme/tiny")`.
@@ -301,7 +301,7 @@ class ModelNames:
         if self._line:
             values = {"name": list(self._names), "tokens": list(self._lengths), "is_a_path": self._has_path}
             notes = ["A length is the most that the script allows. Its batches may be shorter."]
-            self._collector.add(Item(KIND, self._line, values, notes if self._lengths else []))
+            self._collector.add(Item(MODEL, self._line, values, notes if self._lengths else []))
 
 
 def is_hub_name(name: str) -> bool:

@@ -25,7 +25,7 @@ from dsrepro.contract.recording import (
     TimeUse,
     unpack,
 )
-from dsrepro.contract.weights import PICKS, Picked, Saved
+from dsrepro.contract.weights import SAVED_PICKS, Picked, Saved
 from dsrepro.values.run import MAX_RANKS
 
 _MOST_TENSORS = 100_000
@@ -115,7 +115,7 @@ def is_sound_time(row: TimeUse) -> bool:
 
 def is_sound_picked(picked: Picked) -> bool:
     """Whether the values, counted from `first`, stay within a tensor's picks."""
-    return 0 <= picked["first"] <= PICKS - len(unpack(picked["values"]))
+    return 0 <= picked["first"] <= SAVED_PICKS - len(unpack(picked["values"]))
 
 
 def is_sound_save(row: Saved) -> bool:

@@ -42,9 +42,9 @@ from dsrepro.intake.recording_lines import (
     is_sound_time,
 )
 from dsrepro.system.errors import BadInput
-from dsrepro.system.wording import spelled_out
+from dsrepro.system.wording import escape_unprintable
 from dsrepro.values import format_1
-from dsrepro.values.recording import RankRecording, Recording, as_text, read_journals
+from dsrepro.values.recording import RankRecording, Recording, read_journals, spell_out_strings
 from dsrepro.values.run import MAX_RANKS
 from dsrepro.values.watched import Results
 
@@ -104,7 +104,7 @@ def open_results(folder: Path) -> Results | None:
             text = file.read(MOST_UNPACKED_RESULTS + 1)
         if len(text) > MOST_UNPACKED_RESULTS:
             raise _DamagedRecording(f"it unpacks to over {MOST_UNPACKED_RESULTS // MB} MB")
-        results = TypeAdapter(Results).validate_python(as_text(json.loads(text)))
+        results = TypeAdapter(Results).validate_python(spell_out_strings(json.loads(text)))
         if not all(
             rank_memory and all(map(is_sound_memory, rank_memory)) for rank_memory in results.memory.values()
         ):
@@ -183,7 +183,7 @@ def _read_manifest(folder: Path) -> Manifest:
                 f"The recording {folder} has format {number!r:.20}, and this dsrepro opens formats up to "
                 f"{FORMAT}. Upgrade it."
             )
-        return TypeAdapter(Manifest).validate_python(as_text(content))
+        return TypeAdapter(Manifest).validate_python(spell_out_strings(content))
     except OSError as error:
         raise BadInput(f"The recording {folder} cannot be opened: {error.strerror}.") from None
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -208,7 +208,9 @@ def _read_exports(folder: Path, ranks_folder: Path) -> list[Saved]:
     for path in sorted(ranks_folder.glob(f"{EXPORT_PREFIX}*.json"))[:MOST_EXPORTED_FILES]:
         try:
             _require_plain_file(path, LONGEST_LINE)
-            exports.append(TypeAdapter(Saved).validate_python(as_text(json.loads(path.read_bytes()))))
+            exports.append(
+                TypeAdapter(Saved).validate_python(spell_out_strings(json.loads(path.read_bytes())))
+            )
             if not is_sound_save(exports[-1]):
                 raise _DamagedRecording("it is past a limit")
         except (_DamagedRecording, OSError, *_MALFORMED_ERRORS) as error:
@@ -272,7 +274,7 @@ class _RankReader:
         return is_unfinished and "watch" not in manifest and manifest["exit_code"] == 0
 
     def _parsed(self, line: bytes) -> Row:
-        row = as_text(json.loads(line))
+        row = spell_out_strings(json.loads(line))
         if not self._migration:
             return _row_adapter().validate_python(row)
         migrated = _row_adapter().validate_python(self._migration.migrated(row))
@@ -399,7 +401,7 @@ def _cannot_open(folder: Path, path: Path, error: BaseException) -> BadInput:
     reason = getattr(error, "strerror", None) or str(error)[:200]
     if isinstance(error, _MALFORMED_ERRORS):
         reason = f"it is damaged{_place_of(error)}"
-    return BadInput(f"The recording {folder} cannot be opened. In {path.name}: {spelled_out(reason)}.")
+    return BadInput(f"The recording {folder} cannot be opened. In {path.name}: {escape_unprintable(reason)}.")
 
 
 def _place_of(error: BaseException) -> str:
@@ -416,5 +418,5 @@ def _mixed_up(folder: Path, names: list[str]) -> BadInput:
 
 
 def _listed(names: list[str]) -> str:
-    shown = ", ".join(spelled_out(name) for name in sorted(names)[:MOST_NAMED])
+    shown = ", ".join(escape_unprintable(name) for name in sorted(names)[:MOST_NAMED])
     return shown if len(names) <= MOST_NAMED else f"{shown} and {len(names) - MOST_NAMED} more"

@@ -317,7 +317,7 @@ class Scanner:
         self._out_of_memory.finish()
         self._failures.finish()
         # Only a prediction of memory needs the model's name, which may be private.
-        memory_kinds = (engine_logs.KIND, failures.KIND, failures.MENTION)
+        memory_kinds = (engine_logs.MEMORY_LOG, failures.OUT_OF_MEMORY, failures.MENTIONED_OUT_OF_MEMORY)
         if any(item.kind in memory_kinds for item in self._collector.items):
             self._models.finish()
         self._explain_unread_text()

@@ -62,7 +62,7 @@ _LONGEST_VALUE = 500
 _PLACEHOLDER = re.compile(r"\$(?:\{?([A-Za-z_]\w{0,40}|[\d@*])|\()")
 
 # These features change the arithmetic, and dsrepro never runs them. Each has the keys that turn it on.
-NOT_RUN = {
+UNSUPPORTED_FEATURES = {
     "quantization (QLoRA)": "load_in_4bit load_in_8bit q_lora use_qlora quant_bits quantization_bit gptq",
     "a variant of LoRA": "use_dora use_rslora peft_use_dora peft_use_rslora pissa_init loraplus_lr_ratio "
     "lorap_lr_ratio relora relora_steps",
@@ -245,12 +245,12 @@ def placeholder_in(text: str) -> str | None:
 def add_problem(item: Item, code: str, sentence: str) -> None:
     """Gives the item its problem. If it already has one, a few more are kept as notes."""
     if not item.problem:
-        item.problem = Problem(code, f"In {described(item)}, {sentence}")
+        item.problem = Problem(code, f"In {describe_item(item)}, {sentence}")
     elif len(item.notes) < 8:
         item.notes.append(f"Also, {sentence}")
 
 
-def described(item: Item) -> str:
+def describe_item(item: Item) -> str:
     """Names the item in a sentence, as in "the command at line 3"."""
     names = {COMMAND: "command", YAML: "YAML", CALL: "call"}
     return f"the {names[item.kind]} at line {item.line}"
@@ -337,7 +337,7 @@ _CONVERTERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("lora_alpha", "lora_dropout"), _number),
     **dict.fromkeys(("fp16", "average_tokens_across_devices", *LORA_SWITCHES), _boolean),
     **dict.fromkeys(("gradient_checkpointing", "disable_gradient_checkpointing", "fsdp"), _is_on),
-    **dict.fromkeys((*" ".join(NOT_RUN.values()).split(), *SPEED_SWITCHES), _is_on),
+    **dict.fromkeys((*" ".join(UNSUPPORTED_FEATURES.values()).split(), *SPEED_SWITCHES), _is_on),
     **dict.fromkeys(("quant_bits", "quantization_bit"), count),
     "bf16": lambda text: "auto" if text.lower() == "auto" else _boolean(text),
     "use_reentrant_gc": _boolean,

@@ -36,7 +36,7 @@ from dsrepro.contract.folder import (
     Manifest,
     WatchOrder,
 )
-from dsrepro.contract.journal import ProcessGroup, Pulse, Stall, beat_seconds
+from dsrepro.contract.journal import Heartbeat, ProcessGroup, Stall, heartbeat_seconds
 from dsrepro.launch import signals
 from dsrepro.launch.machine import devices
 from dsrepro.launch.machine.environment import PACKAGE
@@ -46,7 +46,7 @@ from dsrepro.system.errors import BadInput, writing_to
 from dsrepro.system.files import write_json
 from dsrepro.values.recording import Journal, read_journals, read_pulses
 
-DEFAULT_SECONDS = 300
+DEFAULT_STALL_SECONDS = 300
 """A stall is reported after this long. That is half of NCCL's time-out, so its watchdog has not yet acted."""
 # A command that is ended after so long without progress was not stopped in the middle of its work.
 STILL_SECONDS = 60
@@ -70,7 +70,7 @@ def record(
     output: IO[Any] | None = None,
     records: bool = True,
     memory: bool = False,
-    stall: float = DEFAULT_SECONDS,
+    stall: float = DEFAULT_STALL_SECONDS,
     ends_on_stall: bool = False,
     on_stall: Callable[[Manifest], None] = lambda manifest: None,
     warm: bool = False,
@@ -373,7 +373,7 @@ class StallWatch:
 
     def look(self, was_signalled: bool) -> None:
         """Reads the pulses, unless it has just done so. The caller polls this."""
-        beat = beat_seconds(self._limit)
+        beat = heartbeat_seconds(self._limit)
         passed = time.monotonic() - self._last_look
         if passed < beat / 2:
             return
@@ -407,7 +407,7 @@ class StallWatch:
         self._idle_seconds = 0
         self.has_run_out = False
 
-    def _note_no_progress(self, pulses: dict[int, Pulse]) -> None:
+    def _note_no_progress(self, pulses: dict[int, Heartbeat]) -> None:
         if self._idle_seconds < min(self._limit, STILL_SECONDS):
             return
         if "stall" not in self._manifest:
@@ -445,7 +445,7 @@ def _who_waits(journals: dict[int, Journal]) -> tuple[set[int], set[int]]:
     return ahead, behind
 
 
-def _is_alive(pulse: Pulse) -> bool:
+def _is_alive(pulse: Heartbeat) -> bool:
     """Whether the rank still runs. A shell script may go on with other work once its ranks have ended."""
     if pulse["host"] != socket.gethostname():
         return not pulse["has_exited"]

@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from dsrepro.contract.job import Job
-from dsrepro.system.files import holds
+from dsrepro.system.files import file_contains
 
 _LIBRARIES = ("safetensors", "sklearn", "torchvision", "transformers")
 _OPT_MODEL = "transformers.models.opt.modeling_opt"
@@ -70,13 +70,13 @@ def by_deepspeed(deepspeed: Path | None) -> list[str]:
 
 def _compiler_imports(deepspeed: Path | None) -> list[str]:
     """In some releases, Muon's functions are decorated with torch.compile, which imports the compiler."""
-    compiles = deepspeed and holds(deepspeed / "runtime/zero/muon/original_muon.py", "compile")
+    compiles = deepspeed and file_contains(deepspeed / "runtime/zero/muon/original_muon.py", "compile")
     return [_COMPILER] if compiles else []
 
 
 def _deepspeed_dependencies(deepspeed: Path | None) -> list[str]:
     statements = ["import torch.utils.cpp_extension"]
-    if deepspeed and holds(deepspeed / "runtime/hybrid_engine.py", f"= {_OPT_MODEL}"):
+    if deepspeed and file_contains(deepspeed / "runtime/hybrid_engine.py", f"= {_OPT_MODEL}"):
         statements.append(f"import {_OPT_MODEL}")
     return statements
 

@@ -28,7 +28,7 @@ from dsrepro.launch.planning import Plan
 from dsrepro.launch.servers import server_link
 from dsrepro.launch.slots import Slots, TakenSlots
 from dsrepro.system.cache import cache_folder, cache_root
-from dsrepro.system.errors import working_in
+from dsrepro.system.errors import blaming_the_machine
 from dsrepro.values.record import Record
 
 HEADLESS = "DSREPRO_HEADLESS"
@@ -82,7 +82,7 @@ def _run_side_by_side(plans: dict[str, Plan]) -> dict[str, Record]:
     records: dict[str, Record] = {}
     gpu_locks = ExitStack()
     try:
-        with working_in(cache_root()), machine(alone=False), ProgressBar(len(plans)) as progress:
+        with blaming_the_machine(cache_root()), machine(alone=False), ProgressBar(len(plans)) as progress:
             while waiting or running:
                 while waiting:
                     plan = plans[waiting[0]]
@@ -148,7 +148,7 @@ def run_in_turns(plans: list[Plan], launches: int, together: bool) -> list[list[
         ]
     finished_launches = []
     launch_arms = _launch_together if together else _launch_apart
-    with working_in(cache_root()), machine(alone=True), ProgressBar(launches) as progress:
+    with blaming_the_machine(cache_root()), machine(alone=True), ProgressBar(launches) as progress:
         for launch in range(launches):
             label = f"timing {', '.join(plan.label for plan in plans)}"
             progress.show([label], 0)

@@ -107,7 +107,7 @@ class Slots:
         folder = cache_folder("locks")
         held_by_another = False
         for gpu, place in self._places:
-            card = f"gpu-{files.of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]}"
+            card = f"gpu-{files.hash_of_value(gpu.uuid or [socket.gethostname(), gpu.id])[:24]}"
             place_name = f"{card}-{place}"
             wanted = len(taken.gpus) < taken.count and taken.gpus.count(gpu.id) < most_on_one
             if wanted and place_name not in self._places_in_use:
@@ -144,7 +144,7 @@ class Slots:
 def _size_key(plan: Plan) -> str:
     """Runs with the same key are taken to need the same time and memory, whatever their engine or config."""
     job = asdict(plan.job)
-    return files.of_value([plan.job.recipe.micro_batch, *(job[name] for name in _SIZE_FIELDS)])
+    return files.hash_of_value([plan.job.recipe.micro_batch, *(job[name] for name in _SIZE_FIELDS)])
 
 
 def usable_memory() -> int:

@@ -19,7 +19,7 @@ from typing import Any, TypedDict
 
 from filelock import FileLock, Timeout
 
-from dsrepro.contract.job import Code, Job, job_from
+from dsrepro.contract.job import Code, Job, job_from_json
 from dsrepro.launch.machine.machine_lock import machine
 from dsrepro.launch.planning import Plan
 from dsrepro.system import files
@@ -65,7 +65,7 @@ class StoredRuns(TypedDict):
     packages: dict[str, int]
     """These two are empty. They stay because a format never loses a key."""
     jobs: list[dict[str, Any]]
-    """These are left as JSON, which `job_from` reads whichever version wrote it."""
+    """These are left as JSON, which `job_from_json` reads whichever version wrote it."""
     runs: list[dict[str, Any]]
     """For each job, this has the plain fields of its run as they were asked for. Old files lack it."""
     results: list[RankResults]
@@ -83,17 +83,17 @@ def key_of(plans: list[Plan], **more: Any) -> str:
     for plan in plans:
         job = asdict(plan.job)
         # A file counts by what is in it, not by where it is.
-        job["files"] = {name: files.of_path(Path(path)) for name, path in plan.job.files.items()}
+        job["files"] = {name: files.hash_of_path(Path(path)) for name, path in plan.job.files.items()}
         job["environment"] = plan.environment.identity
         job["ranks_on_a_gpu"] = plan.ranks_on_a_gpu
         jobs.append(job)
-    return files.of_value({"jobs": jobs, **more})
+    return files.hash_of_value({"jobs": jobs, **more})
 
 
 def save(key: str, plans: list[Plan], results: list[RankResults]) -> None:
     entry: StoredRuns = {
         "format": FORMAT,
-        "checksum": files.of_value(results),
+        "checksum": files.hash_of_value(results),
         "stored_at": time.time(),
         "inputs": {},
         "packages": {},
@@ -120,7 +120,7 @@ def stored(path: Path | str) -> list[Record]:
     """The records in a file of the store, whichever version of dsrepro wrote it."""
     entry = _read(Path(path))
     try:
-        jobs = [job_from(job) for job in entry["jobs"]]
+        jobs = [job_from_json(job) for job in entry["jobs"]]
         asked = entry.get("runs") or [_fields_from_job(job) for job in jobs]
         arms = [(_rebuild_run(job, plain), job) for job, plain in zip(jobs, asked, strict=False)]
         records = []
@@ -163,7 +163,7 @@ def _read(path: Path) -> StoredRuns:
         entry: StoredRuns = json.loads(path.read_bytes())
         if entry["format"] > FORMAT:
             raise BadInput(f"{path} has format {entry['format']}, which needs a later version of dsrepro.")
-        if entry["checksum"] == files.of_value(entry["results"]):
+        if entry["checksum"] == files.hash_of_value(entry["results"]):
             return entry
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None

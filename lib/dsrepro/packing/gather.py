@@ -30,7 +30,7 @@ from dsrepro.launch.releases.install import build_with_pip, side_by_side
 from dsrepro.system.cache import cache_folder
 from dsrepro.system.errors import BadInput, unknown, writing_to
 from dsrepro.system.files import written_whole
-from dsrepro.system.folders import VARIABLE, Pack, folders_named, pack_in_use
+from dsrepro.system.folders import PACK_VARIABLE, Pack, folders_named, pack_in_use
 
 _OLDEST_PYTHON = Version("3.11")
 # The other machine is taken to have these, so neither they nor what they require is packed.
@@ -72,7 +72,7 @@ def gather(folder: Path, names: Sequence[str], python: str, also: Sequence[str])
     _check_python(python)
     stock = _stock_without(also)
     if pack_in_use():
-        raise BadInput(f"A pack is made from the network, which is not used while {VARIABLE} is set.")
+        raise BadInput(f"A pack is made from the network, which is not used while {PACK_VARIABLE} is set.")
     installed = interpreter.version("deepspeed")
     if not installed:
         raise BadInput("A pack holds the DeepSpeed release that is installed here, and there is none.")

@@ -23,11 +23,11 @@ def install(environment: Path) -> None:
     """Installs dsrepro and what it requires into `environment`. The machine's packages stay as they are."""
     # These cannot be imported until the end of this file has put the checkout on the path.
     from dsrepro.system.errors import BadInput
-    from dsrepro.system.folders import VARIABLE, pack_in_use
+    from dsrepro.system.folders import PACK_VARIABLE, pack_in_use
 
     pack = pack_in_use()
     if not pack:
-        raise BadInput(f"Set {VARIABLE} to the folder that `dsrepro pack` made.")
+        raise BadInput(f"Set {PACK_VARIABLE} to the folder that `dsrepro pack` made.")
     running = sysconfig.get_python_version()
     packed = pack.python.read_text()
     if running != packed:

@@ -35,7 +35,7 @@ from dsrepro.packing.install import CHECKOUT
 from dsrepro.packing.logbook import Logbook, LogbookEntry, StepState
 from dsrepro.system.errors import BadInput, PlainError
 from dsrepro.system.files import locked
-from dsrepro.system.folders import VARIABLE, Pack, pack_in_use
+from dsrepro.system.folders import PACK_VARIABLE, Pack, pack_in_use
 from dsrepro.worker.lifetime import end_with_parent, kill_session, signal_group
 
 POLL_SECONDS = 0.5
@@ -114,7 +114,7 @@ def main() -> int:
     try:
         pack = pack_in_use()
         if not pack:
-            raise BadInput(f"Set {VARIABLE} to the folder that `dsrepro pack` made.")
+            raise BadInput(f"Set {PACK_VARIABLE} to the folder that `dsrepro pack` made.")
         book.folder.mkdir(parents=True, exist_ok=True)
         with locked(book.folder, wait=False):
             return visit(
@@ -161,7 +161,7 @@ def reopen_what_went_wrong(book: Logbook) -> None:
 
 
 def _environment_variables(pack: Pack, device: str) -> dict[str, str]:
-    variables = {VARIABLE: str(pack.folder), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    variables = {PACK_VARIABLE: str(pack.folder), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     if device == "cpu":
         return variables | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     # Most steps need two ranks, and the node may have only one GPU.

@@ -21,11 +21,11 @@ from dsrepro.launch.slots import usable_memory
 from dsrepro.launch.warm import link
 from dsrepro.publish import catalog
 from dsrepro.publish.folder import write_index
-from dsrepro.publish.parameters import declared, read_notebook, share_out
+from dsrepro.publish.parameters import declared, read_notebook, values_by_notebook
 from dsrepro.publish.up_to_date import Inputs, ReportRow, report_row, up_to_date_result
 from dsrepro.publish.workspace import workspace_in
 from dsrepro.system.errors import BadInput, unknown, writing_to
-from dsrepro.system.folders import folders_named, home
+from dsrepro.system.folders import folders_named, project_folder
 from dsrepro.values.run import DEVICES
 
 _PROFILES = ("quick", "full")
@@ -61,7 +61,7 @@ def make_reports(
     notebooks = {path: read_notebook(path) for path in catalog.find_notebooks([str(name) for name in names])}
     values = _parameter_values(notebooks, dict(parameters or {}), profile, device)
     # The default is the project's own folder, also for a call from inside `notebooks/`.
-    out = Path(os.path.relpath(home() / out)) if out == "reports" else Path(out)
+    out = Path(os.path.relpath(project_folder() / out)) if out == "reports" else Path(out)
 
     with writing_to(out), workspace_in(out) as workspace:
         inputs = Inputs()
@@ -102,7 +102,7 @@ def _parameter_values(
             raise BadInput(f"{lacking[0]} has no {name} parameter, so it cannot be run with {name} {value}.")
         if len(lacking) < len(notebooks):
             given = given | {name: value}
-    return share_out(given, declarations)
+    return values_by_notebook(given, declarations)
 
 
 def _up_to_date_rows(tasks: dict[str, _Task], out: Path) -> dict[str, ReportRow]:

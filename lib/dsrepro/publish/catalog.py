@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dsrepro.system.errors import BadInput, unknown
-from dsrepro.system.folders import folders_named, home
+from dsrepro.system.folders import folders_named, project_folder
 
 TEMPLATE = "_template.ipynb"
 # The template has this wherever the number belongs.
@@ -76,7 +76,7 @@ def new_notebook(number: int) -> Path:
     template = next(
         folder / TEMPLATE for folder in folders_named("notebooks") if (folder / TEMPLATE).exists()
     )
-    target = Path(os.path.relpath(home() / "notebooks"), f"{number}_investigation.ipynb")
+    target = Path(os.path.relpath(project_folder() / "notebooks"), f"{number}_investigation.ipynb")
     try:
         target.parent.mkdir(exist_ok=True)
         with target.open("x", encoding="utf-8") as stream:

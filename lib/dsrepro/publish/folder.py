@@ -15,11 +15,11 @@ from typing import Any
 
 from dsrepro.publish import pages, summary
 from dsrepro.publish.index import index_page
-from dsrepro.publish.pages import entry_in
+from dsrepro.publish.pages import read_index_entry
 from dsrepro.publish.repeating import command_for, local_inputs
 from dsrepro.publish.result import VERDICTS, Result, scrubbed, without_figures
 from dsrepro.publish.topics import make_room, topic_in
-from dsrepro.publish.workspace import publish, put_in_place, set_aside, stage, unedited_in, with_checksums
+from dsrepro.publish.workspace import publish, put_in_place, set_aside, stage, unedited_files, with_checksums
 from dsrepro.system.files import locked
 
 ERROR_PAGE = "error.html"
@@ -65,7 +65,7 @@ def write_report(
         # The error is that of the latest attempt, so it must not travel with an earlier report.
         (folder / ERROR_PAGE).unlink(missing_ok=True)
         notices = _move_other_topic_aside(folder, result)
-        unedited = unedited_in(folder)
+        unedited = unedited_files(folder)
         notices += _move_edits_aside(folder, files, unedited)
         put_in_place(files, workspace, folder)
         # The last report may have written files, such as a repro.py, that this one does not.
@@ -100,7 +100,7 @@ def write_index(workspace: Path, out: Path) -> None:
         publish({"index.html": index_page(out).encode()}, workspace, out)
 
 
-def own_label(page: Path) -> str | None:
+def custom_label(page: Path) -> str | None:
     """Returns the words that a report, such as the audit's, shows in place of its verdict, if it has any."""
-    entry = entry_in(page.parent) if page.name != ERROR_PAGE else None
+    entry = read_index_entry(page.parent) if page.name != ERROR_PAGE else None
     return entry.label if entry and entry.label not in VERDICTS.values() else None

@@ -16,7 +16,7 @@ from packaging.version import Version
 from dsrepro.analysis.causes.known import Defect, known_defects, known_releases
 from dsrepro.publish import pages
 from dsrepro.publish.catalog import reported
-from dsrepro.publish.pages import IndexEntry, entry_in
+from dsrepro.publish.pages import IndexEntry, read_index_entry
 from dsrepro.system.errors import BadInput
 
 
@@ -115,7 +115,7 @@ def _by_number(folder: Path) -> tuple[bool, int, str]:
 
 
 def _read_folder(folder: Path) -> _ReportFolder:
-    entry = entry_in(folder)
+    entry = read_index_entry(folder)
     symptoms = []
     if entry and entry.issue:
         # A notebook of the user's need not have a data file.

@@ -54,7 +54,7 @@ class Kernel:
         inherited_fds = []
         if self.share is not None:
             inherited_fds.append(self.share)
-            variables |= machine_lock.handed_on(self.share)
+            variables |= machine_lock.share_variables(self.share)
             # Notebooks that run side by side fork their Pythons from one tree of warm servers.
             if link.IS_POSSIBLE:
                 variables[link.SHARED] = link.address()

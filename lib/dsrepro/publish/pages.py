@@ -213,7 +213,7 @@ def _index_entry(result: Result) -> IndexEntry:
     )
 
 
-def entry_in(folder: Path) -> IndexEntry | None:
+def read_index_entry(folder: Path) -> IndexEntry | None:
     """Reads the index entry of the report in `folder`, or returns None if there is none that can be read."""
     try:
         page = folder / "report.html"

@@ -6,8 +6,9 @@ cell without running it, and pydantic holds each value to its type:
     seeds: PositiveInt = 3                           -p seeds=5 gives 5, and -p seeds=0 is refused.
     thread: Annotated[str, "pasted"] | None = None   Its text is kept out of the report.
 
-build.py calls `share_out` for the values from a command line, and studies/cells.py calls `require_type` for
-those edited in the cell. The functions from `without_pasted` on keep a thread's text out of what is posted.
+build.py calls `values_by_notebook` for the values from a command line, and studies/cells.py calls
+`require_type` for those edited in the cell. The functions from `without_pasted` on keep a thread's text out
+of what is posted.
 """
 
 import ast
@@ -25,7 +26,7 @@ from dsrepro.system.errors import BadInput, unknown
 if TYPE_CHECKING:
     from nbformat import NotebookNode
 
-FIRST_TYPES = "dsrepro_types"
+TYPES_METADATA_KEY = "dsrepro_types"
 """The key under which a `parameters` cell repeats its annotations in its metadata."""
 STAND_IN = "FILE_WITH_THE_PASTED_TEXT"
 """A report shows this in place of pasted text."""
@@ -36,7 +37,7 @@ _TYPES = {name: getattr(typing, name) for name in typing.__all__} | {
     for name in ("Field", "NonNegativeFloat", "NonNegativeInt", "PositiveFloat", "PositiveInt")
 }
 
-Declared = dict[str, "Declaration"]
+Declarations = dict[str, "Declaration"]
 
 
 class Declaration(NamedTuple):
@@ -56,7 +57,7 @@ def read_notebook(path: Path) -> "NotebookNode":
         raise BadInput(f"{path.name} cannot be read as a notebook: {str(error)[:200]}") from None
 
 
-def declared(notebook: Mapping[str, Any]) -> Declared:
+def declared(notebook: Mapping[str, Any]) -> Declarations:
     """Returns the type of each parameter in the notebook's `parameters` cell.
 
     That is its annotation; else the one that the cell came with, as an edit may have overwritten it; else the
@@ -65,8 +66,8 @@ def declared(notebook: Mapping[str, Any]) -> Declared:
     cells = [cell for cell in notebook["cells"] if "parameters" in cell["metadata"].get("tags", [])]
     if not cells:
         return {}
-    first_annotations = cells[0]["metadata"].get(FIRST_TYPES, {})
-    declarations: Declared = {}
+    first_annotations = cells[0]["metadata"].get(TYPES_METADATA_KEY, {})
+    declarations: Declarations = {}
     try:
         for node in ast.parse("".join(cells[0]["source"])).body:
             if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
@@ -98,7 +99,7 @@ def _type_of_default(default: ast.expr) -> Any:
 
 
 def split_assignments(assignments: list[str]) -> dict[str, str]:
-    """Splits each `-p KEY=VALUE`. The values stay text until `share_out` knows their types."""
+    """Splits each `-p KEY=VALUE`. The values stay text until `values_by_notebook` knows their types."""
     values: dict[str, str] = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
@@ -109,7 +110,9 @@ def split_assignments(assignments: list[str]) -> dict[str, str]:
     return values
 
 
-def share_out(given: Mapping[str, Any], notebooks: dict[Path, Declared]) -> dict[Path, dict[str, Any]]:
+def values_by_notebook(
+    given: Mapping[str, Any], notebooks: dict[Path, Declarations]
+) -> dict[Path, dict[str, Any]]:
     """Gives each notebook the typed values of the parameters that it declares.
 
     A name that none of them declares is refused.
@@ -180,14 +183,14 @@ def _refusal(name: str, value: Any, reason: str, written: str) -> BadInput:
     return BadInput(f"The parameter {name} cannot be {value!r:.80}. {reason} ({name}: {written}).")
 
 
-def without_pasted(values: Mapping[str, Any], declarations: Declared) -> dict[str, Any]:
+def without_pasted(values: Mapping[str, Any], declarations: Declarations) -> dict[str, Any]:
     """Returns the values with `STAND_IN` in place of any pasted text."""
     return {
         name: STAND_IN if _is_pasted(name, value, declarations) else value for name, value in values.items()
     }
 
 
-def leave_out_pasted(executed: Any, declarations: Declared) -> None:
+def leave_out_pasted(executed: Any, declarations: Declarations) -> None:
     """Takes pasted text out of papermill's record of the parameters, and out of the cells that set them."""
     if "papermill" in executed.metadata:
         metadata = executed.metadata.papermill
@@ -198,7 +201,7 @@ def leave_out_pasted(executed: Any, declarations: Declared) -> None:
             cell.source = _source_without_pasted(cell.source, declarations)
 
 
-def _source_without_pasted(source: str, declarations: Declared) -> str:
+def _source_without_pasted(source: str, declarations: Declarations) -> str:
     try:
         statements = ast.parse(source).body
     except SyntaxError:
@@ -211,7 +214,7 @@ def _source_without_pasted(source: str, declarations: Declared) -> str:
     return source
 
 
-def _is_pasted(name: str, value: Any, declarations: Declared) -> bool:
+def _is_pasted(name: str, value: Any, declarations: Declarations) -> bool:
     """Says whether a value is a thread's own text, and not the path of a file that holds it."""
     is_marked = name in declarations and repr(_PASTED_MARK) in declarations[name].written
     return is_marked and isinstance(value, str) and not is_existing_path(value)

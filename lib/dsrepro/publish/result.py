@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from dsrepro.display.markdown import TextTable
 from dsrepro.system.privacy import scrub
 from dsrepro.values import finding
-from dsrepro.values.checks import QUESTIONS, RESULTS
+from dsrepro.values.checks import CHECK_QUESTIONS, RESULTS
 from dsrepro.values.record import FROM_STORE
 from dsrepro.values.release_name import TRACKER
 
@@ -92,7 +92,7 @@ class SectionPart(TypedDict):
     details: NotRequired[list[FoldedTable]]
 
 
-class Section(TypedDict):
+class ReportSection(TypedDict):
     """Loss, accuracy, timing or memory, over every arm. With no `parts`, `remark` says why."""
 
     title: str
@@ -125,7 +125,7 @@ class Result(TypedDict):
     """The figure drawn in text, for the summary. It has nothing to do with a tensor's sketch."""
     table: TextTable
     excerpts: NotRequired[list[Quotation]]
-    comparisons: NotRequired[list[Section]]
+    comparisons: NotRequired[list[ReportSection]]
     findings: list[FindingJson]
     fairness: list[Fairness]
     limits: list[str]
@@ -184,7 +184,9 @@ def checks_of(result: Result) -> TextTable:
 
 def unchecked_in(result: Result) -> list[str]:
     """Returns, for each check that was not run, its name and what it would have asked."""
-    return [f"{name}: {asks}" for name, asks in QUESTIONS.items() if name in result.get("not_checked", [])]
+    return [
+        f"{name}: {asks}" for name, asks in CHECK_QUESTIONS.items() if name in result.get("not_checked", [])
+    ]
 
 
 def store_note_of(result: Result) -> str | None:

@@ -45,7 +45,9 @@ def thread_topic(thread: str) -> Topic:
 def recordings_topic(*folders: str | Path | None) -> Topic:
     """Returns the topic of recordings. It goes by their contents, as a folder's name can be used again."""
     paths = [Path(folder).expanduser().resolve() for folder in folders if folder]
-    return _make_topic(" and ".join(path.name for path in paths), [files.of_path(path) for path in paths])
+    return _make_topic(
+        " and ".join(path.name for path in paths), [files.hash_of_path(path) for path in paths]
+    )
 
 
 def release_topic(release: str | None, base: str | None = None) -> Topic:
@@ -87,7 +89,7 @@ def topic_in(folder: Path) -> Topic | None:
 
 
 def _make_topic(name: str, parts: list[str]) -> Topic:
-    return {"name": name, "digest": files.of_value(parts)[:10]}
+    return {"name": name, "digest": files.hash_of_value(parts)[:10]}
 
 
 def _is_on_topic(folder: Path, topic: Topic | None) -> bool:

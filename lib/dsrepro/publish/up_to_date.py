@@ -27,10 +27,10 @@ from dsrepro.launch.reuse import links_to_a_folder, wants_fresh_runs
 from dsrepro.publish.folder import ERROR_PAGE
 from dsrepro.publish.parameters import declared
 from dsrepro.publish.result import Result
-from dsrepro.publish.workspace import RESULT, unedited_in
+from dsrepro.publish.workspace import RESULT, unedited_files
 from dsrepro.system import files
 from dsrepro.system.errors import PlainError
-from dsrepro.system.folders import VARIABLE as PACK
+from dsrepro.system.folders import PACK_VARIABLE as PACK
 from dsrepro.system.folders import folders_named, shipped_folder
 from dsrepro.values.release_name import is_version, split_commit
 
@@ -71,7 +71,7 @@ class Inputs:
             named_files = _named_file_digests(notebook, values)
             models = [self._revision(model) for model in needs.get("models", [])]
             notebook_inputs = [name, cells, values, data_files, named_files]
-            return files.of_value([notebook_inputs, models, self._common_digest()])
+            return files.hash_of_value([notebook_inputs, models, self._common_digest()])
         except (_CannotTell, PlainError, OSError, ValueError, SyntaxError):
             return None  # If it is a fault, running the notebook will say so.
 
@@ -82,7 +82,7 @@ class Inputs:
             machine = [socket.gethostname(), devices.cores(), devices.memory(), gpus]
             variables = [os.environ.get(name) for name in _VARIABLES]
             software = [environment.find("cpu").identity, _digests_under(environment.PACKAGE)]
-            self._common = files.of_value([machine, variables, software])
+            self._common = files.hash_of_value([machine, variables, software])
         return self._common
 
     def _revision(self, model: str) -> str:
@@ -110,7 +110,7 @@ def up_to_date_result(folder: Path, digest: str | None) -> Result | None:
         return None
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         result = json.loads((folder / RESULT).read_bytes())
-        if result["inputs"] == digest and result["checksums"].keys() <= unedited_in(folder):
+        if result["inputs"] == digest and result["checksums"].keys() <= unedited_files(folder):
             return result
     return None
 
@@ -151,7 +151,7 @@ def _digests_under(folder: Path) -> dict[str, str]:
         folders[:] = set(folders) - {"__pycache__", ".ipynb_checkpoints", "shipped"}
         for name in names:
             path = Path(parent, name)
-            digests[str(path.relative_to(folder))] = files.of_file(path)
+            digests[str(path.relative_to(folder))] = files.hash_of_file(path)
     return digests
 
 
@@ -205,7 +205,7 @@ def _digest_if_path(text: str, folders_too: bool) -> str:
     leads_elsewhere = is_adapter or (path / ".git").exists() or links_to_a_folder(path)
     if is_program or leads_elsewhere or not (path.is_file() or path.is_dir()):
         raise _CannotTell
-    return files.of_path(path)
+    return files.hash_of_path(path)
 
 
 def _require_installed(statement: ast.Import | ast.ImportFrom) -> None:

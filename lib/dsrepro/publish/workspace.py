@@ -40,7 +40,7 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 def workspace_in(out: Path) -> Iterator[Path]:
     """Gives a hidden folder in `out`, and removes any that a killed process left there."""
     # On a shared file system, a lock on a folder may not be seen from another machine.
-    prefix = f".unfinished-{files.of_value(socket.gethostname())[:8]}-"
+    prefix = f".unfinished-{files.hash_of_value(socket.gethostname())[:8]}-"
     with ExitStack() as stack:
         try:
             with writing_to(out):
@@ -92,7 +92,7 @@ def with_checksums(files: Mapping[str, bytes]) -> dict[str, bytes]:
     }
 
 
-def unedited_in(folder: Path) -> set[str]:
+def unedited_files(folder: Path) -> set[str]:
     """Returns the names of the files that are still as a report wrote them."""
     # After a `git pull` the two copies are of different reports, and a file of either is unedited.
     recorded: set[tuple[str, str]] = set()

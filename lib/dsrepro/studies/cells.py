@@ -33,11 +33,11 @@ from IPython.display import display
 from dsrepro.launch.runner import HEADLESS
 from dsrepro.publish import pages
 from dsrepro.publish.folder import with_origin, write_index, write_report
-from dsrepro.publish.parameters import Declaration, Declared, declared, require_type, without_pasted
+from dsrepro.publish.parameters import Declaration, Declarations, declared, require_type, without_pasted
 from dsrepro.publish.result import RESULT_TYPE, Result, scrubbed
 from dsrepro.publish.workspace import workspace_in
 from dsrepro.system.errors import BadInput, PlainError, writing_to
-from dsrepro.system.folders import OPEN_NOTEBOOK, home
+from dsrepro.system.folders import NOTEBOOK_PATH_VARIABLE, project_folder
 from dsrepro.values.finding import Finding
 
 _SET_UP_TAGS = {"parameters", "plan"}
@@ -92,7 +92,7 @@ def _parameters_in_use() -> dict[str, Any]:
     return {name: value for name, value in _checked_parameters.items() if value is not None}
 
 
-def _saved_declarations() -> Declared:
+def _saved_declarations() -> Declarations:
     """The saved notebook says which names are parameters, and has their types if an edit overwrote them."""
     with suppress(ValueError, KeyError, BadInput):
         return declared(_saved_notebook())
@@ -262,7 +262,7 @@ def open_notebook() -> Path | None:
     """Returns the notebook that is open in JupyterLab, or None in a script and under `dsrepro report`."""
     from IPython import get_ipython
 
-    path = Path(os.environ.get(OPEN_NOTEBOOK, ""))
+    path = Path(os.environ.get(NOTEBOOK_PATH_VARIABLE, ""))
     if path.suffix != ".ipynb" or HEADLESS in os.environ or not hasattr(get_ipython(), "kernel"):
         return None
     # A relative path starts at the server's root, while the kernel starts in the notebook's own folder.
@@ -303,7 +303,7 @@ def show(result: Result, findings: list[Finding]) -> None:
 
 def _write_live_report(result: Result, findings: list[Finding], notebook: Path) -> dict[str, str]:
     """Writes the report, and returns each file's path from the notebook, as JupyterLab's links need it."""
-    out = home() / "reports"
+    out = project_folder() / "reports"
     body = _NO_CELLS + "".join(finding._repr_html_() for finding in findings)
     result = with_origin(scrubbed(result), notebook.stem, _parameters_in_use())
     with writing_to(out), workspace_in(out) as workspace:

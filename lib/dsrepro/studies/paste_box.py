@@ -14,9 +14,9 @@ from dsrepro.publish.parameters import STAND_IN
 from dsrepro.studies.cells import open_notebook, report_as
 from dsrepro.system import files
 from dsrepro.system.cache import cache_folder
-from dsrepro.system.errors import BadInput, working_in
+from dsrepro.system.errors import BadInput, blaming_the_machine
 from dsrepro.system.files import written_whole
-from dsrepro.system.wording import in_bytes, spelled_out
+from dsrepro.system.wording import escape_unprintable, in_bytes
 
 _WIDGET_VIEW_TYPE = "application/vnd.jupyter.widget-view+json"
 # JupyterLab's server drops a larger message, and tells neither the browser nor the kernel why.
@@ -57,11 +57,11 @@ class _Draft:
     """What was pasted and uploaded. It is kept in files, so that restarting the kernel loses nothing."""
 
     def __init__(self, notebook: Path) -> None:
-        self._folder = cache_folder("pasted") / files.of_value(str(notebook))[:16]
+        self._folder = cache_folder("pasted") / files.hash_of_value(str(notebook))[:16]
         # A report says that it read the file of this name.
         self.text_file = self._folder / "pasted text"
         self._uploads = self._folder / "upload"
-        with working_in(self._folder):
+        with blaming_the_machine(self._folder):
             self._folder.mkdir(mode=0o700, exist_ok=True)
 
     @property
@@ -83,7 +83,7 @@ class _Draft:
         shutil.rmtree(self._uploads, ignore_errors=True)
 
     def _write(self, path: Path, content: bytes) -> None:
-        with working_in(self._folder):
+        with blaming_the_machine(self._folder):
             path.parent.mkdir(exist_ok=True)
             # It is written outside the uploads' folder, where any file would be taken for the upload.
             staged = self._folder / "next"
@@ -135,7 +135,7 @@ class _Box:
         self._remove.disabled = upload is None
         if upload:
             size = in_bytes(upload.stat().st_size)
-            self._status.value = f"{spelled_out(upload.name)} ({size}) will be read, and not the box."
+            self._status.value = f"{escape_unprintable(upload.name)} ({size}) will be read, and not the box."
         elif self._draft.text.strip():
             self._status.value = f"{len(self._draft.text):,} characters will be read."
         else:

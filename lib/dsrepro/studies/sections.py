@@ -21,16 +21,16 @@ import pandas as pd
 
 import dsrepro
 from dsrepro.analysis.judge.verdict import judge
-from dsrepro.analysis.memory import LINES_SHOWN, ON_A_CPU, UNSEEN, WHEN, remarks_on
+from dsrepro.analysis.memory import LINES_SHOWN, ON_A_CPU, PHASE_IN_WORDS, PREDICTION_CAVEAT, remarks_on
 from dsrepro.analysis.statistics import WARM_UP, Noise, Timing, fairness
 from dsrepro.contract.memory import PHASES
 from dsrepro.display import plots
 from dsrepro.display.chart import Chart
 from dsrepro.display.markdown import TextTable
-from dsrepro.publish.result import Fairness, FoldedTable, Section, SectionPart
+from dsrepro.publish.result import Fairness, FoldedTable, ReportSection, SectionPart
 from dsrepro.system.tables import cell
 from dsrepro.system.wording import in_bytes, rounded
-from dsrepro.values.checks import NAMES
+from dsrepro.values.checks import CHECK_NAMES
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory, place_of
 from dsrepro.values.record import SHARED_GPUS, Arms, Record, notes_of, provenance_of
@@ -85,7 +85,7 @@ class Experiment:
 
 def comparison_sections(
     experiments: list[Experiment], accuracy: str, no_accuracy: str | None
-) -> list[Section]:
+) -> list[ReportSection]:
     """Returns Loss, Accuracy, Timing and perhaps Memory. `accuracy` and `no_accuracy` are as in `Study`."""
     memory = _memory_section(experiments)
     training = _training_sections(experiments, accuracy, no_accuracy)
@@ -94,7 +94,7 @@ def comparison_sections(
 
 def _training_sections(
     experiments: list[Experiment], accuracy: str, no_accuracy: str | None
-) -> list[Section]:
+) -> list[ReportSection]:
     computed = map(_drop_hollow_arms, experiments)
     finished = [experiment for experiment in computed if experiment.any_finished]
     if not finished:
@@ -126,7 +126,7 @@ def _arm_names(experiments: list[Experiment]) -> set[str]:
     return {arm for experiment in experiments for arm in experiment.arms.records}
 
 
-def _loss_section(experiments: list[Experiment]) -> Section:
+def _loss_section(experiments: list[Experiment]) -> ReportSection:
     measures: dict[str, _Measure] = {"last step": lambda record: record.steps["loss"].iloc[-1]}
     if not experiments[0].arms.all[0].is_watched:
         measures["evaluation"] = lambda record: record.final_or_nan("loss")
@@ -142,7 +142,7 @@ def _loss_section(experiments: list[Experiment]) -> Section:
     }
 
 
-def _accuracy_section(experiments: list[Experiment], name: str) -> Section:
+def _accuracy_section(experiments: list[Experiment], name: str) -> ReportSection:
     charts = [plots.accuracy(experiment.arms, name) for experiment in experiments]
     if all(chart.is_empty for chart in charts):
         return _empty_section("Accuracy", charts[0].caption)
@@ -163,7 +163,7 @@ def _accuracy_section(experiments: list[Experiment], name: str) -> Section:
     }
 
 
-def _timing_section(experiments: list[Experiment]) -> Section:
+def _timing_section(experiments: list[Experiment]) -> ReportSection:
     timed_arms = _arm_names([experiment for experiment in experiments if experiment.is_timed])
     parts = []
     for experiment in experiments:
@@ -227,11 +227,11 @@ def _section_part(title: str, rows: list[list[str]], chart: Chart) -> SectionPar
     return part
 
 
-def _empty_section(title: str, why: str) -> Section:
+def _empty_section(title: str, why: str) -> ReportSection:
     return {"title": title, "remark": why, "columns": [], "parts": []}
 
 
-def _memory_section(experiments: list[Experiment]) -> Section | None:
+def _memory_section(experiments: list[Experiment]) -> ReportSection | None:
     """Returns the section Memory, which a report has only where memory was measured or predicted."""
     by_title = {experiment.title: _records_with_memory(experiment.arms) for experiment in experiments}
     by_title = {title: arms for title, arms in by_title.items() if arms}
@@ -271,7 +271,7 @@ def _memory_remark(records: list[Record]) -> str:
     if any(record.run.device == "cpu" for record in measured):
         sentences.append(ON_A_CPU)
     if len(measured) < len(records):
-        sentences += [_PREDICTED, UNSEEN]
+        sentences += [_PREDICTED, PREDICTION_CAVEAT]
     sentences.append("The table has the device's peak in each phase, and the host's.")
     return " ".join(sentences)
 
@@ -317,7 +317,7 @@ def _largest_lines(arm: str, memory: Memory) -> FoldedTable:
     lines = memory.lines().head(LINES_SHOWN).to_dict("records")
     rows = [[str(place_of(line)), line["kind"], in_bytes(line["bytes"])] for line in lines]
     return {
-        "title": f"{arm}: the lines that hold most at its peak, {WHEN[memory.peak_phase()]}",
+        "title": f"{arm}: the lines that hold most at its peak, {PHASE_IN_WORDS[memory.peak_phase()]}",
         "table": {"columns": ["made at", "kind", "size"], "rows": rows},
     }
 
@@ -407,11 +407,11 @@ def checks_not_run(findings: list[Finding], records: list[Record]) -> list[str]:
         elif record.finished and record.run.replay:
             checks += judge(record).checks
     were_run = {check.name for check in checks if check.result != "not_run"}
-    return [name for name in NAMES if name not in were_run]
+    return [name for name in CHECK_NAMES if name not in were_run]
 
 
 def unchecked_sentence(names: list[str]) -> str:
     """Words what `checks_not_run` gave, for the first screen."""
-    if len(names) == len(NAMES):
+    if len(names) == len(CHECK_NAMES):
         return "Not checked: whether the training is correct."
     return f"Not checked: {', '.join(_LOOKS_AT[name] for name in names)}." if names else ""

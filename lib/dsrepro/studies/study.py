@@ -39,7 +39,7 @@ import pandas as pd
 from IPython.display import display
 
 from dsrepro.analysis.memory import Prediction
-from dsrepro.analysis.origin import free_and_plain, needs_control
+from dsrepro.analysis.origin import as_free_plain_run, needs_control
 from dsrepro.analysis.statistics import Noise, Timing
 from dsrepro.display import plots
 from dsrepro.display.chart import Chart, forget_colours, nothing_to_draw
@@ -549,7 +549,7 @@ class Study:
         if earliest.record.is_watched:
             return f"In {earliest.name}, {earliest.first}."
         # The same run in plain PyTorch tells the reader whether the engine is to blame.
-        plain = train(free_and_plain(earliest.record.run))
+        plain = train(as_free_plain_run(earliest.record.run))
         what = earliest.first.beside(plain.non_finite) if plain.finished else earliest.first
         return f"In {earliest.name}, {what}."
 

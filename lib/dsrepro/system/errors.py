@@ -63,7 +63,7 @@ def writing_to(folder: object) -> Iterator[None]:
 
 
 @contextmanager
-def working_in(cache: object) -> Iterator[None]:
+def blaming_the_machine(cache: object) -> Iterator[None]:
     """Blames any OSError on the machine, which is right for a block that touches only the cache."""
     try:
         with writing_to(cache):

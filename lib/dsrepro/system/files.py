@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 # These are the suffixes of the files that count as code when a package is hashed.
-SOURCES = (".py", ".cpp", ".cu", ".cuh", ".h")
+SOURCE_SUFFIXES = (".py", ".cpp", ".cu", ".cuh", ".h")
 
 
 @contextmanager
@@ -70,20 +70,20 @@ def write_json(path: Path, content: Any) -> None:
         partial.write_text(json.dumps(content))
 
 
-def holds(path: Path, text: str) -> bool:
+def file_contains(path: Path, text: str) -> bool:
     """Whether the file exists and contains `text`. This can tell what a library does without importing it."""
     return path.is_file() and text.encode() in path.read_bytes()
 
 
-def of_value(value: Any) -> str:
+def hash_of_value(value: Any) -> str:
     """The SHA-256 of a value that JSON can hold. The order of a dict's keys does not count."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def of_path(path: Path, suffixes: tuple[str, ...] = ("",)) -> str:
+def hash_of_path(path: Path, suffixes: tuple[str, ...] = ("",)) -> str:
     """The hash of a file, or of the names and contents of the files under a folder."""
     if not path.is_dir():
-        return of_file(path)
+        return hash_of_file(path)
     # The paths are plain strings. With pathlib this takes a tenth of a second for DeepSpeed, before each run.
     prefix_length = len(str(path)) + 1
     hashes = {}
@@ -91,11 +91,11 @@ def of_path(path: Path, suffixes: tuple[str, ...] = ("",)) -> str:
         for name in names:
             file = f"{folder}/{name}"
             if name.endswith(suffixes) and os.path.isfile(file):  # noqa: PTH113
-                hashes[file[prefix_length:]] = of_file(file)
-    return of_value(hashes)
+                hashes[file[prefix_length:]] = hash_of_file(file)
+    return hash_of_value(hashes)
 
 
-def of_file(path: Path | str, algorithm: str = "sha256") -> str:
+def hash_of_file(path: Path | str, algorithm: str = "sha256") -> str:
     """The hash of a file's contents. The file is read again only if it has changed."""
     status = os.stat(path)  # noqa: PTH116
     return _hash_once(str(path), algorithm, status.st_size, status.st_ctime_ns, status.st_ino, status.st_dev)

@@ -14,24 +14,24 @@ from pathlib import Path
 from dsrepro.system.errors import BadInput
 
 _PACKAGE = Path(__file__).parents[1]
-OPEN_NOTEBOOK = "JPY_SESSION_NAME"
+NOTEBOOK_PATH_VARIABLE = "JPY_SESSION_NAME"
 """Jupyter's server gives each kernel the path of its notebook."""
-VARIABLE = "DSREPRO_PACK"
+PACK_VARIABLE = "DSREPRO_PACK"
 
 
-def home() -> Path:
+def project_folder() -> Path:
     """The folder that holds `notebooks`, `data` and `reports`, even when called from inside `notebooks`."""
     here = Path.cwd()
     if here.name != "notebooks":
         return here
     # A project may itself be called that. JupyterLab, though, starts a kernel in its notebook's folder.
-    is_project = (here / "notebooks").is_dir() and OPEN_NOTEBOOK not in os.environ
+    is_project = (here / "notebooks").is_dir() and NOTEBOOK_PATH_VARIABLE not in os.environ
     return here if is_project else here.parent
 
 
 def folders_named(name: str) -> list[Path]:
     """The user's folder of that name, followed by the one that came with dsrepro."""
-    return [home() / name, shipped_folder(name)]
+    return [project_folder() / name, shipped_folder(name)]
 
 
 def shipped_folder(name: str) -> Path:
@@ -91,10 +91,12 @@ class Pack:
 
 def pack_in_use() -> Pack | None:
     """The pack that DSREPRO_PACK names, if any. It is a variable so that no notebook has to change."""
-    given = os.environ.get(VARIABLE)
+    given = os.environ.get(PACK_VARIABLE)
     if not given:
         return None
     pack = Pack(Path(given).expanduser().absolute())
     if not (pack.python.is_file() and pack.requirements.is_file()):
-        raise BadInput(f"{VARIABLE} names {given}, which is not a folder that `dsrepro pack` has finished.")
+        raise BadInput(
+            f"{PACK_VARIABLE} names {given}, which is not a folder that `dsrepro pack` has finished."
+        )
     return pack

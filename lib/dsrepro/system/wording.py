@@ -13,7 +13,7 @@ Interval = tuple[float, float, float]
 """The low end, the estimate and the high end."""
 
 
-def spelled_out(text: str, but: str = "") -> str:
+def escape_unprintable(text: str, but: str = "") -> str:
     """Spells out the characters that could steer a terminal or begin a line, other than those in `but`."""
     if text.isprintable():
         return text

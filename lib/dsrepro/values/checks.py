@@ -13,7 +13,7 @@ import pandas as pd
 from dsrepro.contract.arithmetic import AGREES_UP_TO
 
 # A finding lists its checks in this order.
-Name = Literal[
+CheckName = Literal[
     "loading",
     "data",
     "forward",
@@ -25,8 +25,8 @@ Name = Literal[
     "saving",
     "ending",
 ]
-NAMES: tuple[Name, ...] = get_args(Name)
-QUESTIONS: dict[Name, str] = {
+CHECK_NAMES: tuple[CheckName, ...] = get_args(CheckName)
+CHECK_QUESTIONS: dict[CheckName, str] = {
     "loading": "Did the weights and optimizer state that were loaded arrive?",
     "data": "Do the ranks read different samples?",
     "forward": "Does the model compute the right loss from the current weights?",
@@ -38,18 +38,18 @@ QUESTIONS: dict[Name, str] = {
     "saving": "Does what was saved hold the trained weights?",
     "ending": "Did each rank get to its end?",
 }
-Result = Literal["passed", "failed", "not_run"]
+CheckResult = Literal["passed", "failed", "not_run"]
 # Each result as a table shows it.
-RESULTS: dict[Result, str] = {"passed": "passed", "failed": "failed", "not_run": "not run"}
-How = Literal["finished", "stopped", "raised", "failed", "aborted", "stalled", "killed", "unknown"]
+RESULTS: dict[CheckResult, str] = {"passed": "passed", "failed": "failed", "not_run": "not run"}
+HowRankEnded = Literal["finished", "stopped", "raised", "failed", "aborted", "stalled", "killed", "unknown"]
 
 
 @dataclass(frozen=True)
 class Check:
-    """What came of one of the `QUESTIONS` for one run."""
+    """What came of one of the `CHECK_QUESTIONS` for one run."""
 
-    name: Name
-    result: Result
+    name: CheckName
+    result: CheckResult
     scope: str
     """This says in which steps and on what share of the elements it was made, or why it was not."""
 
@@ -64,7 +64,7 @@ class RankEnding:
     """How one rank's process ended, and where it was if it did not get to its end."""
 
     rank: int
-    how: How
+    how: HowRankEnded
     """A rank is `stopped` by its user, has `failed` if it asked for an exit code, and `aborted` by itself."""
     step: int | None
     """This is its last whole step."""

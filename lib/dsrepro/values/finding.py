@@ -282,7 +282,7 @@ def unfinished(question: str, records: Iterable[Record]) -> Finding | None:
 
 def anchor_of(question: str) -> str:
     """Returns the HTML id under which a page shows the finding on this question."""
-    return f"finding-{files.of_value(question)[:10]}"
+    return f"finding-{files.hash_of_value(question)[:10]}"
 
 
 def resemblance(link: str | None) -> str:

@@ -4,7 +4,7 @@ Such a run never agrees. A NaN spreads to the other ranks within a step, so each
 candidates, and `earliest` picks the one nearest to the source. An fp16 overflow that the loss scaler cures by
 skipping the step is ordinary, and is no candidate.
 
-`first_in` searches the results of our own loop, and `in_steps` one rank's recorded steps.
+`first_in_results` searches the results of our own loop, and `non_finite_steps` one rank's recorded steps.
 """
 
 import math
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsrepro.contract.recording import Step, Trace
-from dsrepro.contract.witness import Expected, WitnessPasses
+from dsrepro.contract.witness import WitnessedStep, WitnessPasses
 from dsrepro.system.wording import rounded
 
 _MOST_STEPS_SHOWN = 3
@@ -23,14 +23,14 @@ _IN_FP16 = {
     "nan": "That module computes in fp16, whose range ends at 65,504. That may be why: try bf16 or fp32.",
 }
 
-STATE = "optimizer's state"
+OPTIMIZER_STATE = "optimizer's state"
 # Each quantity that can stop being finite, with the pass that makes it. They are in the order of a step, and
 # the held-out data is scored after it.
 QUANTITIES = {
     "loss": "forward",
     "gradient": "backward",
     "update": "update",
-    STATE: "update",
+    OPTIMIZER_STATE: "update",
     "buffer": "forward",
     "evaluation loss": "forward",
 }
@@ -42,7 +42,7 @@ class NonFinite:
 
     step: int
     quantity: str
-    """One of `QUANTITIES`."""
+    """One of `TRACED_QUANTITIES`."""
     rank: int | None = None
     trace: Trace | None = field(default=None, repr=False, compare=False)
     """Where the recorder saw it appear among the modules, if it did."""
@@ -152,7 +152,7 @@ def _format_magnitude(value: float) -> str:
     return rounded(value, 3) if 1e-3 <= value < 1e7 else f"{value:.2g}"
 
 
-def first_in(raw: list[dict[str, Any]]) -> NonFinite | None:
+def first_in_results(raw: list[dict[str, Any]]) -> NonFinite | None:
     """Finds the first NaN or infinity in the results of a run's ranks."""
     candidates = list(_in_recordings(raw))
     for result in raw:
@@ -184,7 +184,7 @@ def earliest(found: list[NonFinite]) -> NonFinite | None:
     return min(found, key=order, default=None)
 
 
-def in_steps(
+def non_finite_steps(
     rank: int, rows: Iterable[Step], incurable: Collection[int] = (), omitted: Collection[int] = ()
 ) -> Iterator[NonFinite]:
     """Yields each of one rank's recorded steps that was not finite.
@@ -200,7 +200,7 @@ def in_steps(
         elif has_overflowed and (step in incurable or row["loss_scale"] <= 1):
             yield NonFinite(step, "gradient", rank, row["trace"])
         elif "spoilt_state" in row and not row["spoilt_state"]["is_finite"]:
-            yield NonFinite(step, STATE, rank)
+            yield NonFinite(step, OPTIMIZER_STATE, rank)
 
 
 def _in_recordings(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
@@ -213,14 +213,14 @@ def _in_recordings(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
                 omitted.add(step)
     for rank, result in enumerate(raw):
         if "recording" in result:
-            yield from in_steps(rank, result["recording"]["steps"], incurable, omitted)
+            yield from non_finite_steps(rank, result["recording"]["steps"], incurable, omitted)
 
 
 def _witnessed_passes(raw: list[dict[str, Any]]) -> Iterator[tuple[int, WitnessPasses]]:
     """Yields each step whose passes the witness repeated, with what came of them."""
     if not raw or "witnessed" not in raw[0]:
         return
-    steps: list[Expected] = raw[0]["witnessed"]["steps"]
+    steps: list[WitnessedStep] = raw[0]["witnessed"]["steps"]
     for step, row in enumerate(steps, 1):
         if row["backward"]:
             yield step, row["backward"]

@@ -24,7 +24,7 @@ from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.explained import Explained
 from dsrepro.system.tables import pairs_html, table_html
 from dsrepro.values.memory import Memory
-from dsrepro.values.non_finite import NonFinite, first_in
+from dsrepro.values.non_finite import NonFinite, first_in_results
 from dsrepro.values.recording import Journal
 from dsrepro.values.run import Run
 
@@ -157,7 +157,7 @@ class Record(Explained):
     @cached_property
     def non_finite(self) -> NonFinite | None:
         # A hollow run's losses are made up.
-        return None if self.run.hollow else first_in(self.raw)
+        return None if self.run.hollow else first_in_results(self.raw)
 
     @property
     def finished(self) -> bool:

@@ -23,15 +23,15 @@ from pydantic import TypeAdapter
 
 from dsrepro.contract.folder import Manifest
 from dsrepro.contract.journal import (
-    LARGEST_SEGMENT,
-    SEGMENTS,
+    JOURNAL_FILES,
+    LARGEST_JOURNAL_FILE,
+    Heartbeat,
     JournalEntry,
     Operation,
     ProcessGroup,
-    Pulse,
     Site,
+    heartbeat_file,
     journal_file,
-    pulse_file,
 )
 from dsrepro.contract.memory import StepMemory
 from dsrepro.contract.recording import (
@@ -47,8 +47,8 @@ from dsrepro.contract.recording import (
 )
 from dsrepro.contract.weights import Checkpointed, Held, Loaded, Removed, Saved
 from dsrepro.contract.witness import WitnessResult
-from dsrepro.system.wording import spelled_out
-from dsrepro.values.non_finite import NonFinite, earliest, in_steps
+from dsrepro.system.wording import escape_unprintable
+from dsrepro.values.non_finite import NonFinite, earliest, non_finite_steps
 from dsrepro.values.run import MAX_RANKS
 
 _JOURNAL_OR_PULSE = re.compile(r"(?:journal|pulse)(\d{1,3})\.(?:\d|json)")
@@ -155,7 +155,7 @@ class Recording:
         """The first NaN or infinity in any rank, even in a step that only some ranks lived to write."""
         candidates: list[NonFinite] = []
         for rank, recorded in self.ranks.items():
-            candidates += in_steps(rank, recorded.steps.values())
+            candidates += non_finite_steps(rank, recorded.steps.values())
         return earliest(candidates)
 
     @cached_property
@@ -220,7 +220,7 @@ class Journal:
 
     collectives: list[Collective] = field(default_factory=list)
     """They are in order. A long run keeps only its first and its latest ones."""
-    pulse: Pulse | None = None
+    pulse: Heartbeat | None = None
 
 
 def read_journals(folder: Path) -> dict[int, Journal]:
@@ -229,28 +229,28 @@ def read_journals(folder: Path) -> dict[int, Journal]:
     return {rank: Journal(_read_collectives(folder, rank), pulses.get(rank)) for rank in _ranks_in(folder)}
 
 
-def read_pulses(folder: Path) -> dict[int, Pulse]:
+def read_pulses(folder: Path) -> dict[int, Heartbeat]:
     """Returns, by rank, each pulse in the folder that can be read."""
     pulses = {}
     for rank in _ranks_in(folder):
         with suppress(*_DAMAGE):
-            content = _read_plain_file(pulse_file(folder, rank))
-            pulses[rank] = _validate(Pulse, json.loads(content))
+            content = _read_plain_file(heartbeat_file(folder, rank))
+            pulses[rank] = _validate(Heartbeat, json.loads(content))
     return pulses
 
 
-def as_text(value: Any) -> Any:
+def spell_out_strings(value: Any) -> Any:
     """Spells out the control characters in every string of a JSON value.
 
     Names and words from a recording go into our sentences, where they must not act on a terminal or begin a
     line of their own.
     """
     if isinstance(value, str):
-        return spelled_out(value)
+        return escape_unprintable(value)
     if isinstance(value, dict):
-        return {spelled_out(key): as_text(item) for key, item in value.items()}
+        return {escape_unprintable(key): spell_out_strings(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(as_text, value))
+        return type(value)(map(spell_out_strings, value))
     return value
 
 
@@ -263,7 +263,7 @@ def _ranks_in(folder: Path) -> list[int]:
 
 
 def _read_collectives(folder: Path, rank: int) -> list[Collective]:
-    paths = [journal_file(folder, rank, segment) for segment in range(SEGMENTS)]
+    paths = [journal_file(folder, rank, segment) for segment in range(JOURNAL_FILES)]
     collectives = []
     try:
         for path in paths:
@@ -312,13 +312,13 @@ def _parse_journal_file(content: bytes) -> list[Collective]:
 
 def _read_plain_file(path: Path) -> bytes:
     """The folder may be a stranger's, so this refuses links, and files larger than a rank would write."""
-    if path.is_symlink() or not path.is_file() or path.stat().st_size > 2 * LARGEST_SEGMENT:
+    if path.is_symlink() or not path.is_file() or path.stat().st_size > 2 * LARGEST_JOURNAL_FILE:
         raise ValueError(path)
     return path.read_bytes()
 
 
 def _validate(kind: Any, value: Any) -> Any:
-    return _adapter(kind).validate_python(as_text(value))
+    return _adapter(kind).validate_python(spell_out_strings(value))
 
 
 @cache

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dsrepro.config.arguments import TrainerConfig, changed_alike, join
+from dsrepro.config.arguments import TrainerConfig, follow_config_changes, join
 from dsrepro.config.keys import SEQUENCE_RANKS, TENSOR_RANKS, assign, ranks_for, read_numbers
 from dsrepro.config.recipe import PRECISIONS, read_recipe, with_precision
-from dsrepro.contract.job import BACKWARD, ENGINES, PLAIN_DEEPSPEED, RESUME_FROM, Abilities, Config
+from dsrepro.contract.job import BACKWARD_WAYS, ENGINES, PLAIN_DEEPSPEED, RESUME_WAYS, Abilities, Config
 from dsrepro.contract.memory import KERNELS
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.explained import Explained
@@ -211,7 +211,7 @@ class Run(Explained):
         config = dict(self.config)
         for dotted, value in changes.items():
             assign(config, dotted, value)
-        fields.setdefault("arguments", changed_alike(self.arguments, dict(self.config), config))
+        fields.setdefault("arguments", follow_config_changes(self.arguments, dict(self.config), config))
         return self.but(config=config, **fields)
 
     def full_config(self) -> Config:
@@ -324,7 +324,7 @@ class Run(Explained):
             raise BadInput(f"time_limit must be a positive number of seconds, not {self.time_limit!r}.")
 
     def _check_backward_and_resuming(self) -> None:
-        for name, choices in (("backward", BACKWARD), ("resume_from", RESUME_FROM)):
+        for name, choices in (("backward", BACKWARD_WAYS), ("resume_from", RESUME_WAYS)):
             choice = getattr(self, name)
             if not isinstance(choice, str) or choice not in choices:
                 raise unknown(f"{name}:", choice, choices)

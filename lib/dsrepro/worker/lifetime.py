@@ -69,7 +69,7 @@ def _session_members(leader: int) -> set[int]:
     return members
 
 
-def let_threads_finish() -> None:
+def use_batch_scheduling() -> None:
     """Asks for batch scheduling, under which a thread that wakes does not displace the one that runs.
 
     Otherwise gloo's threads wake each other, and spin on a lock whose holder they have just displaced.

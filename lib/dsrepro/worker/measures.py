@@ -96,7 +96,7 @@ def first_non_finite(
     return "buffer" if buffer else None
 
 
-def flat(tensor: Tensor) -> Tensor:
+def flatten_real(tensor: Tensor) -> Tensor:
     """Gives the elements as one dense row of real numbers, in which a complex element takes two places."""
     dense = tensor.detach().to_dense()
     if dense.is_complex():
@@ -104,7 +104,7 @@ def flat(tensor: Tensor) -> Tensor:
     return dense.reshape(-1)
 
 
-def type_name(tensor: Tensor) -> str:
+def dtype_name(tensor: Tensor) -> str:
     """Names the dtype as recordings do, such as "bfloat16"."""
     return str(tensor.dtype).removeprefix("torch.")
 
@@ -115,4 +115,4 @@ def piece_size(tensor: Tensor) -> int:
 
 
 def _fp64_pieces(tensor: Tensor) -> Iterator[Tensor]:
-    return (piece.double() for piece in flat(tensor).split(piece_size(tensor)))
+    return (piece.double() for piece in flatten_real(tensor).split(piece_size(tensor)))

@@ -59,7 +59,7 @@ def shape_of(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_part(tensor: Tensor) -> Tensor:
     """Gives this rank's part of a tensor that FSDP has sharded, and otherwise the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
 

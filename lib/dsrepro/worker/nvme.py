@@ -13,7 +13,7 @@ from pathlib import Path
 from dsrepro.contract.job import Config, Job
 
 
-def in_scratch(job: Job, folder: Path) -> Job:
+def with_scratch_paths(job: Job, folder: Path) -> Job:
     """Gives a copy of the job whose NVMe paths are all inside `folder`."""
     job = replace(job, config=copy.deepcopy(job.config))
     for name, section in _nvme_sections(job).items():
@@ -22,7 +22,7 @@ def in_scratch(job: Job, folder: Path) -> Job:
     return job
 
 
-def unswapped(job: Job) -> list[str]:
+def unused_offload_keys(job: Job) -> list[str]:
     """Gives the keys that ask for NVMe and have nothing there. DeepSpeed keeps small tensors in memory."""
     keys = []
     for name, section in _nvme_sections(job).items():

@@ -1,7 +1,8 @@
 """What should LAMB and Muon do, written in plain torch?
 
 A DeepSpeed config can ask for either, so the reference needs them as DeepSpeed defines them. `Lamb` also
-stands in for DeepSpeed's CUDA kernel on a CPU. `gap` is how the witness compares two of Muon's updates.
+stands in for DeepSpeed's CUDA kernel on a CPU. `update_gap` is how the witness compares two of Muon's
+updates.
 """
 
 from __future__ import annotations
@@ -185,7 +186,7 @@ def orthogonalized(momentum: Tensor) -> Tensor:
     return result.reshape(momentum.shape)
 
 
-def gap(engine_update: Tensor, reference_update: Tensor, momentum: Tensor) -> float:
+def update_gap(engine_update: Tensor, reference_update: Tensor, momentum: Tensor) -> float:
     """Gives the relative error of one matrix's update, in the directions that its `momentum` really has.
 
     The iteration magnifies a small singular value up to 485 times, and with it the rounding of the

@@ -62,7 +62,7 @@ class Reading:
         return float(self.values()[0])
 
 
-def apart(tensors: Sequence[Tensor]) -> Later[list[np.ndarray]]:
+def read_each(tensors: Sequence[Tensor]) -> Later[list[np.ndarray]]:
     """Makes one reading of all the tensors, which later gives a flat array for each."""
     reading = Reading(tensors)
     ends = np.cumsum([tensor.numel() for tensor in tensors], dtype=int)

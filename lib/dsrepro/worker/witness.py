@@ -40,10 +40,10 @@ from dsrepro.contract.recording import (
     unpack,
 )
 from dsrepro.contract.witness import (
-    Expected,
     Orthogonalized,
     ParameterGroup,
     Split,
+    WitnessedStep,
     WitnessPasses,
     WitnessResult,
     empty_witness_result,
@@ -163,7 +163,7 @@ class _Witness:
         self._result["clipping"] = self._reference.clipping
         self._result["initial"] = self._read_picks()
 
-    def follow(self, step: Step) -> Expected:
+    def follow(self, step: Step) -> WitnessedStep:
         """Gives what the engine should have done in one recorded step."""
         training = self._training
         reference = self._reference
@@ -336,7 +336,7 @@ class _Witness:
         for name, our_update in our_updates.items():
             if our_update.any():
                 engines_update = decayed[name] - masters[name]
-                gaps[name] = plain_optimizers.gap(engines_update, our_update, momenta[name])
+                gaps[name] = plain_optimizers.update_gap(engines_update, our_update, momenta[name])
             floors[name] = ratio(EPS32 * float(decayed[name].norm()), float(our_update.norm()))
         return {"factor": factor, "gaps": gaps, "floors": floors}
 

@@ -38,7 +38,7 @@ class Word(NamedTuple):
     tag: int
 
 
-class Form(NamedTuple):
+class ScannedForm(NamedTuple):
     words: list[Word]
     pixels: Tensor
     """The page as LayoutLMv2 takes it: 224 by 224, with blue as the first channel."""
@@ -68,7 +68,7 @@ def layoutlm(
             return tokenizer.encode(text, add_special_tokens=False)
         return [ids.get(text.lower(), UNKNOWN)]
 
-    def sample(form: Form) -> tuple[dict[str, Tensor], Tensor]:
+    def sample(form: ScannedForm) -> tuple[dict[str, Tensor], Tensor]:
         inputs, tags = encode(form.words, tokenize, start, end, length)
         if model != "small":
             inputs["image"] = form.pixels
@@ -83,11 +83,11 @@ def layoutlm(
     )
 
 
-def read_forms(folder: Path) -> list[Form]:
+def read_forms(folder: Path) -> list[ScannedForm]:
     return [read_form(path) for path in sorted((folder / "annotations").glob("[!.]*.json"))]
 
 
-def read_form(annotation: Path) -> Form:
+def read_form(annotation: Path) -> ScannedForm:
     with Image.open(annotation.parents[1] / "images" / f"{annotation.stem}.png") as page:
         page_size = page.size
         rgb = np.array(page.convert("RGB").resize((224, 224)))
@@ -100,7 +100,7 @@ def read_form(annotation: Path) -> Form:
             prefix = "I" if position else "B"
             tag = TAGS.index(f"{prefix}-{kind}" if kind in KINDS else "O")
             words.append(Word(word["text"], scaled_box(word["box"], page_size), tag))
-    return Form(words, pixels)
+    return ScannedForm(words, pixels)
 
 
 def scaled_box(box: list[float], page_size: tuple[int, int]) -> list[int]:

@@ -18,10 +18,10 @@ from dsrepro.analysis.attribution.rises import (
     CLEAR_RISE,
     COUNTS,
     Rise,
+    amount_in_words,
     charges_of,
     counted_rises,
     cpu_time_rise,
-    in_words,
     is_clearly_more,
     places_of,
     total,
@@ -59,7 +59,7 @@ class Attribution(Finding):
             return super()._repr_html_()
 
         def row_in_words(row: pd.Series) -> pd.Series:
-            return row.map(lambda amount: in_words(TracedQuantity(row.name), amount))
+            return row.map(lambda amount: amount_in_words(TracedQuantity(row.name), amount))
 
         totals = self.totals.apply(row_in_words, axis=1)
         collectives = self.collectives.assign(bytes=self.collectives["bytes"].map(in_bytes))
@@ -284,7 +284,7 @@ def _blame_table(rises: list[Rise]) -> pd.DataFrame:
             rise.quantity.value,
             str(blamed.function.place or blamed.function.name),
             blamed.phase,
-            in_words(rise.quantity, blamed.extra),
+            amount_in_words(rise.quantity, blamed.extra),
             f"{rise.share(blamed):.0%}",
         )
         for rise in rises

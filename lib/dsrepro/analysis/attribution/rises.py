@@ -118,7 +118,9 @@ class Rise:
             unit = f"calls of {self.collective}"
         else:
             unit = _WORDS_AFTER_BYTES.get(self.quantity, self.quantity.value)
-        return f"{in_words(self.quantity, self.after)} {unit} against {in_words(self.quantity, self.before)}"
+        after = amount_in_words(self.quantity, self.after)
+        before = amount_in_words(self.quantity, self.before)
+        return f"{after} {unit} against {before}"
 
     def share(self, blamed: Blame) -> float:
         """Returns its share of all that grew, which exceeds the rise if other functions shrank."""
@@ -225,7 +227,7 @@ def growth_factor(quantity: TracedQuantity, before: float, after: float) -> floa
     return (after + slack) / (before + slack)
 
 
-def in_words(quantity: TracedQuantity, amount: float) -> str:
+def amount_in_words(quantity: TracedQuantity, amount: float) -> str:
     """Formats an amount. A count need not be whole, as it is a mean over the ranks."""
     if quantity in IN_BYTES:
         return in_bytes(amount)

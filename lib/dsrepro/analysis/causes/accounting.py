@@ -61,7 +61,7 @@ class GradientFit:
     """The weight of the previous step's gradient."""
 
 
-class Account:
+class GradientAccount:
     """Holds the inner products of one step's gradients in each segment, and fits weights to them."""
 
     def __init__(self, assessment: Assessment, clipped_by: float = 1) -> None:
@@ -93,7 +93,7 @@ class Account:
         self.eps = coarsest_eps(self.setup.recipe)
 
     @classmethod
-    def of(cls, assessment: Assessment, clipped_by: float = 1) -> "Account | None":
+    def of(cls, assessment: Assessment, clipped_by: float = 1) -> "GradientAccount | None":
         """Returns None if no gradient departs, or if its terms are too many or not finite."""
         wrong = assessment.wrong_gradient
         if not wrong or len(wrong.expected.terms.places) > MOST_TERMS:

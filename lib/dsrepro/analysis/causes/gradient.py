@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsrepro.analysis.causes.accounting import USUAL, Account, GradientFit, Table
+from dsrepro.analysis.causes.accounting import USUAL, GradientAccount, GradientFit, Table
 from dsrepro.analysis.causes.suspect import (
     Remedies,
     Suspect,
@@ -31,7 +31,7 @@ from dsrepro.analysis.causes.suspect import (
     with_keys,
 )
 from dsrepro.analysis.judge.assessment import Assessment, assess, departing, measurements
-from dsrepro.analysis.judge.checks.gradient import clipping_factors, true_norm
+from dsrepro.analysis.judge.checks.gradient import clipping_factors, corrected_norm
 from dsrepro.analysis.judge.measurement import GRADIENT
 from dsrepro.contract.arithmetic import EPS, rounded_to
 from dsrepro.values.mirrors import Clipped, Pool, Rounded, Stale, Weighted
@@ -78,14 +78,14 @@ def suspects(record: Record, train: Train) -> Iterator[Suspect]:
 
     without_clipping = unclipped(record, train)
     still_departs = departing(without_clipping) & GRADIENT
-    account = Account.of(assess(record))
+    account = GradientAccount.of(assess(record))
     # If the engine clips unasked, turning clipping off changes nothing.
     if account and (not still_departs or _looks_clipped(without_clipping)):
         yield from clipping_suspects(account, with_limit)
     if not still_departs:
         return
     for candidate in _records_to_fit(without_clipping, train):
-        account = Account.of(assess(candidate))
+        account = GradientAccount.of(assess(candidate))
         fit = account.fit() if account else None
         if account and fit:
             yield from weighting_suspects(account, fit)
@@ -168,7 +168,7 @@ def _norms_differ(record: Record, other: Record) -> bool:
 
 
 def clipping_suspects(
-    account: Account, with_limit: Callable[[float], Assessment] | None
+    account: GradientAccount, with_limit: Callable[[float], Assessment] | None
 ) -> Iterator[Suspect]:
     """Yields each wrong rule of clipping that turns the right gradient into the engine's.
 
@@ -177,7 +177,7 @@ def clipping_suspects(
     rules = _rules_that_fit(account)
     if len(rules) > 1 and not rules[0].mirror.limit:
         # No clipping at all, or clipping by a smaller norm that stayed below the limit? A lower limit tells.
-        lowered = Account.of(with_limit(account.setup.recipe.clipping / 1000)) if with_limit else None
+        lowered = GradientAccount.of(with_limit(account.setup.recipe.clipping / 1000)) if with_limit else None
         still_fitting = _rules_that_fit(lowered) if lowered else []
         shapes = {(rule.tags, rule.mirror.only) for rule in still_fitting}
         rules = [rule for rule in rules if (rule.tags, rule.mirror.only) in shapes]
@@ -190,7 +190,7 @@ def clipping_suspects(
         yield Suspect("clipping", rule.what, GRADIENT, rule.mirror, remedies, tags=rule.tags)
 
 
-def _rules_that_fit(account: Account) -> list[_ClippingRule]:
+def _rules_that_fit(account: GradientAccount) -> list[_ClippingRule]:
     def fits(mirror: Clipped) -> bool:
         for segments, factor in clipping_factors(account.run, account.step.given, account.expected, mirror):
             if not all(account.explains(factor * account.right, segment, USUAL) for segment in segments):
@@ -202,7 +202,7 @@ def _rules_that_fit(account: Account) -> list[_ClippingRule]:
     return [rule for rule in rules if fits(rule.mirror)]
 
 
-def _fixed_rules(account: Account) -> Iterator[_ClippingRule]:
+def _fixed_rules(account: GradientAccount) -> Iterator[_ClippingRule]:
     """Yields the ways to misapply the config's own limit."""
     limit = account.setup.recipe.clipping
     if not limit:
@@ -223,14 +223,14 @@ def _fixed_rules(account: Account) -> Iterator[_ClippingRule]:
             yield _ClippingRule(what, frozenset({"one", *over}), Clipped(limit, over=over, only=pool))
 
 
-def _fitted_rules(account: Account) -> Iterator[_ClippingRule]:
+def _fitted_rules(account: GradientAccount) -> Iterator[_ClippingRule]:
     """A gradient that was shrunk as a whole was clipped by a wrong norm, or at another limit."""
     run = account.run
     limit = run.setup.recipe.clipping
     scale = account.scale()
     if not 0 < scale < 1:
         return
-    norm = true_norm(run, account.step.given, account.expected, list(range(len(run.layout))))
+    norm = corrected_norm(run, account.step.given, account.expected, list(range(len(run.layout))))
     margin = account.eps / 2 + 1e-6
     # Clipping multiplies by limit / (norm + 1e-6). That is solved here for the limit, and below for the norm.
     implied_limit = simplest(scale * (norm + 1e-6), margin * scale * norm)
@@ -253,7 +253,7 @@ def _fitted_rules(account: Account) -> Iterator[_ClippingRule]:
 # 3. The weights of micro-batches and ranks
 
 
-def weighting_suspects(account: Account, fit: GradientFit) -> Iterator[Suspect]:
+def weighting_suspects(account: GradientAccount, fit: GradientFit) -> Iterator[Suspect]:
     """Yields what the fitted weights point to. `account` must be of a gradient that was not clipped."""
     steps, when = affected_steps(account.assessment, GRADIENT)
     wrong = {pool: table for pool, table in fit.weights.items() if (np.array(table) != 1).any()}
@@ -291,7 +291,7 @@ def weighting_suspects(account: Account, fit: GradientFit) -> Iterator[Suspect]:
                 yield Suspect("precision", what, GRADIENT, Rounded(precision), remedies)
 
 
-def _meaning_of_fit(account: Account, fit: GradientFit, wrong: dict[Pool, Table]) -> _Meaning:
+def _meaning_of_fit(account: GradientAccount, fit: GradientFit, wrong: dict[Pool, Table]) -> _Meaning:
     """Words the tables in `wrong`, with one clause for all the pools that are wrong in the same way."""
     if account.setup.ranks > 1 and _is_unreduced(fit, wrong):
         what = "gradients are not averaged: each rank's shard gets only that rank's own"
@@ -320,7 +320,7 @@ def _is_unreduced(fit: GradientFit, wrong: dict[Pool, Table]) -> bool:
     return True
 
 
-def _meaning_of_table(table: np.ndarray, account: Account) -> _Meaning:
+def _meaning_of_table(table: np.ndarray, account: GradientAccount) -> _Meaning:
     if not table.any():
         return _Meaning("missing gradient", "no gradient reaches the optimizer")
     if (table == table[0, 0]).all():
@@ -393,7 +393,7 @@ def _where_clause(fit: GradientFit, pools: list[Pool]) -> str:
 
 
 def _weighting_remedies(
-    kind: str, account: Account, fit: GradientFit, wrong: dict[Pool, Table], steps: list[int]
+    kind: str, account: GradientAccount, fit: GradientFit, wrong: dict[Pool, Table], steps: list[int]
 ) -> Remedies:
     """Lists changes that undo the wrong weights, and then changes that give the fault nothing to act on."""
     ranks = account.setup.ranks

@@ -62,7 +62,7 @@ class Factor(StrEnum):
     ROOT_OF_RANKS = "the root of the number of ranks"
 
 
-Notable = Mapping[float, list[Factor]]
+NotableFactors = Mapping[float, list[Factor]]
 """Each such number of one set-up, with everything that it equals."""
 
 
@@ -122,7 +122,7 @@ def simplest(value: float, tolerance: float, notable: Iterable[float] = ()) -> f
     return float(value)
 
 
-def notable_factors(ranks: int, accumulation: int, loss_scale: float = 1) -> Notable:
+def notable_factors(ranks: int, accumulation: int, loss_scale: float = 1) -> NotableFactors:
     """Returns the numbers of this set-up, other than 1, that a wrong factor might equal."""
     values = {
         Factor.LOSS_SCALE: loss_scale,
@@ -138,7 +138,7 @@ def notable_factors(ranks: int, accumulation: int, loss_scale: float = 1) -> Not
     return notable
 
 
-def describe_factor(factor: float, notable: Notable) -> tuple[str, frozenset[str]]:
+def describe_factor(factor: float, notable: NotableFactors) -> tuple[str, frozenset[str]]:
     """Returns words such as "too large by the loss scale, 65536", and the suspect's tags."""
     for value, equal_factors in notable.items():
         for direction, size in (("large", factor), ("small", 1 / factor)):

@@ -14,7 +14,7 @@ from dsrepro.analysis.difference.comparison import Gap, Quantity, RunDifference,
 from dsrepro.analysis.judge.checks.streams import races_in
 from dsrepro.contract.arithmetic import AGREES_UP_TO
 from dsrepro.system.wording import counted, joined_by_and, rounded
-from dsrepro.values.checks import Check, Name
+from dsrepro.values.checks import Check, CheckName
 from dsrepro.values.finding import Finding, Located
 from dsrepro.values.record import Record
 from dsrepro.values.release_name import short_name
@@ -25,7 +25,7 @@ _STOPS = {
     Stop.OTHER_DRAWS: "the two runs may draw other random numbers",
     Stop.OVERFLOW: "a run has overflowed",
 }
-_CHECK_OF: dict[Quantity, Name] = {
+_CHECK_OF: dict[Quantity, CheckName] = {
     Quantity.LOSS: "forward",
     Quantity.NORM: "gradient",
     Quantity.UPDATE: "update",
@@ -91,7 +91,7 @@ def failed_record(finding: Finding) -> Record:
 # Sentences and the table
 
 
-def described(gap: Gap, own: str, other: str) -> str:
+def describe_gap(gap: Gap, own: str, other: str) -> str:
     """Words a gap. `own` and `other` name the two runs, as in "on 0.19.0" and "with it off"."""
     if gap.quantity is Quantity.WEIGHTS:
         return (
@@ -104,7 +104,7 @@ def described(gap: Gap, own: str, other: str) -> str:
     return numbers
 
 
-def agreement(comparison: RunDifference) -> str:
+def describe_agreement(comparison: RunDifference) -> str:
     """Says which numbers matched, in which steps, and how closely."""
     worst = _worst_gaps(comparison)
     worst.pop(Quantity.WEIGHTS, None)
@@ -128,30 +128,31 @@ def why_stopped(comparison: RunDifference) -> str:
     return f"After {counted(comparison.steps, 'step')}, {_STOPS[comparison.stop]}."
 
 
-def releases_of(comparison: RunDifference) -> tuple[str, str]:
-    """Names the two runs for `described`, as in "on 0.19.0"."""
+def release_labels(comparison: RunDifference) -> tuple[str, str]:
+    """Names the two runs for `describe_gap`, as in "on 0.19.0"."""
     own = comparison.own.run
     other = comparison.other.run
     return f"on {short_name(own.release, own.python)}", f"on {short_name(other.release, other.python)}"
 
 
-def between_releases(comparison: RunDifference) -> str:
+def describe_releases(comparison: RunDifference) -> str:
     """Says what the numbers show of two releases that both pass `check`."""
-    own, other = releases_of(comparison)
+    own, other = release_labels(comparison)
     if comparison.parting:
+        gap = describe_gap(comparison.parting, own, other)
         return (
-            f"The releases part, though each passes the check: {described(comparison.parting, own, other)}, "
+            f"The releases part, though each passes the check: {gap}, "
             "from the same samples and, but for rounding, the same weights. The check cannot see code that "
             "its reference runs too, such as the MoE gate, so neither release is known to be the right one."
         )
     if comparison.doubt:
         return (
-            f"Between the releases, {described(comparison.doubt, own, other)}. That is too large to call "
+            f"Between the releases, {describe_gap(comparison.doubt, own, other)}. That is too large to call "
             "rounding, but proves no change."
         )
     if not comparison.steps:
         return f"The releases' own numbers say nothing. {why_stopped(comparison)}"
-    return f"Between the releases, {agreement(comparison)}. {why_stopped(comparison)}".strip()
+    return f"Between the releases, {describe_agreement(comparison)}. {why_stopped(comparison)}".strip()
 
 
 def table_of(comparison: RunDifference) -> pd.DataFrame:
@@ -185,16 +186,18 @@ def _percent(share: float) -> str:
 # Checks
 
 
-def with_the_parting(checks: list[Check], comparison: RunDifference, sides: tuple[str, str]) -> list[Check]:
+def checks_with_parting(
+    checks: list[Check], comparison: RunDifference, sides: tuple[str, str]
+) -> list[Check]:
     """Returns `checks`, with the one in which the runs first part marked as failed."""
     gap = comparison.parting
     assert gap
-    clause = described(gap, *sides)
+    clause = describe_gap(gap, *sides)
     failed = Check(_CHECK_OF[gap.quantity], "failed", f"{clause[0].upper()}{clause[1:]}.")
     return [failed if check.name == failed.name else check for check in checks]
 
 
-def left_open(checks: list[Check], settings: str) -> list[Check]:
+def checks_left_open(checks: list[Check], settings: str) -> list[Check]:
     """Marks the checks as not run, since what held with the settings off is not known with them on."""
     reason = f"It was made only with {settings} off."
     return [
@@ -204,10 +207,10 @@ def left_open(checks: list[Check], settings: str) -> list[Check]:
     ]
 
 
-def carried_over(checks: list[Check], comparison: RunDifference, settings: str) -> list[Check]:
+def checks_carried_over(checks: list[Check], comparison: RunDifference, settings: str) -> list[Check]:
     """A check that passed with the settings off holds with them on, as far as the runs' numbers match."""
     passed = {check.name for check in checks if check.result == "passed"}
-    carried = {check.name: check for check in left_open(checks, settings)}
+    carried = {check.name: check for check in checks_left_open(checks, settings)}
     for quantity in (Quantity.LOSS, Quantity.NORM, Quantity.UPDATE):
         name = _CHECK_OF[quantity]
         steps = sum(gap.quantity is quantity for gap in comparison.gaps)

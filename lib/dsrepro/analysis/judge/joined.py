@@ -28,7 +28,7 @@ from dsrepro.analysis.judge.setup import setup_of
 from dsrepro.contract import recording as lines
 from dsrepro.contract.grid import Grid
 from dsrepro.contract.recording import NO_GRADIENT, Detail, Forward, Header, Packed, Step, Term, unpack
-from dsrepro.contract.witness import Expected, Orthogonalized, ParameterGroup, WitnessPasses
+from dsrepro.contract.witness import Orthogonalized, ParameterGroup, WitnessedStep, WitnessPasses
 from dsrepro.values.mirrors import Pool
 from dsrepro.values.recording import Recording
 
@@ -106,7 +106,7 @@ class JoinedStep:
     """For each tensor, this is how many steps the optimizer says that it has taken."""
     groups: list[ParameterGroup]
     """The rates and settings that the update should use. There are none if that is not known."""
-    expected: Expected | None
+    expected: WitnessedStep | None
     """All that the witness says of this step, if there is a witness."""
     witness_passes: WitnessPasses | None
     """The witness's forward and backward passes, if it ran them and they can stand for the engine's."""

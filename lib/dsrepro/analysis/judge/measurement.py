@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsrepro.values.checks import Name
+from dsrepro.values.checks import CheckName
 
 
 class _Quantity(NamedTuple):
-    check: Name
+    check: CheckName
     """The check that fails if this quantity departs."""
     stage: str
     """The part of a training step that a finding names as the place of the first divergence."""

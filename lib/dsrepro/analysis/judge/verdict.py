@@ -33,9 +33,9 @@ from dsrepro.config.keys import unknown_keys
 from dsrepro.contract.arithmetic import AGREES_UP_TO, coarsest_eps
 from dsrepro.system.privacy import scrub_foreign
 from dsrepro.system.wording import counted
-from dsrepro.values.checks import NAMES, Check, Divergence, Name, with_check
+from dsrepro.values.checks import CHECK_NAMES, Check, CheckName, Divergence, with_check
 from dsrepro.values.finding import Cause, Finding, unfinished
-from dsrepro.values.non_finite import STATE, NonFinite, first_in_reference
+from dsrepro.values.non_finite import OPTIMIZER_STATE, NonFinite, first_in_reference
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
 
@@ -43,7 +43,7 @@ QUESTION = "Does it train as plain PyTorch would with what the config says?"
 # The optimizer gets the gradient after clipping, so a wrong one alone does not say which of the two failed.
 GRADIENT_OR_CLIPPING = "reduced gradient or clipping"
 # A check counts as made only if it measured one of these. Its other quantities can only fail it.
-_EARNED_BY: dict[Name, tuple[str, ...]] = {
+_EARNED_BY: dict[CheckName, tuple[str, ...]] = {
     "loading": ("restored weights",),
     "data": ("batch", "same samples", "no labels"),
     "forward": ("loss",),
@@ -104,7 +104,7 @@ def verdict_on(assessment: Assessment, clips: bool, ranks: int, doubtful_keys: S
     numbers. The finding still lacks the check `ending`.
     """
     verdict, summary = _decide(assessment, doubtful_keys)
-    checks = [_check(name, assessment) for name in NAMES if name != "ending"]
+    checks = [_check(name, assessment) for name in CHECK_NAMES if name != "ending"]
     finding = Finding(QUESTION, verdict, summary, table=_error_table(assessment), checks=checks)
     if verdict != "differs":
         return finding
@@ -141,7 +141,7 @@ def _decide(assessment: Assessment, doubtful_keys: Sequence[str]) -> tuple[str, 
     return "agrees", wording.describe_agreement(assessment, len(judged_steps))
 
 
-def _check(name: Name, assessment: Assessment) -> Check:
+def _check(name: CheckName, assessment: Assessment) -> Check:
     """Gives one check's result, from the measurements of the quantities that belong to it."""
     for row in assessment.departures:
         if CHECK_OF[row.quantity] == name:
@@ -153,7 +153,7 @@ def _check(name: Name, assessment: Assessment) -> Check:
     return Check(name, "not_run", wording.why_not_run(name, assessment))
 
 
-def _was_measured(name: Name, assessment: Assessment) -> bool:
+def _was_measured(name: CheckName, assessment: Assessment) -> bool:
     if name == "update":
         return bool(_compared_updates(assessment))
     if name == "forward" and assessment.run and assessment.run.is_watched:
@@ -289,7 +289,7 @@ def with_non_finite(finding: Finding, assessment: Assessment, non_finite: NonFin
         scope = f"Step {non_finite.step} was applied, and left weights that are not finite."
         finding = replace(finding, checks=with_check(finding.checks, Check("update", "failed", scope)))
 
-    if finding.verdict == "differs" and non_finite.quantity == STATE:
+    if finding.verdict == "differs" and non_finite.quantity == OPTIMIZER_STATE:
         # The check of skipped steps has already put this into the summary.
         return replace(finding, non_finite=non_finite)
     if finding.verdict == "differs":
@@ -314,7 +314,7 @@ def complete_checks(finding: Finding) -> Finding:
     finding = replace(finding, checks=finding.checks or checks_not_run(wording.NO_STEP))
     finding = _with_saving(finding, record.run)
 
-    compared = collectives.of_our_ranks(record)
+    compared = collectives.compare_loop_ranks(record)
     if record.finished or compared.parting:
         finding = with_collectives(
             finding, compared, how_it_broke_off=None if record.finished else record.error
@@ -327,12 +327,12 @@ def complete_checks(finding: Finding) -> Finding:
         ending_check = Check(
             "ending", "failed" if record.status == "crashed" else "not_run", record.problem or ""
         )
-    return with_ending(replace(finding, ending=ending.of_our_ranks(record)), ending_check)
+    return with_ending(replace(finding, ending=ending.loop_rank_endings(record)), ending_check)
 
 
 def checks_not_run(reason: str) -> list[Check]:
     """Returns every check but `ending`, each as not run for this reason."""
-    return [Check(name, "not_run", reason) for name in NAMES if name != "ending"]
+    return [Check(name, "not_run", reason) for name in CHECK_NAMES if name != "ending"]
 
 
 def _with_saving(finding: Finding, run: Run) -> Finding:

@@ -24,7 +24,7 @@ from dsrepro.contract.arithmetic import AGREES_UP_TO
 from dsrepro.contract.witness import Split
 from dsrepro.system.privacy import scrub
 from dsrepro.system.wording import counted, joined_by_and, rounded
-from dsrepro.values.checks import Check, Name
+from dsrepro.values.checks import Check, CheckName
 from dsrepro.values.finding import Finding
 
 _LONGEST_REASON = 200
@@ -224,9 +224,7 @@ def describe_agreement(assessment: Assessment, updates: int) -> str:
         f"lets through {_let_through(assessment)}."
     )
     if run and run.setup.muon_matrices:
-        sentences.append(
-            f"Of Muon's updates it lets through {_percent(AGREES_UP_TO * update.ORTHOGONALIZING)}."
-        )
+        sentences.append(f"Of Muon's updates it lets through {_percent(AGREES_UP_TO * update.MUON_UNIT)}.")
     return " ".join(sentences)
 
 
@@ -297,7 +295,7 @@ class AgreementSummary(str):
 # What each check has looked at, or why it was not made.
 
 
-def scope(name: Name, assessment: Assessment) -> str:
+def scope(name: CheckName, assessment: Assessment) -> str:
     """Says what a check that has passed looked at, and in which steps."""
     run = assessment.run
 
@@ -325,7 +323,7 @@ def scope(name: Name, assessment: Assessment) -> str:
     return _scope_of_replicas(assessment)
 
 
-def why_not_run(name: Name, assessment: Assessment) -> str:
+def why_not_run(name: CheckName, assessment: Assessment) -> str:
     """Says why a check was not made, in a run of which some steps were judged."""
     run = assessment.run
     if run and run.setup.beyond:

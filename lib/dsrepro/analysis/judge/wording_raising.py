@@ -1,8 +1,8 @@
 """Where did a rank of a watched command raise its error, and why?
 
-A recording holds no error message. It holds a `Scene`: the stack frames at the error, the module that was
-running, and the names, types and shapes of the tensors in the failing statement. `checks/raising.py` tries
-to find a known reason in it. This file words the scene, the reason and what to change, for
+A recording holds no error message. It holds a `ErrorState`: the stack frames at the error, the module that
+was running, and the names, types and shapes of the tensors in the failing statement. `checks/raising.py`
+tries to find a known reason in it. This file words the scene, the reason and what to change, for
 `analysis/watching/verdict.py`.
 """
 
@@ -13,11 +13,11 @@ from dsrepro.contract.failure import (
     SCRIPT,
     ZERO_INIT,
     CodeOwner,
-    Container,
-    Holder,
+    ContainerState,
+    ErrorState,
+    MeantObject,
     Oddity,
     Operand,
-    Scene,
 )
 from dsrepro.system.wording import joined_by_and
 
@@ -43,7 +43,7 @@ _ODDITIES: dict[Oddity, tuple[str, str]] = {
     "strided": ("not contiguous", "Transposing and slicing make those. Call contiguous() on it first."),
 }
 # For each object that has the missing attribute: what was asked in its place, and what to change.
-_HOLDERS: dict[Holder, tuple[str, str]] = {
+_HOLDERS: dict[MeantObject, tuple[str, str]] = {
     "engine": (
         "a bare module, and only DeepSpeed's engine has that",
         "Pass the engine that deepspeed.initialize returned, and not its model or a part of that.",
@@ -112,7 +112,7 @@ _REASONS = {
 }
 
 
-def describe_error(scene: Scene, explained: ExplainedError | None) -> str:
+def describe_error(scene: ErrorState, explained: ExplainedError | None) -> str:
     """Gives the cause and its remedy if they are known, and then where the error was raised."""
     if not explained:
         return _describe_scene(scene)
@@ -149,7 +149,7 @@ def cause_of(explained: ExplainedError) -> tuple[str, str]:
     return clause.format(**fields), advice.format(**fields)
 
 
-def _explain_odd_tensor(scene: Scene, operand: Operand, oddity: Oddity) -> tuple[str, str]:
+def _explain_odd_tensor(scene: ErrorState, operand: Operand, oddity: Oddity) -> tuple[str, str]:
     """Returns a clause on what is unusual about the tensor, and advice. ZeRO-3 may have made it so."""
     what, advice = _ODDITIES[oddity]
     clause = f"the tensor `{operand['name']}` is {what}"
@@ -166,7 +166,7 @@ def _explain_odd_tensor(scene: Scene, operand: Operand, oddity: Oddity) -> tuple
     return clause, advice
 
 
-def _advice_on_refused_call(scene: Scene) -> str:
+def _advice_on_refused_call(scene: ErrorState) -> str:
     package = scene["caller"]["package"]
     if package != SCRIPT:
         return f"Change the setting that the error's message names, or try a newer {package}."
@@ -176,7 +176,7 @@ def _advice_on_refused_call(scene: Scene) -> str:
     return "Leave that call out, or change the setting that the error's message names."
 
 
-def _advice_on_versions(scene: Scene) -> str:
+def _advice_on_versions(scene: ErrorState) -> str:
     """An attribute or argument that is missing most often means that two packages do not fit together."""
     if not scene["missing"]:
         return ""
@@ -193,7 +193,7 @@ def _advice_on_versions(scene: Scene) -> str:
     )
 
 
-def _describe_scene(scene: Scene) -> str:
+def _describe_scene(scene: ErrorState) -> str:
     """Says where the rank was and what it was working on, whatever the cause."""
     places = [
         DOING.get(scene["activity"]),
@@ -239,7 +239,7 @@ def _describe_operand(operand: Operand, shows_device: bool) -> str:
     return f"{operand['name']} ({', '.join(facts)})"
 
 
-def _describe_container(container: Container, scene: Scene) -> str:
+def _describe_container(container: ContainerState, scene: ErrorState) -> str:
     facts = container["kind"]
     if container["length"] is not None:
         facts = f"a {facts} of {container['length']}"

@@ -1,7 +1,7 @@
 """Where do the ranks' collectives part, and where does each rank stand in a stall?
 
 `checks/collectives.py` finds the first collective on which the ranks of a group disagree, and often the
-reason. A stall comes with each rank's `Pulse`: the heartbeat in which it last wrote down its step, its
+reason. A stall comes with each rank's `Heartbeat`, in which it last wrote down its step, its
 activity and its stack. This file words both, for the verdicts and for what `watch` prints during a stall.
 
 A stack is a list of calls, outermost first. A function of the script's own has its file and line in
@@ -18,7 +18,7 @@ from dsrepro.analysis.judge.checks.collectives import (
     Side,
 )
 from dsrepro.analysis.judge.wording import as_sentence
-from dsrepro.contract.journal import PASS_MARK, Pulse, Stall
+from dsrepro.contract.journal import PASS_MARK, Heartbeat, Stall
 from dsrepro.system.wording import counted, joined_by_and
 from dsrepro.values.recording import Collective, Journal
 
@@ -209,7 +209,7 @@ def describe_stall(stall: Stall) -> str:
     return places
 
 
-def describe_absent(pulses: dict[int, Pulse]) -> str:
+def describe_absent(pulses: dict[int, Heartbeat]) -> str:
     """Says where the ranks stood for which a collective waited until it gave up."""
     where = _describe_pulse(pulses[min(pulses)])
     return f"It had waited for {_name_ranks(list(pulses))}, which stood still {where}. {_TOO_SLOW}"
@@ -263,7 +263,7 @@ def _where_ranks_stand(stall: Stall) -> str:
     return " ".join(sentences[:_MOST_PLACES])
 
 
-def _describe_pulse(pulse: Pulse) -> str:
+def _describe_pulse(pulse: Heartbeat) -> str:
     if pulse["has_exited"]:
         return "at its exit"
     where = innermost_calls(pulse["calls"])

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from dsrepro.analysis.judge.checks import update
-from dsrepro.analysis.judge.checks.ending import Ending, Kind
+from dsrepro.analysis.judge.checks.ending import Ending, EndingKind
 from dsrepro.analysis.judge.joined import JoinedRun
 from dsrepro.analysis.judge.setup import precision_of
 from dsrepro.system.wording import counted
@@ -21,29 +21,29 @@ NOTHING_TRAINS = (
 NO_STEP_OF_ANOTHER = "an optimizer whose weights get gradients, and which takes no step"
 _UNKNOWN = "Nothing was run again, so it is not known whose fault that is."
 _ENDINGS = {
-    Kind.FINISHED: "Every rank got to its end, {when}.",
-    Kind.FINISHED_ON_SIGNAL: "The command got {error}, and ended by itself {when}.",
-    Kind.TOOK_ITS_STEPS: "The command was ended {when}, as was asked.",
-    Kind.CTRL_C: "The command was interrupted, and the recording breaks off {when}.",
-    Kind.INTERRUPTED: "The command was interrupted, and the recording breaks off {when}.",
-    Kind.CUT_OFF: "The recording breaks off {when}, so how the command ended is not known.",
-    Kind.KILLED: "The command was killed by {error} {when}.",
-    Kind.BROKE_OFF_ON_SIGNAL: "The command got {error}, and broke off {when}.",
-    Kind.RANKS_BROKE_OFF: (
+    EndingKind.FINISHED: "Every rank got to its end, {when}.",
+    EndingKind.FINISHED_ON_SIGNAL: "The command got {error}, and ended by itself {when}.",
+    EndingKind.TOOK_ITS_STEPS: "The command was ended {when}, as was asked.",
+    EndingKind.CTRL_C: "The command was interrupted, and the recording breaks off {when}.",
+    EndingKind.INTERRUPTED: "The command was interrupted, and the recording breaks off {when}.",
+    EndingKind.CUT_OFF: "The recording breaks off {when}, so how the command ended is not known.",
+    EndingKind.KILLED: "The command was killed by {error} {when}.",
+    EndingKind.BROKE_OFF_ON_SIGNAL: "The command got {error}, and broke off {when}.",
+    EndingKind.RANKS_BROKE_OFF: (
         "{who} broke off {when}, as when a process is killed. The command exited with code {error}. {unknown}"
     ),
-    Kind.ABORTED: "The command failed {when}, with {error}. {unknown}",
-    Kind.RANK_ABORTED: "{who} aborted {when}, with {error}. {unknown}",
-    Kind.LOST_TOUCH: "{who} lost touch with the others {when}. {unknown}",
-    Kind.STALLED: "The run stalled {when}: no rank made progress for {error}.",
-    Kind.FAILED: "The command failed {when}, with code {error}. {unknown}",
-    Kind.RANK_FAILED: "{who} failed {when}, though the command did not. {unknown}",
-    Kind.AT_LOWEST_SCALE: "DeepSpeed gave up {when}, at its lowest loss scale.",
-    Kind.OUT_OF_MEMORY: "{who} ran out of memory {when}.",
-    Kind.RAISED_IN_SCRIPT: "{who} raised {error} {when}, outside DeepSpeed.",
-    Kind.RAISED_IN_MODEL: "{who} raised {error} {when}, in code that DeepSpeed called. {unknown}",
-    Kind.RAISED_AT_START: "{who} raised {error} {when}, in {place}. {unknown}",
-    Kind.RAISED_IN_ENGINE: "{who} raised {error} {when}, in {place}. {unknown}",
+    EndingKind.ABORTED: "The command failed {when}, with {error}. {unknown}",
+    EndingKind.RANK_ABORTED: "{who} aborted {when}, with {error}. {unknown}",
+    EndingKind.LOST_TOUCH: "{who} lost touch with the others {when}. {unknown}",
+    EndingKind.STALLED: "The run stalled {when}: no rank made progress for {error}.",
+    EndingKind.FAILED: "The command failed {when}, with code {error}. {unknown}",
+    EndingKind.RANK_FAILED: "{who} failed {when}, though the command did not. {unknown}",
+    EndingKind.AT_LOWEST_SCALE: "DeepSpeed gave up {when}, at its lowest loss scale.",
+    EndingKind.OUT_OF_MEMORY: "{who} ran out of memory {when}.",
+    EndingKind.RAISED_IN_SCRIPT: "{who} raised {error} {when}, outside DeepSpeed.",
+    EndingKind.RAISED_IN_MODEL: "{who} raised {error} {when}, in code that DeepSpeed called. {unknown}",
+    EndingKind.RAISED_AT_START: "{who} raised {error} {when}, in {place}. {unknown}",
+    EndingKind.RAISED_IN_ENGINE: "{who} raised {error} {when}, in {place}. {unknown}",
 }
 
 
@@ -74,7 +74,7 @@ def why_empty(recording: Recording, ending: Ending) -> str:
             "The command never trains, as far as dsrepro can see: none of its processes loaded the recorder. "
             "That takes Python, with the PYTHONPATH that it was given and without -E, -I or -S."
         )
-    if ending.kind not in (Kind.FINISHED, Kind.TOOK_ITS_STEPS):
+    if ending.kind not in (EndingKind.FINISHED, EndingKind.TOOK_ITS_STEPS):
         return ""  # It might have trained, had it gone on.
     if headers:
         return "Backward passes ran, and the optimizer took no step. An update by hand beside it is not seen."

@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from dsrepro.analysis.causes import gradient, schedule, update
-from dsrepro.analysis.causes.accounting import Account
+from dsrepro.analysis.causes.accounting import GradientAccount
 from dsrepro.analysis.causes.explain import last_step_to_fit, peel
 from dsrepro.analysis.causes.known import upstream_link
 from dsrepro.analysis.causes.state import COUNTED_EARLY_STEP
@@ -125,7 +125,7 @@ def _suspects(assessment: Assessment) -> Iterator[Suspect]:
 
 
 def _gradient_suspects(assessment: Assessment) -> Iterator[Suspect]:
-    account = Account.of(assessment)
+    account = GradientAccount.of(assessment)
     clipping_suspects = list(gradient.clipping_suspects(account, None)) if account else []
     # With the right norm before clipping, whatever is wrong came after it, so clipping is tried first.
     has_right_norm = (
@@ -142,7 +142,7 @@ def _weighting_suspects(assessment: Assessment) -> Iterator[Suspect]:
     """Fits the first wrong gradient as a weighted sum of each rank's and micro-batch's own."""
     steps, _ = affected_steps(assessment, GRADIENT)
     for clipping_factor in _likely_clipping_factors(assessment):
-        account = Account.of(assessment, clipping_factor)
+        account = GradientAccount.of(assessment, clipping_factor)
         if not account:
             continue
         fit = account.fit() or account.guess()

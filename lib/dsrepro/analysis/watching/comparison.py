@@ -8,7 +8,7 @@
    equals a number of the set-up, or a schedule that runs at another pace.
 4. If they do not, they agree only if both ended well and nothing was left in doubt.
 
-`with_set_ups` then adds what differs between a run that raised an error and one that did not.
+`with_set_up_differences` then adds what differs between a run that raised an error and one that did not.
 `experiments/watching.py` calls both, for `dsrepro compare`.
 """
 
@@ -310,7 +310,7 @@ def _with_likely_cause(comparison: Comparison, stage: str, runs: dict[str, Measu
 
     if stage != "learning rate":
         return comparison
-    if pace := of_schedules(runs):
+    if pace := describe_schedule_pace(runs):
         return replace(comparison, cause=f"Consistent with this: {pace}")
     if len({run.scheduler for run in runs.values()}) > 1:
         label = next(label for label, run in runs.items() if run.scheduler)
@@ -353,7 +353,7 @@ def _explain_ratio(parting: Parting, runs: dict[str, Measured], at_fault: str | 
     return f"{equals} Which of the two is off is not known."
 
 
-def of_schedules(runs: dict[str, Measured]) -> str:
+def describe_schedule_pace(runs: dict[str, Measured]) -> str:
     """Says if one run goes through the other's learning rates a step ahead, or at a multiple of its pace."""
     rates = {label: {point.step: point.lr for point in run.points} for label, run in runs.items()}
     for fast, slow in permutations(runs):
@@ -428,7 +428,7 @@ def _agreement_summary(pair: Pair, each: dict[str, Finding]) -> str:
 # If only one raised an error
 
 
-def with_set_ups(comparison: Comparison, results: dict[str, Results]) -> Comparison:
+def with_set_up_differences(comparison: Comparison, results: dict[str, Results]) -> Comparison:
     """Adds what differs between a run that raised an error and one that did not, however early it raised.
 
     That only says where to look, so the verdict and the origin stay.

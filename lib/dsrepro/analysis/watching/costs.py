@@ -13,7 +13,14 @@ from dataclasses import replace
 import pandas as pd
 
 from dsrepro.analysis.judge.wording_ranks import DOING
-from dsrepro.analysis.memory import ON_A_CPU, WHEN, largest_lines, peak_in_words, remarks_on, rises
+from dsrepro.analysis.memory import (
+    ON_A_CPU,
+    PHASE_IN_WORDS,
+    functions_holding_more,
+    largest_lines,
+    peak_in_words,
+    remarks_on,
+)
 from dsrepro.analysis.watching.comparison import Comparison
 from dsrepro.contract.memory import SIDES, Gathered, Side
 from dsrepro.system.wording import in_bytes, joined_by_and
@@ -89,10 +96,10 @@ def with_memory(finding: Finding, results: Results) -> Finding:
     host_peak = in_bytes(memory.host_peak)
     listings = [largest_lines(memory)]
     if _host_matters(memory):
-        host_peak += f" {WHEN[memory.peak_phase('host')]}"
+        host_peak += f" {PHASE_IN_WORDS[memory.peak_phase('host')]}"
         listings.append(largest_lines(memory, "host"))
     peaks = f"Rank {rank} peaks at {peak_in_words(memory)}, and its host at {host_peak}."
-    advice = [*map(_of_gathering, memory.over_gathered), *_ways_down(memory, results.measured)]
+    advice = [*map(_gathering_advice, memory.over_gathered), *_ways_down(memory, results.measured)]
     remarks = [*finding.remarks, _SLOWED]
     if results.measured and results.measured.device == "cpu":
         remarks.append(ON_A_CPU)
@@ -120,7 +127,7 @@ def _gathering_in_words(gathered: Gathered) -> str:
     return f"{amount}, while {DOING[activity]}"
 
 
-def _of_gathering(gathered: Gathered) -> str:
+def _gathering_advice(gathered: Gathered) -> str:
     """Says why ZeRO-3 has gathered more weights than its limits explain, and what to do about it."""
     facts = (
         f"{_gathering_in_words(gathered)}. The config's limits and the layers in use explain "
@@ -219,11 +226,11 @@ def with_costs(comparison: Comparison) -> Comparison:
         for record in finding.records:
             if isinstance(record, Watched):
                 timed_runs[label] = record.measured
-    summary = " ".join([comparison.summary, *_larger_of(memories)])
-    return replace(comparison, summary=summary, timing=_slower_of(timed_runs))
+    summary = " ".join([comparison.summary, *_compare_memories(memories)])
+    return replace(comparison, summary=summary, timing=_compare_times(timed_runs))
 
 
-def _slower_of(runs: dict[str, Measured]) -> str:
+def _compare_times(runs: dict[str, Measured]) -> str:
     """Says which run is clearly slower, and in which phase and functions. It is empty if neither is."""
     times = {}
     for label, run in runs.items():
@@ -252,7 +259,7 @@ def _slower_of(runs: dict[str, Measured]) -> str:
     return f"{text} In {slow}, the host spends {joined_by_and(places)}." if places else text
 
 
-def _larger_of(memories: dict[str, Memory]) -> list[str]:
+def _compare_memories(memories: dict[str, Memory]) -> list[str]:
     """Gives sentences on a leak that only one run has, on weights that stay gathered, and on their peaks."""
     if len(memories) < 2:
         return []
@@ -282,7 +289,7 @@ def _compare_peaks(memories: dict[str, Memory], side: Side) -> list[str]:
     phase = memories[large].peak_phase(side)
     gap = peaks[large] - peaks[small]
     return [
-        f"{_MEMORY_NAMES[side]} peaks at {in_bytes(peaks[large])} in {large}, {WHEN[phase]}, "
+        f"{_MEMORY_NAMES[side]} peaks at {in_bytes(peaks[large])} in {large}, {PHASE_IN_WORDS[phase]}, "
         f"and at {in_bytes(peaks[small])} in {small}.",
         *_held_more(memories[small], memories[large], phase, side, gap),
         # What raises the peak usually raises the other phases by as much, which is not worth telling twice.
@@ -305,7 +312,7 @@ def _compare_phases(
     small = str(peaks.idxmin())
     large = str(peaks.idxmax())
     return [
-        f"{_MEMORY_NAMES[side]} {WHEN[phase]} reaches {in_bytes(peaks[large])} in {large}, "
+        f"{_MEMORY_NAMES[side]} {PHASE_IN_WORDS[phase]} reaches {in_bytes(peaks[large])} in {large}, "
         f"and {in_bytes(peaks[small])} in {small}.",
         *_held_more(memories[small], memories[large], phase, side, gaps[phase]),
     ]
@@ -314,8 +321,10 @@ def _compare_phases(
 def _held_more(smaller: Memory, larger: Memory, phase: str, side: Side, gap: float) -> list[str]:
     """Gives a sentence on the functions that hold most of a gap, if any stand out."""
     # What one function holds less and another just as much more has only moved, as between releases.
-    moved = {fall.extra_bytes for fall in rises(larger, smaller, phase, side)}
-    risen = [rise for rise in rises(smaller, larger, phase, side) if rise.extra_bytes not in moved]
+    moved = {fall.extra_bytes for fall in functions_holding_more(larger, smaller, phase, side)}
+    risen = [
+        rise for rise in functions_holding_more(smaller, larger, phase, side) if rise.extra_bytes not in moved
+    ]
     parts = [
         f"{in_bytes(rise.extra_bytes)} more of {rise.kind} from {rise.place}"
         for rise in risen[:MOST_NAMED]

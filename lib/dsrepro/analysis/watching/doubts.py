@@ -22,7 +22,7 @@ from dsrepro.analysis.judge.joined import JoinedRun, JoinedStep
 from dsrepro.config.keys import lookup
 from dsrepro.contract.recording import Clip, Passes, ScriptStep
 from dsrepro.system.wording import counted
-from dsrepro.values.checks import Check, Name, with_check
+from dsrepro.values.checks import Check, CheckName, with_check
 from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.recording import Recording
 
@@ -47,7 +47,7 @@ class Doubt:
     """One thing that the script does, with what to change."""
 
     kind: str
-    check: Name
+    check: CheckName
     """This is the check that cannot be said to have passed."""
     what: str
     """A clause that says what was seen."""

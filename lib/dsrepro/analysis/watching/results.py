@@ -161,7 +161,7 @@ def _measured(run: JoinedRun) -> Measured:
         provenance=script["provenance"],
         patches=script["patches"],
         notes=list(run.setup.remarks.notes),
-        has_ended_well=ending.of_command(recording).verdict is None,
+        has_ended_well=ending.command_ending(recording).verdict is None,
         points=[_point(number, rows) for number, rows in recording.steps.items()],
         sizes=run.grid.sizes if first_step else {},
         group_of=run.group_of.tolist() if first_step else [],

@@ -6,7 +6,7 @@ it may do anything between DeepSpeed's calls, and it may end in any way. So `jud
     1. The steps of each optimizer are judged. For a difference, `causes.py` names likely causes, and
        `_blame` says whose fault it is from what the script was seen to do.
     2. Anything that dsrepro could not follow rules out an agreement.
-    3. `with_files.py` adds the checks `loading` and `saving`.
+    3. `loads_and_saves.py` adds the checks `loading` and `saving`.
     4. How the command ended gives the checks `collectives` and `ending`.
     5. `doubts.py` withholds an agreement from a script that hardly means what it does.
 
@@ -31,11 +31,16 @@ from dsrepro.analysis.judge.verdict import (
 from dsrepro.analysis.judge.wording import add_sentence
 from dsrepro.analysis.watching.causes import SLIPS, causes_in
 from dsrepro.analysis.watching.doubts import doubt_agreement, with_doubts
-from dsrepro.analysis.watching.with_files import describe_refusal, with_loading, with_refusal, with_saving
+from dsrepro.analysis.watching.loads_and_saves import (
+    describe_refusal,
+    with_loading,
+    with_refusal,
+    with_saving,
+)
 from dsrepro.contract.journal import Stall
 from dsrepro.contract.recording import Action
 from dsrepro.system.wording import counted
-from dsrepro.values.checks import Check, RankEnding, Result, with_check
+from dsrepro.values.checks import Check, CheckResult, RankEnding, with_check
 from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.non_finite import NonFinite
 from dsrepro.values.recording import Journal, Recording
@@ -61,7 +66,7 @@ _BYPASSES_DDP = (
 # Without DeepSpeed, these causes mean that the script does not clear its gradients or does not average them.
 _SLIPS_IN_PLAIN_PYTORCH = {"stale gradient", "reduction"}
 # A run ends in one of these ways when gloo gives up on a collective.
-_ERRORS_OF_GLOO = (ending.Kind.ABORTED, ending.Kind.RANK_ABORTED, ending.Kind.LOST_TOUCH)
+_ERRORS_OF_GLOO = (ending.EndingKind.ABORTED, ending.EndingKind.RANK_ABORTED, ending.EndingKind.LOST_TOUCH)
 _WORST_FIRST = ("differs", "inconclusive", "cannot_test", "agrees")
 # A run only agrees if these passed for every optimizer. Another check need not apply to each.
 _NEEDED_OF_EACH = ("gradient", "update")
@@ -70,7 +75,7 @@ _LONGEST_NAME = 60
 
 def judge_recording(recording: Recording, run: JoinedRun | None) -> Finding:
     """Gives the verdict. `run` holds the recording's steps, and is None if no step is whole."""
-    ended = ending.of_command(recording)
+    ended = ending.command_ending(recording)
     unfollowed = _unfollowed_by_recorder(recording)
     # A script may have several optimizers, as a GAN does. Each has a recording, and is judged as a run.
     runs = {recording: run}
@@ -109,7 +114,7 @@ def judge_recording(recording: Recording, run: JoinedRun | None) -> Finding:
     return finding
 
 
-def tell_of_stall(stall: Stall, journals: dict[int, Journal]) -> str:
+def stall_message(stall: Stall, journals: dict[int, Journal]) -> str:
     """Returns what `watch` prints as soon as it notices a stall, while the command is still there."""
     compared = collectives.compare(journals, stall, was_signalled=False)
     # A mismatch of collectives, if there is one, takes the place of this summary.
@@ -320,7 +325,7 @@ def _merge_check(leading: Check, by_label: dict[str, Finding]) -> Check:
         for check in finding.checks:
             if check.name == leading.name:
                 checks[label] = check
-    worst_first: tuple[Result, ...] = ("failed", "passed")
+    worst_first: tuple[CheckResult, ...] = ("failed", "passed")
     if leading.name in _NEEDED_OF_EACH:
         worst_first = ("failed", "not_run", "passed")
     for result in worst_first:
@@ -413,11 +418,11 @@ def _with_end_of_command(finding: Finding, recording: Recording, ended: ending.E
     elif explained or refusal:
         # The error is what the reader came for, though the verdict is that of the earlier step.
         finding = replace(finding, summary=f"{story} Apart from that: {finding.summary}")
-    elif ended.kind not in (ending.Kind.FINISHED, ending.Kind.TOOK_ITS_STEPS):
+    elif ended.kind not in (ending.EndingKind.FINISHED, ending.EndingKind.TOOK_ITS_STEPS):
         finding = add_sentence(finding, story)
     finding = with_collectives(finding, compared, how_it_broke_off=story if ended.verdict else None)
 
-    ranks = [_with_last_place(rank, recording, stall) for rank in ending.of_ranks(recording, ended)]
+    ranks = [_with_last_place(rank, recording, stall) for rank in ending.rank_endings(recording, ended)]
     pauses = [wording_ranks.describe_pause(pause) for pause in recording.manifest.get("pauses", [])]
     check = Check("ending", ended.result, story) if ranks else Check("ending", "not_run", wording.NO_STEP)
     return with_ending(replace(finding, ending=ranks, remarks=[*finding.remarks, *pauses]), check)

@@ -13,7 +13,7 @@ from textwrap import shorten
 from xml.etree import ElementTree
 
 from dsrepro.analysis.difference.finding import only_races, parting_of
-from dsrepro.analysis.origin import crash_of, frames_of, message_of
+from dsrepro.analysis.origin import crash_key, deepspeed_frames, message_of
 from dsrepro.display.markdown import fenced, markdown_table, text
 from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.reproducing import Reproducer
@@ -71,7 +71,7 @@ class FailureGroup:
         if record.finished:
             return finding.why
         place = ""
-        if frames := frames_of(record):
+        if frames := deepspeed_frames(record):
             # The innermost of DeepSpeed's frames comes first.
             file, line = frames[0]
             place = f" at {file}:{line}"
@@ -112,7 +112,7 @@ def _group_keys(finding: Finding) -> Iterator[tuple[Hashable, Cause | None]]:
         yield finding.divergence.quantity, None
     elif finding.departs and not finding.causes and not finding.records[0].ran_out:
         # It raised an error. A run that hung or was killed is in no group, as the machine may be at fault.
-        yield crash_of(finding.records[0]), None
+        yield crash_key(finding.records[0]), None
 
 
 def _letter(index: int) -> str:

@@ -20,11 +20,11 @@ from typing import Any
 
 from dsrepro.config.keys import SEQUENCE_RANKS, TENSOR_RANKS
 from dsrepro.contract.arithmetic import TORCH_NAMES
-from dsrepro.contract.job import BACKWARD, RESUME_FROM, Config
+from dsrepro.contract.job import BACKWARD_WAYS, RESUME_WAYS, Config
 from dsrepro.experiments.audit.pairs import Combinations, Levels
 from dsrepro.experiments.subject import with_suitable_workload
 from dsrepro.launch.planning import plan
-from dsrepro.system.files import holds
+from dsrepro.system.files import file_contains
 from dsrepro.values.run import Run
 
 _Factors = dict[str, list[Any]]
@@ -86,8 +86,8 @@ _WRAPPERS = {
 }
 # A release has one of these levels only if its engine.py holds this text.
 _SIGNS_IN_ENGINE = {
-    **BACKWARD,
-    **RESUME_FROM,
+    **BACKWARD_WAYS,
+    **RESUME_WAYS,
     "unmanaged": "managed_gradient_accumulation",
     "Muon": "MUON",
     "MoE": "MoE",
@@ -149,7 +149,7 @@ class _Scope:
     def _is_offered(self, level: Any) -> bool:
         if level not in _SIGNS_IN_ENGINE:
             return True
-        return all(holds(file, _SIGNS_IN_ENGINE[level]) for file in self.engine_files)
+        return all(file_contains(file, _SIGNS_IN_ENGINE[level]) for file in self.engine_files)
 
 
 def parts_of(
@@ -273,7 +273,7 @@ def _loop_part(scope: _Scope) -> Part:
     factors: _Factors = {
         **_script_factors(scope),
         "ranks": scope.several_ranks[:1],
-        "loop": [*BACKWARD, "unmanaged", *_FRONT_ENDS],
+        "loop": [*BACKWARD_WAYS, "unmanaged", *_FRONT_ENDS],
         "accum.": [1, 3],
         "clipping": _CLIPPINGS,
         "reduction": list(_REDUCTIONS),
@@ -287,7 +287,7 @@ def _loop_part(scope: _Scope) -> Part:
 
 
 def _saving_part(scope: _Scope) -> Part:
-    factors = _script_factors(scope) | {"resume": list(RESUME_FROM)}
+    factors = _script_factors(scope) | {"resume": list(RESUME_WAYS)}
     run_for = partial(_script_run, scope.usual)
     return Part("Saving and loading", scope.offered(factors), _script_is_supported, run_for)
 
@@ -360,7 +360,7 @@ def _script_run(usual: Run, setup: Levels) -> Run:
         precision=setup["precision"],
         ranks=setup["ranks"],
         engine=_FRONT_ENDS.get(loop, "deepspeed"),
-        backward=loop if loop in BACKWARD else "engine",
+        backward=loop if loop in BACKWARD_WAYS else "engine",
         resume_at=usual.steps // 2 if "resume" in setup else None,
         resume_from=setup.get("resume", "checkpoint"),
     )
@@ -403,7 +403,9 @@ def _neutral_part(scope: _Scope) -> Part:
     supported = partial(
         _neutral_is_supported,
         hpz_precision=scope.precisions[-1],
-        has_autotp_at_stage_3=not any(holds(file, _REFUSES_AUTOTP_AT_STAGE_3) for file in scope.engine_files),
+        has_autotp_at_stage_3=not any(
+            file_contains(file, _REFUSES_AUTOTP_AT_STAGE_3) for file in scope.engine_files
+        ),
     )
     run_for = partial(_neutral_run, scope.usual)
     return Part("Neutral settings", scope.offered(factors), supported, run_for, defining=("setting",))

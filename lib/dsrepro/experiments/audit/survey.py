@@ -18,14 +18,14 @@ import pandas as pd
 
 from dsrepro.analysis.difference.finding import failed_record, only_races, parting_of
 from dsrepro.analysis.judge.assessment import departures
-from dsrepro.analysis.origin import crash_of
+from dsrepro.analysis.origin import crash_key
 from dsrepro.experiments.audit.groups import FailedSetup, FailureGroup, draft, group, is_of_control
 from dsrepro.experiments.audit.pairs import Levels, pairs_in
 from dsrepro.experiments.audit.parts import Part
 from dsrepro.experiments.checking import check, check_each
 from dsrepro.experiments.reproducing import Reproducer, shrink
 from dsrepro.experiments.runs import attempt
-from dsrepro.experiments.switching import checked, switches_of
+from dsrepro.experiments.switching import run_checks, switches_of
 from dsrepro.launch.reuse import as_one_call
 from dsrepro.values.finding import Finding, Located
 from dsrepro.values.place import Excerpt
@@ -277,12 +277,12 @@ def _keeps_the_symptom(part: Part, plainer: Levels, setup: Levels, failed: Recor
 def _replay_symptom(record: Record) -> str | None:
     """Names the crash, or the first quantity that departs from the reference."""
     if not record.finished:
-        return crash_of(record)
+        return crash_key(record)
     return next((row.quantity for row in departures(record)), None)
 
 
 def _checked_symptom(run: Run) -> str | None:
-    (finding,) = checked({"": run}, causes=False).values()
+    (finding,) = run_checks({"": run}, causes=False).values()
     if parting_of(finding) or only_races(finding):
         return finding.why
     return _replay_symptom(failed_record(finding)) if finding.departs else None

@@ -11,7 +11,7 @@ from dsrepro.config.keys import assign
 from dsrepro.config.recipe import PRECISIONS
 from dsrepro.contract.job import Config
 from dsrepro.experiments.triage.adapt import ByKey
-from dsrepro.intake.accelerate_settings import RIVALS, is_deepspeed_setup, why_not_deepspeed
+from dsrepro.intake.accelerate_settings import OTHER_ENGINES, is_deepspeed_setup, why_not_deepspeed
 from dsrepro.intake.items import Item
 from dsrepro.intake.paste import Paste
 from dsrepro.intake.versions import MAYBE_DEEPSPEED, MENTIONED
@@ -125,7 +125,7 @@ def world_size(paste: Paste, item: Item) -> int | None:
     for other in paste.items:
         states_size = other.kind in ("engine_config_dump", "accelerate_yaml")
         # The settings of a run without DeepSpeed, such as one with FSDP, say nothing of this run.
-        if states_size and other.values.get("distributed_type") not in RIVALS:
+        if states_size and other.values.get("distributed_type") not in OTHER_ENGINES:
             sizes.add(other.values.get("world_size"))
     sizes.discard(None)
     size = sizes.pop() if len(sizes) == 1 else None

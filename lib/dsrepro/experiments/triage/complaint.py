@@ -41,7 +41,7 @@ TITLES: dict[Complaint, str] = {
 # Each of these kinds of pasted error shows a complaint. An earlier kind outranks a later one.
 _SHOWN_BY: dict[str, Complaint] = {
     failures.WATCHDOG: "hang",
-    failures.KIND: "memory",
+    failures.OUT_OF_MEMORY: "memory",
     failures.TRACEBACK: "crash",
 }
 # Each is both a topic that a thread can speak of and a value of `Run.resume_from`.
@@ -139,7 +139,7 @@ def run_for(complaint: Complaint, paste: Paste, run: Run) -> Run:
 def their_error_in(record: Record, paste: Paste) -> Item | None:
     """Returns the pasted traceback whose error the run has raised too, if there is one."""
     error_class, _, message = (record.raised or "").partition(":")
-    our_words = failures.words_of(message)
+    our_words = failures.error_words(message)
     for item in paste.of_kind(failures.TRACEBACK):
         if item.values["error"] != error_class.rstrip("."):
             continue

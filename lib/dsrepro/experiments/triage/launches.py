@@ -29,15 +29,15 @@ from dsrepro.intake.training_settings import (
     FRONT_ENDS,
     LLAMA_FACTORY,
     LORA_SWITCHES,
-    NOT_RUN,
     OTHER,
     PARALLEL_SIZES,
     SEEMS_PARTIAL,
     SWIFT,
     TRAINER,
     TRL,
+    UNSUPPORTED_FEATURES,
     YAML,
-    described,
+    describe_item,
 )
 
 Settings = dict[str, Any]
@@ -162,7 +162,7 @@ class Launch:
         return Item("accelerate_yaml", self.items[-1].line, values | flags)
 
     def __str__(self) -> str:
-        return " with ".join(map(described, self.items))
+        return " with ".join(map(describe_item, self.items))
 
 
 def chosen_launch(paste: Paste, line: int | None = None) -> Launch | None:
@@ -365,9 +365,11 @@ def _quantized_bits(settings: Settings) -> int | None:
 
 
 def _features_not_run(settings: Settings) -> list[str]:
-    features = [feature for feature, keys in NOT_RUN.items() if any(map(settings.get, keys.split()))]
+    features = [
+        feature for feature, keys in UNSUPPORTED_FEATURES.items() if any(map(settings.get, keys.split()))
+    ]
     if _quantized_bits(settings):
-        quantization = next(iter(NOT_RUN))  # It is that table's first entry.
+        quantization = next(iter(UNSUPPORTED_FEATURES))  # It is that table's first entry.
         features.insert(0, quantization)
     method = settings.get("method", "full")
     if method not in ("full", "lora", "qlora"):

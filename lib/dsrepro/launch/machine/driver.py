@@ -17,7 +17,7 @@ _started_before_fork = False
 
 def has_started() -> bool:
     """Whether the driver has started in this process, or in one that it was forked from."""
-    return _started_before_fork or _answers()
+    return _started_before_fork or _driver_is_running()
 
 
 def _remember_for_child() -> None:
@@ -29,7 +29,7 @@ def _remember_for_child() -> None:
 os.register_at_fork(before=_remember_for_child)
 
 
-def _answers() -> bool:
+def _driver_is_running() -> bool:
     """Asks the driver, which can be running before torch calls it initialized. That does not start it."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)

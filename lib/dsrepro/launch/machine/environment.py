@@ -121,7 +121,7 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
         "gpus": sorted({gpu.name for gpu in devices.gpus()}) if device == "cuda" else [],
     }
     name = release.name if release else "installed"
-    kernels = cache_folder("kernels") / f"{name}-{device}-{files.of_value(builds_on)[:12]}"
+    kernels = cache_folder("kernels") / f"{name}-{device}-{files.hash_of_value(builds_on)[:12]}"
     mark_used(kernels)
     set_here = _variables_to_set(inherited, numeric, device, facts["executable"], kernels)
     if not cluster.elsewhere():
@@ -135,9 +135,9 @@ def find(device: str, python: str | None = None, release: Path | None = None) ->
     identity: Identity = {
         **builds_on,
         # DeepSpeed counts by its content, since a maintainer edits it without changing its version.
-        "deepspeed": files.of_path(Path(package), files.SOURCES) if package else None,
+        "deepspeed": files.hash_of_path(Path(package), files.SOURCE_SUFFIXES) if package else None,
         "packages": facts["packages"],
-        "worker": [files.of_path(PACKAGE / part, files.SOURCES) for part in _RANKS_CODE],
+        "worker": [files.hash_of_path(PACKAGE / part, files.SOURCE_SUFFIXES) for part in _RANKS_CODE],
         "variables": inputs_among(variables),
         "nodes": nodes.nodes if nodes else None,
     }
@@ -151,7 +151,7 @@ def inputs_among(variables: Mapping[str, str]) -> dict[str, str]:
 
 def _package_alone() -> Path:
     """A folder in which another Python sees dsrepro, and none of the packages installed beside it."""
-    folder = cache_folder("scratch") / f"package-{files.of_value(str(PACKAGE))[:12]}"
+    folder = cache_folder("scratch") / f"package-{files.hash_of_value(str(PACKAGE))[:12]}"
     folder.mkdir(exist_ok=True)
     with suppress(FileExistsError):
         (folder / "dsrepro").symlink_to(PACKAGE)

@@ -62,7 +62,7 @@ def give_way() -> None:
             pass
 
 
-def handed_on(descriptor: int) -> dict[str, str]:
+def share_variables(descriptor: int) -> dict[str, str]:
     """The variables that tell a kernel which descriptor is its share."""
     return {SHARE: f"{descriptor} {_path()}"}
 

@@ -27,7 +27,9 @@ def digest(folder: Path) -> str:
     if not ((folder / "setup.py").is_file() and (folder / "deepspeed").is_dir()):
         raise BadInput(f"{folder} is not a DeepSpeed checkout: that has setup.py and a deepspeed folder.")
     parts = [folder / name for name in (*_FOLDERS, "setup.py", "version.txt")]
-    return files.of_value([files.of_path(part, files.SOURCES) for part in parts if part.exists()])
+    return files.hash_of_value(
+        [files.hash_of_path(part, files.SOURCE_SUFFIXES) for part in parts if part.exists()]
+    )
 
 
 def copy_work_tree(folder: Path, target: Path) -> None:
@@ -72,7 +74,7 @@ def commits_between(folder: Path, first: str, last: str) -> list[str]:
     raise BadInput(f"Neither of {first} and {last} is an ancestor of the other. Start from their merge base.")
 
 
-def described(folder: Path, commit: str) -> Commit:
+def describe_commit(folder: Path, commit: str) -> Commit:
     """A commit's id, date and subject, with a link to the pull request whose number ends the subject."""
     shown = _git(folder, "show", "--no-patch", "--no-show-signature", "--format=%H %cs %s", commit)
     whole_id, date, *subject = shown.split(" ", 2)

@@ -27,7 +27,7 @@ from dsrepro.launch.releases.index import NotInstalled, PipFailed, Stopped, pip,
 from dsrepro.system import files
 from dsrepro.system.cache import cache_folder, made_once
 from dsrepro.system.errors import writing_to
-from dsrepro.system.folders import VARIABLE, pack_in_use
+from dsrepro.system.folders import PACK_VARIABLE, pack_in_use
 from dsrepro.values.release_name import is_version, short_name, split_commit
 
 _EDITED_FOLDER = "edited"
@@ -108,7 +108,9 @@ def _requirement(version: str) -> str:
         return f"deepspeed=={version}"
     wheel = pack.release(version)
     if not wheel:
-        raise NotInstalled(f"It is not in the pack, and the network is not used while {VARIABLE} is set.")
+        raise NotInstalled(
+            f"It is not in the pack, and the network is not used while {PACK_VARIABLE} is set."
+        )
     return str(wheel)
 
 
@@ -198,7 +200,7 @@ def interpreter_with(versions: Mapping[str, str]) -> Path:
         raise NotInstalled("A pack has no other versions of them.")
     pins = [f"{name}=={version}" for name, version in sorted(versions.items())]
     kept = [f"{name}=={metadata.version(name)}" for name in _KEPT_PACKAGES]
-    target = cache_folder("releases") / f"packages.{files.of_value([sys.prefix, pins, kept])[:12]}"
+    target = cache_folder("releases") / f"packages.{files.hash_of_value([sys.prefix, pins, kept])[:12]}"
 
     def make(environment: Path) -> None:
         print(f"Installing {', '.join(pins)} into the cache.", file=sys.stderr, flush=True)

@@ -29,7 +29,7 @@ from dsrepro.contract.witness import WITNESS_FILE, WitnessFile, empty_witness_re
 from dsrepro.launch.machine.driver import has_started
 from dsrepro.system import shared_gpu
 from dsrepro.system.files import write_json
-from dsrepro.worker.lifetime import end_with_parent, let_threads_finish
+from dsrepro.worker.lifetime import end_with_parent, use_batch_scheduling
 from dsrepro.worker.main import run_rank, run_relay, run_witness
 
 LOOPBACK = "127.0.0.1"
@@ -78,7 +78,7 @@ def run_ranks(folder: Path, job: Job, placement: Placement, meet: Callable[[bool
     is told which of the two launches it is for.
     """
     if job.device == "cpu" and not placement.turns:
-        let_threads_finish()
+        use_batch_scheduling()
     meetings = []  # These are kept open, as another node may still be leaving the first.
     launches = (False, True) if job.resume_at and not job.script else (False,)
     for resumed in launches:
@@ -152,7 +152,7 @@ def gpu_variables(gpus: list[str], given: Mapping[str, str]) -> dict[str, str]:
     """What a rank with the launcher's variables `given` needs to find its own of the job's `gpus`."""
     rank = int(given["RANK"])
     if len(set(gpus)) < len(gpus):
-        return shared_gpu.variables(gpus[rank], rank)
+        return shared_gpu.environment_for_rank(gpus[rank], rank)
     first_rank_here = rank - int(given["LOCAL_RANK"])
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(

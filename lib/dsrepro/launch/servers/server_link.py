@@ -40,7 +40,7 @@ def submit(job: Job, placement: Placement, environment: Environment) -> Path:
     # A server keeps the code that it started with, and its libraries read variables as they were imported.
     # So it is replaced when either changes.
     without_release = environment.identity | {"deepspeed": None}
-    state = files.of_value([without_release, str(cache_root())])
+    state = files.hash_of_value([without_release, str(cache_root())])
     key = (environment.identity["interpreter"], environment.device)
     known_state, link = _links.get(key, (None, None))
     if link is None or known_state != state or not link.alive:
@@ -118,7 +118,7 @@ class ServerLink:
         request = JobRequest(
             folder=str(folder),
             release=str(environment.release) if environment.release else None,
-            branch=files.of_value([str(environment.release), environment.identity["deepspeed"]]),
+            branch=files.hash_of_value([str(environment.release), environment.identity["deepspeed"]]),
             # Nodes import for themselves, and keep the time limit themselves.
             shared_preload=[] if placement.nodes else preloads.shared(job, environment.deepspeed),
             preload=[] if placement.nodes else preloads.of_release(job),

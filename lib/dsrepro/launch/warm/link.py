@@ -65,13 +65,13 @@ def start_with(variables: dict[str, str], state: object) -> Start:
     imports = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
     # The working folder matters to the imports only through a relative entry in PYTHONPATH.
     reads_folder = not all(Path(entry).is_absolute() for entry in imports)
-    key = files.of_value([state, sys.executable, folder if reads_folder else None])
+    key = files.hash_of_value([state, sys.executable, folder if reads_folder else None])
     return {"key": key, "python": sys.executable, "variables": variables, "folder": folder}
 
 
 def stage(statements: list[str], hides_deepspeed: bool = True, state: object = None) -> Stage:
     """A server that has run `statements`. Another is forked when they or `state` differ."""
-    key = files.of_value([statements, hides_deepspeed, state])
+    key = files.hash_of_value([statements, hides_deepspeed, state])
     return {"key": key, "statements": statements, "hides_deepspeed": hides_deepspeed}
 
 

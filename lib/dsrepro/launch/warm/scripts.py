@@ -122,7 +122,7 @@ def _fork_plans(
     rank_plan["after_fork"] = [
         *torchrun_plan["after_fork"],
         "import os; del os.environ['PYTHON_EXEC']",
-        "from dsrepro.worker.lifetime import let_threads_finish; let_threads_finish()",
+        "from dsrepro.worker.lifetime import use_batch_scheduling; use_batch_scheduling()",
     ]
     return torchrun_plan, rank_plan
 

@@ -32,12 +32,19 @@ from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.loop.engine import EngineSettings, StepOutcome
 from dsrepro.worker.loop.rank_state import Batch
 from dsrepro.worker.loop.training import Training
-from dsrepro.worker.measures import Tensors, fingerprint, flat, non_finite_buffers, tensors_in, type_name
-from dsrepro.worker.models import local, named_parameters, shape_of
+from dsrepro.worker.measures import (
+    Tensors,
+    dtype_name,
+    fingerprint,
+    flatten_real,
+    non_finite_buffers,
+    tensors_in,
+)
+from dsrepro.worker.models import local_part, named_parameters, shape_of
 from dsrepro.worker.plain_optimizers import Group, is_for_muon
 from dsrepro.worker.probes.peaks import Peaks
 from dsrepro.worker.recorder.masters import segments_of
-from dsrepro.worker.recorder.recorder import Recorder, Subject, part_of
+from dsrepro.worker.recorder.recorder import RankObjects, Recorder, tensor_on_this_rank
 from dsrepro.worker.recorder.terms import MicroGradient
 
 # These budgets are in steps times trained elements. The witness repeats a step's work twice, so it sees
@@ -169,13 +176,13 @@ class RecordedLoop:
         finally:
             vars(optimizer)["step"] = real_step
 
-    def _describe_subject(self) -> Subject:
+    def _describe_subject(self) -> RankObjects:
         """Tells the recorder where this rank's tensors are."""
         training = self._training
         engine = training.engine
         held = set(engine.own_model().parameters())
         named = named_parameters(training.model)
-        return Subject(
+        return RankObjects(
             weights=dict(engine.parameters),
             frozen={name: p for name, p in named.items() if p in held and name not in engine.shapes},
             buffers=lambda: held_buffers(training),
@@ -220,7 +227,7 @@ class RecordedLoop:
             "device": training.device.type,
             "resolution": fine_resolution(len(engine.shapes), training.job.ranks),
             "sizes": {name: shape.numel() for name, shape in engine.shapes.items()},
-            "types": {name: type_name(weight) for name, weight in engine.parameters.items()},
+            "types": {name: dtype_name(weight) for name, weight in engine.parameters.items()},
             "master_type": "float32",
             "segments": segments_of(engine.shards()),
             "partitioned": engine.partitioned,
@@ -263,11 +270,11 @@ class RecordedLoop:
     def _leave_frozen_weights(self, number: int) -> None:
         pieces = []
         for name, weight in self._subject.frozen.items():
-            partition = part_of(weight)
+            partition = tensor_on_this_rank(weight)
             start = 0 if partition is weight else self._training.rank * partition.numel()
             # ZeRO-3 pads the partitions to equal sizes, and the padding is cut off here.
             remaining = max(0, shape_of(weight).numel() - start)
-            pieces.append(TensorPiece(name, start, flat(partition)[:remaining]))
+            pieces.append(TensorPiece(name, start, flatten_real(partition)[:remaining]))
         self._leave(FROZEN, number, pieces)
 
     def _leave(self, kind: str, number: int, pieces: Iterable[TensorPiece]) -> None:
@@ -300,7 +307,9 @@ class _GradientTaps:
         weights = self._training.engine.parameters
         # FSDP puts another parameter in a sharded one's place while its module runs, and that one gets the
         # gradient. So it can be tapped only then.
-        sharded_names = {id(weight): name for name, weight in weights.items() if local(weight) is not weight}
+        sharded_names = {
+            id(weight): name for name, weight in weights.items() if local_part(weight) is not weight
+        }
         with self._hooks:
             for module in model.modules():
                 for attribute, weight in module.named_parameters(recurse=False):
@@ -442,7 +451,7 @@ def _require_the_configs_precision(training: Training) -> None:
         if weight.is_floating_point() and weight.dtype != training.dtype:
             raise CannotJudge(
                 f"The config trains in {job.recipe.precision}, and the engine keeps {name} in "
-                f"{type_name(weight)}. The reference cannot follow that. Build the model in the config's "
+                f"{dtype_name(weight)}. The reference cannot follow that. Build the model in the config's "
                 "precision (zero.Init takes a dtype, and peft autocast_adapter_dtype=False), and leave out "
                 "keep_in_fp32_modules."
             )
@@ -472,7 +481,7 @@ def _append_pieces(folder: Path, kind: str, step: int, rank: int, pieces: Iterab
     """
     with _pieces_path(folder, kind, step, rank).open("ab") as file:
         for name, start, values in pieces:
-            on_host = flat(values).cpu()
+            on_host = flatten_real(values).cpu()
             if on_host.dtype == torch.bfloat16:
                 on_host = on_host.float()  # numpy has no bfloat16, and fp32 holds it exactly.
             array = on_host.numpy()

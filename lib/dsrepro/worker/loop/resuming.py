@@ -58,7 +58,7 @@ def save(training: Training, folder: Path) -> None:
 def relay(job: Job, rank: int, device: torch.device, folder: Path) -> None:
     """Loads the checkpoint on another number of ranks, and saves it again from there."""
     job = with_checkpoint_keys(job, loads=True)
-    job = nvme.in_scratch(job, folder)
+    job = nvme.with_scratch_paths(job, folder)
     training = Training(job, make_workload(job, device), rank, device)
     training.start(job.hooks)
     _load_checkpoint(training, folder / _SAVED)

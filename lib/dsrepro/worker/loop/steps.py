@@ -51,7 +51,7 @@ def train(
     """Takes all of a run's steps or, if it is interrupted, those before or after its checkpoint."""
     job = resuming.with_checkpoint_keys(job, loads=resumed)
     failure.position.step = 0
-    job = nvme.in_scratch(job, folder)
+    job = nvme.with_scratch_paths(job, folder)
 
     # These probes must exist before the model does. Some have it built on a stand-in for a GPU.
     coverage = Coverage() if job.coverage else None

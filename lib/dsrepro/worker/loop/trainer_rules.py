@@ -23,7 +23,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from dsrepro.contract.job import Job
 from dsrepro.system.errors import BadInput
-from dsrepro.system.files import holds
+from dsrepro.system.files import file_contains
 from dsrepro.worker.loop.rank_state import Batch, RankState
 from dsrepro.worker.patches.applied import note
 from dsrepro.worker.plain_optimizers import Group
@@ -221,4 +221,4 @@ def _transformers_has(file_name: str, text: str) -> bool:
     package = find_spec("transformers")
     if not (package and package.origin):
         return True  # With no transformers installed, the rules of its recent releases hold.
-    return holds(Path(package.origin).with_name(file_name), text)
+    return file_contains(Path(package.origin).with_name(file_name), text)

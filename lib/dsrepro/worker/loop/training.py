@@ -63,7 +63,7 @@ class Training(RankState):
 
     def start(self, hooks: list[Code]) -> None:
         """Builds the engine. A hook runs after that, except for what it does before a `yield`."""
-        functions = [load(code, failure.LOADED_HOOK) for code in hooks]
+        functions = [load_function(code, failure.LOADED_HOOK) for code in hooks]
         engine_module = _engine_module_for(self.job)
         is_pipeline = self.job.pipeline_stages > 1
         if is_pipeline:
@@ -133,7 +133,7 @@ def make_workload(job: Job, device: torch.device) -> Workload:
             seed_all(job.seed, device)
             if job.prelude:
                 _run_as_module(Code("the caller's changes", job.prelude), failure.LOADED_WORKLOAD)
-            function = load(job.workload)
+            function = load_function(job.workload)
             # Imports may draw numbers, and whether they run depends on what was preloaded. So we seed again.
             seed_all(job.seed, device)
             workload = function(**options)
@@ -147,7 +147,7 @@ def make_workload(job: Job, device: torch.device) -> Workload:
     return workload
 
 
-def load(code: Code, role: str = failure.LOADED_WORKLOAD) -> Callable[..., Any]:
+def load_function(code: Code, role: str = failure.LOADED_WORKLOAD) -> Callable[..., Any]:
     """Defines a workload or a hook from the very source that was hashed for the store.
 
     `role` begins the name of its module, by which `failure.py` tells whose code a stack frame is.

@@ -24,7 +24,7 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import NamedTuple
 
-from dsrepro.system.files import holds
+from dsrepro.system.files import file_contains
 from dsrepro.worker.patches import old_releases, on_cpu
 from dsrepro.worker.patches.applied import note
 
@@ -100,7 +100,7 @@ def contains(file: str, text: str) -> bool:
     """Whether a file in DeepSpeed's package has this text. It does not import DeepSpeed."""
     spec = util.find_spec("deepspeed")
     assert spec and spec.origin
-    return holds(Path(spec.origin).parent / file, text)
+    return file_contains(Path(spec.origin).parent / file, text)
 
 
 def cannot_import_unaided(device: str) -> bool:

@@ -59,7 +59,7 @@ class Fingerprints:
             "update_length": _norm(updates),
             "draws": hashlib.sha256(state.numpy().tobytes()).hexdigest()[:8],
             "has_drawn": not torch.equal(state, as_seeded),
-            "unswapped": nvme.unswapped(self._training.job),
+            "unswapped": nvme.unused_offload_keys(self._training.job),
         }
 
     def _copy_weights(self) -> Tensors:

@@ -30,17 +30,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dsrepro.contract.journal import (
-    LARGEST_SEGMENT,
+    JOURNAL_FILES,
+    LARGEST_JOURNAL_FILE,
     PASS_MARK,
     POINT_TO_POINT,
-    SEGMENTS,
     JournalEntry,
     Operation,
     ProcessGroup,
     Site,
     journal_file,
 )
-from dsrepro.worker.measures import tensors_in, type_name
+from dsrepro.worker.measures import dtype_name, tensors_in
 from dsrepro.worker.probes.calls import is_wrapper, wrap
 from dsrepro.worker.recorder.stack import frames_from, site_of
 
@@ -276,7 +276,7 @@ class JournalWriter:
         operation = Operation(
             kind,
             size=sum(tensor.numel() for tensor in tensors),
-            dtype=type_name(tensors[0]) if tensors else "",
+            dtype=dtype_name(tensors[0]) if tensors else "",
             root=root,
             weights=_hash_of_gathered(caller),
         )
@@ -356,22 +356,22 @@ class _JournalFiles:
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         self.remove(folder, rank)  # An earlier program of the same command may have left some.
-        self._paths = [journal_file(folder, rank, segment) for segment in range(SEGMENTS)]
-        share = LARGEST_SEGMENT * min(ranks, _RANKS_WITH_WHOLE_SEGMENTS) // ranks
-        self._most_bytes = max(LARGEST_SEGMENT // 8, share)
+        self._paths = [journal_file(folder, rank, segment) for segment in range(JOURNAL_FILES)]
+        share = LARGEST_JOURNAL_FILE * min(ranks, _RANKS_WITH_WHOLE_SEGMENTS) // ranks
+        self._most_bytes = max(LARGEST_JOURNAL_FILE // 8, share)
         self._new_definitions = ""
         self._open(0)
 
     @staticmethod
     def remove(folder: Path, rank: int) -> None:
-        for segment in range(SEGMENTS):
+        for segment in range(JOURNAL_FILES):
             journal_file(folder, rank, segment).unlink(missing_ok=True)
 
     def make_room(self) -> None:
         """Goes on to the next file if this one is full. The first is kept, and the others take turns."""
         if self._size > self._most_bytes:
             os.close(self._descriptor)
-            self._open(self._segment % (SEGMENTS - 1) + 1)
+            self._open(self._segment % (JOURNAL_FILES - 1) + 1)
 
     def number_of(self, value: Any) -> int:
         """Returns the number that stands for a value in this file. A new one is defined before the next

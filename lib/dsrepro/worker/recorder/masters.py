@@ -34,8 +34,8 @@ from dsrepro.contract import arithmetic
 from dsrepro.contract.grid import Grid
 from dsrepro.contract.recording import SCALAR_STATE, Picks, Segment, Settings, pack
 from dsrepro.worker.failure import CannotJudge
-from dsrepro.worker.measures import flat, piece_size
-from dsrepro.worker.models import local, shape_of
+from dsrepro.worker.measures import flatten_real, piece_size
+from dsrepro.worker.models import local_part, shape_of
 from dsrepro.worker.patches import contains
 from dsrepro.worker.recorder.sketches import Location, Picker, TensorRows, bundles, rows_of, total, totals_of
 from dsrepro.worker.transfers import Later, Reading
@@ -63,7 +63,7 @@ class Shard:
 
     def within(self, like_holder: Tensor) -> Tensor:
         """Returns this shard's elements of the holder, or of a tensor that is laid out like it."""
-        return local(like_holder).detach().reshape(-1)[self.offset : self.offset + self.length]
+        return local_part(like_holder).detach().reshape(-1)[self.offset : self.offset + self.length]
 
 
 class _Placement(NamedTuple):
@@ -90,7 +90,7 @@ def find_shards(wrapper: Any, parameters: Mapping[str, Tensor]) -> list[Shard]:
             if first < end:
                 shards.append(Shard(names[id(parameter)], start + first, end - first, holder, offset + first))
     except (AttributeError, KeyError) as error:
-        raise unreadable(wrapper) from error
+        raise unreadable_error(wrapper) from error
     return shards
 
 
@@ -156,7 +156,7 @@ def _partition_ids(wrapper: Any) -> Iterable[int]:
     return map(dist.get_rank, process_groups)
 
 
-def unreadable(wrapper: Any) -> CannotJudge:
+def unreadable_error(wrapper: Any) -> CannotJudge:
     """Makes the error for a wrapper whose layout is none of those above."""
     return CannotJudge(f"dsrepro cannot read the master weights of this release's {type(wrapper).__name__}.")
 
@@ -284,7 +284,9 @@ class Masters:
             if gradient is None:
                 continue
             for number in self._holder_numbers.get(id(holder), ()):
-                by_holder[number] = local(gradient) if gradient.layout == torch.strided else flat(gradient)
+                by_holder[number] = (
+                    local_part(gradient) if gradient.layout == torch.strided else flatten_real(gradient)
+                )
         return by_holder
 
     def put_expected_changes(self, gradient: GroupGradient, counts: Counts, changes: TensorRows) -> None:
@@ -321,7 +323,7 @@ class Masters:
         """Applies the formula to one bundle of shards. The result has the shape (shards, 2)."""
         settings: dict[str, Any] = self.settings(gradient.group)
         lr = settings.pop("lr")
-        settings = arithmetic.settings_of({"lr": lr, "settings": settings})
+        settings = arithmetic.formula_settings({"lr": lr, "settings": settings})
 
         # The formula makes temporary tensors, so a large shard goes through it a piece at a time.
         piece_length = 4 * piece_size(gradient_rows)
@@ -336,7 +338,7 @@ class Masters:
         return torch.stack([sums.sum(0), norms.norm(dim=0)], 1)
 
     def _weights_by_holder(self) -> dict[int, Tensor]:
-        return dict(enumerate(map(local, self._holders)))
+        return dict(enumerate(map(local_part, self._holders)))
 
     def _state_by_holder(self) -> dict[str, dict[int, Tensor]]:
         """Returns the master weights under `weight` and each moment under its own key, by holder number."""
@@ -349,9 +351,9 @@ class Masters:
                 if not isinstance(value, Tensor):
                     continue
                 if key in SCALAR_STATE and not value.ndim:
-                    state.setdefault(key, {})[number] = value.expand(local(holder).shape)
+                    state.setdefault(key, {})[number] = value.expand(local_part(holder).shape)
                 elif key != "step" and value.numel() == size:
-                    state.setdefault(key, {})[number] = local(value)
+                    state.setdefault(key, {})[number] = local_part(value)
         return state
 
     def _cut_into_shards(self, by_holder: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -362,7 +364,7 @@ class Masters:
             if len(numbers) == 1 and self.shards[numbers[0]].length == tensor.numel():
                 by_shard[numbers[0]] = tensor
                 continue
-            elements = flat(tensor)
+            elements = flatten_real(tensor)
             for number in numbers:
                 shard = self.shards[number]
                 by_shard[number] = elements[shard.offset : shard.offset + shard.length]

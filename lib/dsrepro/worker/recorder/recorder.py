@@ -29,9 +29,9 @@ from dsrepro.contract.arithmetic import LARGEST_NORM
 from dsrepro.contract.grid import Depth, Grid, depth_of
 from dsrepro.contract.recording import (
     NO_GROUP,
-    QUANTITIES,
+    TRACED_QUANTITIES,
     Detail,
-    Given,
+    GivenOnRank,
     Header,
     Quantity,
     Settings,
@@ -43,7 +43,7 @@ from dsrepro.contract.recording import (
     unpack,
 )
 from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite, is_plain, tensors_in
-from dsrepro.worker.models import is_expert, local
+from dsrepro.worker.models import is_expert, local_part
 from dsrepro.worker.probes.peaks import Peaks, owner_of_lost
 from dsrepro.worker.recorder.masters import Counts, GroupGradient, Masters, Shard
 from dsrepro.worker.recorder.sketches import (
@@ -70,7 +70,7 @@ _LONGEST_STATE_NAME = 40
 
 
 @dataclass
-class Subject:
+class RankObjects:
     """The live objects of one rank, which a driver hands to the recorder."""
 
     weights: Tensors
@@ -106,7 +106,7 @@ class _GroupPicks(NamedTuple):
 
 @dataclass
 class _GivenReadings:
-    """What was read of the gradient that entered the optimizer. It becomes the line's `Given`.
+    """What was read of the gradient that entered the optimizer. It becomes the line's `GivenOnRank`.
 
     Each table has a row for each shard. A cheap step fills only `groups` and `norms`.
     """
@@ -142,7 +142,7 @@ class Recorder:
 
     step: OpenStep
 
-    def __init__(self, subject: Subject, header: Header, peaks: Peaks, updates: int = 0) -> None:
+    def __init__(self, subject: RankObjects, header: Header, peaks: Peaks, updates: int = 0) -> None:
         """`updates` counts the updates that earlier lines of the same recording hold."""
         self.grid = Grid(header["sizes"], header["resolution"])
         self.reads_tensors = True
@@ -155,7 +155,9 @@ class Recorder:
         # Without partitioning, every rank's optimizer does the same work, so only rank 0's is read in full.
         self._repeats_rank_0 = header["rank"] > 0 and not header["partitioned"]
         # Under ZeRO-3 and FSDP, a rank holds only a part of each of the model's weights between steps.
-        self._holds_whole_weights = all(part_of(weight) is weight for weight in subject.weights.values())
+        self._holds_whole_weights = all(
+            tensor_on_this_rank(weight) is weight for weight in subject.weights.values()
+        )
         self._replicated_names = [name for name, weight in subject.weights.items() if not is_expert(weight)]
         self._model_picker = Picker(self.grid.picks[name] for name in subject.weights)
         self._sample_indices: dict[tuple[str, torch.device], Tensor] = {}
@@ -317,7 +319,7 @@ class Recorder:
             if self._masters.are_same_tensors_as(weights):
                 model_totals = totals
         if is_whole and not model_totals:
-            parts = [part_of(weight) for weight in weights]
+            parts = [tensor_on_this_rank(weight) for weight in weights]
             model_totals = totals_of(parts, [Location(0, part.numel()) for part in parts])
 
         buffers = read_buffers(self._subject.buffers() if is_whole else {})
@@ -409,7 +411,7 @@ class Recorder:
             "moved_frozen": moved_frozen,
         }
 
-    def _describe_given(self, given: _GivenReadings) -> Given:
+    def _describe_given(self, given: _GivenReadings) -> GivenOnRank:
         shards = self._masters.shards
 
         # A sketch is linear, so the sketches of a tensor's shards add up to this rank's part of the tensor's.
@@ -434,7 +436,9 @@ class Recorder:
         }
 
     def _frozen_fingerprints(self) -> dict[str, str]:
-        return {name: fingerprint(part_of(weight)) for name, weight in self._subject.frozen.items()}
+        return {
+            name: fingerprint(tensor_on_this_rank(weight)) for name, weight in self._subject.frozen.items()
+        }
 
     def _non_finite_weights(self, detail: Detail | None, is_suspect: bool) -> list[str]:
         """Names the tensors whose master weights are no longer finite.
@@ -485,16 +489,16 @@ class Recorder:
 
 
 def _quantity_to_trace(row: Step) -> Quantity | None:
-    for quantity in QUANTITIES:
+    for quantity in TRACED_QUANTITIES:
         if quantity == row["non_finite"]:
             return quantity
     # A skipped step is traced too, in case no lower loss scale cures it.
     return "gradient" if row["skipped"] else None
 
 
-def part_of(weight: Tensor) -> Tensor:
+def tensor_on_this_rank(weight: Tensor) -> Tensor:
     """Returns what this rank keeps of a weight between steps: ZeRO-3's or FSDP's shard, or else all of it."""
-    return local(getattr(weight, "ds_tensor", weight))
+    return local_part(getattr(weight, "ds_tensor", weight))
 
 
 class _StateKey(NamedTuple):
@@ -583,7 +587,7 @@ class SkipGuard:
             # An optimizer may also keep a value of its own directly in `state`, beside the parameters' dicts.
             entries = state.items() if isinstance(state, dict) else [(parameter, state)]
             for key, value in entries:
-                for number, tensor in enumerate(map(local, tensors_in(value))):
+                for number, tensor in enumerate(map(local_part, tensors_in(value))):
                     if is_plain(tensor) and tensor.is_floating_point():
                         name = _recordable_name(key)
                         size = tensor.numel()

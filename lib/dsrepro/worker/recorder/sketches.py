@@ -30,8 +30,8 @@ from torch.nn import functional
 
 from dsrepro.contract.grid import WIDEST_ROW, Blocks, Grid
 from dsrepro.contract.recording import Buffer, pack
-from dsrepro.worker.measures import Tensors, flat, piece_size, type_name
-from dsrepro.worker.transfers import Later, Reading, apart, to_device
+from dsrepro.worker.measures import Tensors, dtype_name, flatten_real, piece_size
+from dsrepro.worker.transfers import Later, Reading, read_each, to_device
 
 # A bundle is a copy, so it has at most this many elements.
 _BUNDLE_ON_HOST = 1 << 20
@@ -160,14 +160,14 @@ def sketch_of_all(tensors: Tensors, grid: Grid) -> np.ndarray:
     """Returns the sketch of a whole model's tensors at once. A tensor that is left out counts as zeros."""
     table = table_for(grid, len(grid.sizes))
     for name, tensor in tensors.items():
-        table.put([grid.numbers[name]], sketch(flat(tensor), 0, grid.blocks[name]))
+        table.put([grid.numbers[name]], sketch(flatten_real(tensor), 0, grid.blocks[name]))
     return whole_sketch(table.latest(), grid)
 
 
 def read_buffers(buffers: Tensors) -> Later[dict[str, Buffer]]:
     """Reads the type and a short sketch of each of a model's buffers."""
-    types = {name: type_name(buffer) for name, buffer in buffers.items()}
-    fetch_sketches = apart([_buffer_sketch(buffer) for buffer in buffers.values()])
+    types = {name: dtype_name(buffer) for name, buffer in buffers.items()}
+    fetch_sketches = read_each([_buffer_sketch(buffer) for buffer in buffers.values()])
     return lambda: {
         name: {"dtype": types[name], "sketch": pack(sums)}
         for name, sums in zip(types, fetch_sketches(), strict=True)
@@ -175,7 +175,7 @@ def read_buffers(buffers: Tensors) -> Later[dict[str, Buffer]]:
 
 
 def _buffer_sketch(buffer: Tensor) -> Tensor:
-    values = flat(buffer)
+    values = flatten_real(buffer)
     sums_and_norm = sketch(values, 0, Blocks.of(len(values), _BUFFER_BLOCKS))
     return sums_and_norm[:-1]
 
@@ -199,11 +199,11 @@ def bundles(tensors: Mapping[int, Tensor], kinds: Sequence[Hashable] | None = No
 def rows_of(tensors: Mapping[int, Tensor], numbers: list[int]) -> Tensor:
     """Returns a bundle as a matrix, with one flattened tensor in each row."""
     if len(numbers) == 1:
-        return flat(tensors[numbers[0]])[None]
+        return flatten_real(tensors[numbers[0]])[None]
     alike = [tensors[number] for number in numbers]
     with torch.no_grad():
         # Stacking would first make a view of each, so it is kept for scalars, which `cat` refuses.
-        joined = flat(torch.cat(alike) if alike[0].ndim else torch.stack(alike))
+        joined = flatten_real(torch.cat(alike) if alike[0].ndim else torch.stack(alike))
     return joined.view(len(alike), len(joined) // len(alike))
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from dsrepro.contract.grid import Grid
 from dsrepro.contract.recording import NO_GRADIENT, Term, pack
-from dsrepro.worker.measures import flat
-from dsrepro.worker.models import local
+from dsrepro.worker.measures import flatten_real
+from dsrepro.worker.models import local_part
 from dsrepro.worker.recorder.sketches import (
     bundle_size,
     bundles,
@@ -60,14 +60,14 @@ class MicroGradient:
         to read with others of its shape, and any other is sketched at once.
         """
         self.is_empty = False
-        values = local(gradient)
+        values = local_part(gradient)
         if values.requires_grad or values.layout != torch.strided:
-            values = flat(values)
+            values = flatten_real(values)
         if is_small(values) and self._copied_elements < bundle_size(values):
             self._copies.append((name, values.clone()))
             self._copied_elements += values.numel()
         else:
-            self._sketch_bundle([name], flat(values)[None])
+            self._sketch_bundle([name], flatten_real(values)[None])
 
     def finish(self) -> None:
         """Sketches the gradients that were copied. The driver calls it after the backward pass."""

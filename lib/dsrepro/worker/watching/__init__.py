@@ -9,7 +9,7 @@ Open `watcher.py` first. This is the way from the start of a process to a writte
     on_torch.py        taps calls of modules, backward passes, clipping and `optimizer.step()`.
     on_deepspeed.py    taps the engine's `__init__`, `forward`, `backward` and update.
     watcher.py         hears from the taps. At the first backward pass it finds what is being trained
-                       (trainee.py), and gives that a follower. optimizers.py helps if there are several.
+                       (training.py), and gives that a follower. optimizers.py helps if there are several.
     follower.py        begins a step at a backward pass, ends it at the update, and drives `worker/recorder`.
                        It gets the first line from header.py, the batches and outputs from passes.py, and the
                        factor that the engine put on the loss from scaling.py.

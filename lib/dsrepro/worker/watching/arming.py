@@ -150,7 +150,7 @@ class _ArmedProcess:
         self._files: FileTaps | None = None
 
     def begin(self) -> None:
-        shared_gpu.take_a_place(self._order["shared_gpus"])
+        shared_gpu.move_to_shared_gpu(self._order["shared_gpus"])
         # A notebook's command must not outlive the process that it was started for.
         process = self._order["ends_with"]
         if process and Path(f"/proc/{process}").exists():

@@ -24,11 +24,11 @@ from torch import Tensor, nn
 
 from dsrepro.contract.recording import pack
 from dsrepro.contract.weights import FLOATS, Copy, Misplaced, Picked, are_close, positions
-from dsrepro.worker.measures import type_name
-from dsrepro.worker.models import local, shape_of
+from dsrepro.worker.measures import dtype_name
+from dsrepro.worker.models import local_part, shape_of
 from dsrepro.worker.recorder.masters import Shard
-from dsrepro.worker.transfers import Later, apart, to_device
-from dsrepro.worker.watching.trainee import CannotFollow, WatchedTraining, local_shard
+from dsrepro.worker.transfers import Later, read_each, to_device
+from dsrepro.worker.watching.training import CannotFollow, WatchedTraining, local_shard
 
 # The positions that a fingerprint reads grow by a quarter each time, and do not depend on the tensor's size.
 # So a flat tensor has the same first ones, however much ZeRO has padded it.
@@ -89,7 +89,7 @@ class _HeldRange:
 def is_readable(tensor: Any) -> bool:
     """Whether it is a dense tensor of floats with values. A quantized one or a DTensor is not."""
     is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not tensor.is_meta and not tensor.is_nested and type_name(tensor) in FLOATS
+    return is_dense and not tensor.is_meta and not tensor.is_nested and dtype_name(tensor) in FLOATS
 
 
 def picks_of(tensors: Iterable[Tensor]) -> list[Picks]:
@@ -152,13 +152,13 @@ def _ranges_in_model(name: str, weight: Any) -> Iterator[tuple[Copy, _HeldRange]
         yield from _ranges_under_zero_3(weight, size)
     elif is_readable(weight):
         yield "model", _HeldRange.whole(weight)
-    elif local(weight) is not weight and is_readable(local(weight)):
+    elif local_part(weight) is not weight and is_readable(local_part(weight)):
         # This is a DTensor, which can be placed in the whole only if FSDP2 has cut it by rows.
         try:
             shard = local_shard(name, weight)
         except CannotFollow:
             return
-        yield "model", _HeldRange(size, shard.start, shard.length, local(weight))
+        yield "model", _HeldRange(size, shard.start, shard.length, local_part(weight))
 
 
 def _ranges_under_zero_3(weight: Any, size: int) -> Iterator[tuple[Copy, _HeldRange]]:
@@ -186,8 +186,8 @@ def _read_picks(ranges: list[_HeldRange]) -> Later[list[Picks]]:
             )
             firsts.append(first)
             taken.append(held.holder.take(indices))
-    values = apart(taken)
-    dtypes = [type_name(held.holder) for held in ranges]
+    values = read_each(taken)
+    dtypes = [dtype_name(held.holder) for held in ranges]
     return lambda: list(map(Picks, firsts, values(), dtypes))
 
 
@@ -206,7 +206,7 @@ def fingerprints(tensors: Iterable[Any]) -> list[int]:
     readable = [tensor for tensor in tensors if is_readable(tensor) and tensor.numel()]
     with torch.no_grad():
         taken = [tensor.take(_fingerprint_indices(tensor.numel(), tensor.device)) for tensor in readable]
-    return [zlib.crc32(values.tobytes().rstrip(b"\0")) for values in apart(taken)()]
+    return [zlib.crc32(values.tobytes().rstrip(b"\0")) for values in read_each(taken)()]
 
 
 @lru_cache(maxsize=256)

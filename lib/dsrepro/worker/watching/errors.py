@@ -1,8 +1,9 @@
 """Where the error that ended a rank was raised, and what the rank was working on.
 
 The watcher calls `describe` from `sys.excepthook`, and writes the `raised` line that it returns. That line
-says whose code raised. Its `Scene` has the names, types and shapes of what the failing statement used, and
-the state of the engine. The analysis looks for a cause in those, and `contract/failure.py` explains each key.
+says whose code raised. Its `ErrorState` has the names, types and shapes of what the failing statement used,
+and the state of the engine. The analysis looks for a cause in those, and `contract/failure.py` explains each
+key.
 
 The error's message may hold a path or a sample, so it is searched here and is not kept. Objects are looked at
 through `frames.py`, so that none of the script's code runs again.
@@ -22,11 +23,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dsrepro.contract.failure import MOST_NAMED, SCRIPT, CodeOwner, Container, Holder, Missing, Operand, Scene
+from dsrepro.contract.failure import (
+    MOST_NAMED,
+    SCRIPT,
+    CodeOwner,
+    ContainerState,
+    ErrorState,
+    MeantObject,
+    Missing,
+    Operand,
+)
 from dsrepro.contract.journal import PASS_MARK
 from dsrepro.contract.recording import Raised
 from dsrepro.contract.weights import Refusal
-from dsrepro.worker.measures import tensors_in, type_name
+from dsrepro.worker.measures import dtype_name, tensors_in
 from dsrepro.worker.models import shape_of
 from dsrepro.worker.probes.calls import is_wrapper
 from dsrepro.worker.provenance import PACKAGES
@@ -142,14 +152,14 @@ def _message_of(error: BaseException) -> str:
     return " ".join(argument for argument in error.args if type(argument) is str)[:_LONGEST_MESSAGE]
 
 
-def scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]) -> Scene:
+def scene_of(error: BaseException, engines: list[Any], latest_modules: list[str]) -> ErrorState:
     """What the rank was working on as it raised. `latest_modules` ran since its last collective."""
     # A subclass of Tensor can otherwise run its own code for as little as its shape.
     with torch._C.DisableTorchFunction():
         return _read_scene(error, engines, latest_modules)
 
 
-def _read_scene(error: BaseException, engines: list[Any], latest_modules: list[str]) -> Scene:
+def _read_scene(error: BaseException, engines: list[Any], latest_modules: list[str]) -> ErrorState:
     stack = _Traceback(error)
     frames = stack.frames
     statements = stack.failing_statements()
@@ -403,7 +413,7 @@ def _has_plain_shape(tensor: Tensor) -> bool:
 def _describe_operand(name: str, tensor: Tensor) -> Operand:
     return {
         "name": name,
-        "dtype": type_name(tensor),
+        "dtype": dtype_name(tensor),
         "device": str(tensor.device),
         "shape": list(tensor.shape),
         "is_weight": isinstance(tensor, nn.Parameter),
@@ -413,8 +423,8 @@ def _describe_operand(name: str, tensor: Tensor) -> Operand:
     }
 
 
-def _containers(statements: list[FailingStatement], handed_in: list[Any]) -> list[Container]:
-    containers: dict[str, Container] = {}
+def _containers(statements: list[FailingStatement], handed_in: list[Any]) -> list[ContainerState]:
+    containers: dict[str, ContainerState] = {}
     kinds: tuple[Any, ...] = (dict, list, tuple)
     for statement in statements:
         for variable, value in statement.looked_into():
@@ -470,7 +480,7 @@ def _missing_attribute(name: str, asked: Any, frames: list[FrameType], engines: 
     return missing
 
 
-def _holder_of(name: str, asked: object, engines: list[Any]) -> Holder | None:
+def _holder_of(name: str, asked: object, engines: list[Any]) -> MeantObject | None:
     """A wrapper and its model mostly go by one variable, so one is easily asked for what the other has."""
     if is_a(asked, DistributedDataParallel):
         return "wrapped model" if has_attribute(vars(asked)["_modules"]["module"], name) else None

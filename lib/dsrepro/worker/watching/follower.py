@@ -38,12 +38,12 @@ from dsrepro.contract.recording import (
     Untrained,
 )
 from dsrepro.contract.weights import Misplaced
-from dsrepro.worker.measures import flat
-from dsrepro.worker.models import local
+from dsrepro.worker.measures import flatten_real
+from dsrepro.worker.models import local_part
 from dsrepro.worker.probes.peaks import TracedModules
 from dsrepro.worker.probes.timer import DeviceTime
 from dsrepro.worker.recorder.masters import keeps_scaled_norm
-from dsrepro.worker.recorder.recorder import Recorder, Subject
+from dsrepro.worker.recorder.recorder import RankObjects, Recorder
 from dsrepro.worker.recorder.sketches import TensorRows, norms_of
 from dsrepro.worker.recorder.stack import frames_from
 from dsrepro.worker.recorder.terms import MicroGradient
@@ -54,7 +54,7 @@ from dsrepro.worker.watching.header import header_of
 from dsrepro.worker.watching.loads import Loads
 from dsrepro.worker.watching.passes import BackwardPass, ForwardPass, PassFollower, describe_passes, passes_of
 from dsrepro.worker.watching.scaling import Scaling, Scores
-from dsrepro.worker.watching.trainee import CannotFollow, WatchedTraining, schedule_position, scheduled_rate
+from dsrepro.worker.watching.training import CannotFollow, WatchedTraining, schedule_position, scheduled_rate
 from dsrepro.worker.watching.writer import Sink
 
 
@@ -140,7 +140,7 @@ class Follower:
 
         obstacle = training.obstacle()
         shards = (lambda: []) if obstacle else training.shards
-        subject = Subject(
+        subject = RankObjects(
             weights=training.weights,
             frozen={},
             buffers=training.buffers,
@@ -200,7 +200,7 @@ class Follower:
         if is_scalar and not is_inner_stage:
             # `engine.backward` scales the loss itself. Any other way, it has been scaled before it gets here.
             unscaled = loss if through_engine else self._passes.unscaled(loss, loss_scale)
-            backward.loss = Reading.of(local(unscaled).detach())
+            backward.loss = Reading.of(local_part(unscaled).detach())
             backward.scores = scaling.read_scores(loss, with_cross_entropy=step.reads_passes)
             backward.labels = scaling.read_labels(loss) if step.reads_passes else None
             if share != 1 or (engine and step.reads_passes):
@@ -312,14 +312,14 @@ class Follower:
         if not self.step or not self.step.backwards or self.training.engine or self.backward:
             return
         gradients = [weight.grad for weight in self.training.weights.values() if weight.grad is not None]
-        if not any(flat(local(gradient)).any() for gradient in gradients):
+        if not any(flatten_real(local_part(gradient)).any() for gradient in gradients):
             self.step.backwards.clear()
             self.step.actions.add("zeroes_gradients")
 
     def note_script_clipped(self, limit: float, norm: Tensor) -> None:
         """Without DeepSpeed, the script's own clipping is the step's. An infinite limit only measures."""
         if self.step and not self.training.engine and not self.step.clipping:
-            self.step.grad_norm = local(norm).detach()
+            self.step.grad_norm = local_part(norm).detach()
             self.step.clipping = limit if math.isfinite(limit) else 0
 
     def note_clip_request(
@@ -357,7 +357,9 @@ class Follower:
         for number, (name, weight) in enumerate(self.training.weights.items()):
             gradient = weight.grad
             if gradient is not None and gradient.numel() == sizes[name]:
-                gradients[number] = local(gradient) if gradient.layout == torch.strided else flat(gradient)
+                gradients[number] = (
+                    local_part(gradient) if gradient.layout == torch.strided else flatten_real(gradient)
+                )
         return norms_of(gradients, len(sizes))
 
     # The update.

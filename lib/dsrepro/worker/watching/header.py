@@ -17,14 +17,14 @@ from dsrepro.contract.grid import lean_resolution
 from dsrepro.contract.recording import NO_GROUP, Header, Script
 from dsrepro.system import shared_gpu
 from dsrepro.worker import provenance
-from dsrepro.worker.measures import type_name
+from dsrepro.worker.measures import dtype_name
 from dsrepro.worker.models import is_expert, shape_of
 from dsrepro.worker.patches import applied
 from dsrepro.worker.recorder import masters
 from dsrepro.worker.recorder.masters import segments_of, steps_taken
-from dsrepro.worker.recorder.recorder import part_of
+from dsrepro.worker.recorder.recorder import tensor_on_this_rank
 from dsrepro.worker.recorder.terms import coarsest
-from dsrepro.worker.watching.trainee import WatchedTraining
+from dsrepro.worker.watching.training import WatchedTraining
 from dsrepro.worker.watching.writer import place_in_world, plain_name, plain_names
 
 FRONT_ENDS = ("peft", "trl", "lightning", "pytorch_lightning")
@@ -55,7 +55,7 @@ def header_of(training: WatchedTraining, shards: list[masters.Shard]) -> Header:
         "device": device.type,
         "resolution": lean_resolution(tensor_count, ranks),
         "sizes": {name: shape_of(weight).numel() for name, weight in weights.items()},
-        "types": {name: type_name(weight) for name, weight in weights.items()},
+        "types": {name: dtype_name(weight) for name, weight in weights.items()},
         "master_type": str(coarsest(*{shard.holder.dtype for shard in shards})).removeprefix("torch."),
         "segments": segments_of(shards),
         "partitioned": is_sharded or is_pipeline or any(map(is_expert, weights.values())),
@@ -110,7 +110,9 @@ def _describe_script(training: WatchedTraining, device: torch.device) -> Script:
         "patches": applied.patches(),
         "lost_draws": plain_names(setup.lost_draws),
         # Going backwards leaves the name of the first weight of each type.
-        "stored_as": {type_name(part_of(weight)): name for name, weight in reversed(weights.items())},
+        "stored_as": {
+            dtype_name(tensor_on_this_rank(weight)): name for name, weight in reversed(weights.items())
+        },
         "is_causal": any(_CAUSAL_CLASS_NAME.search(type(root).__name__) for root in training.roots.values()),
     }
 

@@ -20,12 +20,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dsrepro.contract.weights import Copy, Loaded, Misplaced, Names
-from dsrepro.worker.measures import type_name
+from dsrepro.contract.weights import Copy, KeyMatcher, Loaded, Misplaced
+from dsrepro.worker.measures import dtype_name
 from dsrepro.worker.models import shape_of
 from dsrepro.worker.probes.calls import wrap
 from dsrepro.worker.recorder.masters import Counts, steps_taken
-from dsrepro.worker.recorder.recorder import part_of
+from dsrepro.worker.recorder.recorder import tensor_on_this_rank
 from dsrepro.worker.watching.copies import (
     Picks,
     copies_of,
@@ -36,7 +36,7 @@ from dsrepro.worker.watching.copies import (
     picks_of,
     stale_among,
 )
-from dsrepro.worker.watching.trainee import WatchedTraining
+from dsrepro.worker.watching.training import WatchedTraining
 from dsrepro.worker.watching.writer import plain_names
 
 MOST_LISTED = 1000
@@ -163,7 +163,7 @@ class Loads:
         sources = {}
         for name, picks in zip(fitting, picks_of(fitting.values()), strict=True):
             slot = slots[name]
-            sources[name] = _LoadedWeight(picks, type_name(slot.weight))
+            sources[name] = _LoadedWeight(picks, dtype_name(slot.weight))
             self._sources.setdefault(slot.module, {})[slot.attribute] = sources[name]
         return sources
 
@@ -354,7 +354,7 @@ def _empty_report() -> Loaded:
 
 def fingerprints_of_weights(training: WatchedTraining) -> list[int]:
     """Under ZeRO-3 these are of this rank's shards."""
-    return fingerprints(map(part_of, training.weights.values()))
+    return fingerprints(map(tensor_on_this_rank, training.weights.values()))
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
@@ -375,7 +375,7 @@ def _keys_by_name(names: Mapping[str, object], state: Mapping[str, Any]) -> dict
 
 
 def _keys_by_similar_name(names: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
-    known = Names(names)
+    known = KeyMatcher(names)
     keys_by_name = {}
     for key in keys:
         if name := known.of(key):

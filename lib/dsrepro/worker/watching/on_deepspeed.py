@@ -24,7 +24,7 @@ from dsrepro.worker.recorder.masters import settings_of, steps_taken
 from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.passes import ScaledLoss
 from dsrepro.worker.watching.scaling import after_engines_hooks
-from dsrepro.worker.watching.trainee import EngineSetup, inner_optimizer, schedule_position
+from dsrepro.worker.watching.training import EngineSetup, inner_optimizer, schedule_position
 from dsrepro.worker.watching.watcher import Watcher
 from dsrepro.worker.watching.writer import plain_config
 

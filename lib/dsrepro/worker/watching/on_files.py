@@ -24,7 +24,7 @@ from dsrepro.worker.probes.calls import argument, wrap
 from dsrepro.worker.watching.copies import all_tensors_in, fingerprints, is_readable
 from dsrepro.worker.watching.loads import Loads, fingerprints_of_weights
 from dsrepro.worker.watching.saves import OMITS_FROZEN, Saves
-from dsrepro.worker.watching.trainee import WatchedTraining, of_engine
+from dsrepro.worker.watching.training import WatchedTraining, training_of_engine
 from dsrepro.worker.watching.watcher import Watcher
 
 
@@ -203,7 +203,7 @@ class FileTaps:
         if watcher.is_on and setup and setup.started_groups:
             with watcher.guard():
                 # The engine has no follower before its first backward pass, so it is described afresh.
-                training = of_engine(engine, setup, optimizers=())
+                training = training_of_engine(engine, setup, optimizers=())
                 # An engine that has trained may be loading what it has just saved, which changes nothing.
                 if not (engine.global_steps or self._has_saved_checkpoint):
                     before = fingerprints_of_weights(training)

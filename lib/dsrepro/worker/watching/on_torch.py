@@ -23,7 +23,7 @@ from dsrepro.worker.probes.calls import argument, around_modules, wrap
 from dsrepro.worker.watching.follower import Follower
 from dsrepro.worker.watching.optimizers import holds_any, weights_of
 from dsrepro.worker.watching.passes import ScaledLoss
-from dsrepro.worker.watching.trainee import scale_of
+from dsrepro.worker.watching.training import scale_of
 from dsrepro.worker.watching.watcher import Watcher
 from dsrepro.worker.watching.writer import WorldPlace
 

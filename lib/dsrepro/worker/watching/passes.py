@@ -28,14 +28,14 @@ from torch import Tensor, nn
 
 from dsrepro.contract import recording
 from dsrepro.contract.recording import OUTPUT_SUMS
-from dsrepro.worker.measures import first_float, is_plain, tensors_in, type_name
+from dsrepro.worker.measures import dtype_name, first_float, is_plain, tensors_in
 from dsrepro.worker.probes.peaks import Peaks
 from dsrepro.worker.probes.timer import DeviceTime
 from dsrepro.worker.recorder.stack import frames_from
 from dsrepro.worker.recorder.terms import MicroGradient
-from dsrepro.worker.transfers import Later, Reading, apart, to_device
+from dsrepro.worker.transfers import Later, Reading, read_each, to_device
 from dsrepro.worker.watching.scaling import Scaling
-from dsrepro.worker.watching.trainee import unwrapped
+from dsrepro.worker.watching.training import unwrapped
 
 # Evaluation that keeps its gradients on makes passes that no backward pass takes away.
 _MOST_WAITING = 256
@@ -217,7 +217,7 @@ class PassFollower:
         self._open = None
         forward.ended = DeviceTime(forward.began.device)
         if forward.outputs:
-            forward.output_values = apart([output.sums for output in forward.outputs])
+            forward.output_values = read_each([output.sums for output in forward.outputs])
         if forward.random_state and forward.random_state == _random_state():
             forward.random_state = None
         self.waiting.append(forward)
@@ -252,7 +252,7 @@ def _read_output(forward: ForwardPass, module: nn.Module, outputs: Any) -> None:
             forward.routing.append(_GateLoad(module, places, forward.tokens_at_gate))
     elif output is not None and output.ndim:  # A loss is judged by itself.
         sums, by_sample = forward.batch.sums_of(output)
-        forward.outputs.append(_OutputSums(module, type_name(output), sums, by_sample))
+        forward.outputs.append(_OutputSums(module, dtype_name(output), sums, by_sample))
 
 
 def _random_state() -> str:
@@ -289,7 +289,7 @@ def describe_passes(
         "inputs": [batch.input_hash() for batch in batches],
         # Two runs with the same samples share the least hashes, however they deal the samples out.
         "samples": samples[: recording.MOST_SAMPLES],
-        "labels": _labels(backwards, batches),
+        "labels": _label_hashes(backwards, batches),
         "has_label_count": any(batch.has_label_count for batch in batches),
         "ignores_label_count": any(batch.ignores_label_count for batch in batches),
         "batch": sum(batch.size for batch in batches),
@@ -322,7 +322,7 @@ def _label_shifts(backward: BackwardPass) -> set[int] | None:
     return batches[0].shifts_of(backward.labels.values())
 
 
-def _labels(backwards: list[BackwardPass], batches: list[HashedBatch]) -> dict[str, int]:
+def _label_hashes(backwards: list[BackwardPass], batches: list[HashedBatch]) -> dict[str, int]:
     """A hash of each sample with its labels. It is a sum over the samples, so ranks can add theirs up."""
     if batches and all(batch.labels is not None for batch in batches):
         return {"given": sum(batch.hash_with(batch.labels.values()) for batch in batches if batch.labels)}
@@ -398,7 +398,7 @@ class HashedBatch:
             return
 
         self.size = len(samples)
-        self.type = type_name(samples)
+        self.type = dtype_name(samples)
         mask = by_name.get("attention_mask")
         if mask is not None and mask.ndim == 2 and mask.shape == samples.shape[:2]:
             self._mask = mask.detach() != 0

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from dsrepro.contract.folder import EXPORT_PREFIX
 from dsrepro.contract.recording import Row, unpack
-from dsrepro.contract.weights import Held, HeldTensor, Names, Saved, SavedTensor, are_close
+from dsrepro.contract.weights import Held, HeldTensor, KeyMatcher, Saved, SavedTensor, are_close
 from dsrepro.system.files import write_json
 from dsrepro.worker.models import shape_of
 from dsrepro.worker.recorder.stack import frames_from
@@ -42,7 +42,7 @@ from dsrepro.worker.watching.copies import (
     picks_of,
     read_copies,
 )
-from dsrepro.worker.watching.trainee import WatchedTraining, unwrapped
+from dsrepro.worker.watching.training import WatchedTraining, unwrapped
 from dsrepro.worker.watching.writer import plain_names
 
 # DeepSpeed's functions that save or export have an argument of this name.
@@ -160,7 +160,7 @@ class Saves:
         is_by_engine = owner is not None and owner is training.engine
         is_by_model = isinstance(owner, nn.Module) and unwrapped(owner) in training.roots.values()
         is_meant_whole = is_by_engine or is_by_model
-        names = Names(
+        names = KeyMatcher(
             prefix + name
             for prefix, root in training.roots.items()
             for name, _ in chain(root.named_parameters(), root.named_buffers())

@@ -1,8 +1,8 @@
 """Whether a rank makes progress, and where its time goes: the two threads that we add to a rank.
 
-Both look at the training thread's stack from outside, and never stop it. `Heartbeat` keeps a small file up to
-date, by which `launch/command.py` notices a stall and says where each rank is. `StackSampler` is a sampling
-profiler, whose totals become the `time` line at the end of the rank's file. The watcher starts both.
+Both look at the training thread's stack from outside, and never stop it. `HeartbeatThread` keeps a small file
+up to date, by which `launch/command.py` notices a stall and says where each rank is. `StackSampler` is a
+sampling profiler, whose totals become the `time` line at the end of the rank's file. The watcher starts both.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FrameType
 
-from dsrepro.contract.journal import Pulse, pulse_file
+from dsrepro.contract.journal import Heartbeat, heartbeat_file
 from dsrepro.contract.recording import MOST_PLACES, TimeUse
 from dsrepro.system.files import write_json
 from dsrepro.worker.recorder.journal import JournalWriter
@@ -45,8 +45,8 @@ _WAITING_TAPS = ("wrapped", "_collective", "_of_ddp", "_backward", "_next_batch"
 _PASSED_OVER = {"dsrepro", "torch", *sys.stdlib_module_names}
 
 
-class Heartbeat:
-    """Writes a `Pulse` about the thread that made it, every so many `seconds` if anything has changed.
+class HeartbeatThread:
+    """Writes a `Heartbeat` about the thread that made it, every so many `seconds` if anything has changed.
 
     It goes on while the rank hangs, since a rank that waits in a collective has let go of the GIL.
     """
@@ -60,13 +60,13 @@ class Heartbeat:
         seconds: float,
     ) -> None:
         self.process = os.getpid()
-        self._path = pulse_file(folder, place.rank)
+        self._path = heartbeat_file(folder, place.rank)
         self._ranks = place.world_size
         self._journal = journal
         self._step = step
         self._thread = threading.get_ident()
         self._lock = threading.RLock()
-        self._last: Pulse | None = None
+        self._last: Heartbeat | None = None
         self._beat()
         threading.Thread(target=self._keep_beating, args=[seconds], daemon=True, name="dsrepro").start()
 
@@ -86,7 +86,7 @@ class Heartbeat:
             # A stack holds on to its tensors while it is read, so that of a busy rank is left alone.
             is_stuck = self._last and self._last["progress"] == progress and not has_exited
             site = site_of(_stack_of(self._thread) if is_stuck else [])
-            pulse: Pulse = {
+            pulse: Heartbeat = {
                 "ranks": self._ranks,
                 "host": socket.gethostname(),
                 "process": self.process,
@@ -144,7 +144,7 @@ class StackSampler:
             now = time.monotonic()
             with suppress(Exception):
                 # The stack is read well within one turn at the GIL, so it keeps no tensor alive for longer.
-                place = place_of(_stack_of(self._thread))
+                place = function_at_work(_stack_of(self._thread))
                 if place:
                     self._samples_of_step.append((place, now - last))
             last = now
@@ -154,7 +154,7 @@ def _stack_of(thread: int) -> list[FrameType]:
     return frames_from(sys._current_frames().get(thread))
 
 
-def place_of(frames: list[FrameType]) -> str | None:
+def function_at_work(frames: list[FrameType]) -> str | None:
     """Names the innermost function that does work of its own, or returns None if the time is the recorder's.
 
     `frames` begin with the innermost.

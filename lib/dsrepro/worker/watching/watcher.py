@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from dsrepro.contract.folder import PRIVATE, WatchOrder
 from dsrepro.contract.grid import THINNED_FROM
-from dsrepro.contract.journal import beat_seconds
+from dsrepro.contract.journal import heartbeat_seconds
 from dsrepro.contract.memory import StepMemory
 from dsrepro.contract.recording import MOST_OPTIMIZERS, Action, Row
 from dsrepro.worker.measures import tensors_in
@@ -48,15 +48,15 @@ from dsrepro.worker.watching.optimizers import (
 )
 from dsrepro.worker.watching.passes import ForwardPass, PassFollower
 from dsrepro.worker.watching.saves import Saves
-from dsrepro.worker.watching.threads import Heartbeat, StackSampler
-from dsrepro.worker.watching.trainee import (
+from dsrepro.worker.watching.threads import HeartbeatThread, StackSampler
+from dsrepro.worker.watching.training import (
     ByHand,
     CannotFollow,
     EngineSetup,
     WatchedTraining,
-    of_engine,
-    of_plain_pytorch,
     sharded_by_gathered,
+    training_in_plain_pytorch,
+    training_of_engine,
 )
 from dsrepro.worker.watching.writer import (
     FileTaken,
@@ -137,7 +137,7 @@ class Watcher:
         # These are recorded beside the steps.
         self.memory: MemoryProbe | None = None
         self._sampler: StackSampler | None = None
-        self._heartbeat: Heartbeat | None = None
+        self._heartbeat: HeartbeatThread | None = None
         self.journal = JournalWriter(
             self._folder, self._step_under_way, lambda: self.become_a_rank(place_in_world())
         )
@@ -158,8 +158,10 @@ class Watcher:
     def become_a_rank(self, place: WorldPlace) -> bool:
         """Starts this rank's heartbeat. Returns False if another process has trained under that rank."""
         if self._heartbeat is None and self._writer.may_write_as(place.rank):
-            seconds = beat_seconds(self.order["stall"])
-            self._heartbeat = Heartbeat(self._folder, place, self.journal, self._step_under_way, seconds)
+            seconds = heartbeat_seconds(self.order["stall"])
+            self._heartbeat = HeartbeatThread(
+                self._folder, place, self.journal, self._step_under_way, seconds
+            )
             atexit.register(self.note_end_of_process)
         return self._heartbeat is not None
 
@@ -417,7 +419,7 @@ class Watcher:
         if engine is None:
             engine = self._engine_of_called_modules()
         if engine is not None and engine in self.engines:
-            training = of_engine(engine, self.engines[engine], self.optimizers)
+            training = training_of_engine(engine, self.engines[engine], self.optimizers)
             if training.weights:
                 self._require_the_release(training)
                 self._follow_first(training, self._writer)
@@ -445,7 +447,7 @@ class Watcher:
         is_within_step = self.follower and self.follower.step
         if not (earlier and setup and setup.was_loaded) or is_within_step:
             return
-        training = of_engine(engine, setup, self.optimizers)
+        training = training_of_engine(engine, setup, self.optimizers)
         shards = training.readable_shards()
         if not training.weights:
             return
@@ -470,7 +472,7 @@ class Watcher:
                 raise CannotFollow(_SHARED_WEIGHTS)
             is_alone = len(self.optimizers) == 1 and not self._has_followed
             modules = called if is_alone else self.others.modules_of(optimizer, sharded)
-            self._follow_plain(of_plain_pytorch(optimizer, modules, self.optimizers, sharded))
+            self._follow_plain(training_in_plain_pytorch(optimizer, modules, self.optimizers, sharded))
         return [follower for follower in self.followers if holds_any(follower.training.optimizer, weights)]
 
     def _is_only_optimizer(self, optimizer: Any) -> bool:
@@ -482,7 +484,7 @@ class Watcher:
         )
 
     def _follow_by_hand(self, weights: list[Tensor], called: list[nn.Module]) -> None:
-        training = of_plain_pytorch(ByHand(weights), called, optimizers=(), sharded={})
+        training = training_in_plain_pytorch(ByHand(weights), called, optimizers=(), sharded={})
         if training.weights:
             self._held_back = HeldBackWriter(self._writer)
             self._follow_first(training, self._held_back)

@@ -148,7 +148,7 @@ def compare(journals: dict[int, Journal], stall: Stall | None, was_signalled: bo
     return ComparedCollectives(count=sum(counts), groups=len(counts), parting=earliest)
 
 
-def of_our_ranks(record: Record) -> ComparedCollectives:
+def compare_loop_ranks(record: Record) -> ComparedCollectives:
     """Compares the collectives of a run of our own loop."""
     if not record.finished:
         # Once one rank had failed, we ended the others.

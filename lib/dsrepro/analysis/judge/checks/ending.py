@@ -1,19 +1,19 @@
 """The check `ending`: did each rank get to its end?
 
-For a watched command, `of_command` weighs the ranks' last lines, the exit code, the signals that came and any
-stall, and gives one `Ending`. That says whether the check passed, and which verdict replaces an `agrees`.
-`of_ranks` then says how each rank ended, and `of_our_ranks` does the same for our own loop.
+For a watched command, `command_ending` weighs the ranks' last lines, the exit code, the signals that came and
+any stall, and gives one `Ending`. That says whether the check passed, and which verdict replaces an `agrees`.
+`rank_endings` then says how each rank ended, and `loop_rank_endings` does the same for our own loop.
 """
 
 import signal
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from dsrepro.contract.failure import SCRIPT, Scene
+from dsrepro.contract.failure import SCRIPT, ErrorState
 from dsrepro.contract.folder import Manifest
-from dsrepro.contract.journal import Pulse, Stall
+from dsrepro.contract.journal import Heartbeat, Stall
 from dsrepro.contract.weights import Refusal
-from dsrepro.values.checks import How, RankEnding, Result
+from dsrepro.values.checks import CheckResult, HowRankEnded, RankEnding
 from dsrepro.values.record import Record
 from dsrepro.values.recording import RankRecording, Recording
 
@@ -21,7 +21,7 @@ from dsrepro.values.recording import RankRecording, Recording
 _FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
-class Kind(Enum):
+class EndingKind(Enum):
     """The ways in which a watched command can end."""
 
     FINISHED = auto()
@@ -48,24 +48,30 @@ class Kind(Enum):
 
 
 _KIND_BY_RAISED_IN = {
-    "loss_scaler": Kind.AT_LOWEST_SCALE,
-    "memory": Kind.OUT_OF_MEMORY,
-    "script": Kind.RAISED_IN_SCRIPT,
-    "model": Kind.RAISED_IN_MODEL,
-    "initialize": Kind.RAISED_AT_START,
-    "engine": Kind.RAISED_IN_ENGINE,
+    "loss_scaler": EndingKind.AT_LOWEST_SCALE,
+    "memory": EndingKind.OUT_OF_MEMORY,
+    "script": EndingKind.RAISED_IN_SCRIPT,
+    "model": EndingKind.RAISED_IN_MODEL,
+    "initialize": EndingKind.RAISED_AT_START,
+    "engine": EndingKind.RAISED_IN_ENGINE,
 }
-_PASSED = (Kind.FINISHED, Kind.FINISHED_ON_SIGNAL)
-_STOPPED_BY_USER = (Kind.TOOK_ITS_STEPS, Kind.CTRL_C)
-_CRASHES = (Kind.ABORTED, Kind.RANK_ABORTED, Kind.LOST_TOUCH, Kind.STALLED, Kind.RAISED_IN_ENGINE)
-_ORIGINS = {Kind.OUT_OF_MEMORY: "machine", Kind.RAISED_IN_SCRIPT: "your_code"}
+_PASSED = (EndingKind.FINISHED, EndingKind.FINISHED_ON_SIGNAL)
+_STOPPED_BY_USER = (EndingKind.TOOK_ITS_STEPS, EndingKind.CTRL_C)
+_CRASHES = (
+    EndingKind.ABORTED,
+    EndingKind.RANK_ABORTED,
+    EndingKind.LOST_TOUCH,
+    EndingKind.STALLED,
+    EndingKind.RAISED_IN_ENGINE,
+)
+_ORIGINS = {EndingKind.OUT_OF_MEMORY: "machine", EndingKind.RAISED_IN_SCRIPT: "your_code"}
 
 
 @dataclass(frozen=True)
 class Ending:
     """How a watched command ended."""
 
-    kind: Kind
+    kind: EndingKind
     steps: int
     """The last step that every rank recorded."""
     ranks: tuple[int, ...] = ()
@@ -74,61 +80,65 @@ class Ending:
     """This is a signal, an exit code, the length of a stall, or the class of what was raised."""
     place: str = ""
     """Where the error was raised."""
-    scene: Scene | None = None
+    scene: ErrorState | None = None
     """What the rank was working on as it raised the error. `raising.py` reads a cause from it."""
     refusal: Refusal | None = None
     """This is set if `load_state_dict` raised the error, over tensors that are empty on one side."""
 
     @property
-    def result(self) -> Result:
+    def result(self) -> CheckResult:
         """The result of the check `ending`."""
         if self.kind in _PASSED:
             return "passed"
-        return "not_run" if self.kind in (*_STOPPED_BY_USER, Kind.CUT_OFF) else "failed"
+        return "not_run" if self.kind in (*_STOPPED_BY_USER, EndingKind.CUT_OFF) else "failed"
 
     @property
     def verdict(self) -> str | None:
         """The verdict that replaces one that finds nothing wrong, or None if that may stand."""
         if self.kind in (*_PASSED, *_STOPPED_BY_USER):
             return None
-        if self.kind == Kind.AT_LOWEST_SCALE:
+        if self.kind == EndingKind.AT_LOWEST_SCALE:
             return "inconclusive"
         return "crashed" if self.kind in _CRASHES else "cannot_test"
 
     @property
     def origin(self) -> str | None:
         """Whose fault it is, where the kind of ending alone shows that."""
-        if self.kind == Kind.RAISED_IN_SCRIPT and self.scene and self.scene["raiser"]["package"] != SCRIPT:
+        if (
+            self.kind == EndingKind.RAISED_IN_SCRIPT
+            and self.scene
+            and self.scene["raiser"]["package"] != SCRIPT
+        ):
             return None  # A front end's own error need not be the script's doing.
         return _ORIGINS.get(self.kind)
 
 
-def of_command(recording: Recording) -> Ending:
+def command_ending(recording: Recording) -> Ending:
     """Works out how a watched command ended. One failure sets off others, so the most telling is taken."""
     manifest = recording.manifest
     assert manifest
     steps = max(recording.steps, default=0)
     is_cut_off = any(recorded.is_cut_off for recorded in recording.ranks.values())
     if manifest["ending"] == "stopped":
-        return Ending(Kind.CUT_OFF if is_cut_off else Kind.TOOK_ITS_STEPS, steps)
+        return Ending(EndingKind.CUT_OFF if is_cut_off else EndingKind.TOOK_ITS_STEPS, steps)
 
     by_error = _ending_by_error(recording, steps)
     if by_error:
         return by_error
     stall = stall_of(recording)
     if stall:
-        return Ending(Kind.STALLED, steps, error=f"{stall['seconds']:,.0f} s")
+        return Ending(EndingKind.STALLED, steps, error=f"{stall['seconds']:,.0f} s")
 
     # A process that dies of a signal has minus that signal as its exit code.
     code = manifest["exit_code"] or 0
     if -code in _FATAL_SIGNALS:
-        return Ending(Kind.ABORTED, steps, error=_signal_name(-code))
+        return Ending(EndingKind.ABORTED, steps, error=_signal_name(-code))
     for rank, recorded in recording.ranks.items():
         if recorded.fatal_signal:
-            return Ending(Kind.RANK_ABORTED, steps, ranks=(rank,), error=recorded.fatal_signal)
+            return Ending(EndingKind.RANK_ABORTED, steps, ranks=(rank,), error=recorded.fatal_signal)
 
     if manifest["ending"] == "unknown" or is_cut_off:
-        return Ending(Kind.CUT_OFF, steps)
+        return Ending(EndingKind.CUT_OFF, steps)
     return _ending_by_exit(recording, manifest, steps)
 
 
@@ -140,7 +150,11 @@ def _ending_by_error(recording: Recording, steps: int) -> Ending | None:
                 continue  # A rank whose collective fails has only lost another.
             kind = _KIND_BY_RAISED_IN[raised["raised_in"]]
             # These two are about the whole run, and not about the statement that met them.
-            scene = None if kind in (Kind.AT_LOWEST_SCALE, Kind.OUT_OF_MEMORY) else raised.get("scene")
+            scene = (
+                None
+                if kind in (EndingKind.AT_LOWEST_SCALE, EndingKind.OUT_OF_MEMORY)
+                else raised.get("scene")
+            )
             return Ending(
                 kind,
                 steps,
@@ -165,26 +179,28 @@ def _ending_by_exit(recording: Recording, manifest: Manifest, steps: int) -> End
     if manifest["ending"] == "interrupted" and not (is_clean and signals):
         # Whoever presses Ctrl-C wants the verdict so far. A manifest without signals may be a killed job's.
         is_ctrl_c = signals == [signal.SIGINT] and -code != signal.SIGKILL
-        return Ending(Kind.CTRL_C if is_ctrl_c else Kind.INTERRUPTED, steps)
+        return Ending(EndingKind.CTRL_C if is_ctrl_c else EndingKind.INTERRUPTED, steps)
     if code < 0:
-        return Ending(Kind.KILLED, steps, error=_signal_name(-code))
+        return Ending(EndingKind.KILLED, steps, error=_signal_name(-code))
     if signals and not is_clean:
-        return Ending(Kind.BROKE_OFF_ON_SIGNAL, steps, error=signal_names)
+        return Ending(EndingKind.BROKE_OFF_ON_SIGNAL, steps, error=signal_names)
 
     if unfinished and not absent_ranks(recording):
         # A launcher ends the other ranks as soon as one has died, so which was first is not known.
-        return Ending(Kind.RANKS_BROKE_OFF, steps, ranks=unfinished, error=str(code))
+        return Ending(EndingKind.RANKS_BROKE_OFF, steps, ranks=unfinished, error=str(code))
     # Any error that is left at this point was raised in a collective.
     for rank, recorded in recording.ranks.items():
         if recorded.raised:
-            return Ending(Kind.LOST_TOUCH, steps, ranks=(rank,))
+            return Ending(EndingKind.LOST_TOUCH, steps, ranks=(rank,))
 
     if code:
-        return Ending(Kind.FAILED, steps, error=str(code))
+        return Ending(EndingKind.FAILED, steps, error=str(code))
     for rank, recorded in recording.ranks.items():
         if recorded.has_failed:
-            return Ending(Kind.RANK_FAILED, steps, ranks=(rank,))
-    return Ending(Kind.FINISHED_ON_SIGNAL if signals else Kind.FINISHED, steps, error=signal_names)
+            return Ending(EndingKind.RANK_FAILED, steps, ranks=(rank,))
+    return Ending(
+        EndingKind.FINISHED_ON_SIGNAL if signals else EndingKind.FINISHED, steps, error=signal_names
+    )
 
 
 def _unfinished_ranks(recording: Recording) -> tuple[int, ...]:
@@ -208,7 +224,7 @@ def stall_of(recording: Recording) -> Stall | None:
     return manifest.get("stall")
 
 
-def absent_ranks(recording: Recording) -> dict[int, Pulse]:
+def absent_ranks(recording: Recording) -> dict[int, Heartbeat]:
     """Returns the ranks that stood still outside any collective while another gave up waiting in one."""
     # By rank and group, this is the number of the latest collective that was issued.
     latest = {}
@@ -233,7 +249,7 @@ def _may_have_timed_out(recorded: RankRecording) -> bool:
     return recorded.fatal_signal == "SIGABRT" or any(scene["shows_time_out"] for scene in scenes)
 
 
-def of_ranks(recording: Recording, ending: Ending) -> list[RankEnding]:
+def rank_endings(recording: Recording, ending: Ending) -> list[RankEnding]:
     """Says how each rank of a watched command ended, given how the command did."""
     # A rank that hangs early may have a journal and nothing else.
     ranks = sorted(recording.ranks.keys() | recording.journals.keys())
@@ -244,7 +260,7 @@ def _rank_ending(rank: int, recorded: RankRecording, ending: Ending) -> RankEndi
     step = max(recorded.steps, default=0)
     if ending.kind in _STOPPED_BY_USER:
         return RankEnding(rank, "stopped", step)
-    if ending.kind == Kind.STALLED:
+    if ending.kind == EndingKind.STALLED:
         return RankEnding(rank, "stalled", step)
     if recorded.raised:
         return RankEnding(rank, "raised", step, recorded.raised[0]["error"])
@@ -252,18 +268,18 @@ def _rank_ending(rank: int, recorded: RankRecording, ending: Ending) -> RankEndi
         return RankEnding(rank, "aborted", step, recorded.fatal_signal)
     if recorded.has_exited:
         return RankEnding(rank, "failed" if recorded.has_failed else "finished", step)
-    if ending.kind in (Kind.KILLED, Kind.BROKE_OFF_ON_SIGNAL):
+    if ending.kind in (EndingKind.KILLED, EndingKind.BROKE_OFF_ON_SIGNAL):
         return RankEnding(rank, "killed", step, ending.error)
     return RankEnding(rank, "unknown", step)
 
 
-def of_our_ranks(record: Record) -> list[RankEnding]:
+def loop_rank_endings(record: Record) -> list[RankEnding]:
     """Says how each rank of our own loop ended."""
     ranks = range(record.job.processes if record.job else 0)
     if record.finished:
         return [RankEnding(rank, "finished", len(record.steps)) for rank in ranks]
 
-    how: How
+    how: HowRankEnded
     if record.raised:
         how = "raised"
     elif record.ran_out:

@@ -271,7 +271,7 @@ class GradientCheck:
     def _compare(self, step: JoinedStep, expected: ExpectedGradient) -> list[Measurement]:
         """Measures "gradient", then "gradient scale", and then "norm before clipping" if clipping acts."""
         run = self._run
-        estimated_norm = true_norm(run, step.given, expected, list(range(len(run.layout))))
+        estimated_norm = corrected_norm(run, step.given, expected, list(range(len(run.layout))))
         norm = expected.norm or estimated_norm
 
         clipping = self._expected_clipping(step, expected)
@@ -387,7 +387,9 @@ def _weigh_terms(run: JoinedRun, terms: Terms, mirror: Weighted) -> tuple[Terms,
     return replace(terms, sketches=sketches, norms=terms.norms * largest_weights), covered
 
 
-def true_norm(run: JoinedRun, given: GivenGradient, expected: ExpectedGradient, segments: list[int]) -> float:
+def corrected_norm(
+    run: JoinedRun, given: GivenGradient, expected: ExpectedGradient, segments: list[int]
+) -> float:
     """Estimates the expected gradient's norm over these segments, more closely than its sketch does.
 
     The given gradient has both a sketch and an exact norm, which shows by what factor a sketch's norm is off
@@ -408,7 +410,7 @@ def clipping_factors(
     pools = run.pools(rule.over)
     for segments in pools.values():
         segments_in_norm = pools[rule.only] if rule.only else segments
-        norm = rule.norm_factor * true_norm(run, given, expected, segments_in_norm)
+        norm = rule.norm_factor * corrected_norm(run, given, expected, segments_in_norm)
         factor = min(rule.most, rule.limit / (norm + _CLIPPING_EPS)) if rule.limit else 1.0
         yield segments, factor
 

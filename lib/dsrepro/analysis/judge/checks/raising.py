@@ -1,15 +1,16 @@
 """Why did a rank of a watched command raise its error?
 
-An error's message is never recorded, as it may hold a path or a sample. The rank writes a `Scene` instead
-(`contract/failure.py`): which function raised, which tensors the failing statement names, and which types or
-sizes the message spoke of. `explain` tries the known reasons on that, in order, and `wording_raising.py`
-words the first that fits. Nothing is run again to prove it. docs/hangs.md lists the reasons.
+An error's message is never recorded, as it may hold a path or a sample. The rank writes a `ErrorState`
+instead (`contract/failure.py`): which function raised, which tensors the failing statement names, and which
+types or sizes the message spoke of. `explain` tries the known reasons on that, in order, and
+`wording_raising.py` words the first that fits. Nothing is run again to prove it. docs/hangs.md lists the
+reasons.
 """
 
 from dataclasses import dataclass
 from enum import Enum
 
-from dsrepro.contract.failure import SCRIPT, Oddity, Operand, Scene
+from dsrepro.contract.failure import SCRIPT, ErrorState, Oddity, Operand
 from dsrepro.contract.journal import PASS_MARK
 from dsrepro.values.recording import Journal
 
@@ -59,7 +60,7 @@ class ExplainedError:
     """An error, with the reason that its rank's state shows."""
 
     reason: ErrorReason
-    scene: Scene
+    scene: ErrorState
     names: tuple[str, ...] = ()
     """The weights, modules or types that the reason is about."""
 
@@ -72,7 +73,7 @@ class ExplainedError:
         return None
 
 
-def explain(scene: Scene, journal: Journal) -> ExplainedError | None:
+def explain(scene: ErrorState, journal: Journal) -> ExplainedError | None:
     """Returns the first reason that fits, given the journal of the rank that raised.
 
     What the failing statement itself shows goes before what is merely unusual in the run.
@@ -94,7 +95,7 @@ def explain(scene: Scene, journal: Journal) -> ExplainedError | None:
     )
 
 
-def odd_operand(scene: Scene) -> tuple[Operand, Oddity] | None:
+def odd_operand(scene: ErrorState) -> tuple[Operand, Oddity] | None:
     """Finds a tensor of the failing statement that is unusual in the very way that the message speaks of."""
     for operand in scene["operands"]:
         for oddity in operand.get("oddities", []):
@@ -103,7 +104,7 @@ def odd_operand(scene: Scene) -> tuple[Operand, Oddity] | None:
     return None
 
 
-def _explain_by_versions(scene: Scene) -> ExplainedError | None:
+def _explain_by_versions(scene: ErrorState) -> ExplainedError | None:
     """Finds that one package asks another for something that the installed version lacks."""
     missing = scene["missing"]
     if not missing:
@@ -121,7 +122,7 @@ def _explain_by_versions(scene: Scene) -> ExplainedError | None:
     return ExplainedError(ErrorReason.LACKING, scene)
 
 
-def _explain_by_partitioned_weight(scene: Scene) -> ExplainedError | None:
+def _explain_by_partitioned_weight(scene: ErrorState) -> ExplainedError | None:
     """Finds that the statement uses a weight that ZeRO-3 has not gathered."""
     # DeepSpeed's own statements work on partitioned weights all the time.
     if scene["raiser"]["package"] == DEEPSPEED:
@@ -135,14 +136,14 @@ def _explain_by_partitioned_weight(scene: Scene) -> ExplainedError | None:
     return ExplainedError(reason, scene, (partitioned[0],))
 
 
-def _explain_by_empty_size(scene: Scene) -> ExplainedError | None:
+def _explain_by_empty_size(scene: ErrorState) -> ExplainedError | None:
     """Finds a size of 0 in the message, which is what ZeRO-3 leaves in place of a partitioned weight."""
     if scene["shows_empty_size"] and (scene["has_partitioned_weights"] or scene["stage"] == 3):
         return ExplainedError(ErrorReason.EMPTY_TENSOR, scene)
     return None
 
 
-def _explain_by_types(scene: Scene) -> ExplainedError | None:
+def _explain_by_types(scene: ErrorState) -> ExplainedError | None:
     """Finds that the engine has chosen one of the types that the message sets against each other."""
     in_message = scene["shown_dtypes"]
     engine_dtype = scene["dtype"]
@@ -155,7 +156,7 @@ def _explain_by_types(scene: Scene) -> ExplainedError | None:
     return ExplainedError(ErrorReason.OTHER_DTYPE, scene, other_dtypes)
 
 
-def _explain_by_devices(scene: Scene) -> ExplainedError | None:
+def _explain_by_devices(scene: ErrorState) -> ExplainedError | None:
     # A single number may be on the CPU beside tensors on any device.
     devices = {operand["device"] for operand in scene["operands"] if operand["shape"]}
     if scene["shows_device"] and len(devices) > 1:
@@ -163,11 +164,11 @@ def _explain_by_devices(scene: Scene) -> ExplainedError | None:
     return None
 
 
-def _explain_by_unusual_tensor(scene: Scene) -> ExplainedError | None:
+def _explain_by_unusual_tensor(scene: ErrorState) -> ExplainedError | None:
     return ExplainedError(ErrorReason.ODD_TENSOR, scene) if odd_operand(scene) else None
 
 
-def _explain_within_deepspeed(scene: Scene, journal: Journal) -> ExplainedError | None:
+def _explain_within_deepspeed(scene: ErrorState, journal: Journal) -> ExplainedError | None:
     """Explains an error of DeepSpeed's own by what is unusual in the run, or by what it was asked to do."""
     if scene["raiser"]["package"] != DEEPSPEED:
         return None

@@ -7,8 +7,8 @@ The ranks record three kinds of rows (`contract/weights.py`), each with the numb
     Checkpointed  Fingerprints of what a rank held and wrote in `save_checkpoint`, where tensors lack names.
 
 `saves_in` pairs each file's keys with the model's tensors, compares their values, and looks for tensors that
-no file has. `deciding` then picks the outcome that the verdict goes by. DeepSpeed's own functions are held to
-their promise. A script is given more room, as it may mean to save an average, an adapter or a part.
+no file has. `deciding_save` then picks the outcome that the verdict goes by. DeepSpeed's own functions are
+held to their promise. A script is given more room, as it may mean to save an average, an adapter or a part.
 `analysis/watching` calls both, and docs/checkpoints.md lists the outcomes.
 """
 
@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsrepro.contract.recording import unpack
-from dsrepro.contract.weights import Checkpointed, Held, HeldTensor, Names, Picked, Saved, are_close
+from dsrepro.contract.weights import Checkpointed, Held, HeldTensor, KeyMatcher, Picked, Saved, are_close
 from dsrepro.values.recording import Recording
 
 # An average or an earlier copy is about as near to both ends of a training as they are to each other.
@@ -118,7 +118,7 @@ def saves_in(recording: Recording) -> list[Save]:
     return saves
 
 
-def deciding(saves: list[Save]) -> Save | None:
+def deciding_save(saves: list[Save]) -> Save | None:
     """Returns the worst save that counts, which the verdict goes by."""
     # A script may save other weights, as long as it also saves the trained ones, then or later.
     latest_right = max((save.updates for save in saves if save.outcome == SaveOutcome.RIGHT), default=-1)
@@ -148,7 +148,7 @@ class _HeldModel:
         for name, tensor in self.tensors.items():
             for alias in (name, *tensor["aliases"]):
                 self._first_name[alias] = name
-        self._names = Names(self._first_name)
+        self._names = KeyMatcher(self._first_name)
 
     def names_by_key(self, file: Saved) -> dict[str, str]:
         """Returns the tensor that each key stands for, leaving out the keys that fit none."""

@@ -34,7 +34,7 @@ def has_work_in_flight(config: Config) -> bool:
     return stage == 3 or overlaps(config) or bool(stage and pins_memory)
 
 
-def seen_in(record: Record) -> StreamsSeen:
+def streams_seen_in(record: Record) -> StreamsSeen:
     """Joins what the ranks of a finished run with `streams` saw. Each racing pair of lines is kept once."""
     ranks = [StreamsSeen.from_json(result["steps"][-1]["streams"]) for result in record.raw]
     races: dict[tuple[str, str], Race] = {}
@@ -48,16 +48,16 @@ def seen_in(record: Record) -> StreamsSeen:
 
 def races_in(record: Record) -> list[Race]:
     """Returns a run's races, or none if it did not simulate streams or did not finish."""
-    return seen_in(record).races if record.run.streams and record.finished else []
+    return streams_seen_in(record).races if record.run.streams and record.finished else []
 
 
 def new_races(base: list[Race], head: list[Race]) -> list[Race]:
     """Returns the races of `head` that `base` does not have."""
-    known = set(map(identity, base))
-    return [race for race in head if identity(race) not in known]
+    known = set(map(race_identity, base))
+    return [race for race in head if race_identity(race) not in known]
 
 
-def identity(race: Race) -> tuple[str, str]:
+def race_identity(race: Race) -> tuple[str, str]:
     """Returns what makes a race the same one in another release: its functions, since lines move."""
     # Whatever is allocated next may get freed memory, so there the second use says nothing.
     second = "freed" if race.was_freed else race.second.function

@@ -58,7 +58,7 @@ from dsrepro.values.recording import Recording
 _WITHOUT_FORMULA = 128 * EPS32
 # This is the unit for Muon's matrices. Its iteration may run in bf16, whatever the run's precision, and then
 # leaves gaps of up to 7%.
-ORTHOGONALIZING = 2 * EPS["bf16"]
+MUON_UNIT = 2 * EPS["bf16"]
 # This is the least relative error of a total's change. Where decay cancels a gradient, one rounding moves
 # that element's update by far more, and a sum cannot allow for single elements as the picks do.
 _SHARE_OF_CHANGE = 2.0**-12
@@ -115,7 +115,9 @@ class Elements:
         settings = self.settings | (changes or {})
         if self.torch_optimizer:
             settings |= {"lr": self.lr}
-            return update(self.torch_optimizer, settings, self.before, self.gradient, self.count)
+            return step_with_torch_class(
+                self.torch_optimizer, settings, self.before, self.gradient, self.count
+            )
         return arithmetic.update(settings, self.lr, self.before, self.gradient, self.count)
 
     def after_one_rounding(self, eps: float) -> Picks:
@@ -243,7 +245,9 @@ class UpdateCheck:
 
         for treatment, members in tensors_by_treatment.items():
             group = step.groups[treatment.group]
-            settings = dict(group["settings"]) if run.setup.torch_optimizer else arithmetic.settings_of(group)
+            settings = (
+                dict(group["settings"]) if run.setup.torch_optimizer else arithmetic.formula_settings(group)
+            )
             for mirror in treatment.mirrors:
                 settings |= mirror.changes
             mask = np.isin(run.tensor_of_pick, members)
@@ -353,7 +357,7 @@ class UpdateCheck:
                 tensor = run.grid.numbers[name]
                 errors[tensor] = gap
                 moved[tensor] = 1
-                units[tensor] = ORTHOGONALIZING + orthogonalized["floors"][name]
+                units[tensor] = MUON_UNIT + orthogonalized["floors"][name]
 
         return worst_tensor(
             step.number,
@@ -418,7 +422,7 @@ def _compare_rates(step_number: int, applied: float, asked: float, tensor: str =
 # torch's other elementwise optimizers, such as RMSprop, stand in for a formula.
 
 
-def update(
+def step_with_torch_class(
     name: TorchOptimizer, settings: OptimizerSettings, state: Picks, gradient: np.ndarray, count: int
 ) -> Picks:
     """Returns the picks after one step of the class `name` in torch.optim.

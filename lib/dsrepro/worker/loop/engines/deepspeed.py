@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dsrepro.contract.job import BACKWARD, RESUME_FROM, Config, Job
+from dsrepro.contract.job import BACKWARD_WAYS, RESUME_WAYS, Config, Job
 from dsrepro.system.errors import BadInput
 from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.loop.engine import Engine, EngineSettings, StepOutcome, fp32_norm
@@ -260,7 +260,7 @@ class DeepSpeed(Engine):
         if self.partitioned:
             dist.all_reduce(covered)
         if int(covered) != sum(shape.numel() for shape in self.shapes.values()):
-            raise masters.unreadable(wrapper)
+            raise masters.unreadable_error(wrapper)
         return shards
 
     def own_settings(self) -> EngineSettings:
@@ -328,7 +328,7 @@ def _check_release(job: Job) -> None:
             f"DeepSpeed {deepspeed.__version__} has no torch_autocast, and ignores it in a config.",
             origin=None,
         )
-    for field, text_by_way in (("backward", BACKWARD), ("resume_from", RESUME_FROM)):
+    for field, text_by_way in (("backward", BACKWARD_WAYS), ("resume_from", RESUME_WAYS)):
         way = getattr(job, field)
         if not contains("runtime/engine.py", text_by_way[way]):
             raise CannotJudge(

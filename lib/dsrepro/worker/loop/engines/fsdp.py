@@ -22,7 +22,7 @@ from dsrepro.worker.loop.engines.reference import Reference, cast_buffers
 from dsrepro.worker.loop.rank_state import DTYPES, Batch
 from dsrepro.worker.loop.training import Training
 from dsrepro.worker.measures import Tensors
-from dsrepro.worker.models import local
+from dsrepro.worker.models import local_part
 from dsrepro.worker.recorder.masters import Shard
 
 
@@ -52,7 +52,7 @@ class Fsdp(Reference):
         )
         for unit in [*_repeated_layers(training.model), training.model]:
             for parameter in unit.parameters():
-                is_sharded_already = local(parameter) is not parameter
+                is_sharded_already = local_part(parameter) is not parameter
                 if not is_sharded_already:
                     # As in the reference, the master weights start from the rounded ones.
                     whole = parameter.data.to(training.device)
@@ -72,7 +72,7 @@ class Fsdp(Reference):
         return self.unscaled(self.take_gradients("fp32"), scale)
 
     def gradient_norm(self, gradient: Tensors) -> Tensor:
-        squared = fp32_norm([local(value) for value in gradient.values()]) ** 2
+        squared = fp32_norm([local_part(value) for value in gradient.values()]) ** 2
         dist.all_reduce(squared)
         return squared.sqrt()
 
@@ -87,7 +87,7 @@ class Fsdp(Reference):
         """FSDP gives each rank an equal number of rows, until they run out."""
         shards = []
         for name, master in self.masters.items():
-            length = local(master).numel()
+            length = local_part(master).numel()
             if length:
                 rows_per_rank = -(-len(master) // self.training.job.ranks)  # This rounds up.
                 row_length = master.shape[1:].numel()

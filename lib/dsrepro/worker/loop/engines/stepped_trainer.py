@@ -33,7 +33,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from dsrepro.contract.job import Config, Recipe
 from dsrepro.system.errors import BadInput
-from dsrepro.system.files import holds
+from dsrepro.system.files import file_contains
 from dsrepro.worker.loop.engines.optimizers import make_workloads_scheduler
 from dsrepro.worker.loop.rank_state import Batch
 from dsrepro.worker.loop.trainer_rules import uses_trainers_loss, with_loss
@@ -268,7 +268,7 @@ def warm_up_of_one(arguments: TrainingArguments, config: Config) -> str | None:
     if arguments.warmup_steps or not is_auto:
         return None
     integration = Path(transformers.__file__).with_name("integrations") / "deepspeed.py"
-    fills_in_one = holds(integration, "max(1, args.get_warmup_steps(")
+    fills_in_one = file_contains(integration, "max(1, args.get_warmup_steps(")
     if fills_in_one or not contains("runtime/lr_schedules.py", "warmup_num_steps must be a positive"):
         return None
     arguments.warmup_steps = 1

@@ -22,9 +22,9 @@ from dsrepro.analysis.judge.checks.raising import ErrorReason
 from dsrepro.analysis.judge.checks.saving import Save, SaveOutcome
 from dsrepro.analysis.judge.wording import as_sentence, listed_steps
 from dsrepro.analysis.watching.causes import known_issue
-from dsrepro.contract.weights import PICKS, Copy, Loaded, Refusal
+from dsrepro.contract.weights import SAVED_PICKS, Copy, Loaded, Refusal
 from dsrepro.system.wording import counted, joined_by_and
-from dsrepro.values.checks import Check, Name, with_check
+from dsrepro.values.checks import Check, CheckName, with_check
 from dsrepro.values.finding import Cause, Finding, resemblance
 from dsrepro.values.recording import Recording
 
@@ -40,7 +40,7 @@ class _RefusalCause(NamedTuple):
 class _Fault:
     """A load or a save that makes the verdict `differs`."""
 
-    check: Name
+    check: CheckName
     step: int
     """A load comes before this step, and a save after it."""
     kind: str
@@ -54,7 +54,7 @@ class _Fault:
 
 
 _MOST_NAMED = 3
-_PICKED = f"About {PICKS} elements of each tensor were read."
+_PICKED = f"About {SAVED_PICKS} elements of each tensor were read."
 _TRAINING_IS_RIGHT = "The training itself shows no difference."
 # For each outcome of a save: a clause on what is wrong, and what to change. `by` is the function that saved.
 _SAVES = {
@@ -318,7 +318,7 @@ def with_refusal(finding: Finding, refusal: Refusal) -> Finding:
 def with_saving(finding: Finding, recording: Recording) -> Finding:
     """Adds the check `saving`."""
     saves = saving.saves_in(recording)
-    worst = saving.deciding(saves)
+    worst = saving.deciding_save(saves)
     if worst is None:
         check = Check("saving", "not_run", "Nothing with the model's tensors in it was seen to be saved.")
         return replace(finding, checks=with_check(finding.checks, check))

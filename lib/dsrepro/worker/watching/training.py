@@ -1,9 +1,9 @@
 """What a script trains: its weights, its optimizer, and where this rank keeps each master weight.
 
-At the first backward pass the watcher calls `of_engine` or `of_plain_pytorch`. Both give a `WatchedTraining`,
-which answers the same questions whether the script uses DeepSpeed, DDP, FSDP2 or one process. What cannot be
-recorded at all raises `CannotFollow`. What only hides the master weights is an `obstacle`, and the loss, the
-norm and the learning rate are then still recorded.
+At the first backward pass the watcher calls `training_of_engine` or `training_in_plain_pytorch`. Both give a
+`WatchedTraining`, which answers the same questions whether the script uses DeepSpeed, DDP, FSDP2 or one
+process. What cannot be recorded at all raises `CannotFollow`. What only hides the master weights is an
+`obstacle`, and the loss, the norm and the learning rate are then still recorded.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from dsrepro.contract.recording import Settings, TorchOptimizer, Untrained
 from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.measures import Tensors, is_plain
-from dsrepro.worker.models import local, named_parameters, shape_of
+from dsrepro.worker.models import local_part, named_parameters, shape_of
 from dsrepro.worker.recorder import masters
 from dsrepro.worker.recorder.masters import Shard
 from dsrepro.worker.transfers import Reading
@@ -30,6 +30,7 @@ from dsrepro.worker.watching.writer import place_in_world, plain_name, plain_nam
 
 if TYPE_CHECKING:
     from dsrepro.contract.job import Config
+
 
 # DDP and torch.compile keep the model under these attributes, which come in front of every weight's name.
 _WRAPPED_IN = {"DistributedDataParallel": "module", "OptimizedModule": "_orig_mod"}
@@ -79,7 +80,7 @@ class EngineSetup:
     """Whether weights or a checkpoint were loaded since the last step began."""
 
 
-def of_engine(
+def training_of_engine(
     engine: Any, setup: EngineSetup, optimizers: Iterable[torch.optim.Optimizer]
 ) -> WatchedTraining:
     """The training that a DeepSpeed engine does. `optimizers` are all that the process has built."""
@@ -88,7 +89,7 @@ def of_engine(
     return WatchedTraining("deepspeed", roots, optimizer, setup, engine, all_optimizers=optimizers)
 
 
-def of_plain_pytorch(
+def training_in_plain_pytorch(
     optimizer: Any,
     called: list[nn.Module],
     optimizers: Iterable[torch.optim.Optimizer],
@@ -396,7 +397,7 @@ class ByHand:
 
     def _checksums(self) -> Reading:
         """A sum of the bits is exact, where one of the values would round a small update away."""
-        weights = [local(weight).detach() for weight in self.param_groups[0]["params"]]
+        weights = [local_part(weight).detach() for weight in self.param_groups[0]["params"]]
         return Reading([weight.view(_INTEGER_OF_SIZE[weight.element_size()]).sum() for weight in weights])
 
 
@@ -421,7 +422,7 @@ def sharded_by_gathered(fsdp_params: Iterable[Any]) -> dict[int, Any]:
 
 def local_shard(name: str, weight: Any) -> Shard:
     """The elements of a weight that this rank holds without DeepSpeed: its rows under FSDP2, or else all."""
-    if local(weight) is weight:
+    if local_part(weight) is weight:
         return Shard(name, start=0, length=weight.numel(), holder=weight, offset=0)
 
     # FSDP2 cuts the rows along the last dimension of its device mesh, and replicates along any before it.
@@ -436,7 +437,7 @@ def local_shard(name: str, weight: Any) -> Shard:
     sharding_dimension = len(outer)
     rows_per_rank = -(-len(weight) // mesh.size(sharding_dimension))  # This rounds up.
     start = mesh.get_local_rank(sharding_dimension) * rows_per_rank * weight.shape[1:].numel()
-    return Shard(name, start=start, length=local(weight).numel(), holder=weight, offset=0)
+    return Shard(name, start=start, length=local_part(weight).numel(), holder=weight, offset=0)
 
 
 def scale_of(scaler: Any) -> float | Tensor:
