@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import private_slurm
+from chromium_page import new_page
 from dsrepro.launch.machine import devices
 from dsrepro.system.cache import cache_folder
 
@@ -65,13 +66,9 @@ DEAD_LINKS = """[...document.querySelectorAll("a[href^='#']")]
 
 @pytest.fixture(scope="session")
 def browser(chromium):
-    from playwright.sync_api import sync_playwright
-
     def inspect(file, width):
         """Opens the page, and gives its requests, refusals by its policy, text, and what does not fit."""
-        # Started for each page, because Playwright's event loop would get in papermill's way.
-        with sync_playwright() as playwright:
-            page = playwright.chromium.launch(**chromium).new_page()
+        with new_page(chromium) as page:
             page.set_viewport_size({"width": width, "height": 800})
             seen = {"requests": [], "console": []}
             page.on("request", lambda request: seen["requests"].append(request.url))

@@ -9,6 +9,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from chromium_page import new_page
+
 REPOSITORY = Path(__file__).parents[1]
 PATIENCE_MS = 300_000
 NOTEBOOK = "jupyterapp.shell.currentWidget"
@@ -59,10 +61,7 @@ def _address(process, runtime):
 
 @contextmanager
 def in_browser(address, chromium):
-    from playwright.sync_api import sync_playwright  # A machine set up from a pack has none.
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(**chromium).new_context().new_page()
+    with new_page(chromium) as page:
         page.set_default_timeout(PATIENCE_MS)
         lab = Lab(page, *address)
         lab.load()

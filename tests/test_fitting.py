@@ -4,6 +4,7 @@ from pathlib import Path
 
 from bs4 import BeautifulSoup
 
+from chromium_page import new_page
 from dsrepro.publish import pages
 
 STYLE = Path(pages.__file__).with_name("templates") / "style.css"
@@ -21,14 +22,11 @@ LINE_OF_EACH_LETTER = """cell => {
 
 
 def test_a_long_word_breaks_but_never_inside_a_number(chromium):
-    from playwright.sync_api import sync_playwright
-
     table = BeautifulSoup("<table><tr><td></td></tr></table>", "html.parser")
     table.td.string = PLACE
     pages.fit_tables(table)
     number = slice(PLACE.index("3630"), PLACE.index(" "))
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(**chromium).new_page()
+    with new_page(chromium) as page:
         page.set_content(f"<style>{STYLE.read_text()}</style>{table}")
         assert page.text_content("td") == PLACE
         for width in range(80, 180, 5):

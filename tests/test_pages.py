@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
+from chromium_page import new_page
 from dsrepro import own_release, plots
 from dsrepro.analysis.causes.known import known_defects, known_releases
 from dsrepro.publish.index import SYMPTOMS, index_page
@@ -32,10 +33,7 @@ each_report = pytest.mark.parametrize("folder", OF_ISSUES, ids=lambda folder: fo
 
 @contextmanager
 def opened(chromium, file):
-    from playwright.sync_api import sync_playwright  # A machine set up from a pack has none.
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(**chromium).new_page()
+    with new_page(chromium) as page:
         page.goto(file.as_uri())
         yield page
 
