@@ -4,6 +4,7 @@ The ranks may run in another interpreter, so what crosses is plain data. To foll
 `recording.py`, which describes what the judge gets to see of a step.
 
     job.py         What a run of our own loop is asked to do, and what each engine can do.
+    results.py     What each rank of our own loop hands in: a row for each step, its scores, and more.
     recording.py   The lines that each rank writes: a header, and one for each step.
     grid.py        Which sums and single elements stand for a tensor, and in which steps they are read.
     arithmetic.py  The formulas of Adam and SGD, and the limits on rounding error.

@@ -54,7 +54,7 @@ def collect(plan: Plan, folder: Path, timed_out: bool) -> Record:
         # Listing the folder makes NFS look again.
         if not set(awaited) <= set(folder.glob("*")):
             return replace(_failure(plan, folder, timed_out), journals=read_journals(folder))
-        raw = [json.loads(path.read_text()) for path in results]
+        raw: RankResults = [json.loads(path.read_text()) for path in results]
         witness: WitnessFile | None = None
         if is_recorded:
             witness = json.loads((folder / WITNESS_FILE).read_text())

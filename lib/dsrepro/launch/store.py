@@ -15,11 +15,13 @@ from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from itertools import cycle
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from filelock import FileLock, Timeout
 
 from dsrepro.contract.job import Code, Job, job_from_json
+from dsrepro.contract.recording import Lines
+from dsrepro.contract.results import RankResult
 from dsrepro.launch.machine.machine_lock import machine
 from dsrepro.launch.planning import Plan
 from dsrepro.system import files
@@ -31,7 +33,7 @@ from dsrepro.values.record import Record
 from dsrepro.values.run import Run
 
 FORMAT = 2
-RankResults = list[dict[str, Any]]
+RankResults = list[RankResult]
 # A job has these fields of its run under the same names.
 _KEPT_BY_THE_JOB = (
     *("engine", "pipeline_stages", "device", "steps", "epochs", "eval_every", "seed", "replay", "noise"),
@@ -148,10 +150,11 @@ def _migrated(raw: RankResults, job: Job, format_number: int) -> RankResults:
         raw[0]["witnessed"] = raw[0].pop("testimony")
     if format_number == FORMAT or "recording" not in raw[0]:
         return raw
-    return [
-        result | {"recording": format_1.of_stored_run(job, rank, result["recording"])}
-        for rank, result in enumerate(raw)
-    ]
+    for rank, result in enumerate(raw):
+        # In a file of format 1 this JSON is not yet what `Lines` describes.
+        old_lines = dict(result["recording"])
+        result["recording"] = cast(Lines, format_1.of_stored_run(job, rank, old_lines))
+    return raw
 
 
 def _path(key: str) -> Path:

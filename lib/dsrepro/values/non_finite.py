@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsrepro.contract.recording import Step, Trace
-from dsrepro.contract.witness import WitnessedStep, WitnessPasses
+from dsrepro.contract.results import RankResult, StepRow
+from dsrepro.contract.witness import WitnessPasses
 from dsrepro.system.wording import rounded
 
 _MOST_STEPS_SHOWN = 3
@@ -152,7 +153,7 @@ def _format_magnitude(value: float) -> str:
     return rounded(value, 3) if 1e-3 <= value < 1e7 else f"{value:.2g}"
 
 
-def first_in_results(raw: list[dict[str, Any]]) -> NonFinite | None:
+def first_in_results(raw: list[RankResult]) -> NonFinite | None:
     """Finds the first NaN or infinity in the results of a run's ranks."""
     candidates = list(_in_recordings(raw))
     for result in raw:
@@ -160,7 +161,7 @@ def first_in_results(raw: list[dict[str, Any]]) -> NonFinite | None:
     return earliest(candidates)
 
 
-def first_in_reference(raw: list[dict[str, Any]]) -> NonFinite | None:
+def first_in_reference(raw: list[RankResult]) -> NonFinite | None:
     """Does the same for the reference, which took each witnessed step from the engine's weights."""
     for step, passes in _witnessed_passes(raw):
         if passes["non_finite"]:
@@ -203,7 +204,7 @@ def non_finite_steps(
             yield NonFinite(step, OPTIMIZER_STATE, rank)
 
 
-def _in_recordings(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
+def _in_recordings(raw: list[RankResult]) -> Iterator[NonFinite]:
     """Searches the ranks' recordings, which only a replayed run has."""
     incurable = {step for step, passes in _witnessed_passes(raw) if passes["gradient_is_lost"]}
     omitted = set()
@@ -216,29 +217,28 @@ def _in_recordings(raw: list[dict[str, Any]]) -> Iterator[NonFinite]:
             yield from non_finite_steps(rank, result["recording"]["steps"], incurable, omitted)
 
 
-def _witnessed_passes(raw: list[dict[str, Any]]) -> Iterator[tuple[int, WitnessPasses]]:
+def _witnessed_passes(raw: list[RankResult]) -> Iterator[tuple[int, WitnessPasses]]:
     """Yields each step whose passes the witness repeated, with what came of them."""
     if not raw or "witnessed" not in raw[0]:
         return
-    steps: list[WitnessedStep] = raw[0]["witnessed"]["steps"]
-    for step, row in enumerate(steps, 1):
+    for step, row in enumerate(raw[0]["witnessed"]["steps"], 1):
         if row["backward"]:
             yield step, row["backward"]
 
 
-def _in_logged_values(result: dict[str, Any]) -> Iterator[NonFinite]:
+def _in_logged_values(result: RankResult) -> Iterator[NonFinite]:
     """Searches the losses and norms that a rank logs in every run, recorded or not."""
     for step, row in enumerate(result.get("steps", []), 1):
         if not all(map(math.isfinite, row["losses"])):
             yield NonFinite(step, "loss")
         elif _has_non_finite_gradient(row):
             yield NonFinite(step, "gradient")
-    for row in result.get("evaluations", []):
-        if not math.isfinite(row["loss"]):
-            yield NonFinite(row["step"], "evaluation loss")
+    for evaluation in result.get("evaluations", []):
+        if not math.isfinite(evaluation["loss"]):
+            yield NonFinite(evaluation["step"], "evaluation loss")
 
 
-def _has_non_finite_gradient(row: dict[str, Any]) -> bool:
+def _has_non_finite_gradient(row: StepRow) -> bool:
     if row["skipped"]:
         # Above a loss scale of 1 this is an ordinary overflow.
         return row.get("loss_scale", math.inf) <= 1 and "omitted" not in row

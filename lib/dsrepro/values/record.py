@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 
 from dsrepro.contract.job import Job
+from dsrepro.contract.results import PhaseKey, RankResult
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.explained import Explained
 from dsrepro.system.tables import pairs_html, table_html
@@ -38,7 +39,7 @@ SHARED_GPUS = (
 )
 
 
-PHASES = ["forward_ms", "backward_ms", "optimizer_ms"]
+PHASES: list[PhaseKey] = ["forward_ms", "backward_ms", "optimizer_ms"]
 STEP_COLUMNS = [
     "step",
     "epoch",
@@ -109,8 +110,8 @@ class Record(Explained):
     from_store: bool = False
     job: Job | None = None
     """What the ranks were told."""
-    raw: list[dict[str, Any]] = field(default_factory=list)
-    """Each rank's results, as it wrote them."""
+    raw: list[RankResult] = field(default_factory=list)
+    """Each rank's results, as `contract/results.py` describes them."""
     patches: dict[str, str] = field(default_factory=dict)
     """The name of each compatibility patch that dsrepro made, with what it does."""
     ran_out: bool = False

@@ -37,7 +37,6 @@ from dsrepro.contract.memory import StepMemory
 from dsrepro.contract.recording import (
     Action,
     Header,
-    Lines,
     Passes,
     Raised,
     Script,
@@ -45,6 +44,7 @@ from dsrepro.contract.recording import (
     TimeUse,
     Unfollowed,
 )
+from dsrepro.contract.results import RankResult
 from dsrepro.contract.weights import Checkpointed, Held, Loaded, Removed, Saved
 from dsrepro.contract.witness import WitnessResult
 from dsrepro.system.wording import escape_unprintable
@@ -109,11 +109,11 @@ class Recording:
     """Whether this is one of another recording's `of_other_optimizers`."""
 
     @classmethod
-    def of_loop(cls, raw: list[dict[str, Any]]) -> Recording:
+    def of_loop(cls, raw: list[RankResult]) -> Recording:
         """Builds a recording from the results of the ranks of our own loop."""
         ranks = {}
         for rank, result in enumerate(raw):
-            lines: Lines = result["recording"]
+            lines = result["recording"]
             ranks[rank] = RankRecording(lines["header"], {row["step"]: row for row in lines["steps"]})
         return cls(ranks, witnessed=raw[0]["witnessed"])
 

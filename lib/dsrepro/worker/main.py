@@ -23,13 +23,13 @@ from contextlib import contextmanager
 from datetime import timedelta
 from importlib import metadata, util
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from dsrepro.contract.job import Job, Placement, read_order
 from dsrepro.contract.recording import read_lines
+from dsrepro.contract.results import RankResult
 from dsrepro.contract.witness import WITNESS_FILE, WitnessFile
 from dsrepro.system.files import write_json
 from dsrepro.worker import failure, hollow, patches, provenance
@@ -195,7 +195,7 @@ def _start_journal(folder: Path) -> JournalWriter:
     return journal
 
 
-def _write_result(result: dict[str, Any], job: Job, folder: Path, rank: int, resumed: bool) -> None:
+def _write_result(result: RankResult, job: Job, folder: Path, rank: int, resumed: bool) -> None:
     # The first half of an interrupted run has another name, so that it is never taken for a whole run.
     first_half = folder / f"interrupted{rank}.json"
     if resumed:
@@ -204,7 +204,7 @@ def _write_result(result: dict[str, Any], job: Job, folder: Path, rank: int, res
     write_json(first_half if is_first_half else folder / f"rank{rank}.json", result)
 
 
-def _run_reproducer(job: Job, folder: Path, rank: int) -> dict[str, Any]:
+def _run_reproducer(job: Job, folder: Path, rank: int) -> RankResult:
     """Runs `job.script` as a user would: in a new interpreter, with the variables that torchrun gives it."""
     path = folder / f"repro{rank}.py"
     path.write_text(job.script or "", encoding="utf-8")

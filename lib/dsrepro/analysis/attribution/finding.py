@@ -25,6 +25,7 @@ from dsrepro.analysis.attribution.rises import (
     is_clearly_more,
     places_of,
     total,
+    trace_of,
     traced_steps,
 )
 from dsrepro.analysis.statistics import COOL_DOWN, SMALLEST_EFFECT, TIMED_PHASES
@@ -193,7 +194,7 @@ def _split_step_time(record: Record) -> pd.Series | None:
     rows = []
     for index in traced_steps(record, TraceMode.CLOCK):
         step_by_rank = [rank["steps"][index] for rank in record.raw]
-        durations = _durations_by_collective([step["trace"] for step in step_by_rank])
+        durations = _durations_by_collective([trace_of(step) for step in step_by_rank])
         if sum(map(len, durations)) < round(collective_calls):
             continue
         whole = sum(step[phase] for step in step_by_rank for phase in PHASES)

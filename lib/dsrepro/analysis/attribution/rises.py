@@ -20,6 +20,7 @@ import numpy as np
 
 from dsrepro.analysis.statistics import SMALLEST_EFFECT
 from dsrepro.contract.probes import Traced, TracedQuantity, TraceMode
+from dsrepro.contract.results import StepRow
 from dsrepro.system.wording import in_bytes, rounded
 from dsrepro.values.place import Place
 from dsrepro.values.record import Record
@@ -258,7 +259,7 @@ def _charges_by_step(
     for index in traced_steps(record, _MEASURED_IN.get(quantity, TraceMode.OPERATORS)):
         charges = []
         for rank in record.raw:
-            charges += _read_charges(rank["steps"][index]["trace"], quantity, weight=1 / len(record.raw))
+            charges += _read_charges(trace_of(rank["steps"][index]), quantity, weight=1 / len(record.raw))
         steps.append([charge for charge in charges if not operators or charge.operator in operators])
     return steps
 
@@ -268,8 +269,14 @@ def traced_steps(record: Record, kind: TraceMode) -> list[int]:
     return [
         index
         for index, row in enumerate(record.raw[0]["steps"])
-        if row.get("trace") and row["trace"]["kind"] == kind and not row["skipped"]
+        if row.get("trace") and trace_of(row)["kind"] == kind and not row["skipped"]
     ]
+
+
+def trace_of(row: StepRow) -> Traced:
+    """Returns what the tracer measured in a step that is known to be traced. All ranks trace the same."""
+    assert row["trace"]
+    return row["trace"]
 
 
 def _read_charges(traced: Traced, quantity: TracedQuantity, weight: float) -> list[Charge]:

@@ -4,7 +4,7 @@
 probes that the job asks for. The first `job.replay` steps go through the recorder. Held-out data is scored
 along the way, and in a timed comparison the rank waits for its turn before each step.
 
-`main.py` calls it, and writes what it returns to the rank's result file.
+`main.py` calls it, and writes what it returns, a `RankResult`, to the rank's file.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from dsrepro.contract.job import Job, Placement, TurnTaking
 from dsrepro.contract.memory import StepMemory
+from dsrepro.contract.results import Evaluation, ProbeKey, RankResult, StepRow
 from dsrepro.system.errors import BadInput
 from dsrepro.worker import failure, hollow, nvme
 from dsrepro.worker.loop import resuming
@@ -41,13 +42,9 @@ from dsrepro.worker.provenance import peak_memory
 _READ_EVERY = 200
 _PROGRESS_SECONDS = 0.25
 _EVALUATION_BATCH = 64
-# These results are lists that grow as the run goes on, so the two halves of a resumed run add up.
-_GROWING_RESULTS = ("steps", "evaluations", "memory", "coverage")
 
 
-def train(
-    job: Job, placement: Placement, device: torch.device, folder: Path, resumed: bool
-) -> dict[str, Any]:
+def train(job: Job, placement: Placement, device: torch.device, folder: Path, resumed: bool) -> RankResult:
     """Takes all of a run's steps or, if it is interrupted, those before or after its checkpoint."""
     job = resuming.with_checkpoint_keys(job, loads=resumed)
     failure.position.step = 0
@@ -75,9 +72,9 @@ def train(
     progress = _Progress(folder, plan.total) if training.rank == 0 and not turns else None
     is_scored = not (turns or streams)
 
-    rows: list[dict[str, Any]] = []
+    rows: list[StepRow] = []
     unread: list[_UnreadStep] = []
-    evaluations: list[_Scores] = []
+    evaluations: list[Evaluation] = []
     for step in range(plan.first, plan.last + 1):
         loss_scale = training.engine.loss_scale
         failure.position.step = step
@@ -115,10 +112,16 @@ def train(
     }
 
 
-def join_results(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+def join_results(earlier: RankResult, later: RankResult) -> RankResult:
     """Makes one rank's results from before and after a checkpoint into those of a whole run."""
-    joined_lists = {key: earlier[key] + later[key] for key in _GROWING_RESULTS}
-    return later | joined_lists | {"peak_memory": max(earlier["peak_memory"], later["peak_memory"])}
+    return {
+        **later,
+        "steps": earlier["steps"] + later["steps"],
+        "evaluations": earlier["evaluations"] + later["evaluations"],
+        "memory": earlier["memory"] + later["memory"],
+        "coverage": earlier["coverage"] + later["coverage"],
+        "peak_memory": max(earlier["peak_memory"], later["peak_memory"]),
+    }
 
 
 def _build(
@@ -161,7 +164,7 @@ def _plan_steps(job: Job, steps_per_epoch: int, resumed: bool) -> _StepPlan:
     return whole_run._replace(last=job.resume_at)
 
 
-def _step_probes(training: Training, streams: StreamsProbe | None) -> dict[str, Probe]:
+def _step_probes(training: Training, streams: StreamsProbe | None) -> dict[ProbeKey, Probe]:
     """Gives the probes to enter around each step, by the key under which its row keeps what they saw."""
     probes = probes_for(training)
     if streams:
@@ -174,7 +177,7 @@ def _take_step(
     training: Training,
     step: int,
     batches: list[list[Batch]],
-    probes: dict[str, Probe],
+    probes: dict[ProbeKey, Probe],
     recorded: RecordedLoop | None,
 ) -> StepOutcome:
     with ExitStack() as probing:
@@ -194,11 +197,11 @@ class _UnreadStep:
     losses: Tensor
     marks: Marks
     watched: dict[str, Any]
-    probed: dict[str, Any]
+    probed: dict[ProbeKey, Any]
 
     @classmethod
     def collect(
-        cls, training: Training, outcome: StepOutcome, loss_scale: float, probes: dict[str, Probe]
+        cls, training: Training, outcome: StepOutcome, loss_scale: float, probes: dict[ProbeKey, Probe]
     ) -> _UnreadStep:
         return cls(
             outcome,
@@ -209,21 +212,28 @@ class _UnreadStep:
             probed={key: probe.take() for key, probe in probes.items()},
         )
 
-    def read(self, timer: PhaseTimer) -> dict[str, Any]:
+    def read(self, timer: PhaseTimer) -> StepRow:
         """Gives the step's row of the results, as plain JSON. This waits for the device."""
         outcome = self.outcome
-        return {
+        milliseconds = timer.milliseconds(self.marks)
+        row: StepRow = {
             "losses": self.losses.tolist(),
             "grad_norm": None if outcome.grad_norm is None else float(outcome.grad_norm),
             "lr": outcome.lr,
             "skipped": outcome.skipped,
-            **({"omitted": True} if outcome.omitted else {}),
             "loss_scale": self.loss_scale,
             "watched": {name: float(value) for name, value in self.watched.items()},
             "counts": [],  # A probe that counts replaces this.
-            **self.probed,
-            **timer.milliseconds(self.marks),
+            "forward_ms": milliseconds["forward_ms"],
+            "backward_ms": milliseconds["backward_ms"],
+            "allreduce_ms": milliseconds["allreduce_ms"],
+            "optimizer_ms": milliseconds["optimizer_ms"],
         }
+        if outcome.omitted:
+            row["omitted"] = True
+        for key, seen in self.probed.items():
+            row[key] = seen
+        return row
 
 
 class _Progress:
@@ -240,20 +250,8 @@ class _Progress:
             self._path.write_text(str(step / self._total_steps))
 
 
-class _Scores(TypedDict):
-    """One rank's sums over its share of a split. The caller adds those of all ranks before it divides."""
-
-    step: int
-    split: str
-    count: int
-    loss: float
-    score: float
-    out_of: float
-    """The accuracy is `score` over this."""
-
-
 @torch.no_grad()
-def _evaluate(training: Training, split: str, step: int) -> list[_Scores]:
+def _evaluate(training: Training, split: str, step: int) -> list[Evaluation]:
     """Scores this rank's share of a held-out split. It gives nothing if the workload has no such split."""
     workload = training.workload
     share = training.engine.scoring_share
@@ -262,7 +260,7 @@ def _evaluate(training: Training, split: str, step: int) -> list[_Scores]:
     if dataset is None:
         return []
     starts = range(0, len(dataset), _EVALUATION_BATCH)
-    sums = _Scores(step=step, split=split, count=0, loss=0.0, score=0.0, out_of=0.0)
+    sums = Evaluation(step=step, split=split, count=0, loss=0.0, score=0.0, out_of=0.0)
     with _evaluation_mode(training.model, broadcasts_buffers=training.job.pipeline_stages == 1):
         # ZeRO-3 gathers weights in each forward pass, so every rank must make equally many. A rank that
         # runs out of batches wraps around, and that pass is not counted.

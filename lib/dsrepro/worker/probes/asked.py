@@ -15,6 +15,7 @@ import torch
 
 from dsrepro.contract.job import Job
 from dsrepro.contract.memory import GIB, StepMemory
+from dsrepro.contract.results import ProbeKey
 from dsrepro.worker.probes.counts import Counter
 from dsrepro.worker.probes.fingerprints import Fingerprints
 from dsrepro.worker.probes.memory import sides
@@ -39,11 +40,11 @@ class Probe(Protocol):
         """Returns what it saw since the last call, as plain JSON."""
 
 
-def probes_for(training: Training) -> dict[str, Probe]:
+def probes_for(training: Training) -> dict[ProbeKey, Probe]:
     """Returns the probes by the key under which each step's row keeps what they saw."""
     job = training.job
     timer = training.timer
-    probes: dict[str, Probe] = {}
+    probes: dict[ProbeKey, Probe] = {}
     if job.fingerprints:
         probes["fingerprint"] = Fingerprints(training)
     if job.count:
