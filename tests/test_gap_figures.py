@@ -3,14 +3,16 @@
 import pytest
 
 from dsrepro import BadInput, Finding, Study, plots, train
-from dsrepro.system.wording import estimate
+from dsrepro.system.wording import point_estimate
 from support import PLAIN
 
 
 def test_a_figure_rounds_each_interval_as_its_finding_does():
     intervals = {"large": (6.53, 7.66, 8.79), "small": (-0.012, 0.031, 0.074)}
     findings = {
-        name: Finding("?", "differs", "", interval=interval, amount=estimate(interval, "%", margin=1))
+        name: Finding(
+            "?", "differs", "", interval=interval, point_estimate=point_estimate(interval, "%", margin=1)
+        )
         for name, interval in intervals.items()
     }
     findings["lost"] = Finding("?", "inconclusive", "")
@@ -25,7 +27,7 @@ def test_a_figure_rounds_each_interval_as_its_finding_does():
 
 
 def test_a_gap_that_was_ruled_out_gets_no_bar():
-    finding = Finding("?", "agrees", "", interval=(-0.002, 0.001, 0.004), amount="0.00% (0.00 to 0.00)")
+    finding = Finding("?", "agrees", "", interval=(-0.002, 0.001, 0.004), point_estimate="0.00%")
     assert plots.intervals({"fixed": finding}, "gap", "Gaps.").sketch.split() == ["fixed", "│", "0.00%"]
 
 

@@ -278,6 +278,5 @@ def test_muons_gap_passes_rounding_and_catches_a_half_that_was_not_averaged():
 
 def test_a_muon_setting_that_the_reference_lacks_is_named():
     per_head = {"type": "Muon", "params": {"lr": 0.01, "per_head_muon": True}}
-    assert read_recipe(CONFIG | {"optimizer": per_head}, 2)[1].unmirrored == [
-        "optimizer.params.per_head_muon"
-    ]
+    (unmirrored,) = read_recipe(CONFIG | {"optimizer": per_head}, 2).remarks.unmirrored
+    assert str(unmirrored) == "optimizer.params.per_head_muon"

@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 
 from dsrepro.system.errors import BadInput
 from dsrepro.system.tables import cell, pairs_html, table_html
-from dsrepro.system.wording import decimals_for, estimate, rounded, signed
+from dsrepro.system.wording import decimals_for, estimate, point_estimate, rounded, signed
 from dsrepro.values.finding import Finding, unfinished
 from dsrepro.values.record import PHASES, Arms, Record
 
@@ -113,8 +113,15 @@ def compare_seeds(
         f"{values[baseline].mean():.{decimals}f}: a difference of {signed(mean, decimals)}{unit} "
         f"({confidence:.0%} interval {signed(low, decimals)} to {signed(high, decimals)}). {conclusion}"
     )
-    amount = estimate(interval, unit, margin)
-    return Finding(question, verdict, summary, interval=interval, records=pair.all, amount=amount)
+    return Finding(
+        question,
+        verdict,
+        summary,
+        interval=interval,
+        records=pair.all,
+        amount=estimate(interval, unit, margin),
+        point_estimate=point_estimate(interval, unit, margin),
+    )
 
 
 def _mean_interval(values: ArrayLike, confidence: float) -> tuple[float, float, float]:
@@ -188,8 +195,16 @@ class Timing:
             f"{CONFIDENCE:.0%} interval {low:.2f} to {high:.2f}). Typical steps are "
             f"{rounded(times[arm].median(), 3)} ms and {rounded(times[baseline].median(), 3)} ms."
         )
-        amount = f"{ratio:.2f} times ({low:.2f} to {high:.2f})"
-        return Finding(question, verdict, summary, interval=interval, records=records, amount=amount)
+        multiple = f"{ratio:.2f} times"
+        return Finding(
+            question,
+            verdict,
+            summary,
+            interval=interval,
+            records=records,
+            amount=f"{multiple} ({low:.2f} to {high:.2f})",
+            point_estimate=multiple,
+        )
 
     def _repr_html_(self) -> str:
         return table_html(self.table())

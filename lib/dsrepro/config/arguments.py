@@ -15,7 +15,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic import NonNegativeFloat as Amount
 
-from dsrepro.config.keys import assign, auto_keys, lookup
+from dsrepro.config.keys import Unmirrored, assign, auto_keys, lookup
 from dsrepro.config.recipe import Remarks
 from dsrepro.config.sections import Count, Fraction
 from dsrepro.contract.job import SIZED_BY_THE_MODEL, Config
@@ -213,7 +213,7 @@ def _keep_followed(given: Arguments, remarks: Remarks, has_length: bool) -> Argu
     for name, value in given.items():
         if name in NOT_FOLLOWED:
             if _is_switched_on(name, value):
-                remarks.unmirrored.append(name)
+                remarks.unmirrored.append(Unmirrored(name))
         elif name not in left_out and name not in Followed.model_fields:
             raise unknown("argument of Trainer:", name, Followed.model_fields)
     unused = sorted(left_out & given.keys())
@@ -338,7 +338,7 @@ def _overruled_arguments(config: Config, given: Arguments, arguments: Followed) 
 def _trainers_optimizer(arguments: Followed, remarks: Remarks) -> Config:
     """Writes Trainer's own optimizer as a config's `optimizer` section, from which the recipe is read."""
     if arguments.optim not in OPTIMIZERS:
-        remarks.unmirrored.append(f"optim {arguments.optim:.40}")
+        remarks.unmirrored.append(Unmirrored("optim", arguments.optim[:40]))
     params = {"lr": arguments.learning_rate, "weight_decay": arguments.weight_decay}
     if arguments.optim == "sgd":
         return {"type": "SGD", "params": params}
@@ -351,12 +351,12 @@ def _check_schedule(arguments: Followed, remarks: Remarks) -> None:
     kind = arguments.lr_scheduler_type
     keywords = arguments.lr_scheduler_kwargs or {}
     if kind not in SCHEDULES:
-        remarks.unmirrored.append(f"lr_scheduler_type {kind:.40}")
+        remarks.unmirrored.append(Unmirrored("lr_scheduler_type", kind[:40]))
         return
     allowed = SCHEDULES[kind]
     unknown_keywords = sorted(keywords.keys() - set(allowed))
     if unknown_keywords:
-        remarks.unmirrored += [f"lr_scheduler_kwargs.{key:.40}" for key in unknown_keywords]
+        remarks.unmirrored += [Unmirrored(f"lr_scheduler_kwargs.{key:.40}") for key in unknown_keywords]
     elif allowed and len(keywords) != 1:
         raise BadInput(f"{kind} needs one of {' and '.join(allowed)} in lr_scheduler_kwargs.")
     elif kind == "constant" and arguments.warmup_steps:

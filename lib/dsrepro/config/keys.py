@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
@@ -187,14 +187,29 @@ def auto_keys(value: Any, key: str = "") -> Iterator[str]:
             yield from auto_keys(inner, f"{key}.{name}" if key else name)
 
 
-def beyond_reference(config: Config) -> list[str]:
-    """Names the settings that the reference cannot follow. A text value follows its key, after a space."""
-    names = []
+class Unmirrored(NamedTuple):
+    """A setting that the reference cannot follow."""
+
+    key: str
+    value: str | None = None
+    """This is given if it is a name, such as an optimizer's, so that a message can show it."""
+
+    @property
+    def section(self) -> str:
+        return self.key.partition(".")[0]
+
+    def __str__(self) -> str:
+        return self.key if self.value is None else f"{self.key} {self.value}"
+
+
+def beyond_reference(config: Config) -> list[Unmirrored]:
+    """Lists the settings of `BEYOND_REFERENCE` that the config has on."""
+    settings = []
     for key, is_beyond in BEYOND_REFERENCE.items():
         value = lookup(config, key)
         if value is not None and is_beyond(value):
-            names.append(f"{key} {value!s:.20}" if isinstance(value, str) else key)
-    return names
+            settings.append(Unmirrored(key, value[:20] if isinstance(value, str) else None))
+    return settings
 
 
 def nvme_keys(config: Config) -> list[str]:

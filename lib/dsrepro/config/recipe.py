@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dsrepro.config import keys, sections
+from dsrepro.config.keys import Unmirrored
 from dsrepro.config.sections import ConfigSections, TypeAndParams, parse
 from dsrepro.config.traps import CLIPS_FROM, DOCUMENTED_CLIPPING, OWN_WARMUP_MAX_LR_FROM, Defaults
 from dsrepro.contract.job import Config, Recipe
 from dsrepro.system.errors import BadInput, unknown
 
 PRECISIONS = ("fp32", "bf16", "fp16")
-NO_OPTIMIZER = (
+_NO_OPTIMIZER = (
     "The config has no optimizer, so every engine is given the workload's or torch's default AdamW."
 )
 _DTYPE_SPELLINGS = {
@@ -39,13 +40,17 @@ _HARMLESS: dict[str, list[bool | None]] = {
 }
 
 
+class AboutOptimizer(str):
+    """A note or caveat that rests on the recipe's optimizer. It is void for a script that brings its own."""
+
+
 @dataclass
 class Remarks:
     """What a reader must be told about how a config was understood."""
 
     notes: list[str] = field(default_factory=list)
-    unmirrored: list[str] = field(default_factory=list)
-    """These settings are ones that the reference cannot follow. Each is a key, and may go on with a value."""
+    unmirrored: list[Unmirrored] = field(default_factory=list)
+    """The reference cannot follow these settings."""
     caveats: list[str] = field(default_factory=list)
     """These clauses join a verdict's first sentence, where the reference follows a documented surprise."""
 
@@ -171,16 +176,16 @@ def _read_loss_scaling(section: sections.Fp16) -> dict[str, Any]:
 def _read_optimizer(section: TypeAndParams | None, remarks: Remarks) -> tuple[str, dict[str, Any]]:
     """Returns the name of the reference's optimizer, and its keyword arguments."""
     if section is None:
-        remarks.notes.append(NO_OPTIMIZER)
+        remarks.notes.append(AboutOptimizer(_NO_OPTIMIZER))
         return "AdamW", {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01}
     kind = section.type.lower()
     if kind not in sections.OPTIMIZERS:
-        remarks.unmirrored.append(f"optimizer {section.type}")
+        remarks.unmirrored.append(Unmirrored("optimizer", section.type))
         return section.type, {}
     given = parse(sections.OPTIMIZERS[kind], section.params, "optimizer.params.")
     for key, value in (given.model_extra or {}).items():
         if value not in _HARMLESS.get(key, []):
-            remarks.unmirrored.append(f"optimizer.params.{key}")
+            remarks.unmirrored.append(Unmirrored(f"optimizer.params.{key}"))
     if isinstance(given, sections.Adam):
         return _read_adam(section, given, remarks)
     name = "SGD" if kind == "sgd" else kind.capitalize()
@@ -203,12 +208,12 @@ def _read_adam(section: TypeAndParams, given: sections.Adam, remarks: Remarks) -
 
 def _read_scheduler(section: TypeAndParams, remarks: Remarks) -> dict[str, Any]:
     if section.type not in sections.SCHEDULERS:
-        remarks.unmirrored.append(f"scheduler {section.type}")
+        remarks.unmirrored.append(Unmirrored("scheduler", section.type))
         return {}
     given = parse(sections.SCHEDULERS[section.type], section.params, "scheduler.params.")
     for key, value in section.params.items():
         if value and key in (given.model_extra or {}):
-            remarks.unmirrored.append(f"scheduler.params.{key}")
+            remarks.unmirrored.append(Unmirrored(f"scheduler.params.{key}"))
     return _declared_values(given)
 
 
@@ -226,10 +231,11 @@ def _remark_on_schedule(section: TypeAndParams, recipe: Recipe, defaults: Defaul
     if section.params.get("warmup_max_lr") is not None:
         return
     if section.type == "WarmupDecayLR" and optimizer_lr != settings["warmup_max_lr"]:
-        remarks.caveats.append(
+        caveat = AboutOptimizer(
             f"both warm up to {settings['warmup_max_lr']:g}, WarmupDecayLR's documented default, and not to "
             f"the optimizer's {optimizer_lr:g}"
         )
+        remarks.caveats.append(caveat)
     elif section.type == "WarmupLR" and defaults.warmup_max_lr not in (None, optimizer_lr):
         remarks.notes.append(
             f"warmup_max_lr is omitted, which this release takes for {defaults.warmup_max_lr:g}. The "

@@ -51,6 +51,10 @@ class ProcessGroup(NamedTuple):
     backend: str
 
 
+OF_DDP = " of DDP"
+"""This follows the kind of a collective that DDP issues from C++."""
+
+
 class Operation(NamedTuple):
     """One collective. All ranks of a group must issue equal ones, in the same order."""
 
@@ -63,6 +67,11 @@ class Operation(NamedTuple):
     """The root of a collective that has one, such as a broadcast."""
     weights: int
     """A hash of which parameters ZeRO-3 gathers, since two layers may be equally large. Otherwise it is 0."""
+
+    @property
+    def plain_kind(self) -> str:
+        """The kind, whether or not DDP issued it."""
+        return self.kind.removesuffix(OF_DDP)
 
 
 class Site(NamedTuple):

@@ -35,7 +35,7 @@ from dsrepro.display.cause_plots import attribution, loss_gaps, overflows
 from dsrepro.display.chart import Chart, canvas, colours, nothing_to_draw
 from dsrepro.display.memory_plots import memory, on_card
 from dsrepro.system.errors import BadInput
-from dsrepro.system.wording import estimate, rounded
+from dsrepro.system.wording import point_estimate, rounded
 from dsrepro.values.finding import Finding
 from dsrepro.values.record import PHASES, Arms
 
@@ -266,8 +266,7 @@ def _estimate_label(finding: Finding) -> str:
     """Returns the estimate as the finding itself words it, so that a figure and a sentence round alike."""
     if not finding.interval:
         return "(unsettled)" if finding.departs is None else ""
-    amount = finding.amount if " (" in finding.amount else estimate(finding.interval)
-    middle = amount.partition(" (")[0]
+    middle = finding.point_estimate or point_estimate(finding.interval)
     return f"{middle} (unsettled)" if finding.departs is None else middle
 
 

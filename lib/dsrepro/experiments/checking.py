@@ -22,7 +22,7 @@ from typing import Any
 from dsrepro.experiments.runs import Name
 from dsrepro.experiments.subject import Subject, as_run
 from dsrepro.experiments.switching import run_checks
-from dsrepro.experiments.triage.setup import TRAINERS_SCHEDULE
+from dsrepro.experiments.triage.setup import TrainersScheduleNote
 from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
 from dsrepro.values.finding import Finding
@@ -43,10 +43,11 @@ def check(subject: Subject, *, causes: bool = True, base: str | None = None, **f
         from dsrepro.experiments.gate import gate
 
         return replace(gate(finding, base, causes), remarks=notes)
-    if finding.verdict == "agrees" and TRAINERS_SCHEDULE in notes:
+    on_schedule = next((note for note in notes if isinstance(note, TrainersScheduleNote)), None)
+    if finding.verdict == "agrees" and on_schedule:
         # The file leaves its schedule to Trainer, so an agreement would say nothing of the user's script.
-        summary = f"{TRAINERS_SCHEDULE} With the numbers that were assumed, every step matches."
-        remarks = [note for note in notes if note != TRAINERS_SCHEDULE]
+        summary = f"{on_schedule} With the numbers that were assumed, every step matches."
+        remarks = [note for note in notes if note is not on_schedule]
         return replace(finding, verdict="cannot_test", summary=summary, origin="dsrepro", remarks=remarks)
     return replace(finding, remarks=notes)
 

@@ -42,7 +42,7 @@ from dsrepro.experiments.watching import watch
 from dsrepro.intake import failures
 from dsrepro.intake.paste import Paste
 from dsrepro.launch.warm.scripts import script_command
-from dsrepro.system.wording import joined_by_and
+from dsrepro.system.wording import first_sentence, joined_by_and
 from dsrepro.values.finding import Finding
 from dsrepro.values.release_name import is_version
 from dsrepro.values.run import Run
@@ -386,9 +386,7 @@ def _answer_hang(paste: Paste, run: Run) -> Answer:
 def _waits_in_pasted_collective(finding: Finding, paste: Paste) -> bool:
     """Whether a rank of ours ended in a kind of collective that a pasted watchdog line names."""
     their_kinds = {kind for item in paste.of_kind(failures.WATCHDOG) for kind in item.values["operation"]}
-    # `RankEnding` has its collective only in words, which begin with the kind: "all_gather of 64 float32".
-    our_kinds = {(rank.collective or "").partition(" ")[0] for rank in finding.ending}
-    return bool(their_kinds & our_kinds)
+    return any(rank.collective_kind in their_kinds for rank in finding.ending)
 
 
 def _blame_slip(
@@ -468,7 +466,6 @@ def _answer_memory(paste: Paste, predicted: MemoryComparison) -> Answer:
         return Answer(question, holds=None, said=said, advice=advice)
     does_not_fit = prediction.verdict == "does_not_fit"
     ran_out = bool(paste.of_kind(failures.OUT_OF_MEMORY))
-    first_sentence = prediction.summary.partition(". ")[0].rstrip(".") + "."
     advice = how_to_watch("memory")
     if does_not_fit and prediction.cheapest:
         changes = joined_by_and(list(prediction.cheapest.changes))
@@ -477,7 +474,7 @@ def _answer_memory(paste: Paste, predicted: MemoryComparison) -> Answer:
         question,
         # A prediction that fits rules nothing out, as their script may hold more than the thread tells.
         holds=True if does_not_fit and ran_out else None,
-        said=first_sentence,
+        said=first_sentence(prediction.summary).rstrip(".") + ".",
         evidence=prediction,
         advice=advice,
         doubt="That is predicted, and not measured.",

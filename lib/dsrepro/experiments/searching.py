@@ -31,6 +31,7 @@ from dsrepro.launch.releases.index import NotInstalled, PipFailed
 from dsrepro.launch.releases.install import install
 from dsrepro.launch.reuse import as_one_call
 from dsrepro.system.errors import BadInput
+from dsrepro.system.wording import first_sentence
 from dsrepro.values.release_name import is_version, normal_release
 from dsrepro.values.run import Run
 
@@ -185,5 +186,4 @@ def _run_control(release: str, device: str) -> _Outcome:
 
 
 def _fails(reason: str) -> str:
-    first_sentence = reason.partition(". ")[0]
-    return f"fails: {first_sentence[:_LONGEST_REASON]}"
+    return f"fails: {first_sentence(reason)[:_LONGEST_REASON]}"

@@ -47,6 +47,10 @@ class Item:
     """This is the note that says why other values may have run, though these were read whole."""
     words: frozenset[str] = field(default=frozenset(), repr=False)
     """An error is recognized again by these words of its message. They are never shown."""
+    seems_partial: bool = field(default=False, repr=False)
+    """Whether a launch's settings name no model and no output folder, and so may be only a part."""
+    is_broken_in_two: bool = field(default=False, repr=False)
+    """Whether a comment or a missing backslash would make a shell stop before a command's end."""
 
     @property
     def place(self) -> str:
@@ -65,6 +69,8 @@ class Item:
         self.implied = {}
         self.notes = []
         self.doubt = None
+        self.seems_partial = False
+        self.is_broken_in_two = False
 
     def to_dict(self) -> dict[str, Any]:
         error = {"code": self.problem.code, "reason": self.problem.sentence} if self.problem else None

@@ -134,8 +134,10 @@ def command_item(words: list[str], variables: Mapping[str, str], line: int, is_b
     if _names_settings_file(flags):
         item.values["settings_file"] = True
     elif front_end and not flags.given.keys() & settings.MODEL_AND_OUTPUT_KEYS:
+        item.seems_partial = True
         item.notes.append(settings.SEEMS_PARTIAL)
     if is_broken:
+        item.is_broken_in_two = True
         item.notes.append(SHELL_STOPS)
 
     if launcher == "python":

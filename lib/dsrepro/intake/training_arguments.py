@@ -241,6 +241,7 @@ def _item_from(part: _Part, front_end: str) -> Item:
         settings.add_problem(item, code, sentence)
     settings.keep_known(item, given, front_end)
     if not given.keys() & settings.MODEL_AND_OUTPUT_KEYS:
+        item.seems_partial = True
         item.notes.append(settings.SEEMS_PARTIAL)
     return item
 

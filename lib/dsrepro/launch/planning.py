@@ -262,10 +262,10 @@ def _unsupported(run: Run) -> str | None:
     config = run.full_config()
     uses_deepspeed = run.abilities.deepspeed
     recipe, remarks = read_recipe(config, run.batch_ranks)
-    if not_followed := run.joined().remarks.unmirrored:
-        return f"These of Trainer's arguments cannot be followed here: {', '.join(not_followed)}."
+    if not_followed := ", ".join(map(str, run.joined().remarks.unmirrored)):
+        return f"These of Trainer's arguments cannot be followed here: {not_followed}."
     if remarks.unmirrored and (run.replay or not uses_deepspeed):
-        return f"The reference cannot mirror {', '.join(remarks.unmirrored)}."
+        return f"The reference cannot mirror {', '.join(map(str, remarks.unmirrored))}."
     if run.abilities.trainer and not uses_deepspeed and run.replay and recipe.precision != "fp32":
         return "Without DeepSpeed, Trainer uses autocast, which the reference cannot mirror."
     warmup_max_lr = keys.lookup(config, "scheduler.params.warmup_max_lr")

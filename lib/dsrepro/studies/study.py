@@ -62,7 +62,7 @@ from dsrepro.studies.sections import (
 )
 from dsrepro.studies.words import Question, as_question
 from dsrepro.system.errors import BadInput, unknown
-from dsrepro.values.finding import Finding, resemblance, unfinished
+from dsrepro.values.finding import Finding, unfinished
 from dsrepro.values.non_finite import NonFinite
 from dsrepro.values.place import Excerpt
 from dsrepro.values.record import Arms, Record, notes_of, store_notes
@@ -499,12 +499,8 @@ class Study:
     def _list(self, finding: Finding, lasting: bool = False) -> Finding:
         """Adds a finding to the report, and returns it as it will be shown."""
         # A cause does not "resemble" the very thread that the report answers.
-        if finding.cause and self._url:
-            causes = [
-                replace(cause, upstream=None) if cause.upstream == self._url else cause
-                for cause in finding.causes
-            ]
-            finding = replace(finding, cause=finding.cause.replace(resemblance(self._url), ""), causes=causes)
+        if self._url:
+            finding = finding.without_link(self._url)
         self._findings.add(finding, lasting)
         return finding
 

@@ -32,12 +32,22 @@ def joined_by_and(parts: list[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def first_sentence(text: str) -> str:
+    """The text up to its first full stop that has a space after it, or else all of it."""
+    return text.partition(". ")[0]
+
+
 def rounded(value: float, digits: int = 2) -> str:
     """The value to so many significant digits, with no exponent: 12345 becomes "12,000"."""
     if not math.isfinite(value):
         return str(value)
     significant = Decimal(f"{value:.{digits}g}")
     return f"{significant:,f}"
+
+
+def in_percent(share: float) -> str:
+    """The share to two digits: 0.1234 becomes "12%"."""
+    return f"{rounded(100 * share)}%"
 
 
 def in_bytes(size: float) -> str:
@@ -64,6 +74,12 @@ def decimals_for(interval: Interval, margin: float = 0) -> int:
 def signed(value: float, decimals: int) -> str:
     """The value with its sign, unless it rounds to zero."""
     return f"{value:+.{decimals}f}" if round(value, decimals) else f"{0:.{decimals}f}"
+
+
+def point_estimate(interval: Interval, unit: str = "", margin: float = 0) -> str:
+    """The estimate alone, with the decimals that its interval deserves, as in "+7.7%"."""
+    _, middle, _ = interval
+    return signed(middle, decimals_for(interval, margin)) + unit
 
 
 def estimate(interval: Interval, unit: str = "", margin: float = 0) -> str:

@@ -42,6 +42,8 @@ CheckResult = Literal["passed", "failed", "not_run"]
 # Each result as a table shows it.
 RESULTS: dict[CheckResult, str] = {"passed": "passed", "failed": "failed", "not_run": "not run"}
 HowRankEnded = Literal["finished", "stopped", "raised", "failed", "aborted", "stalled", "killed", "unknown"]
+GRADIENT_OR_CLIPPING = "reduced gradient or clipping"
+"""The quantity of a `Divergence` in a clipped gradient, until it is known which of the two is wrong."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class RankEnding:
     """This is the last collective that it issued, if it did not get to its end."""
     calls: list[str] = field(default_factory=list)
     """These are the functions that it was in as it stalled, raised or issued that, outermost first."""
+    collective_kind: str | None = field(default=None, repr=False)
+    """This is the kind of `collective` alone, such as "all_reduce". Older recordings lack it."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("rank", "how", "step", "error", "collective", "calls")}
 
 
 @dataclass(frozen=True, eq=False)

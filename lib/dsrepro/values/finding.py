@@ -8,7 +8,7 @@ commands. `Located` adds the lines of DeepSpeed's source to a finding that compa
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from typing import Any
 
@@ -19,6 +19,7 @@ from dsrepro.system import files
 from dsrepro.system.errors import unknown
 from dsrepro.system.explained import Explained
 from dsrepro.system.tables import table_html
+from dsrepro.system.wording import first_sentence
 from dsrepro.values.checks import RESULTS, Check, Divergence, RankEnding
 from dsrepro.values.memory import Memory
 from dsrepro.values.mirrors import Mirror
@@ -105,6 +106,8 @@ class Finding(Explained):
     """The verdict in the question's own terms, such as "Yes" or a release."""
     amount: str = field(default="not measured", repr=False, kw_only=True)
     """`interval` in words, with the digits that it deserves."""
+    point_estimate: str = field(default="", repr=False, kw_only=True)
+    """The estimate alone, as `amount` words it. A figure is labelled with this."""
 
     def __post_init__(self) -> None:
         if self.verdict not in VERDICTS:
@@ -138,12 +141,20 @@ class Finding(Explained):
                 f"the first difference is in the {self.divergence.quantity}, at step {self.divergence.step}"
             )
         # The first sentence of an agreement holds what it depends on.
-        clause = self.summary.partition(". ")[0] if self.verdict == "agrees" else self.summary
+        clause = first_sentence(self.summary) if self.verdict == "agrees" else self.summary
         # An ordinary word loses its capital, and a name such as DeepSpeed or ZeRO keeps it.
         first_word = clause.partition(" ")[0]
         if first_word.istitle():
             clause = clause[:1].lower() + clause[1:]
         return clause.rstrip(".")
+
+    def without_link(self, url: str) -> Finding:
+        """Returns the finding with no cause that is said to resemble the thread at `url`."""
+        if not self.cause:
+            return self
+        causes = [replace(cause, upstream=None) if cause.upstream == url else cause for cause in self.causes]
+        # `cause` may say more than `causes` do, so it cannot be made anew from them.
+        return replace(self, cause=self.cause.replace(resemblance(url), ""), causes=causes)
 
     def to_dict(self) -> dict[str, Any]:
         names = ("question", "verdict", "summary", "first_step", "cause", "interval", "origin")
@@ -153,7 +164,7 @@ class Finding(Explained):
             "non_finite": self.non_finite.to_dict() if self.non_finite else None,
             "causes": [cause.to_dict() for cause in self.causes],
             "checks": [asdict(check) for check in self.checks],
-            "ending": [asdict(rank) for rank in self.ending],
+            "ending": [rank.to_dict() for rank in self.ending],
         }
         if self.races:
             values["races"] = [asdict(race) for race in self.races]

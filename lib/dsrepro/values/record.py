@@ -32,7 +32,6 @@ from dsrepro.values.run import Run
 FROM_STORE = "From the store:"
 """A note on reused runs starts with this, by which it is also found in a report's JSON."""
 HOW_TO_RUN_AGAIN = "--fresh, or DSREPRO_FRESH=1, runs everything again."
-PARTLY_FROM_STORE = f"{FROM_STORE} some of the runs behind this answer. {HOW_TO_RUN_AGAIN}"
 SHARED_GPUS = (
     "Where ranks outnumbered the GPUs they shared one, and NCCL took each for a separate host. That cannot "
     "speak for NVLink or peer-to-peer copies."
@@ -76,6 +75,13 @@ class CpuFallbackNote(CpuNote):
 
 class PatchNote(str):
     """Says what one compatibility patch does."""
+
+
+class StoreNote(str):
+    """Says that runs were taken from the store."""
+
+
+PARTLY_FROM_STORE = StoreNote(f"{FROM_STORE} some of the runs behind this answer. {HOW_TO_RUN_AGAIN}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -420,7 +426,7 @@ def store_notes(records: Sequence[Record], before: float = math.inf) -> list[str
         return []
     if len(reused) < len(records):
         return [PARTLY_FROM_STORE]
-    return [f"{FROM_STORE} the runs behind this answer. {HOW_TO_RUN_AGAIN}"]
+    return [StoreNote(f"{FROM_STORE} the runs behind this answer. {HOW_TO_RUN_AGAIN}")]
 
 
 def provenance_of(records: Iterable[Record]) -> dict[str, str]:

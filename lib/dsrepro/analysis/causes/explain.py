@@ -24,7 +24,7 @@ from dsrepro.analysis.judge.measurement import GRADIENT, UPDATE
 from dsrepro.analysis.judge.verdict import judge
 from dsrepro.contract.arithmetic import AGREES_UP_TO
 from dsrepro.system.errors import BadInput
-from dsrepro.values.checks import Divergence
+from dsrepro.values.checks import GRADIENT_OR_CLIPPING, Divergence
 from dsrepro.values.finding import Cause, Finding, resemblance
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
@@ -237,7 +237,7 @@ def _gradient_or_clipping(
     divergence: Divergence | None, causes: list[Cause], start: Record, train: Train
 ) -> Divergence | None:
     """The judge sees the gradient only after clipping. A run without clipping tells which is wrong."""
-    if not divergence or divergence.quantity != "reduced gradient or clipping":
+    if not divergence or divergence.quantity != GRADIENT_OR_CLIPPING:
         return divergence
     unclipped = gradient.unclipped(start, train)
     kinds = {cause.kind for cause in causes if cause.quantities == GRADIENT}

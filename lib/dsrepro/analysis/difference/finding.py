@@ -13,7 +13,7 @@ import pandas as pd
 from dsrepro.analysis.difference.comparison import Gap, Quantity, RunDifference, Stop, precision_of
 from dsrepro.analysis.judge.checks.streams import races_in
 from dsrepro.contract.arithmetic import AGREES_UP_TO
-from dsrepro.system.wording import counted, joined_by_and, rounded
+from dsrepro.system.wording import counted, in_percent, joined_by_and, rounded
 from dsrepro.values.checks import Check, CheckName
 from dsrepro.values.finding import Finding, Located
 from dsrepro.values.record import Record
@@ -95,8 +95,8 @@ def describe_gap(gap: Gap, own: str, other: str) -> str:
     """Words a gap. `own` and `other` name the two runs, as in "on 0.19.0" and "with it off"."""
     if gap.quantity is Quantity.WEIGHTS:
         return (
-            f"after step {gap.step}, the weights {own} lie {_percent(gap.relative)} of an update from those "
-            f"{other}"
+            f"after step {gap.step}, the weights {own} lie {in_percent(gap.relative)} of an update from "
+            f"those {other}"
         )
     numbers = f"at step {gap.step}, the {gap.quantity} is {gap.own:,.7g} {own} and {gap.other:,.7g} {other}"
     if math.isfinite(gap.relative) and gap.relative > 1:
@@ -112,7 +112,7 @@ def describe_agreement(comparison: RunDifference) -> str:
     steps = f"all {total} steps" if comparison.steps == total else f"{comparison.steps} of {total} steps"
     names = joined_by_and([f"the {quantity}" for quantity in worst])
     if any(gap.own != gap.other for gap in worst.values()):
-        sizes = joined_by_and([_percent(gap.relative) for gap in worst.values()])
+        sizes = joined_by_and([in_percent(gap.relative) for gap in worst.values()])
         closeness = f"within {precision_of(comparison.own)}'s rounding (at most {sizes} apart)"
     else:
         closeness = "to the last bit"
@@ -177,10 +177,6 @@ def _gaps_by_quantity(comparison: RunDifference) -> dict[Quantity, list[Gap]]:
 def _worst_gaps(comparison: RunDifference) -> dict[Quantity, Gap]:
     by_quantity = _gaps_by_quantity(comparison)
     return {quantity: max(gaps, key=lambda gap: gap.relative) for quantity, gaps in by_quantity.items()}
-
-
-def _percent(share: float) -> str:
-    return f"{rounded(100 * share)}%"
 
 
 # Checks

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from dsrepro.config.keys import DROPPED, beyond_reference, lookup, unknown_keys
-from dsrepro.config.recipe import NO_OPTIMIZER, Remarks, read_recipe
+from dsrepro.config.recipe import AboutOptimizer, Remarks, read_recipe
 from dsrepro.config.schedules import learning_rate
 from dsrepro.config.traps import Defaults
 from dsrepro.contract.arithmetic import EPS, TORCH_NAMES, OptimizerSettings
@@ -166,24 +166,25 @@ def _read_config(setup: RecordedSetup, script: Script, clipping: float) -> bool:
     config = _sections_in_effect(script)
     # What an omitted `gradient_clipping` means depends on the release, so the engine's own limit is used.
     setup.recipe, setup.remarks = read_recipe(config, setup.ranks, Defaults(clipping))
-    setup.beyond = beyond_reference(config)
-    unmirrored = [setting for setting in setup.remarks.unmirrored if setting not in setup.beyond]
+    setup.beyond = [str(setting) for setting in beyond_reference(config)]
+    unmirrored = setup.remarks.unmirrored
 
     # A key that this release knows and we do not may change the arithmetic.
     setup.beyond += [f"the config key {key}" for key in unknown_keys(config) if key in script["known_keys"]]
     setup.doubtful_keys = [] if script["known_keys"] else unknown_keys(config)
 
-    setup.unfollowed = [setting for setting in unmirrored if setting.startswith("scheduler")]
+    setup.unfollowed = [str(setting) for setting in unmirrored if setting.section == "scheduler"]
     setup.follows_schedule = "scheduler" in config and not setup.unfollowed
     if lookup(script["config"], "torch_autocast.enabled"):
         _allow_for_autocast(setup, script["config"])
 
     if "optimizer" not in config:
         # The script brought its own, so the remarks on the optimizer that our loop would make do not apply.
-        setup.remarks.notes = [note for note in setup.remarks.notes if note != NO_OPTIMIZER]
-        setup.remarks.caveats = [caveat for caveat in setup.remarks.caveats if "WarmupDecayLR" not in caveat]
+        remarks = setup.remarks
+        remarks.notes = [note for note in remarks.notes if not isinstance(note, AboutOptimizer)]
+        remarks.caveats = [caveat for caveat in remarks.caveats if not isinstance(caveat, AboutOptimizer)]
         return False
-    has_unknown_settings = any(setting.startswith("optimizer") for setting in unmirrored)
+    has_unknown_settings = any(setting.section == "optimizer" for setting in unmirrored)
     return setup.recipe.optimizer in ("Adam", "AdamW", "SGD") and not has_unknown_settings
 
 

@@ -33,15 +33,13 @@ from dsrepro.config.keys import unknown_keys
 from dsrepro.contract.arithmetic import AGREES_UP_TO, coarsest_eps
 from dsrepro.system.privacy import scrub_foreign
 from dsrepro.system.wording import counted
-from dsrepro.values.checks import CHECK_NAMES, Check, CheckName, Divergence, with_check
+from dsrepro.values.checks import CHECK_NAMES, GRADIENT_OR_CLIPPING, Check, CheckName, Divergence, with_check
 from dsrepro.values.finding import Cause, Finding, unfinished
 from dsrepro.values.non_finite import OPTIMIZER_STATE, NonFinite, first_in_reference
 from dsrepro.values.record import Record
 from dsrepro.values.run import Run
 
 QUESTION = "Does it train as plain PyTorch would with what the config says?"
-# The optimizer gets the gradient after clipping, so a wrong one alone does not say which of the two failed.
-GRADIENT_OR_CLIPPING = "reduced gradient or clipping"
 # A check counts as made only if it measured one of these. Its other quantities can only fail it.
 _EARNED_BY: dict[CheckName, tuple[str, ...]] = {
     "loading": ("restored weights",),

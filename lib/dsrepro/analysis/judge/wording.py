@@ -23,7 +23,7 @@ from dsrepro.analysis.judge.measurement import SKIPPED_STATE, Measurement
 from dsrepro.contract.arithmetic import AGREES_UP_TO
 from dsrepro.contract.witness import Split
 from dsrepro.system.privacy import scrub
-from dsrepro.system.wording import counted, joined_by_and, rounded
+from dsrepro.system.wording import counted, first_sentence, joined_by_and, rounded
 from dsrepro.values.checks import Check, CheckName
 from dsrepro.values.finding import Finding
 
@@ -439,8 +439,9 @@ def with_caveats(summary: str, caveats: list[str]) -> str:
     """Puts these clauses into the summary's first sentence, which is all that some readers see."""
     if not caveats:
         return summary
-    first, stop, rest = summary.removesuffix(".").partition(". ")
-    return f"{first}, given that {' and that '.join(caveats)}{stop}{rest}."
+    text = summary.removesuffix(".")
+    first = first_sentence(text)
+    return f"{first}, given that {' and that '.join(caveats)}{text.removeprefix(first)}."
 
 
 def as_sentence(clause: str) -> str:

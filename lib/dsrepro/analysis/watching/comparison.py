@@ -28,7 +28,7 @@ from dsrepro.analysis.watching.parting import STAGES, Pair, Parting
 from dsrepro.contract.failure import MOST_NAMED, SetUp
 from dsrepro.contract.job import Config
 from dsrepro.system.wording import counted, joined_by_and
-from dsrepro.values.checks import Divergence
+from dsrepro.values.checks import GRADIENT_OR_CLIPPING, Divergence
 from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.record import Arms
 from dsrepro.values.watched import Measured, Results, Watched
@@ -45,7 +45,7 @@ _STAGE_OF_CHECK = {"loading": "initial state", "collectives": "collectives", "sa
 # The first NaN or infinity parts them in the stage of its pass, and otherwise in the update.
 _STAGE_OF_PASS = {"forward": "forward pass", "backward": "reduced gradient"}
 # A norm that is wrong shows in the clipping of one run, and in the gradient's norm of two.
-_CLIPPING_AS_GRADIENT = {"clipping": "reduced gradient", "reduced gradient or clipping": "reduced gradient"}
+_CLIPPING_AS_GRADIENT = {"clipping": "reduced gradient", GRADIENT_OR_CLIPPING: "reduced gradient"}
 # A doubt about only one of the runs accounts for their parting in these stages.
 _STAGES_OF_DOUBT = {
     doubts.INITIALIZATION: ("initial state",),

@@ -23,7 +23,7 @@ import pandas as pd
 
 from dsrepro.contract.arithmetic import EPS, EPS32, eps_of, ratio
 from dsrepro.contract.recording import Packed, Settings, unpack
-from dsrepro.system.wording import rounded
+from dsrepro.system.wording import in_percent, rounded
 from dsrepro.values.watched import CoarseStep, Measured, Point
 
 # The stages of a step are in the order in which each affects the next.
@@ -355,7 +355,7 @@ class Pair:
             size = float(max(np.linalg.norm(ours), np.linalg.norm(theirs)))
             error = ratio(float(np.linalg.norm(ours - theirs)), size)
             if error > max(4 * eps_of(one["dtype"]), 4 * eps_of(other["dtype"]), 1000 * EPS32):
-                yield Parting(1, "buffers", f"the buffer {name} differs by about {_percent(error)}", name)
+                yield Parting(1, "buffers", f"the buffer {name} differs by about {in_percent(error)}", name)
                 return
 
     def _compare_routing(self, limits: Limits) -> Iterator[Parting]:
@@ -383,7 +383,7 @@ class Pair:
             gap_in_sums = ratio(float(np.linalg.norm(np.subtract(our_sums, their_sums))), size)
             error = max(gap_in_sums, _relative_gap(our_norm, their_norm))
             if math.isfinite(size) and error > limits.output:
-                what = f"the output of {name} differs by about {_percent(error)}"
+                what = f"the output of {name} differs by about {in_percent(error)}"
                 yield Parting(1, "forward pass", what, name)
                 return
 
@@ -425,7 +425,7 @@ class Pair:
         if not error > limits.gradient:
             return None
         name = self._one.parts[worst]
-        what = f"the gradient of {name or _SMALL_TENSORS} differs by about {_percent(errors[worst])}"
+        what = f"the gradient of {name or _SMALL_TENSORS} differs by about {in_percent(errors[worst])}"
         return Parting(one.step, "reduced gradient", what, name or None)
 
     def _compare_clipping_limits(self, one: CoarseStep, other: CoarseStep) -> Iterator[Parting]:
@@ -605,7 +605,3 @@ def _setting_in_words(value: object) -> str:
     if value is None:
         return "not set"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def _percent(share: float) -> str:
-    return f"{rounded(100 * share)}%"

@@ -21,7 +21,6 @@ from dsrepro.analysis.judge.checks import collectives, ending, raising
 from dsrepro.analysis.judge.joined import JoinedRun
 from dsrepro.analysis.judge.measurement import CHECK_OF, GRADIENT, SKIPPED_STATE, STAGES, UPDATE
 from dsrepro.analysis.judge.verdict import (
-    GRADIENT_OR_CLIPPING,
     checks_not_run,
     verdict_on,
     with_collectives,
@@ -40,7 +39,7 @@ from dsrepro.analysis.watching.loads_and_saves import (
 from dsrepro.contract.journal import Stall
 from dsrepro.contract.recording import Action
 from dsrepro.system.wording import counted
-from dsrepro.values.checks import Check, CheckResult, RankEnding, with_check
+from dsrepro.values.checks import GRADIENT_OR_CLIPPING, Check, CheckResult, RankEnding, with_check
 from dsrepro.values.finding import Cause, Finding
 from dsrepro.values.non_finite import NonFinite
 from dsrepro.values.recording import Journal, Recording
@@ -463,7 +462,12 @@ def _with_last_place(rank: RankEnding, recording: Recording, stall: Stall | None
     issued = recording.journals.get(rank.rank, Journal()).collectives
     if issued:
         last = issued[-1]
-        rank = replace(rank, collective=wording_ranks.describe_collective(last), calls=list(last.site.calls))
+        rank = replace(
+            rank,
+            collective=wording_ranks.describe_collective(last),
+            collective_kind=last.operation.plain_kind,
+            calls=list(last.site.calls),
+        )
     raised = recording.ranks[rank.rank].raised if rank.rank in recording.ranks else []
     if raised and "scene" in raised[0]:
         rank = replace(rank, calls=raised[0]["scene"]["calls"])

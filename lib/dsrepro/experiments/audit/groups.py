@@ -18,7 +18,7 @@ from dsrepro.display.markdown import fenced, markdown_table, text
 from dsrepro.experiments.audit.pairs import Levels
 from dsrepro.experiments.reproducing import Reproducer
 from dsrepro.values.finding import STREAM_RACE, Cause, Finding, Located
-from dsrepro.values.record import FROM_STORE, provenance_of
+from dsrepro.values.record import StoreNote, provenance_of
 from dsrepro.values.release_name import short_name
 
 # Ant's schema requires a duration. Runs overlap or come from the store, so a set-up has none of its own.
@@ -180,7 +180,7 @@ def _environment(finding: Finding) -> Iterator[str]:
     record = finding.records[0]
     facts = provenance_of([record]) or {"deepspeed": short_name(record.run.release, record.run.python)}
     yield text("; ".join(f"{name} {value}" for name, value in facts.items())) + "."
-    yield "\n".join(f"- {text(note)}" for note in finding.notes if not note.startswith(FROM_STORE))
+    yield "\n".join(f"- {text(note)}" for note in finding.notes if not isinstance(note, StoreNote))
     if record.run.device == "cpu":
         yield "Not confirmed on CUDA."
 

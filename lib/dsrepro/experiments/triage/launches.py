@@ -19,7 +19,6 @@ from dsrepro.config.keys import BATCH_KEYS
 from dsrepro.contract.job import SIZED_BY_THE_MODEL, Config
 from dsrepro.experiments.triage.adapt import ByKey
 from dsrepro.intake.items import Item
-from dsrepro.intake.launch_commands import SHELL_STOPS
 from dsrepro.intake.paste import Paste
 from dsrepro.intake.training_settings import (
     A_FILE,
@@ -31,7 +30,6 @@ from dsrepro.intake.training_settings import (
     LORA_SWITCHES,
     OTHER,
     PARALLEL_SIZES,
-    SEEMS_PARTIAL,
     SWIFT,
     TRAINER,
     TRL,
@@ -127,12 +125,12 @@ class Launch:
 
     @property
     def may_be_partial(self) -> bool:
-        return self.lacks_its_yaml or SEEMS_PARTIAL in self.item.notes
+        return self.lacks_its_yaml or self.item.seems_partial
 
     @property
     def is_broken_in_two(self) -> bool:
         """Whether a comment or a missing backslash would make a shell stop before the command's end."""
-        return any(SHELL_STOPS in item.notes for item in self.items)
+        return any(item.is_broken_in_two for item in self.items)
 
     @property
     def may_use_deepspeed(self) -> bool:

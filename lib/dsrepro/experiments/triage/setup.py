@@ -36,7 +36,7 @@ from dsrepro.values.release_name import is_version
 from dsrepro.values.run import Run
 
 USUAL_RANKS = 2
-TRAINERS_SCHEDULE = (
+_TRAINERS_SCHEDULE = (
     "The scheduler's length is left to Trainer, and a file alone does not give Trainer's own schedule. "
     "This scheduler warms up logarithmically and Trainer's linearly, so the same script without DeepSpeed "
     'has other learning rates. Give numbers for "auto" to judge the config by itself, or give a Run '
@@ -48,6 +48,10 @@ _OLDEST_UNDER_TRAINER = Version("0.9.3")  # transformers and accelerate both ref
 _LIKE_A_PATH = re.compile(r"\S+|(?:[/~]|\.\.?/).*|.*\.[A-Za-z]\w{0,4}")
 # These marks are those of a config, of YAML, of a pinned version and of a flag.
 _ONLY_IN_TEXT = re.compile(r"[{}]|: |==|\s--\w")
+
+
+class TrainersScheduleNote(str):
+    """Says that a file leaves its schedule to Trainer, in which case `check` may not say that it agrees."""
 
 
 def config_to_check(
@@ -85,7 +89,7 @@ def config_to_check(
     notes += [str(change) for change in adapter.changes if not change.setting.startswith(unused)]
     notes += _notes_on_paste(case)
     if adapter.follows_trainers_schedule and "scheduler" not in unused:
-        notes.append(TRAINERS_SCHEDULE)
+        notes.append(TrainersScheduleNote(_TRAINERS_SCHEDULE))
     return adapter.config, notes
 
 

@@ -115,8 +115,8 @@ def _remove_untestable(adapter: Adapter, ranks: int) -> None:
     for key in on_nvme:
         adapter.change(key, "cpu", "not tested", f"offload to the CPU stands in. {_CHECK_JUDGES_IT}")
     for setting in read_recipe(adapter.config, ranks).remarks.unmirrored:
-        key = setting.partition(" ")[0]  # A value may follow, as in "optimizer OneBitAdam".
-        adapter.left_out.append(printable(setting))
+        key = setting.key
+        adapter.left_out.append(printable(str(setting)))
         if key == "optimizer":
             adapter.change(
                 key, {"type": "AdamW"}, "not tested", "the reference lacks it, so AdamW stands in."

@@ -32,6 +32,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dsrepro.contract.journal import (
     JOURNAL_FILES,
     LARGEST_JOURNAL_FILE,
+    OF_DDP,
     PASS_MARK,
     POINT_TO_POINT,
     JournalEntry,
@@ -226,14 +227,14 @@ class JournalWriter:
 
     def _of_ddp(self, kind: str, issue: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) -> Any:
         """Notes a collective that one of DDP's methods is about to issue from C++."""
-        self._note(ddp.process_group, f"{kind} of DDP", tensors=[], root=None)
+        self._note(ddp.process_group, kind + OF_DDP, tensors=[], root=None)
         return issue(ddp, *args, **kwargs)
 
     def _backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """DDP reduces its buckets from C++, so they count as one collective for each backward pass."""
         while self._ddp_to_reduce:
             group = self._ddp_to_reduce.pop().process_group
-            self._note(group, "all_reduce of DDP", tensors=[], root=None, in_backward=True)
+            self._note(group, "all_reduce" + OF_DDP, tensors=[], root=None, in_backward=True)
         return run(*args, **kwargs)
 
     def _next_batch(self, take: Callable[[Any], Any], batches: Any) -> Any:
