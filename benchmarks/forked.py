@@ -21,10 +21,11 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from dsrepro.contract.folder import MANIFEST, PRIVATE, WatchOrder
-from dsrepro.launch.command import DEFAULT_STALL_SECONDS, POLL_SECONDS, StallWatch, new_manifest, start_folder
+from dsrepro.launch.command import DEFAULT_STALL_SECONDS, POLL_SECONDS, new_manifest, start_folder
 from dsrepro.launch.machine import devices
 from dsrepro.launch.releases.install import install
-from dsrepro.values.recording import read_pulses
+from dsrepro.launch.stalls import StallWatch
+from dsrepro.values.journals import read_pulses
 
 SCRIPTS = Path(__file__).parents[1] / "tests/scripts"
 START_SECONDS = 120

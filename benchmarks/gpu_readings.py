@@ -15,7 +15,7 @@ from dsrepro.analysis.memory import Prediction
 from dsrepro.config.keys import lookup
 from dsrepro.contract.memory import GIB
 from dsrepro.display.markdown import markdown_table
-from dsrepro.downloads import config_without_dtypes
+from dsrepro.experiments.model_configs import config_without_dtypes
 
 DATA = json.loads((Path(__file__).parents[1] / "data/gpu_readings.json").read_text())
 COLUMNS = ["source", "model and GPUs", "set-up", "reading", "read", "predicted", "verdict", "estimator"]

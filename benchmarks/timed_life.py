@@ -25,7 +25,7 @@ REPEATS = 7
 CHECKS = [
     (JournalWriter, "enter"),
     (JournalWriter, "_note"),
-    (on_files.FileTaps, "_aside"),
+    (on_files.FileTaps, "_run_guarded"),
     (on_files, "fingerprints_of_weights"),
     (follower.Follower, "_read_stale"),
     (follower, "stale_among"),

@@ -73,11 +73,11 @@ def test_an_assumed_config_gives_no_lead_and_is_asked_for():
 
 def test_an_assumed_config_neither_clears_nor_blames():
     cleared = under_assumed_config(Answer("Does it?", False, "It matches."), "loss")
-    assert (cleared.holds, cleared.said) == (None, "It matches.")
+    assert (cleared.holds, cleared.text) == (None, "It matches.")
     found = Answer("Does it?", True, "It differs.", advice="Upgrade.", is_theirs=True)
     blamed = under_assumed_config(found, "checkpoint")
     assert (blamed.holds, blamed.is_theirs) == (None, False)
-    assert ONLY_A_LEAD in blamed.said
+    assert ONLY_A_LEAD in blamed.text
     assert blamed.advice == advice.how_to_watch("checkpoint")
 
 

@@ -35,7 +35,7 @@ def test_each_public_name_is_explained(name):
         (RECORD.run, "abilities"),
         (RECORD, "raw"),
         (Arms({"one": [RECORD]}), "computed"),
-        (Finding("?", "agrees", ""), "sketch"),
+        (Finding("?", "agrees", ""), "text_figure"),
     ],
     ids=["Run", "Record", "Arms", "Finding"],
 )

@@ -17,7 +17,7 @@ def test_a_figure_rounds_each_interval_as_its_finding_does():
     }
     findings["lost"] = Finding("?", "inconclusive", "")
     chart = plots.intervals(findings, "gap", "Gaps.", reported=-14.94)
-    assert [row.split()[-1] for row in chart.sketch.splitlines()] == [
+    assert [row.split()[-1] for row in chart.text_figure.splitlines()] == [
         "-14.9",
         "+7.7%",
         "+0.03%",
@@ -28,7 +28,7 @@ def test_a_figure_rounds_each_interval_as_its_finding_does():
 
 def test_a_gap_that_was_ruled_out_gets_no_bar():
     finding = Finding("?", "agrees", "", interval=(-0.002, 0.001, 0.004), point_estimate="0.00%")
-    assert plots.intervals({"fixed": finding}, "gap", "Gaps.").sketch.split() == ["fixed", "│", "0.00%"]
+    assert plots.intervals({"fixed": finding}, "gap", "Gaps.").text_figure.split() == ["fixed", "│", "0.00%"]
 
 
 def test_the_gap_in_loss_is_paired_by_seed_and_averaged_over_stretches():

@@ -81,7 +81,7 @@ def test_a_planted_leak_is_found_at_its_line():
 
 @pytest.mark.slow
 def test_triage_sees_a_leak_without_a_model():
-    assert "memory grows by" in complaints._answer_leak(awkward("leaks", stage(3))).said
+    assert "memory grows by" in complaints._answer_leak(awkward("leaks", stage(3))).text
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_watch_tells_of_gathered_weights_only_where_the_limits_do_not_explain_th
     assert found.verdict != "crashed", found.summary
     # The script's models are told apart by their number of layers.
     layer = 4 * 32 * 32
-    records = [record for stretch in found.memory.stretches for record in stretch.get("gathered", [])]
+    records = [record for step in found.memory.step_records for record in step.get("gathered", [])]
     beyond = [each for each in records if each["bytes"] > each["explained_bytes"]]
     assert {each["model_bytes"] // layer for each in records} == {12, 13, 14, 15, 16}
     assert {each["model_bytes"] // layer for each in beyond} == {15, 16}

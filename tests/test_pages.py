@@ -124,7 +124,7 @@ def test_a_curve_breaks_at_a_nan_and_marks_it():
     curve, crosses, _ = chart.figure.axes[0].lines
     assert [math.isnan(value) for value in curve.get_ydata()] == [False, False, True, True, False]
     assert list(crosses.get_xdata()) == [3, 4]
-    assert "█▅xx▁" in chart.sketch
+    assert "█▅xx▁" in chart.text_figure
 
 
 ECHO = """

@@ -4,7 +4,7 @@ import pytest
 
 from dsrepro.analysis.judge.checks.collectives import MismatchReason, compare
 from dsrepro.contract.journal import PASS_MARK, Operation, ProcessGroup, Site
-from dsrepro.values.recording import Collective, Journal
+from dsrepro.values.journals import Collective, Journal
 
 GROUP = ProcessGroup("0", (0, 1), "gloo")
 

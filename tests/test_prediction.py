@@ -131,7 +131,7 @@ def test_auto_takes_the_models_dtype_and_one_sample(tmp_path, is_a_file, dtype, 
     asked = real_size(subject, model=SHALLOW | {"torch_dtype": dtype}, tokens=8, **settings)
     assert asked.run.options["precision"] == precision
     assert asked.run.config["train_micro_batch_size_per_gpu"] == settings.get("micro_batch", 1)
-    assert asked.told.assumed == assumed
+    assert asked.assumptions.assumed == assumed
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from torch import nn
 from dsrepro import compare
 from dsrepro.analysis.judge.checks.raising import ErrorReason, ExplainedError, explain
 from dsrepro.analysis.judge.wording_raising import cause_of
-from dsrepro.values.recording import Journal
+from dsrepro.values.journals import Journal
 from dsrepro.worker.recorder.stack import frames_from, site_of
 from dsrepro.worker.watching import errors
 from dsrepro.worker.watching.errors import scene_of

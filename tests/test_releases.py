@@ -59,8 +59,8 @@ def lose_cuda_type_names(training):
 
 @pytest.mark.slow
 def test_a_gap_in_the_patches_is_not_reported_as_a_defect():
+    from dsrepro.analysis.control import control_run, judge_control, require_control
     from dsrepro.analysis.judge.verdict import judge
-    from dsrepro.analysis.origin import control_run, judge_control, require_control
 
     run = stage(0, release="0.3.15", hooks=[lose_cuda_type_names])
     assert check(run).verdict == "inconclusive", "the neighbour has the same gap"

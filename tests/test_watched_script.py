@@ -67,7 +67,7 @@ def test_each_nan_gets_a_cross_and_the_limit_is_a_line():
     crosses = [np.asarray(line.get_xdata()).tolist() for line in above.lines if line.get_marker() == "X"]
     assert crosses == [[1], []]
     assert [list(line.get_ydata()) for line in below.lines] == [[9e4, 4e3, 7e4], [65504, 65504]]
-    assert [" ".join(line.split()) for line in chart.sketch.splitlines()[1:]] == [
+    assert [" ".join(line.split()) for line in chart.text_figure.splitlines()[1:]] == [
         "fp16 x. NaN in 1 of 2",
         "fp32 ... NaN in 0 of 3",
         "over the limit ^.^ up to 90,000",

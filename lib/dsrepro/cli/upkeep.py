@@ -1,6 +1,6 @@
 """The commands that look after files and train nothing: `cache list`, `cache prune` and `pack`.
 
-`launch/store.py` knows what the cache holds, and `packing/gather.py` fills a pack. `commands.py` adds these
+`launch/pruning.py` knows what the cache holds, and `packing/gather.py` fills a pack. `commands.py` adds these
 commands to the application.
 """
 
@@ -26,9 +26,9 @@ def list_entries(
     as_json: AsJson = False,
 ) -> None:
     """Show how much each kind takes and, for the kinds that are named, each entry."""
-    from dsrepro.launch import store
+    from dsrepro.launch import pruning
 
-    entries = list(store.entries(kinds or ()))
+    entries = list(pruning.entries(kinds or ()))
     if as_json:
         print(json.dumps({"format": 1, "entries": list(map(asdict, entries))}, default=str))
         return
@@ -36,7 +36,7 @@ def list_entries(
         for entry in entries:
             line = f"{entry.bytes / 1e6:9.2f} MB {entry.days:5.0f} days  {entry.path.name}  {entry.about}"
             say(line.rstrip())
-    for kind in kinds or store.KINDS:
+    for kind in kinds or pruning.KINDS:
         sizes = [entry.bytes for entry in entries if entry.kind == kind]
         print(f"{kind:<10} {len(sizes):6} entries {sum(sizes) / 1e6:10.1f} MB")
 
@@ -47,9 +47,9 @@ def prune(
     older_than: Annotated[float | None, typer.Option(metavar="DAYS", help="0 removes everything.")] = None,
 ) -> None:
     """Remove what is damaged or unfinished, and with --older-than what has not been used."""
-    from dsrepro.launch import store
+    from dsrepro.launch import pruning
 
-    removed = store.prune(kinds or (), older_than)
+    removed = pruning.prune(kinds or (), older_than)
     size = sum(entry.bytes for entry in removed)
     print(f"Removed {len(removed)} entries, {size / 1e6:.1f} MB.")
 

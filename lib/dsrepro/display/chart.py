@@ -55,7 +55,7 @@ class Chart:
 
     figure: Figure
     caption: str
-    sketch: str = ""
+    text_figure: str = ""
     """The same figure drawn in text, for a comment to which the picture has not been added."""
     is_empty: bool = False
     """There was nothing to draw, and the caption says why."""

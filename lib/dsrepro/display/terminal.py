@@ -50,8 +50,8 @@ def as_text(finding: Finding) -> str:
         lines += [f"\n{excerpt.title}\n{excerpt.diff}\n" for excerpt in finding.excerpts]
     if finding.divergence:
         lines += [f"First divergence: {finding.divergence}", "", *_divergence_lines(finding.divergence)]
-    if finding.sketch:
-        lines.append(finding.sketch)
+    if finding.text_figure:
+        lines.append(finding.text_figure)
     if finding.table is not None and not finding.table.empty:
         lines += ["", finding.table.to_string(index=False, max_colwidth=_CELL_WIDTH), ""]
     lines += _check_lines(finding)

@@ -11,7 +11,7 @@ turns them into a `Finding`. To follow a verdict, open `checking.py` first. Its 
                                     finds the changed lines behind it.
     shrink                          reproducing.py, for which repro_script.py writes repro.py.
     memory                          predicting.py. real_size.py makes its run, and unstated.py fills in what
-                                    the caller left out.
+                                    the caller left out. model_configs.py reads the model's config.json.
     export_checkpoint               exporting.py
     the audit of a release          audit/
     the triage of a thread          triage/ reads it. complaints.py, pasted_runs.py and pasted_memory.py run

@@ -4,7 +4,7 @@
 same weights. This is the way from a config to a verdict, such as `differs` for a wrong gradient:
 
     check                        Reads the config into a `Run` (subject.py).
-      switching.run_checks          Switches off what the reference cannot follow, if the config has any.
+      switching.run_checks       Switches off what the reference cannot follow, if the config has any.
         replaying.findings_of    Trains the run. The ranks record each step, and the witness repeats it.
           verdict.judge          Is in analysis/judge, and makes the `Finding` in two steps:
             assessment.assess    measures each error in units of rounding (checks/gradient.py and others),

@@ -84,7 +84,7 @@ class Answer:
     question: str
     holds: bool | None
     """This is True if the complaint shows, False if it is ruled out, and None if that is not settled."""
-    said: str
+    text: str
     """This is the answer in words."""
     evidence: Finding | None = None
     measured: str = ""
@@ -104,8 +104,8 @@ class Answer:
 
     @property
     def sentences(self) -> dict[str, str]:
-        """`said` already fits `holds`, so a claim gets it for each outcome."""
-        return dict.fromkeys(["yes", "no", "unsettled"], self.said)
+        """`text` already fits `holds`, so a claim gets it for each outcome."""
+        return dict.fromkeys(["yes", "no", "unsettled"], self.text)
 
     def held_back_by(self, doubts: str) -> str:
         """Says why the verdict is held back, if it is. `doubts` say where the run may not be theirs."""
@@ -153,10 +153,10 @@ def under_assumed_config(given: Answer, complaint: Complaint) -> Answer:
     """
     if given.holds and given.rests_on_thread:
         return given
-    said = given.said
+    text = given.text
     if given.holds or (given.evidence and given.evidence.departs):
-        said += f" {ONLY_A_LEAD}"
-    return replace(given, holds=None, said=said, measured="", advice=how_to_watch(complaint), is_theirs=False)
+        text += f" {ONLY_A_LEAD}"
+    return replace(given, holds=None, text=text, measured="", advice=how_to_watch(complaint), is_theirs=False)
 
 
 def _answer_race(theirs: Finding, today: Finding) -> Answer | None:
@@ -171,7 +171,7 @@ def _answer_race(theirs: Finding, today: Finding) -> Answer | None:
         return Answer(
             question,
             holds=True,
-            said=reading.sentence(theirs),
+            text=reading.sentence(theirs),
             evidence=theirs,
             advice=advice,
             doubt="A CPU cannot show that this race is what spoilt the reporter's numbers.",
@@ -181,21 +181,21 @@ def _answer_race(theirs: Finding, today: Finding) -> Answer | None:
     races = [race for record in theirs.records for race in races_in(record)]
     if not races or theirs.verdict != "agrees":
         return None
-    said = f"On {where}, this config has a stream race if a tensor is larger than its reduce_bucket_size."
+    text = f"On {where}, this config has a stream race if a tensor is larger than its reduce_bucket_size."
     advice = "Try again with overlap_comm off. If that does not help, run your command under `dsrepro watch`."
-    return Answer(question, holds=None, said=said, evidence=theirs, advice=advice, figure=plots.races(races))
+    return Answer(question, holds=None, text=text, evidence=theirs, advice=advice, figure=plots.races(races))
 
 
 def _answer_loss(theirs: Finding, today: Finding) -> Answer:
-    said = reading.sentence(theirs)
+    text = reading.sentence(theirs)
     advice = reading.what_to_do(theirs, today)
     if theirs.verdict == "agrees" and today.verdict != "differs":
-        said += " That clears only the config: the cause may be in the reporter's script, model or data."
+        text += " That clears only the config: the cause may be in the reporter's script, model or data."
         advice = _WATCH_IT
     return Answer(
         f"On {reading.release_of(theirs)}, does it train differently from plain PyTorch?",
         holds=None if theirs.verdict == "crashed" else theirs.departs,
-        said=said,
+        text=text,
         evidence=theirs,
         measured=f"from step {theirs.first_step}" if theirs.first_step else "",
         advice=advice,
@@ -211,16 +211,16 @@ def _answer_nan(theirs: Finding, today: Finding) -> Answer:
             question,
             # If plain PyTorch does the same, the NaN is the small model's own, and settles nothing.
             holds=True if theirs.departs else None,
-            said=reading.sentence(theirs),
+            text=reading.sentence(theirs),
             evidence=theirs,
             measured=f"at step {theirs.non_finite.step}",
             advice=reading.what_to_do(theirs, today),
         )
     if theirs.verdict == "agrees":
-        said = "It stays finite here, but a NaN mostly depends on the model and the data."
+        text = "It stays finite here, but a NaN mostly depends on the model and the data."
     else:
-        said = f"No NaN was seen. {reading.sentence(theirs)}"
-    return Answer(question, holds=None, said=said, evidence=theirs, advice=how_to_watch("nan"))
+        text = f"No NaN was seen. {reading.sentence(theirs)}"
+    return Answer(question, holds=None, text=text, evidence=theirs, advice=how_to_watch("nan"))
 
 
 def _answer_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
@@ -233,15 +233,15 @@ def _answer_crash(paste: Paste, theirs: Finding, today: Finding) -> Answer:
         return Answer(
             question,
             holds=True,
-            said=reading.sentence(theirs),
+            text=reading.sentence(theirs),
             evidence=theirs,
             advice=reading.what_to_do(theirs, today),
             doubt="The paste has no traceback, so it may be another crash.",
         )
-    said = f"On {where}, this set-up does not meet the reporter's error."
+    text = f"On {where}, this set-up does not meet the reporter's error."
     if theirs.verdict != "agrees":
-        said += f" {reading.sentence(theirs)}"
-    return Answer(question, holds=None, said=said, evidence=theirs, advice=how_to_watch("crash"))
+        text += f" {reading.sentence(theirs)}"
+    return Answer(question, holds=None, text=text, evidence=theirs, advice=how_to_watch("crash"))
 
 
 def _answer_their_error(
@@ -249,10 +249,10 @@ def _answer_their_error(
 ) -> Answer:
     """Looks for the settings and the release with which an error that we have met goes away."""
     where = reading.release_of(theirs)
-    said = f"On {where}, this set-up raises the reporter's own {raised.error}"
+    text = f"On {where}, this set-up raises the reporter's own {raised.error}"
     doubt = ""
     if raised.habit:
-        said += f", given {raised.habit}"
+        text += f", given {raised.habit}"
         doubt = "The paste does not show that the reporter's script has that."
         # The findings so far are of runs without the habit, so both are made again.
         theirs = check(raised.record.run)
@@ -271,7 +271,7 @@ def _answer_their_error(
     return Answer(
         question,
         holds=True,
-        said=f"{said}.",
+        text=f"{text}.",
         evidence=theirs,
         measured=raised.error,
         advice=advice or reading.what_to_do(theirs, theirs),
@@ -295,7 +295,7 @@ def _answer_checkpoint(paste: Paste, theirs: Finding, today: Finding) -> Answer:
         return Answer(
             question,
             holds=True,
-            said=f"On {where}, what comes back from {what} is not what was trained.",
+            text=f"On {where}, what comes back from {what} is not what was trained.",
             evidence=theirs,
             advice=advice,
             # An export is run only if the thread names it, so on their release that is their own failure.
@@ -304,13 +304,13 @@ def _answer_checkpoint(paste: Paste, theirs: Finding, today: Finding) -> Answer:
             figure=plots.divergence(theirs) if theirs.divergence else None,
         )
     if all(result == "passed" for result in results) and theirs.verdict == "agrees":
-        said = f"On {where}, {what} gives back what was trained."
+        text = f"On {where}, {what} gives back what was trained."
         caveat = _unlike_their_saving(paste, run)
         if caveat:
-            return Answer(question, holds=None, said=f"{said} {caveat}", evidence=theirs, advice=_WATCH_IT)
-        return Answer(question, holds=False, said=said, evidence=theirs, advice=_WATCH_IT)
-    said = reading.sentence(theirs)
-    return Answer(question, holds=None, said=said, evidence=theirs, advice=reading.what_to_do(theirs, today))
+            return Answer(question, holds=None, text=f"{text} {caveat}", evidence=theirs, advice=_WATCH_IT)
+        return Answer(question, holds=False, text=text, evidence=theirs, advice=_WATCH_IT)
+    text = reading.sentence(theirs)
+    return Answer(question, holds=None, text=text, evidence=theirs, advice=reading.what_to_do(theirs, today))
 
 
 def _unlike_their_saving(paste: Paste, run: Run) -> str:
@@ -354,11 +354,11 @@ def _answer_hang(paste: Paste, run: Run) -> Answer:
     question = "Does it hang, as the thread says?"
     no_slip = _watch_stand_in(run, slip="none")
     if no_slip.verdict == "crashed" and any(rank.how == "stalled" for rank in no_slip.ending):
-        said = f"{_IN_OUR_SCRIPT}, this config hangs by itself. {no_slip.summary}"
-        return Answer(question, holds=True, said=said, evidence=no_slip, advice="Please report it.")
+        text = f"{_IN_OUR_SCRIPT}, this config hangs by itself. {no_slip.summary}"
+        return Answer(question, holds=True, text=text, evidence=no_slip, advice="Please report it.")
     if not any(made.name == "collectives" and made.result == "passed" for made in no_slip.checks):
-        said = f"{_IN_OUR_SCRIPT}, the ranks' collectives could not be compared. {no_slip.summary}"
-        return Answer(question, holds=None, said=said, evidence=no_slip, advice=_WATCH_THE_HANG)
+        text = f"{_IN_OUR_SCRIPT}, the ranks' collectives could not be compared. {no_slip.summary}"
+        return Answer(question, holds=None, text=text, evidence=no_slip, advice=_WATCH_THE_HANG)
 
     topics = paste.topics
     spoken_of = [topic for topic in _SLIPS if topics.sentences[topic]]
@@ -374,13 +374,13 @@ def _answer_hang(paste: Paste, run: Run) -> Answer:
         if topic in topics.title or (fits_watchdog and topics.sentences[topic] > 1):
             return _blame_slip(question, slip, slipped, no_slip, fits_watchdog)
         leads.append(slip.words)
-    said = (
+    text = (
         f"{_IN_OUR_SCRIPT}, this config does not hang while all ranks do alike. A hang mostly comes from one "
         "that does not."
     )
     if leads:
-        said += f" It would hang if {', or if '.join(leads)}, but the thread does not show that one does."
-    return Answer(question, holds=None, said=said, evidence=no_slip, advice=_WATCH_THE_HANG)
+        text += f" It would hang if {', or if '.join(leads)}, but the thread does not show that one does."
+    return Answer(question, holds=None, text=text, evidence=no_slip, advice=_WATCH_THE_HANG)
 
 
 def _waits_in_pasted_collective(finding: Finding, paste: Paste) -> bool:
@@ -396,7 +396,7 @@ def _blame_slip(
     return Answer(
         question,
         holds=True,
-        said=f"{_IN_OUR_SCRIPT}, the ranks' collectives part as soon as {when}, and not when all do alike.",
+        text=f"{_IN_OUR_SCRIPT}, the ranks' collectives part as soon as {when}, and not when all do alike.",
         evidence=slipped,
         measured=f"when {when}",
         advice=f"{wording_ranks.advice_for(slipped.causes[0].kind)} {_WATCH_THE_HANG}",
@@ -451,7 +451,7 @@ def _answer_leak(run: Run) -> Answer | None:
     return Answer(
         "Does its memory grow from step to step?",
         holds=True,
-        said=f"On a small model, this set-up's {leaks[0]}.",
+        text=f"On a small model, this set-up's {leaks[0]}.",
         advice=how_to_watch("memory"),
         doubt="It may be another leak than the reporter's.",
     )
@@ -461,9 +461,9 @@ def _answer_memory(paste: Paste, predicted: MemoryComparison) -> Answer:
     question = "Does it need more memory than the reporter's GPU has?"
     prediction = predicted.prediction
     if not prediction:
-        said = "Memory depends on the model, and none was given, so it was not predicted."
+        text = "Memory depends on the model, and none was given, so it was not predicted."
         advice = f"{how_to_watch('memory')} For a prediction, run this again with -p model= and its name."
-        return Answer(question, holds=None, said=said, advice=advice)
+        return Answer(question, holds=None, text=text, advice=advice)
     does_not_fit = prediction.verdict == "does_not_fit"
     ran_out = bool(paste.of_kind(failures.OUT_OF_MEMORY))
     advice = how_to_watch("memory")
@@ -474,7 +474,7 @@ def _answer_memory(paste: Paste, predicted: MemoryComparison) -> Answer:
         question,
         # A prediction that fits rules nothing out, as their script may hold more than the thread tells.
         holds=True if does_not_fit and ran_out else None,
-        said=first_sentence(prediction.summary).rstrip(".") + ".",
+        text=first_sentence(prediction.summary).rstrip(".") + ".",
         evidence=prediction,
         advice=advice,
         doubt="That is predicted, and not measured.",
@@ -487,19 +487,19 @@ def _answer_speed(paste: Paste, run: Run) -> Answer:
     versions = list(filter(is_version, [*releases_named(paste), *other_releases(paste)]))
     advice = "Run the slow command and a fast one under `dsrepro watch`. `compare` then says where time goes."
     if len(versions) < 2:
-        said = "Speed depends on the model and the GPUs, and the paste names no two releases to compare."
-        return Answer("Is it slower?", holds=None, said=said, advice=advice)
+        text = "Speed depends on the model and the GPUs, and the paste names no two releases to compare."
+        return Answer("Is it slower?", holds=None, text=text, advice=advice)
     older, *_, newer = sorted(versions, key=Version)
     timing = time_steps({version: run.but(release=version) for version in (older, newer)}, pairs=_TIMED_PAIRS)
     compared = timing.compare(older, newer)
     question = f"Is a step slower on {newer} than on {older}?"
     if compared.verdict != "slower":
-        said = f"On a small model, no slowdown from {older} to {newer} was seen."
-        return Answer(question, holds=None, said=said, evidence=compared, advice=advice)
+        text = f"On a small model, no slowdown from {older} to {newer} was seen."
+        return Answer(question, holds=None, text=text, evidence=compared, advice=advice)
     return Answer(
         question,
         holds=True,
-        said=f"On a small model, a step is slower on {newer} than on {older}, by {compared.amount}.",
+        text=f"On a small model, a step is slower on {newer} than on {older}, by {compared.amount}.",
         evidence=compared,
         measured=compared.amount,
         advice=f"`dsrepro bisect --good {older} --bad {newer} --judge count` can find the release.",

@@ -24,12 +24,13 @@ from functools import cache, partial
 from dsrepro.analysis.attribution.counts import CALLS, COLLECTIVES, OPERATORS, changed_most
 from dsrepro.analysis.attribution.finding import has_counts
 from dsrepro.analysis.attribution.rises import Rise, counted_rises, places_of, rise_in
+from dsrepro.analysis.control import needs_control
 from dsrepro.analysis.difference.comparison import RunDifference, numbers_match
 from dsrepro.analysis.difference.finding import failed_record, only_races, parted_comparison, parting_of
 from dsrepro.analysis.judge.assessment import departing
 from dsrepro.analysis.judge.measurement import STAGES
 from dsrepro.analysis.memory import PHASE_IN_WORDS, functions_holding_more, peak_in_words
-from dsrepro.analysis.origin import error_without_sizes, needs_control
+from dsrepro.analysis.origin import error_without_sizes
 from dsrepro.analysis.search import Criterion, ReleaseAnswer, Releases
 from dsrepro.analysis.statistics import SMALLEST_EFFECT
 from dsrepro.contract.probes import TracedQuantity

@@ -113,11 +113,11 @@ def memory_of_failed_run(subject: Subject, **settings: Any) -> Prediction:
 
 def _predict(asked: RealSize, weighed: Weighed, search: bool, ran_out: bool = False) -> Prediction:
     if not weighed.memory:
-        return _cannot_test(weighed.record, asked.told.notes)
+        return _cannot_test(weighed.record, asked.assumptions.notes)
     # Some things were assumed to build the run, and others by the rank as it ran.
     by_the_rank = [_ASSUMPTIONS[assumption] for assumption in weighed.assumptions]
-    assumed = list(dict.fromkeys(asked.told.assumed + [wording.assumed for wording in by_the_rank]))
-    notes = [wording.note for wording in by_the_rank] + asked.told.notes
+    assumed = list(dict.fromkeys(asked.assumptions.assumed + [wording.assumed for wording in by_the_rank]))
+    notes = [wording.note for wording in by_the_rank] + asked.assumptions.notes
 
     prediction = _report_peak(weighed, notes)
     if asked.card:
@@ -169,7 +169,7 @@ def _report_peak(weighed: Weighed, notes: list[str]) -> Prediction:
         records=[weighed.record],
         remarks=[*notes, beside_tensors, PREDICTION_CAVEAT],
         answer=in_bytes(rank_memory.device_peak),
-        sketch="\n".join(listing),
+        text_figure="\n".join(listing),
         memory=rank_memory,
         by_rank=weighed.by_rank,
         need=need,
@@ -270,14 +270,14 @@ def _add_advice(prediction: Prediction, run: Run, card: Card) -> Prediction:
             f"{lead} is {' and '.join(cheapest.changes)}: {in_bytes(cheapest.device_peak)} on the "
             f"device, and {in_bytes(cheapest.host_peak)} on the host."
         )
-    listing = [prediction.sketch]
+    listing = [prediction.text_figure]
     if tried:
         listing.append("Tried:")
         listing += [f"  {in_bytes(other.device_peak):>10}  {'; '.join(other.changes)}" for other in tried]
     return replace(
         prediction,
         summary=f"{prediction.summary} {advice}",
-        sketch="\n".join(listing),
+        text_figure="\n".join(listing),
         tried=tried,
         cheapest=cheapest,
     )

@@ -21,8 +21,8 @@ from dsrepro.config import keys
 from dsrepro.config.recipe import read_recipe
 from dsrepro.contract.job import SIZED_BY_THE_MODEL, Config
 from dsrepro.contract.memory import Assumption
-from dsrepro.downloads import Model, model_config
 from dsrepro.experiments import unstated
+from dsrepro.experiments.model_configs import Model, model_config
 from dsrepro.experiments.runs import train
 from dsrepro.experiments.subject import Subject
 from dsrepro.experiments.triage.adapt import Adapter
@@ -49,7 +49,7 @@ class RealSize:
 
     run: Run
     card: Card | None
-    told: Assumptions
+    assumptions: Assumptions
 
 
 def real_size(
@@ -98,9 +98,9 @@ def real_size(
 def hollow_run(subject: Subject, **settings: Any) -> tuple[Run, list[str]]:
     """Gives the run of `real_size`, and all that was assumed as notes, for a caller with no summary."""
     asked = real_size(subject, **settings)
-    notes = list(asked.told.notes)
-    if asked.told.assumed:
-        notes.insert(0, f"Assumed: {'; '.join(asked.told.assumed)}.")
+    notes = list(asked.assumptions.notes)
+    if asked.assumptions.assumed:
+        notes.insert(0, f"Assumed: {'; '.join(asked.assumptions.assumed)}.")
     return asked.run, notes
 
 

@@ -16,14 +16,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from dsrepro.analysis import origin
-from dsrepro.analysis.judge.verdict import beside_uninterrupted, complete_checks, judge, shares_its_nan
-from dsrepro.analysis.origin import (
+from dsrepro.analysis.control import (
     control_run,
     judge_control,
     needs_control,
     require_control,
     rule_out_mapping,
 )
+from dsrepro.analysis.judge.verdict import beside_uninterrupted, complete_checks, judge, shares_its_nan
 from dsrepro.experiments.runs import Name, attempt, train, train_separately
 from dsrepro.experiments.subject import MOST_STEPS
 from dsrepro.values.finding import Finding

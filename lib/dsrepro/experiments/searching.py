@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from dsrepro.analysis.control import control_run
 from dsrepro.analysis.judge.verdict import judge
 from dsrepro.analysis.memory import PREDICTION_CAVEAT
-from dsrepro.analysis.origin import control_run, message_of
+from dsrepro.analysis.origin import message_of
 from dsrepro.analysis.search import Search, bisect_over, sweep_over
 from dsrepro.experiments.judges import CallsOf, Measure, criterion_for
 from dsrepro.experiments.real_size import hollow_run

@@ -15,7 +15,7 @@ from typing import Any
 from dsrepro.analysis.cards import Card
 from dsrepro.config import keys
 from dsrepro.contract.job import SIZED_BY_THE_MODEL, Config, sized_by_width
-from dsrepro.downloads import config_without_dtypes, precision_of, width_of
+from dsrepro.experiments.model_configs import config_without_dtypes, precision_of, width_of
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.run import Run
 

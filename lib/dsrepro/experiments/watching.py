@@ -45,7 +45,7 @@ from dsrepro.system.errors import BadInput, MachineFault, writing_to
 from dsrepro.system.files import written_whole
 from dsrepro.system.wording import escape_unprintable
 from dsrepro.values.finding import Finding
-from dsrepro.values.recording import read_journals
+from dsrepro.values.journals import read_journals
 from dsrepro.values.release_name import normal_release, short_name
 from dsrepro.values.watched import Results, finding_in
 
@@ -224,7 +224,7 @@ def compare(first: Folder, second: Folder | None = None) -> Finding:
         return comparison
     quantity, curves = comparison.curves()
     text_figure = f"The {quantity}, by step:\n{text_figures.curves(curves, 'step', quantity)}"
-    return replace(comparison, sketch=text_figure, draw=_curves_html)
+    return replace(comparison, text_figure=text_figure, draw=_curves_html)
 
 
 def _labels(first: Folder, second: Folder) -> list[str]:

@@ -42,9 +42,10 @@ from dsrepro.intake.recording_lines import (
     is_sound_time,
 )
 from dsrepro.system.errors import BadInput
-from dsrepro.system.wording import escape_unprintable
+from dsrepro.system.wording import escape_unprintable, spell_out_strings
 from dsrepro.values import format_1
-from dsrepro.values.recording import RankRecording, Recording, read_journals, spell_out_strings
+from dsrepro.values.journals import read_journals
+from dsrepro.values.recording import RankRecording, Recording
 from dsrepro.values.run import MAX_RANKS
 from dsrepro.values.watched import Results
 

@@ -17,7 +17,7 @@ from dsrepro.intake.training_settings import FRONT_ENDS, TRAINER, TRL, front_end
 
 # These are the settings that are kept, and the keys that tell whose file it is.
 YAML_KEYS = {*settings.KEYS, *settings.MODEL_AND_OUTPUT_KEYS, "do_train", "save_strategy", "save_total_limit"}
-YAML_KEYS |= {key for front_end in FRONT_ENDS.values() for key in front_end.telling}
+YAML_KEYS |= {key for front_end in FRONT_ENDS.values() for key in front_end.distinctive_keys}
 _NAMES_THE_MODEL = settings.MODEL_AND_OUTPUT_KEYS - {"output_dir"}
 # A key with its value: `  learning_rate: 1.0e-5`.
 _ENTRY = re.compile(

@@ -97,7 +97,7 @@ class FrontEnd:
 
     program: str = "(?!)"
     """This matches its command, module or script. The default matches nothing."""
-    telling: tuple[str, ...] = ()
+    distinctive_keys: tuple[str, ...] = ()
     """No other front end has these keys."""
     names: dict[str, str] = field(default_factory=dict)
     """Each of its keys has a common name. `method` is full or LoRA, and `task` is SFT, DPO and so on."""
@@ -108,7 +108,7 @@ class FrontEnd:
 FRONT_ENDS = {
     LLAMA_FACTORY: FrontEnd(
         program=r"llamafactory|^lmf\b|train_bash\.py",
-        telling=("finetuning_type", "cutoff_len", "lora_target", "plot_loss"),
+        distinctive_keys=("finetuning_type", "cutoff_len", "lora_target", "plot_loss"),
         names={"finetuning_type": "method", "stage": "task"},
         defaults={
             "method": "lora",
@@ -119,7 +119,7 @@ FRONT_ENDS = {
     ),
     SWIFT: FrontEnd(
         program=r"^swift |swift[/.]cli[/.]",
-        telling=("train_type", "tuner_type", "sft_type", "rlhf_type", "split_dataset_ratio"),
+        distinctive_keys=("train_type", "tuner_type", "sft_type", "rlhf_type", "split_dataset_ratio"),
         names={
             "train_type": "method",
             "tuner_type": "method",
@@ -141,7 +141,7 @@ FRONT_ENDS = {
     ),
     AXOLOTL: FrontEnd(
         program=r"^axolotl[ .]|axolotl/cli/",
-        telling=(
+        distinctive_keys=(
             "sequence_len",
             "sample_packing",
             "val_set_size",
@@ -162,7 +162,7 @@ FRONT_ENDS = {
     ),
     TRL: FrontEnd(
         program=r"^trl[ .]|trl/scripts/",
-        telling=(
+        distinctive_keys=(
             "use_peft",
             "dataset_text_field",
             "dataset_train_split",
@@ -191,7 +191,7 @@ def front_end_of(keys: Collection[str], program: str = "") -> str | None:
     for name, front_end in FRONT_ENDS.items():
         # Scripts of people's own borrow these keys too, and not the defaults that go with them.
         can_tell = not program or (name == LLAMA_FACTORY and "finetuning_type" in keys)
-        if can_tell and any(key in keys for key in front_end.telling):
+        if can_tell and any(key in keys for key in front_end.distinctive_keys):
             return name
     return TRAINER if has_trainers_flags else None
 

@@ -19,5 +19,6 @@
 Open `planning.py` first, and then `runner.py`. Nothing here judges a run's numbers: `dsrepro.analysis` does.
 
 `dsrepro watch` takes another way, since it runs the user's own command. That starts in `command.py`, with
-`signals.py` to pass signals on and `warm/` to spare our own scripts the slow imports.
+`signals.py` to pass signals on, `stalls.py` to notice a hang, and `warm/` to spare our own scripts the slow
+imports. `pruning.py` lists and clears the cache.
 """

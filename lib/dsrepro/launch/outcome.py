@@ -28,8 +28,8 @@ from dsrepro.launch.store import RankResults
 from dsrepro.system.cache import cache_root
 from dsrepro.system.errors import BadInput, DiskFull
 from dsrepro.system.privacy import scrub
+from dsrepro.values.journals import read_journals
 from dsrepro.values.record import Record
-from dsrepro.values.recording import read_journals
 
 MESSAGE_LIMIT = 600
 LOG_LIMIT = 4000

@@ -38,8 +38,9 @@ from typing import Generic, NamedTuple, TypeVar
 import pandas as pd
 from IPython.display import display
 
+from dsrepro.analysis.control import needs_control
 from dsrepro.analysis.memory import Prediction
-from dsrepro.analysis.origin import as_free_plain_run, needs_control
+from dsrepro.analysis.origin import as_free_plain_run
 from dsrepro.analysis.statistics import Noise, Timing
 from dsrepro.display import plots
 from dsrepro.display.chart import Chart, forget_colours, nothing_to_draw
@@ -450,7 +451,7 @@ class Study:
             "not_checked": not_checked,
             "figure": figure.png_base64,
             "caption": figure.caption,
-            "sketch": figure.sketch,
+            "sketch": figure.text_figure,
             "table": as_text_table(table),
             "excerpts": [{"title": quoted.title, "diff": quoted.diff} for quoted in self._excerpts.current()],
             "findings": [finding.to_dict() for finding in findings],

@@ -1,7 +1,7 @@
 """Where are stored runs, releases, downloads and compiled kernels kept?
 
 The cache has one folder for each kind of thing. Several commands may use it at once, and any may be killed,
-so `made_once` builds an entry under a lock and gives it its name only when it is whole. `launch/store.py`
+so `made_once` builds an entry under a lock and gives it its name only when it is whole. `launch/pruning.py`
 lists and prunes the entries.
 """
 

@@ -6,6 +6,7 @@ spell things alike.
 
 import math
 from decimal import Decimal
+from typing import Any
 
 _MOST_DECIMALS = 6
 _BYTE_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
@@ -19,6 +20,21 @@ def escape_unprintable(text: str, but: str = "") -> str:
         return text
     # `repr` gives the escape sequence between quotes.
     return "".join(char if char.isprintable() or char in but else repr(char)[1:-1] for char in text)
+
+
+def spell_out_strings(value: Any) -> Any:
+    """Spells out the control characters in every string of a JSON value.
+
+    Names and words from a recording go into our sentences, where they must not act on a terminal or begin a
+    line of their own.
+    """
+    if isinstance(value, str):
+        return escape_unprintable(value)
+    if isinstance(value, dict):
+        return {escape_unprintable(key): spell_out_strings(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(spell_out_strings, value))
+    return value
 
 
 def counted(count: int, noun: str) -> str:

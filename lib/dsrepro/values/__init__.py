@@ -10,6 +10,7 @@ with those three.
     non_finite.py    Where a run first has a NaN or an infinity.
     memory.py        Where a rank's memory went.
     recording.py     The ranks' lines, read back for the judge.
+    journals.py      Each rank's collectives, and where it was last.
     watched.py       What is kept of a watched command, to be attached to a thread.
     mirrors.py       Changes that make the reference do what an engine is suspected of.
     release_name.py  How a version, a checkout or a commit of DeepSpeed is named.

@@ -100,7 +100,7 @@ class Finding(Explained):
     traceback: str | None = field(default=None, repr=False, kw_only=True)
     draw: Callable[[Finding], str] | None = field(default=None, repr=False, kw_only=True)
     """Gives the divergence's figure as HTML."""
-    sketch: str = field(default="", repr=False, kw_only=True)
+    text_figure: str = field(default="", repr=False, kw_only=True)
     """A figure or a table in plain text, for the terminal."""
     answer: str = field(default="", kw_only=True)
     """The verdict in the question's own terms, such as "Yes" or a release."""

@@ -58,13 +58,13 @@ class Growth:
 class Memory:
     """The bytes in one rank's live tensors, by step and phase. A phase lasts until the next one begins."""
 
-    stretches: list[StepMemory]
+    step_records: list[StepMemory]
     """One entry for each training step, with start-up in the first."""
 
     @cached_property
     def steps(self) -> pd.DataFrame:
         """A row for each phase of each step. The counters are CUDA's own."""
-        spans = [span for step in self.stretches for span in step["spans"]]
+        spans = [span for step in self.step_records for span in step["spans"]]
         rows = pd.DataFrame([{**span, **(span["counters"] or {})} for span in spans])
         # A run on the CPU has no counters.
         columns = [name for name in [*_SIZES, *_COUNTERS] if name in rows]
@@ -101,7 +101,7 @@ class Memory:
     @cached_property
     def timeline(self) -> pd.DataFrame:
         """Device bytes by kind, and host bytes, through start-up and the first steps."""
-        moments = [moment for step in self.stretches for moment in step["timeline"]]
+        moments = [moment for step in self.step_records for moment in step["timeline"]]
         rows = [[moment["step"], moment["phase"], *moment["device"], moment["host"]] for moment in moments]
         return pd.DataFrame(rows, columns=["step", "phase", *KINDS, "host"])
 
@@ -109,7 +109,7 @@ class Memory:
     def growth(self) -> list[Growth]:
         """Lines whose tensors never became fewer from one step to the next, and were still rising late."""
         holders = {}
-        for step in self.stretches:
+        for step in self.step_records:
             for holder in step.get("holders", []):
                 holders[place_of(holder)] = holder["name"] or _IN_A_GRAPH
 
@@ -122,7 +122,7 @@ class Memory:
     @cached_property
     def over_gathered(self) -> list[Gathered]:
         """The most that was gathered by hand, and by DeepSpeed, if ZeRO-3's limits do not explain it."""
-        readings = [gathered for step in self.stretches for gathered in step.get("gathered", [])]
+        readings = [gathered for step in self.step_records for gathered in step.get("gathered", [])]
         largest: dict[bool, Gathered] = {}
         for gathered in sorted(readings, key=lambda gathered: -gathered["bytes"]):
             if gathered["bytes"] > _WELL_BEYOND * gathered["explained_bytes"]:
@@ -132,7 +132,7 @@ class Memory:
     @property
     def left_over(self) -> LeftOver | None:
         """The optimizers of deleted engines that still hold memory at the end, if there are any."""
-        return self.stretches[-1].get("left_over") if self.stretches else None
+        return self.step_records[-1].get("left_over") if self.step_records else None
 
     @property
     def counters(self) -> dict[str, int] | None:
@@ -144,7 +144,7 @@ class Memory:
     @property
     def outlook(self) -> Outlook | None:
         """For a hollow run, what it can tell of a GPU beyond its own tensors."""
-        return self.stretches[-1].get("outlook") if self.stretches else None
+        return self.step_records[-1].get("outlook") if self.step_records else None
 
     @property
     def reserved(self) -> int | None:
@@ -182,7 +182,7 @@ class Memory:
 
     def _changes_by_line(self) -> dict[tuple[Place, Side], list[int]]:
         """Returns, for each line of source, how many bytes its live tensors gained in each step."""
-        steps = [step["change"] for step in self.stretches if step["change"] is not None]
+        steps = [step["change"] for step in self.step_records if step["change"] is not None]
         changes: dict[tuple[Place, Side], list[int]] = defaultdict(lambda: [0] * len(steps))
         for index, lines in enumerate(steps):
             for line in lines:
@@ -192,7 +192,7 @@ class Memory:
     def _peak(self, phase: str | None, side: Side) -> Peak | None:
         wanted_phase = phase or self.peak_phase(side)
         # The probe reports a phase's highest moment so far, so the last report is the one that counts.
-        for step in reversed(self.stretches):
+        for step in reversed(self.step_records):
             for peak in reversed(step["peaks"]):
                 if peak["phase"] == wanted_phase and peak["side"] == side:
                     return peak

@@ -78,7 +78,7 @@ class NonFinite:
             "loss_scale_can_help": self.loss_scale_can_help,
         }
 
-    def story(self, subject: str = "It") -> str:
+    def explanation(self, subject: str = "It") -> str:
         """Says where it appears, what led up to it, and whether a loss scale can help. That needs a trace."""
         if not self.trace:
             return ""

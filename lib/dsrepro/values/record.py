@@ -24,9 +24,9 @@ from dsrepro.contract.results import PhaseKey, RankResult
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.system.explained import Explained
 from dsrepro.system.tables import pairs_html, table_html
+from dsrepro.values.journals import Journal
 from dsrepro.values.memory import Memory
 from dsrepro.values.non_finite import NonFinite, first_in_results
-from dsrepro.values.recording import Journal
 from dsrepro.values.run import Run
 
 FROM_STORE = "From the store:"

@@ -57,7 +57,8 @@ from dsrepro.worker.loop.training import Training, make_workload
 from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite, non_finite_buffers, total_norm
 from dsrepro.worker.models import named_parameters
 from dsrepro.worker.one_process import built_for_one_process
-from dsrepro.worker.recorder.masters import Masters, Shard
+from dsrepro.worker.recorder.masters import Masters
+from dsrepro.worker.recorder.shards import Shard
 from dsrepro.worker.recorder.sketches import read_buffers, sketch_of_all
 from dsrepro.worker.recorder.terms import MicroGradient, terms_of
 

@@ -101,7 +101,7 @@ def assess_run(run: JoinedRun, mirrors: list[Mirror], last_step: float = np.inf)
     # A skipped step must leave the optimizer alone under any settings, so this is judged even if nothing
     # else can be.
     assessment.rows += [row for row in update.state_in_skipped_steps(run.recording) if row.step <= last_step]
-    if run.setup.beyond or not run.is_whole:
+    if run.setup.unjudgeable or not run.is_whole:
         return assessment
 
     # A run that stops being finite is judged like any other, so numpy need not warn of it.

@@ -165,7 +165,7 @@ class JoinedRun:
         self.layout = lines.layout_of(headers)
         """The segments, which between them hold each element once."""
         self.is_whole = self._ranks_hold_one_model()
-        self.absence = self._why_witness_is_absent()
+        self.no_witness_reason = self._why_witness_is_absent()
         """Why the witness's passes are missing or cannot be used. It is None for a watched script."""
         self.group_of = np.array([self.setup.group_of.get(name, 0) for name in self.names])
         """For each tensor, this is its place in a step's `groups`."""
@@ -370,7 +370,7 @@ class JoinedRun:
             counts=counts,
             groups=self.setup.groups.get(number, []),
             expected=expected,
-            witness_passes=expected["backward"] if expected and not self.absence else None,
+            witness_passes=expected["backward"] if expected and not self.no_witness_reason else None,
         )
 
     def _state_before(self, rank: int, number: int, detail: Detail) -> lines.State:

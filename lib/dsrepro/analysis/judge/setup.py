@@ -62,7 +62,7 @@ class RecordedSetup:
 
     # These are phrases for the verdict, on what limits it.
     remarks: Remarks = field(default_factory=Remarks)
-    beyond: list[str] = field(default_factory=list)
+    unjudgeable: list[str] = field(default_factory=list)
     """The settings that are beyond the reference. Under any of these, no step can be judged."""
     unfollowed: list[str] = field(default_factory=list)
     """The optimizers and schedulers that we cannot follow. The rest of a step is still judged."""
@@ -144,9 +144,9 @@ def _setup_of_script(recording: Recording, script: Script) -> RecordedSetup:
         try:
             knows_optimizer = _read_config(setup, script, clipping)
         except BadInput as error:
-            setup.beyond.append(f"this config ({str(error).rstrip('.')})")
+            setup.unjudgeable.append(f"this config ({str(error).rstrip('.')})")
     if len(set(clipping_limits)) > 1:
-        setup.beyond.append("a clipping limit that changes from step to step")
+        setup.unjudgeable.append("a clipping limit that changes from step to step")
     _choose_update_check(setup, header)
 
     # The units of rounding must allow for what really ran, which may be more or coarser than the config says.
@@ -156,7 +156,7 @@ def _setup_of_script(recording: Recording, script: Script) -> RecordedSetup:
 
     setup.follows_recipe = knows_optimizer and not script["asked"]
     setup.schedule_places = _schedule_places(recording, setup.recipe)
-    if not setup.beyond:
+    if not setup.unjudgeable:
         _fill_in_groups(setup, recording, knows_optimizer)
     return setup
 
@@ -166,11 +166,13 @@ def _read_config(setup: RecordedSetup, script: Script, clipping: float) -> bool:
     config = _sections_in_effect(script)
     # What an omitted `gradient_clipping` means depends on the release, so the engine's own limit is used.
     setup.recipe, setup.remarks = read_recipe(config, setup.ranks, Defaults(clipping))
-    setup.beyond = [str(setting) for setting in beyond_reference(config)]
+    setup.unjudgeable = [str(setting) for setting in beyond_reference(config)]
     unmirrored = setup.remarks.unmirrored
 
     # A key that this release knows and we do not may change the arithmetic.
-    setup.beyond += [f"the config key {key}" for key in unknown_keys(config) if key in script["known_keys"]]
+    setup.unjudgeable += [
+        f"the config key {key}" for key in unknown_keys(config) if key in script["known_keys"]
+    ]
     setup.doubtful_keys = [] if script["known_keys"] else unknown_keys(config)
 
     setup.unfollowed = [str(setting) for setting in unmirrored if setting.section == "scheduler"]
@@ -206,14 +208,14 @@ def _allow_for_autocast(setup: RecordedSetup, config: Config) -> None:
     elif lookup(config, "zero_optimization.stage") and "16" in dtype:
         setup.recipe = replace(setup.recipe, communication_precision="fp16")
     else:
-        setup.beyond.append("torch_autocast in fp16 without ZeRO, or with no dtype")
+        setup.unjudgeable.append("torch_autocast in fp16 without ZeRO, or with no dtype")
 
 
 def _choose_update_check(setup: RecordedSetup, header: Header) -> None:
     """Notes in `setup` how this optimizer's update is judged, or why it cannot be."""
     name = str(header["settings"].get("optimizer"))
     if header["engine"] == "deepspeed" and any(word in name.lower() for word in _OWN_REDUCTION):
-        setup.beyond.append(f"the optimizer {name}")
+        setup.unjudgeable.append(f"the optimizer {name}")
     elif not (header["has_formula"] or header.get("torch_optimizer") or header.get("is_fitted")):
         setup.unfollowed.append(f"the update of the optimizer {name}")
     elif header["master_type"] == "float16":

@@ -78,9 +78,14 @@ def judge(record: Record, plain: Record | None = None) -> Finding:
         assessment, clips=bool(record.job.recipe.clipping), ranks=len(record.raw), doubtful_keys=doubtful_keys
     )
 
-    # `absence` says why there was no witness, without which an optimizer with no formula cannot be judged.
+    # Without a witness, an optimizer with no formula cannot be judged.
     joined = assessment.run
-    if joined and joined.absence and finding.verdict != "differs" and not assessment.steps_of("update"):
+    if (
+        joined
+        and joined.no_witness_reason
+        and finding.verdict != "differs"
+        and not assessment.steps_of("update")
+    ):
         summary = (
             f"Only a second model could say what this optimizer should do. {wording.why_no_witness(joined)}"
         )
@@ -281,8 +286,8 @@ def _account_for_non_finite(finding: Finding, plain: Record | None) -> Finding:
 def with_non_finite(finding: Finding, assessment: Assessment, non_finite: NonFinite, lead: str) -> Finding:
     """A run that stops being finite never agrees. `lead` is a clause that says where it does."""
     aftermath = update.aftermath(assessment.run.recording, non_finite.step) if assessment.run else None
-    sentences = [wording.as_sentence(lead), non_finite.story(), wording.describe_aftermath(aftermath)]
-    story = " ".join(filter(None, sentences))
+    sentences = [wording.as_sentence(lead), non_finite.explanation(), wording.describe_aftermath(aftermath)]
+    explanation = " ".join(filter(None, sentences))
     if aftermath and aftermath.is_spoilt and not finding.has_failed("update"):
         scope = f"Step {non_finite.step} was applied, and left weights that are not finite."
         finding = replace(finding, checks=with_check(finding.checks, Check("update", "failed", scope)))
@@ -291,11 +296,11 @@ def with_non_finite(finding: Finding, assessment: Assessment, non_finite: NonFin
         # The check of skipped steps has already put this into the summary.
         return replace(finding, non_finite=non_finite)
     if finding.verdict == "differs":
-        return replace(finding, summary=f"{story} {finding.summary}", non_finite=non_finite)
+        return replace(finding, summary=f"{explanation} {finding.summary}", non_finite=non_finite)
     if finding.verdict == "agrees":
         updates = len(_compared_updates(assessment))
-        story += f" Each update that could be compared ({updates}) matches within rounding."
-    return replace(finding, verdict="inconclusive", summary=story, non_finite=non_finite, origin=None)
+        explanation += f" Each update that could be compared ({updates}) matches within rounding."
+    return replace(finding, verdict="inconclusive", summary=explanation, non_finite=non_finite, origin=None)
 
 
 # The checks that do not come from measurements: `saving`, `collectives` and `ending`.

@@ -30,15 +30,9 @@ from dsrepro.values.finding import Finding
 _LONGEST_REASON = 200
 _MOST_RANGES = 4
 _LARGEST_IN_PERCENT = 1e4
-# Micro-batches with unequal numbers of labels move a mean of means by a few percent.
-SAME_FACTOR = 0.05
-# A trainer may count each sequence's first label, which no token predicts.
-_LEAST_OF_A_MEAN = 0.85
 
 NO_STEP = "No step could be judged."
 NOT_SETTLED = "A difference was seen, but it could not be settled as a fault."
-IGNORES_LABEL_COUNT = "the loss ignores num_items_in_batch, which Trainer counts on it to divide by"
-PASS_LABEL_COUNT = "In compute_loss, hand it to the model, or divide the summed loss by it."
 NO_DESCENT = "an update that cannot be shown to be gradient descent, with or without momentum"
 _NO_SUCH_CHECK = "This version of dsrepro does not make this check."
 _FITTED = "Each move fits descent along the gradients so far. Its length is taken as it is."
@@ -237,7 +231,7 @@ def _what_matches(assessment: Assessment, updates: int) -> list[str]:
         if run.setup.is_fitted:
             return [f"Scaling, reduction and clipping {matches}.", _FITTED, on_trust]
         return [f"Scaling, reduction, clipping and update {matches}.", on_trust]
-    if run and run.absence:
+    if run and run.no_witness_reason:
         return [f"Reduction and update {matches}, but the forward pass was not judged.", why_no_witness(run)]
     witnessed = len(assessment.steps_of("loss"))
     if witnessed < updates:
@@ -326,14 +320,16 @@ def scope(name: CheckName, assessment: Assessment) -> str:
 def why_not_run(name: CheckName, assessment: Assessment) -> str:
     """Says why a check was not made, in a run of which some steps were judged."""
     run = assessment.run
-    if run and run.setup.beyond:
-        return cannot_follow(run.setup.beyond)
+    if run and run.setup.unjudgeable:
+        return cannot_follow(run.setup.unjudgeable)
     if name == "loading":
         return "No checkpoint was loaded."
     if name == "data":
         return "One rank reads all the data, or its inputs could not be read."
     if name == "forward":
-        reason = why_no_witness(run) if run and run.absence else "No second model repeated the passes."
+        reason = (
+            why_no_witness(run) if run and run.no_witness_reason else "No second model repeated the passes."
+        )
         steps = assessment.steps_of("model weights")
         if steps:
             reason += f" Its weights are the master weights, in {listed_steps(steps)}."
@@ -345,7 +341,11 @@ def why_not_run(name: CheckName, assessment: Assessment) -> str:
     if name == "update" and run and run.setup.is_fitted:
         return cannot_follow([NO_DESCENT])
     if name in ("gradient", "update"):
-        return why_no_witness(run) if run and run.absence else "No step had one that could be compared."
+        return (
+            why_no_witness(run)
+            if run and run.no_witness_reason
+            else "No step had one that could be compared."
+        )
     if name == "streams":
         return "A recording does not show streams. `dsrepro check` simulates them for a config."
     return _NO_SUCH_CHECK
@@ -353,7 +353,7 @@ def why_not_run(name: CheckName, assessment: Assessment) -> str:
 
 def why_no_witness(run: JoinedRun) -> str:
     """Gives the reason for which the witness could not run, cut short and with private text removed."""
-    reason = scrub(run.absence or "")[:_LONGEST_REASON].rstrip(".")
+    reason = scrub(run.no_witness_reason or "")[:_LONGEST_REASON].rstrip(".")
     return f"The workload could not be repeated in one process: {reason}."
 
 
@@ -472,8 +472,3 @@ def _percent(fraction: float) -> str:
         return "more than its own size"
     digits = 3 if fraction >= 1e-4 else 2
     return f"{rounded(100 * fraction, digits)}%"
-
-
-def is_a_mean_times(loss_factor: float | None, multiple: float) -> bool:
-    """Whether `loss_factor`, the ratio of a loss to the mean over its labels, is about `multiple`."""
-    return loss_factor is not None and _LEAST_OF_A_MEAN <= loss_factor / multiple <= 1 + SAME_FACTOR

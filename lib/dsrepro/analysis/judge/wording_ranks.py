@@ -20,7 +20,7 @@ from dsrepro.analysis.judge.checks.collectives import (
 from dsrepro.analysis.judge.wording import as_sentence
 from dsrepro.contract.journal import PASS_MARK, Heartbeat, Stall
 from dsrepro.system.wording import counted, joined_by_and
-from dsrepro.values.recording import Collective, Journal
+from dsrepro.values.journals import Collective, Journal
 
 _MOST_NAMED_RANKS = 4
 _MOST_PLACES = 4

@@ -21,9 +21,14 @@ from typing import Any
 import pandas as pd
 
 from dsrepro.analysis.causes.suspect import notable_factors
-from dsrepro.analysis.judge.wording import IGNORES_LABEL_COUNT, PASS_LABEL_COUNT, SAME_FACTOR, is_a_mean_times
 from dsrepro.analysis.statistics import settings_of
 from dsrepro.analysis.watching import doubts
+from dsrepro.analysis.watching.doubts import (
+    IGNORES_LABEL_COUNT,
+    PASS_LABEL_COUNT,
+    SAME_FACTOR,
+    is_a_mean_times,
+)
 from dsrepro.analysis.watching.parting import STAGES, Pair, Parting
 from dsrepro.contract.failure import MOST_NAMED, SetUp
 from dsrepro.contract.job import Config
@@ -222,7 +227,7 @@ def _one_sided_partings(each: dict[str, Finding], shifts: dict[str, int]) -> Ite
             continue
         if not other.non_finite or non_finite.step < other.non_finite.step:
             stage = _STAGE_OF_PASS.get(non_finite.pass_name, "update")
-            what = f"only in {label} the {non_finite.quantity} is NaN or infinite. {non_finite.story()}"
+            what = f"only in {label} the {non_finite.quantity} is NaN or infinite. {non_finite.explanation()}"
             yield Parting(non_finite.step + shift, stage, what.rstrip(". "), non_finite.module)
 
 

@@ -106,7 +106,7 @@ def with_memory(finding: Finding, results: Results) -> Finding:
     return replace(
         finding,
         summary=" ".join([finding.summary, peaks, *remarks_on(memory), *advice]),
-        sketch="\n".join(filter(None, [finding.sketch, *listings])),
+        text_figure="\n".join(filter(None, [finding.text_figure, *listings])),
         remarks=remarks,
         memory=memory,
     )

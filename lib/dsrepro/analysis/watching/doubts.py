@@ -40,6 +40,13 @@ WEIGHT_PRECISION = "weight precision"
 _CLIPPING_SLACK = 0.05
 # Some unused weights are ordinary, such as a pooler's, so this share of the tensors may get no gradient.
 _MOST_UNREACHED = 0.5
+# Micro-batches with unequal numbers of labels move a mean of means by a few percent.
+SAME_FACTOR = 0.05
+# A trainer may count each sequence's first label, which no token predicts.
+_LEAST_OF_A_MEAN = 0.85
+
+IGNORES_LABEL_COUNT = "the loss ignores num_items_in_batch, which Trainer counts on it to divide by"
+PASS_LABEL_COUNT = "In compute_loss, hand it to the model, or divide the summed loss by it."
 
 
 @dataclass(frozen=True)
@@ -129,7 +136,7 @@ def _find_doubts(run: JoinedRun) -> Iterator[Doubt]:
     yield from _find_other_batch(run.recording)
     yield from _find_void_schedule(run.recording)
     # Ranks that each hold a slice of the model or of a sample share the loss in their own way.
-    if run.is_whole and not run.setup.beyond:
+    if run.is_whole and not run.setup.unjudgeable:
         yield from _find_loss_factor(run)
         yield from _find_void_clipping(run)
     # Where nothing is learnt every term of the loss is void, so a void term would be no news.
@@ -205,7 +212,7 @@ def _holds_another_batch(step: ScriptStep) -> bool:
     # A script may accumulate by itself, if it takes the mean and the engine does not accumulate too.
     mean_cross_entropy = (passes["cross_entropy"] or 0) / max(step["scored"], 1)
     factor = sum(passes["losses"]) / mean_cross_entropy if mean_cross_entropy else None
-    takes_the_mean = miscount["is_averaged"] or wording.is_a_mean_times(factor, 1)
+    takes_the_mean = miscount["is_averaged"] or is_a_mean_times(factor, 1)
     return accumulation > 1 or not takes_the_mean
 
 
@@ -230,13 +237,13 @@ def _find_loss_factor(run: JoinedRun) -> Iterator[Doubt]:
     first_passes = run.recording.passes.get(1, [])
     has_label_count = any(passes.get("has_label_count") for passes in first_passes)
 
-    too_small_by = [name for name, count in divisors.items() if wording.is_a_mean_times(factor, 1 / count)]
+    too_small_by = [name for name, count in divisors.items() if is_a_mean_times(factor, 1 / count)]
     if too_small_by:
         is_trainers = run.header["engine"] == "deepspeed" and has_label_count
         yield _word_loss_too_small(divisors[too_small_by[0]], too_small_by, is_trainers)
 
     # A loss that is a sum can be larger by any number, so this needs Trainer's word that it is a mean.
-    too_large_by = [name for name, count in divisors.items() if wording.is_a_mean_times(factor, count)]
+    too_large_by = [name for name, count in divisors.items() if is_a_mean_times(factor, count)]
     ignores_count = ignores_label_count(run.recording)
     if too_large_by and (has_label_count or ignores_count):
         yield _word_loss_too_large(divisors[too_large_by[0]], too_large_by, ignores_count)
@@ -253,6 +260,11 @@ def _likely_divisors(run: JoinedRun) -> dict[str, int]:
         if accumulation > 1 and ranks > 1:
             divisors["both the accumulation and the ranks"] = accumulation * ranks
     return {name: count for name, count in divisors.items() if count > 1}
+
+
+def is_a_mean_times(loss_factor: float | None, multiple: float) -> bool:
+    """Whether `loss_factor`, the ratio of a loss to the mean over its labels, is about `multiple`."""
+    return loss_factor is not None and _LEAST_OF_A_MEAN <= loss_factor / multiple <= 1 + SAME_FACTOR
 
 
 def ignores_label_count(recording: Recording) -> bool:
@@ -427,9 +439,7 @@ def _word_loss_too_small(count: int, divisor_names: list[str], is_trainers: bool
 def _word_loss_too_large(count: int, divisor_names: list[str], ignores_count: bool) -> Doubt:
     effect = f"so the gradient is {count} times too large"
     if ignores_count:
-        return Doubt(
-            LOSS_FACTOR, "gradient", f"{wording.IGNORES_LABEL_COUNT}, {effect}", wording.PASS_LABEL_COUNT
-        )
+        return Doubt(LOSS_FACTOR, "gradient", f"{IGNORES_LABEL_COUNT}, {effect}", PASS_LABEL_COUNT)
     what = f"the loss is {count} times ({' or '.join(divisor_names)}) the mean over its labels, {effect}"
     advice = "See that the model divides by num_items_in_batch, or set accepts_loss_kwargs = False."
     return Doubt(LOSS_FACTOR, "gradient", what, advice)

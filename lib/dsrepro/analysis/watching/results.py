@@ -320,7 +320,7 @@ def _coarse_steps(run: JoinedRun, sums: _CoarseSums | None) -> Iterator[CoarseSt
         weight_sums = np.zeros(0)
         gradient_sums = np.zeros(0)
         # Under settings that the judge cannot follow, the optimizer may not be given the gradient.
-        knows_gradient = not run.setup.beyond
+        knows_gradient = not run.setup.unjudgeable
         if step and sums and room > 0:
             weight_sums = sums.of_weights(step)
             if knows_gradient:

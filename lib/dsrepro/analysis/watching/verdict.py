@@ -41,8 +41,9 @@ from dsrepro.contract.recording import Action
 from dsrepro.system.wording import counted
 from dsrepro.values.checks import GRADIENT_OR_CLIPPING, Check, CheckResult, RankEnding, with_check
 from dsrepro.values.finding import Cause, Finding
+from dsrepro.values.journals import Journal
 from dsrepro.values.non_finite import NonFinite
-from dsrepro.values.recording import Journal, Recording
+from dsrepro.values.recording import Recording
 from dsrepro.values.watched import QUESTION
 
 # A script that does one of these to DeepSpeed's gradient has to answer for it.
@@ -131,7 +132,7 @@ def _judge_steps(run: JoinedRun) -> Finding:
     assessment = assess_run(run, mirrors=[])
     # Where the steps cannot be followed, `_with_unfollowed` fills this summary in.
     finding = Finding(QUESTION, "cannot_test", "")
-    if assessment.departures or (run.is_whole and not run.setup.beyond):
+    if assessment.departures or (run.is_whole and not run.setup.unjudgeable):
         finding = verdict_on(
             assessment,
             clips=bool(run.setup.recipe.clipping),
@@ -176,7 +177,7 @@ def _latest_overflow(recording: Recording) -> str:
     for rank, row in enumerate(recording.steps[step]):
         if row["trace"] and row["trace"]["module"]:
             overflow = NonFinite(step, "gradient", rank, row["trace"], row["loss_scale"])
-            return overflow.story("The latest overflow")
+            return overflow.explanation("The latest overflow")
     return ""
 
 
@@ -358,7 +359,7 @@ def _unfollowed_by_judge(run: JoinedRun, finding: Finding, is_explained: bool) -
     update_was_not_run = any(check.name == "update" and check.result == "not_run" for check in finding.checks)
     if run.setup.is_fitted and update_was_not_run:
         obstacles.append(wording.NO_DESCENT)
-    return [*obstacles, *run.setup.beyond, *run.setup.unfollowed]
+    return [*obstacles, *run.setup.unjudgeable, *run.setup.unfollowed]
 
 
 def _with_unfollowed(finding: Finding, unfollowed: dict[str, str]) -> Finding:
@@ -399,31 +400,35 @@ def _with_end_of_command(finding: Finding, recording: Recording, ended: ending.E
     )
 
     is_explained = bool(explained or refusal or is_scripts_mistake or (mismatch and mismatch.reason))
-    story = wording_script.describe_ending(ended, is_explained)
+    how_it_ended = wording_script.describe_ending(ended, is_explained)
     if refusal:
-        story += f" {describe_refusal(refusal)}"
+        how_it_ended += f" {describe_refusal(refusal)}"
     if ended.scene:
-        story += f" {wording_raising.describe_error(ended.scene, explained)}"
-    story = " ".join([story, *_sentences_on_waiting(recording, ended, stall, mismatch)])
+        how_it_ended += f" {wording_raising.describe_error(ended.scene, explained)}"
+    how_it_ended = " ".join([how_it_ended, *_sentences_on_waiting(recording, ended, stall, mismatch)])
 
     if ended.verdict and finding.verdict != "differs" and not finding.non_finite:
         so_far = "Until then no step departs." if finding.verdict == "agrees" else finding.summary
         origin = "your_code" if is_scripts_mistake else ended.origin
-        finding = replace(finding, verdict=ended.verdict, summary=f"{story} {so_far}".strip(), origin=origin)
+        finding = replace(
+            finding, verdict=ended.verdict, summary=f"{how_it_ended} {so_far}".strip(), origin=origin
+        )
         if explained:
             finding = _with_cause_of_error(finding, explained)
         elif refusal:
             finding = with_refusal(finding, refusal)
     elif explained or refusal:
         # The error is what the reader came for, though the verdict is that of the earlier step.
-        finding = replace(finding, summary=f"{story} Apart from that: {finding.summary}")
+        finding = replace(finding, summary=f"{how_it_ended} Apart from that: {finding.summary}")
     elif ended.kind not in (ending.EndingKind.FINISHED, ending.EndingKind.TOOK_ITS_STEPS):
-        finding = add_sentence(finding, story)
-    finding = with_collectives(finding, compared, how_it_broke_off=story if ended.verdict else None)
+        finding = add_sentence(finding, how_it_ended)
+    finding = with_collectives(finding, compared, how_it_broke_off=how_it_ended if ended.verdict else None)
 
     ranks = [_with_last_place(rank, recording, stall) for rank in ending.rank_endings(recording, ended)]
     pauses = [wording_ranks.describe_pause(pause) for pause in recording.manifest.get("pauses", [])]
-    check = Check("ending", ended.result, story) if ranks else Check("ending", "not_run", wording.NO_STEP)
+    check = (
+        Check("ending", ended.result, how_it_ended) if ranks else Check("ending", "not_run", wording.NO_STEP)
+    )
     return with_ending(replace(finding, ending=ranks, remarks=[*finding.remarks, *pauses]), check)
 
 

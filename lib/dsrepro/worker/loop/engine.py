@@ -25,7 +25,7 @@ from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.loop.rank_state import DTYPES, Batch, RankState
 from dsrepro.worker.measures import Tensors
 from dsrepro.worker.models import named_parameters, trained_shapes
-from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.recorder.shards import Shard
 
 # The rows of the fairness table, by their labels. Which rows there are depends on the engine.
 EngineSettings = dict[str, Any]

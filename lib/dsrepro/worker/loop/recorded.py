@@ -43,8 +43,8 @@ from dsrepro.worker.measures import (
 from dsrepro.worker.models import local_part, named_parameters, shape_of
 from dsrepro.worker.plain_optimizers import Group, is_for_muon
 from dsrepro.worker.probes.peaks import Peaks
-from dsrepro.worker.recorder.masters import segments_of
 from dsrepro.worker.recorder.recorder import RankObjects, Recorder, tensor_on_this_rank
+from dsrepro.worker.recorder.shards import segments_of
 from dsrepro.worker.recorder.terms import MicroGradient
 
 # These budgets are in steps times trained elements. The witness repeats a step's work twice, so it sees

@@ -5,7 +5,8 @@ for a watched script. `contract/recording.py` describes what is written, and `an
 
     recorder.py  Start here. `Recorder` makes one line of JSON for each step.
     terms.py     Reads each micro-batch's gradient as autograd makes it.
-    masters.py   Finds this rank's shards of the master weights, and reads the optimizer.
+    shards.py    Finds this rank's shards of the master weights.
+    masters.py   Reads those, and the rest of the optimizer.
     sketches.py  Reduces a tensor to a few sums or single elements, on its own device.
     journal.py   Writes down each collective before it is issued, to explain a hang.
     stack.py     Says which of the script's and the libraries' functions a thread is in.

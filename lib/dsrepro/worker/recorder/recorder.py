@@ -45,7 +45,8 @@ from dsrepro.contract.recording import (
 from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite, is_plain, tensors_in
 from dsrepro.worker.models import is_expert, local_part
 from dsrepro.worker.probes.peaks import Peaks, owner_of_lost
-from dsrepro.worker.recorder.masters import Counts, GroupGradient, Masters, Shard
+from dsrepro.worker.recorder.masters import Counts, GroupGradient, Masters
+from dsrepro.worker.recorder.shards import Shard
 from dsrepro.worker.recorder.sketches import (
     Location,
     Picker,

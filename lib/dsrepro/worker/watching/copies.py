@@ -26,7 +26,7 @@ from dsrepro.contract.recording import pack
 from dsrepro.contract.weights import FLOATS, Copy, Misplaced, Picked, are_close, positions
 from dsrepro.worker.measures import dtype_name
 from dsrepro.worker.models import local_part, shape_of
-from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.recorder.shards import Shard
 from dsrepro.worker.transfers import Later, read_each, to_device
 from dsrepro.worker.watching.training import CannotFollow, WatchedTraining, local_shard
 

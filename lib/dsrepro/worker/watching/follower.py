@@ -42,8 +42,8 @@ from dsrepro.worker.measures import flatten_real
 from dsrepro.worker.models import local_part
 from dsrepro.worker.probes.peaks import TracedModules
 from dsrepro.worker.probes.timer import DeviceTime
-from dsrepro.worker.recorder.masters import keeps_scaled_norm
 from dsrepro.worker.recorder.recorder import RankObjects, Recorder
+from dsrepro.worker.recorder.shards import keeps_scaled_norm
 from dsrepro.worker.recorder.sketches import TensorRows, norms_of
 from dsrepro.worker.recorder.stack import frames_from
 from dsrepro.worker.recorder.terms import MicroGradient

@@ -20,9 +20,9 @@ from dsrepro.worker import provenance
 from dsrepro.worker.measures import dtype_name
 from dsrepro.worker.models import is_expert, shape_of
 from dsrepro.worker.patches import applied
-from dsrepro.worker.recorder import masters
-from dsrepro.worker.recorder.masters import segments_of, steps_taken
+from dsrepro.worker.recorder.masters import steps_taken
 from dsrepro.worker.recorder.recorder import tensor_on_this_rank
+from dsrepro.worker.recorder.shards import Shard, is_partitioned, segments_of
 from dsrepro.worker.recorder.terms import coarsest
 from dsrepro.worker.watching.training import WatchedTraining
 from dsrepro.worker.watching.writer import place_in_world, plain_name, plain_names
@@ -36,7 +36,7 @@ _CAUSAL_CLASS_NAME = re.compile("Causal|GPT")
 _CHANGED_BY_RESUMING = ("resumed_after", "watches", "provenance", "patches")
 
 
-def header_of(training: WatchedTraining, shards: list[masters.Shard]) -> Header:
+def header_of(training: WatchedTraining, shards: list[Shard]) -> Header:
     """`shards` are this rank's shards of the master weights. There are none if those cannot be read."""
     rank, ranks = place_in_world()
     engine = training.engine
@@ -44,7 +44,7 @@ def header_of(training: WatchedTraining, shards: list[masters.Shard]) -> Header:
     device = training.device
     is_pipeline = training.is_pipeline
     tensor_count = len(engine.module._layer_specs) * _TENSORS_IN_A_LAYER if is_pipeline else len(weights)
-    is_sharded = training.kind == "fsdp" or bool(engine and masters.is_partitioned(engine.optimizer))
+    is_sharded = training.kind == "fsdp" or bool(engine and is_partitioned(engine.optimizer))
     return {
         "row": "header",
         "rank": rank,

@@ -89,7 +89,7 @@ class FileTaps:
         follower = self._watcher.follower
         return follower.training if follower else None
 
-    def _aside(self, action: Callable[[], None]) -> None:
+    def _run_guarded(self, action: Callable[[], None]) -> None:
         """Runs our own part of a tap, if the recording is on, and keeps its errors from the script."""
         if self._watcher.is_on:
             with self._watcher.guard():
@@ -107,10 +107,10 @@ class FileTaps:
             if not self._belongs_to_another_optimizer(content):
                 self._saves.after_file(content, by, self._training, self._watcher.updates)
 
-        self._aside(note)
+        self._run_guarded(note)
         path = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
         if self._training and isinstance(path, str | os.PathLike):
-            self._aside(lambda: self._saves.note_path(Path(path).absolute(), self._watcher.updates))
+            self._run_guarded(lambda: self._saves.note_path(Path(path).absolute(), self._watcher.updates))
         return result
 
     def _belongs_to_another_optimizer(self, content: Any) -> bool:
@@ -137,7 +137,7 @@ class FileTaps:
                 omits_frozen = bool(argument(args, kwargs, 4, OMITS_FROZEN))
                 self._saves.after_checkpoint(training, self._watcher.updates, written, omits_frozen)
 
-        self._aside(note)
+        self._run_guarded(note)
         return result
 
     def _save_16bit_model(self, save: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -145,21 +145,21 @@ class FileTaps:
         has_saved = save(engine, *args, **kwargs)
         training = self._training
         if has_saved is False and training and training.engine is engine:
-            self._aside(lambda: self._saves.after_declining(self._watcher.updates))
+            self._run_guarded(lambda: self._saves.after_declining(self._watcher.updates))
         return has_saved
 
     def _gather_state_dict(self, gather: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
         """Only rank 0 goes on to write, but its file must hold every rank's shards. So each notes its own."""
         training = self._training
         if training and training.engine is engine:
-            self._aside(lambda: self._saves.snapshot(training, self._watcher.updates))
+            self._run_guarded(lambda: self._saves.snapshot(training, self._watcher.updates))
         return gather(engine, *args, **kwargs)
 
     def _convert_checkpoint(self, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._saves.before_converting()
         state = convert(*args, **kwargs)
         omits_frozen = bool(argument(args, kwargs, 2, OMITS_FROZEN))
-        self._aside(lambda: self._saves.after_converting(state, omits_frozen))
+        self._run_guarded(lambda: self._saves.after_converting(state, omits_frozen))
         return state
 
     # Loading.
@@ -168,9 +168,9 @@ class FileTaps:
         content = load(*args, **kwargs)
         read = self._read_in_checkpoint
         if read is None:
-            self._aside(lambda: self._saves.after_reading(content))
+            self._run_guarded(lambda: self._saves.after_reading(content))
         else:
-            self._aside(lambda: read.update(fingerprints(all_tensors_in(content))))
+            self._run_guarded(lambda: read.update(fingerprints(all_tensors_in(content))))
         return content
 
     def _load_state_dict(self, load: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -186,13 +186,13 @@ class FileTaps:
             self._loads.after_state_dict(model, state, result.unexpected_keys)
 
         if self._read_in_checkpoint is None and self._pretrained_files is None:
-            self._aside(note)
+            self._run_guarded(note)
         return result
 
     def _load_optimizer(self, load: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         result = load(optimizer, *args, **kwargs)
         if self._read_in_checkpoint is None:
-            self._aside(lambda: self._loads.after_optimizer(optimizer))
+            self._run_guarded(lambda: self._loads.after_optimizer(optimizer))
         return result
 
     def _load_checkpoint(self, load: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -234,7 +234,7 @@ class FileTaps:
             if wants_optimizer or wants_schedule:
                 self._loads.after_resuming(training)
 
-        self._aside(note)
+        self._run_guarded(note)
         return result
 
     def _from_pretrained(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -250,8 +250,10 @@ class FileTaps:
         model = result[0] if isinstance(result, tuple) else result
         if not self._training:
             ignores_sizes = bool(kwargs.get("ignore_mismatched_sizes"))
-            self._aside(lambda: self._loads.after_pretrained(model, _map_files(files), ignores_sizes))
-        self._aside(lambda: self._watcher.lost_draws.after_loading(model, self._loads.maybe_loaded(model)))
+            self._run_guarded(lambda: self._loads.after_pretrained(model, _map_files(files), ignores_sizes))
+        self._run_guarded(
+            lambda: self._watcher.lost_draws.after_loading(model, self._loads.maybe_loaded(model))
+        )
         return result
 
     def _find_pretrained_files(self, find: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Whether a rank makes progress, and where its time goes: the two threads that we add to a rank.
 
 Both look at the training thread's stack from outside, and never stop it. `HeartbeatThread` keeps a small file
-up to date, by which `launch/command.py` notices a stall and says where each rank is. `StackSampler` is a
+up to date, by which `launch/stalls.py` notices a stall and says where each rank is. `StackSampler` is a
 sampling profiler, whose totals become the `time` line at the end of the rank's file. The watcher starts both.
 """
 

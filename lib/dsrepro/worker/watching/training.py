@@ -23,8 +23,7 @@ from dsrepro.contract.recording import Settings, TorchOptimizer, Untrained
 from dsrepro.worker.failure import CannotJudge
 from dsrepro.worker.measures import Tensors, is_plain
 from dsrepro.worker.models import local_part, named_parameters, shape_of
-from dsrepro.worker.recorder import masters
-from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.recorder.shards import Shard, find_shards
 from dsrepro.worker.transfers import Reading
 from dsrepro.worker.watching.writer import place_in_world, plain_name, plain_names
 
@@ -242,7 +241,7 @@ class WatchedTraining:
     def shards(self) -> list[Shard]:
         """This rank's shards of the master weights. Without DeepSpeed, a weight is its own master."""
         if self.engine:
-            return masters.find_shards(self.engine.optimizer, self.weights)
+            return find_shards(self.engine.optimizer, self.weights)
         shards = [local_shard(name, weight) for name, weight in self.weights.items()]
         return [shard for shard in shards if shard.length]
 

@@ -18,8 +18,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from dsrepro.contract.journal import PASS_MARK, ProcessGroup, Stall
+from dsrepro.values.journals import Collective, Journal
 from dsrepro.values.record import Record
-from dsrepro.values.recording import Collective, Journal
 
 _TRAINING = ("forward", "backward", "update")
 _PIPELINE_CALLS = (".train_batch", ".eval_batch")

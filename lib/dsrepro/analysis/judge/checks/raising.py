@@ -12,7 +12,7 @@ from enum import Enum
 
 from dsrepro.contract.failure import SCRIPT, ErrorState, Oddity, Operand
 from dsrepro.contract.journal import PASS_MARK
-from dsrepro.values.recording import Journal
+from dsrepro.values.journals import Journal
 
 DEEPSPEED = "deepspeed"
 # What these lack is a slip of whoever asks for it, and says nothing of versions.

@@ -37,8 +37,13 @@ from dsrepro.worker.models import is_expert
 from dsrepro.worker.patches import contains
 from dsrepro.worker.patches import engine as patches
 from dsrepro.worker.plain_optimizers import Group
-from dsrepro.worker.recorder import masters
-from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.recorder.shards import (
+    Shard,
+    find_shards,
+    is_partitioned,
+    keeps_scaled_norm,
+    unreadable_error,
+)
 
 
 class DeepSpeed(Engine):
@@ -77,7 +82,7 @@ class DeepSpeed(Engine):
 
         self.parameters = self.trained_parameters()  # Only now is it settled which experts are this rank's.
         holds_all = len(self.parameters) == len(self.shapes)
-        self.partitioned = masters.is_partitioned(self.module.optimizer) or not holds_all
+        self.partitioned = is_partitioned(self.module.optimizer) or not holds_all
         self._install_observers()
 
     def _make_client_optimizer(self, config: Config) -> Optimizer | None:
@@ -125,7 +130,7 @@ class DeepSpeed(Engine):
     def _install_observers(self) -> None:
         engine = self.module
         self.outcome = StepOutcome(grad_norm=None, lr=0.0, skipped=True)
-        self._keeps_scaled_norm = masters.keeps_scaled_norm(engine.optimizer)
+        self._keeps_scaled_norm = keeps_scaled_norm(engine.optimizer)
         # A managed engine counts micro-batches itself. Otherwise every call of `step` is an update.
         self._is_managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
         # This is the call that DeepSpeed's own allreduce timer surrounds.
@@ -247,20 +252,20 @@ class DeepSpeed(Engine):
 
     @cached_property
     def _shards(self) -> list[Shard]:
-        return masters.find_shards(self.module.optimizer, self.parameters)
+        return find_shards(self.module.optimizer, self.parameters)
 
     def shards_to_gather(self) -> list[Shard]:
         """The shards are found in DeepSpeed's internals, so this checks that they add up to the model."""
         wrapper = self.module.optimizer
         shards = self.shards()
-        if self.partitioned and not masters.is_partitioned(wrapper):
+        if self.partitioned and not is_partitioned(wrapper):
             # Without ZeRO, an expert or a stage can still have replicas, which must not be added twice.
             shards = [shard for shard in shards if self._has_first_copy(self.parameters[shard.name])]
         covered = torch.tensor(sum(shard.length for shard in shards), device=self.training.device)
         if self.partitioned:
             dist.all_reduce(covered)
         if int(covered) != sum(shape.numel() for shape in self.shapes.values()):
-            raise masters.unreadable_error(wrapper)
+            raise unreadable_error(wrapper)
         return shards
 
     def own_settings(self) -> EngineSettings:

@@ -23,7 +23,7 @@ from dsrepro.worker.loop.rank_state import DTYPES, Batch
 from dsrepro.worker.loop.training import Training
 from dsrepro.worker.measures import Tensors
 from dsrepro.worker.models import local_part
-from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.recorder.shards import Shard
 
 
 class Fsdp(Reference):

@@ -29,7 +29,7 @@ from dsrepro.worker.loop.rank_state import DTYPES, Batch, call_model
 from dsrepro.worker.loop.training import Training
 from dsrepro.worker.measures import Tensors
 from dsrepro.worker.patches.applied import note
-from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.recorder.shards import Shard
 
 
 class Reference(Engine):

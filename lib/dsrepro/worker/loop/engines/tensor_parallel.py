@@ -20,7 +20,7 @@ from dsrepro.worker.loop.engines.deepspeed import DeepSpeed
 from dsrepro.worker.loop.training import Training
 from dsrepro.worker.models import named_parameters, shape_of
 from dsrepro.worker.patches import contains
-from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.recorder.shards import Shard
 
 # These are AutoTP's words for a model in which it finds no transformer layers.
 _REFUSALS = ("Not able to determine model policy", "AutoTP not supported for model")

@@ -17,7 +17,7 @@ from dsrepro.worker.loop.engines.stepped_trainer import SteppedTrainer
 from dsrepro.worker.loop.rank_state import Batch
 from dsrepro.worker.loop.trainer_rules import uses_trainers_optimizer
 from dsrepro.worker.loop.training import Training
-from dsrepro.worker.recorder.masters import Shard
+from dsrepro.worker.recorder.shards import Shard
 
 
 class PlainTrainer(Engine):
