@@ -127,7 +127,7 @@ def end_with(finding: "Finding", as_json: bool) -> None:
 
 @contextmanager
 def explained(exit_code: int = NO_ANSWER, as_json: bool = False) -> Iterator[None]:
-    """Ends the command with a message in frame of a traceback, if the block raises.
+    """Ends the command with a message in place of a traceback, if the block raises.
 
     Bad input exits with 2, and any other error with `exit_code`. For the latter, `as_json` also prints a
     `cannot_test` finding, so that a script still gets its one object.

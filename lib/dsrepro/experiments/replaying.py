@@ -7,7 +7,8 @@ same weights. `finding_of` takes its record through these stages:
     2. On another release or interpreter, the control must pass for that verdict to count.
     3. A resumed run that agrees is compared with one that never stopped.
     4. For a run that differs, `analysis/origin.py` finds whose fault it is, and `analysis/causes` its cause.
-    5. Where CUDA was mapped to the CPU, a fault must be shown not to be the mapping's.
+    5. An old release that knows only CUDA runs on the CPU through a patch, which maps its CUDA calls. A
+       fault that this mapping may have caused is not blamed on DeepSpeed.
 
 `switching.run_checks` calls `findings_of` for `check`, the audit and a search.
 """

@@ -16,7 +16,7 @@ It is written in these words:
     mirror   A suspected fault that the check is told to expect (`values/mirrors.py`). Mirrors only serve to
              find a cause, so skip them on a first reading.
 
-In each detailed step, `assessment.py` takes `GradientCheck` through these steps:
+Gradients are recorded only in some steps, the detailed ones. In each, `assessment.py` has `GradientCheck`:
 
     1. Add up the terms, to get the gradient before clipping.              `expected`, `_add_up`
     2. Work out a unit for each tensor, and one for the overall scale.     `_tensor_units`, `_scale_unit`
@@ -25,7 +25,8 @@ In each detailed step, `assessment.py` takes `GradientCheck` through these steps
 That gives up to three measurements: "gradient" (the worst tensor), "gradient scale", and "norm before
 clipping". If one is 16 units off or more, `Assessment.departures` lists it, and the verdict is `differs`. For
 example, an engine that sums over two ranks where it should average is off by the whole expected gradient,
-while a unit in fp32 is a few ten-millionths of that.
+while a unit in fp32 is a few ten-millionths of that. `assessment.may_be_a_flip` is the one exception: where
+the two forward passes differ in their last bits, an error under 2% is only `inconclusive`.
 
 There are two sources of terms. The witness's also judge the backward pass, but only within that pass's noise.
 The taps' judge only what the engine did after autograd, but more sharply, and in every detailed step.
