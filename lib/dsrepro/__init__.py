@@ -62,9 +62,7 @@ __all__ = [*_MODULE_BY_NAME, "plots"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plots":
-        return import_module("dsrepro.display.plots")
-    if name in ("downloads", "forms", "images"):
+    if name in ("downloads", "forms", "images", "plots"):
         return import_module(f"dsrepro.{name}")
     if name not in _MODULE_BY_NAME:
         raise AttributeError(f"module 'dsrepro' has no attribute {name!r}")

@@ -22,11 +22,11 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from dsrepro import plots
 from dsrepro.analysis.difference.finding import only_races
 from dsrepro.analysis.judge import wording_ranks
 from dsrepro.analysis.judge.checks.streams import races_in
 from dsrepro.contract.job import Config
-from dsrepro.display import plots
 from dsrepro.display.chart import Chart
 from dsrepro.experiments import pasted_runs
 from dsrepro.experiments.checking import check

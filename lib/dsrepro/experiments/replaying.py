@@ -129,6 +129,6 @@ def _follow_up(finding: Finding, record: Record, causes: bool) -> Finding:
 
 def divergence_html(finding: Finding) -> str:
     """Draws each tensor's error by step. The plots are imported only once a finding is shown."""
-    from dsrepro.display import plots
+    from dsrepro import plots
 
     return plots.divergence(finding)._repr_html_()

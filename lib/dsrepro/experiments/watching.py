@@ -236,7 +236,7 @@ def _labels(first: Folder, second: Folder) -> list[str]:
 
 
 def _curves_html(comparison: Finding) -> str:
-    from dsrepro.display import plots
+    from dsrepro import plots
 
     return plots.parting(comparison)._repr_html_()
 

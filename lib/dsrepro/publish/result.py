@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from dsrepro.display.markdown import TextTable
 from dsrepro.system.privacy import scrub
 from dsrepro.values import finding
-from dsrepro.values.checks import CHECK_QUESTIONS, RESULTS
+from dsrepro.values.checks import CHECK_WORDS, RESULTS, CheckName
 from dsrepro.values.record import FROM_STORE
 from dsrepro.values.release_name import TRACKER
 
@@ -116,7 +116,7 @@ class Result(TypedDict):
     warnings: NotRequired[list[str]]
     scope: str
     """Says what the runs were made on, and what was not checked."""
-    not_checked: NotRequired[list[str]]
+    not_checked: NotRequired[list[CheckName]]
     """The names of the checks that no run was put through."""
     figure: NotRequired[str]
     """A PNG in base64. Only the notebook holds it, as the report has `summary.png`."""
@@ -185,7 +185,9 @@ def checks_of(result: Result) -> TextTable:
 def unchecked_in(result: Result) -> list[str]:
     """Returns, for each check that was not run, its name and what it would have asked."""
     return [
-        f"{name}: {asks}" for name, asks in CHECK_QUESTIONS.items() if name in result.get("not_checked", [])
+        f"{name}: {words.question}"
+        for name, words in CHECK_WORDS.items()
+        if name in result.get("not_checked", [])
     ]
 
 

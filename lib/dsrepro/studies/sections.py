@@ -20,17 +20,17 @@ from typing import Any
 import pandas as pd
 
 import dsrepro
+from dsrepro import plots
 from dsrepro.analysis.judge.verdict import judge
 from dsrepro.analysis.memory import LINES_SHOWN, ON_A_CPU, PHASE_IN_WORDS, PREDICTION_CAVEAT, remarks_on
 from dsrepro.analysis.statistics import WARM_UP, Noise, Timing, fairness
 from dsrepro.contract.memory import PHASES
-from dsrepro.display import plots
 from dsrepro.display.chart import Chart
 from dsrepro.display.markdown import TextTable
 from dsrepro.publish.result import Fairness, FoldedTable, ReportSection, SectionPart
 from dsrepro.system.tables import cell
 from dsrepro.system.wording import in_bytes, rounded
-from dsrepro.values.checks import CHECK_NAMES
+from dsrepro.values.checks import CHECK_NAMES, CHECK_WORDS, CheckName
 from dsrepro.values.finding import Finding
 from dsrepro.values.memory import Memory, place_of
 from dsrepro.values.record import SHARED_GPUS, Arms, Record, notes_of, provenance_of
@@ -40,19 +40,6 @@ _NO_RUNS = "No training run finished, so there is nothing to compare."
 _MEASURED = "Bytes in live tensors, on the rank whose device peak is highest."
 _PREDICTED = "What is marked as predicted ran as one rank, on tensors that have real sizes and no values."
 _MOST_NAMED_RELEASES = 3
-# A reader of the first screen does not know the checks' names, so it says what each looks at.
-_LOOKS_AT = {
-    "loading": "loading",
-    "data": "data sharding",
-    "forward": "the forward pass",
-    "gradient": "gradients",
-    "update": "updates",
-    "replicas": "weights across ranks",
-    "collectives": "collectives",
-    "streams": "CUDA streams",
-    "saving": "saving",
-    "ending": "shutdown",
-}
 
 _Measure = Callable[[Record], float]
 
@@ -397,7 +384,7 @@ def _describe_versions(provenance: dict[str, Any]) -> str:
     return " and ".join(versions)
 
 
-def checks_not_run(findings: list[Finding], records: list[Record]) -> list[str]:
+def checks_not_run(findings: list[Finding], records: list[Record]) -> list[CheckName]:
     """Returns the names of the checks that no run of a study was put through."""
     checks = [check for finding in findings for check in finding.checks]
     # A search does not list the checks of every run that it judged, so the records are asked too.
@@ -410,8 +397,8 @@ def checks_not_run(findings: list[Finding], records: list[Record]) -> list[str]:
     return [name for name in CHECK_NAMES if name not in were_run]
 
 
-def unchecked_sentence(names: list[str]) -> str:
+def unchecked_sentence(names: list[CheckName]) -> str:
     """Words what `checks_not_run` gave, for the first screen."""
     if len(names) == len(CHECK_NAMES):
         return "Not checked: whether the training is correct."
-    return f"Not checked: {', '.join(_LOOKS_AT[name] for name in names)}." if names else ""
+    return f"Not checked: {', '.join(CHECK_WORDS[name].looks_at for name in names)}." if names else ""

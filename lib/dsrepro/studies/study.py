@@ -38,11 +38,11 @@ from typing import Generic, NamedTuple, TypeVar
 import pandas as pd
 from IPython.display import display
 
+from dsrepro import plots
 from dsrepro.analysis.control import needs_control
 from dsrepro.analysis.memory import Prediction
 from dsrepro.analysis.origin import as_free_plain_run
 from dsrepro.analysis.statistics import Noise, Timing
-from dsrepro.display import plots
 from dsrepro.display.chart import Chart, forget_colours, nothing_to_draw
 from dsrepro.experiments.replaying import control
 from dsrepro.experiments.reproducing import Reproducer

@@ -6,7 +6,7 @@ where it first leaves the reference. `analysis/judge/verdict.py` fills these in.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import pandas as pd
 
@@ -26,17 +26,27 @@ CheckName = Literal[
     "ending",
 ]
 CHECK_NAMES: tuple[CheckName, ...] = get_args(CheckName)
-CHECK_QUESTIONS: dict[CheckName, str] = {
-    "loading": "Did the weights and optimizer state that were loaded arrive?",
-    "data": "Do the ranks read different samples?",
-    "forward": "Does the model compute the right loss from the current weights?",
-    "gradient": "Is the gradient the mean over the batch, clipped as asked?",
-    "update": "Is the update the optimizer's formula, at the right learning rate?",
-    "replicas": "Do the ranks still hold the same weights?",
-    "collectives": "Do the ranks issue the same collectives, in the same order?",
-    "streams": "Is each use of a buffer on two CUDA streams put in order?",
-    "saving": "Does what was saved hold the trained weights?",
-    "ending": "Did each rank get to its end?",
+
+
+class CheckWords(NamedTuple):
+    looks_at: str
+    """A report's first screen says this in place of the name, which its reader does not know."""
+    question: str
+
+
+CHECK_WORDS: dict[CheckName, CheckWords] = {
+    "loading": CheckWords("loading", "Did the weights and optimizer state that were loaded arrive?"),
+    "data": CheckWords("data sharding", "Do the ranks read different samples?"),
+    "forward": CheckWords(
+        "the forward pass", "Does the model compute the right loss from the current weights?"
+    ),
+    "gradient": CheckWords("gradients", "Is the gradient the mean over the batch, clipped as asked?"),
+    "update": CheckWords("updates", "Is the update the optimizer's formula, at the right learning rate?"),
+    "replicas": CheckWords("weights across ranks", "Do the ranks still hold the same weights?"),
+    "collectives": CheckWords("collectives", "Do the ranks issue the same collectives, in the same order?"),
+    "streams": CheckWords("CUDA streams", "Is each use of a buffer on two CUDA streams put in order?"),
+    "saving": CheckWords("saving", "Does what was saved hold the trained weights?"),
+    "ending": CheckWords("shutdown", "Did each rank get to its end?"),
 }
 CheckResult = Literal["passed", "failed", "not_run"]
 # Each result as a table shows it.
@@ -48,7 +58,7 @@ GRADIENT_OR_CLIPPING = "reduced gradient or clipping"
 
 @dataclass(frozen=True)
 class Check:
-    """What came of one of the `CHECK_QUESTIONS` for one run."""
+    """What came of one of the checks for one run."""
 
     name: CheckName
     result: CheckResult

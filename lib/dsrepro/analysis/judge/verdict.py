@@ -1,4 +1,4 @@
-"""Which verdict do the measurements earn?
+"""Which verdict follows from the measurements?
 
 `assessment.py` has taken each recorded step through the checks. That gives one `Measurement` for each
 quantity and step, whose error is counted in units: one unit is what rounding can explain. `_decide` holds
@@ -7,6 +7,9 @@ the rule that turns those errors into a verdict:
     some error is DIFFERS_FROM (16) units or more                            differs
     the largest is under that, and over AGREES_UP_TO (8)                     inconclusive
     none is over 8, and some step had its gradient and its update compared   agrees
+
+One exception softens the first line. If the engine's forward pass and the witness's differ in their last
+bits, one ReLU can flip, so a gradient that is off by under 2% is `inconclusive` (`may_be_a_flip`).
 
 For example, an engine that forgets to divide by the accumulation hands the optimizer a gradient that is too
 large. `checks/gradient.py` measures how far that is from the mean over the batch, the row becomes one of
@@ -41,7 +44,7 @@ from dsrepro.values.run import Run
 
 QUESTION = "Does it train as plain PyTorch would with what the config says?"
 # A check counts as made only if it measured one of these. Its other quantities can only fail it.
-_EARNED_BY: dict[CheckName, tuple[str, ...]] = {
+_PASSES_BY: dict[CheckName, tuple[str, ...]] = {
     "loading": ("restored weights",),
     "data": ("batch", "same samples", "no labels"),
     "forward": ("loss",),
@@ -162,7 +165,7 @@ def _was_measured(name: CheckName, assessment: Assessment) -> bool:
     if name == "forward" and assessment.run and assessment.run.is_watched:
         # A watched script has no witness, so its check is only that the model has the current weights.
         return bool(assessment.steps_of("model weights", "stale copy"))
-    return bool(assessment.steps_of(*_EARNED_BY.get(name, ())))
+    return bool(assessment.steps_of(*_PASSES_BY.get(name, ())))
 
 
 def _compared_updates(assessment: Assessment) -> list[Measurement]:

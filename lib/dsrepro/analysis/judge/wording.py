@@ -313,8 +313,9 @@ def scope(name: CheckName, assessment: Assessment) -> str:
         return f"In {steps('gradient')}. {_elements_read(run)} It lets through {_let_through(assessment)}."
     if name == "update":
         return f"{_picks_read(run)}, in {steps('update')}.{_sums_read(assessment)} {_rates_read(run)}".strip()
-    # No other check is earned by measurements.
-    return _scope_of_replicas(assessment)
+    if name == "replicas":
+        return _scope_of_replicas(assessment)
+    raise ValueError(f"The check {name} has no words for its scope.")
 
 
 def why_not_run(name: CheckName, assessment: Assessment) -> str:

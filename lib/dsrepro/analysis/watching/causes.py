@@ -3,7 +3,7 @@
 For our own loop, `analysis/causes` tests each suspect by training again. A script cannot be run again, so
 here its one recording is judged again instead, with the suspect's *mirror*, which makes the judge expect that
 fault. A suspect is kept if the difference then goes. That is weaker than an experiment, so each cause is
-worded "consistent with". Some faults need no fitting, as the recorder has seen them directly: the `SLIPS`.
+worded "consistent with". Some faults need no fitting, as the recorder has seen them directly: `SEEN_CAUSES`.
 
 `verdict.py` calls `causes_in` for a run that differs.
 """
@@ -29,7 +29,7 @@ from dsrepro.values.mirrors import Mirror, Scheduled, Weighted
 from dsrepro.values.recording import Recording
 
 
-class Slip(NamedTuple):
+class SeenCause(NamedTuple):
     """The kind of cause that a departing quantity stands for by itself, and whose fault that is."""
 
     kind: str
@@ -37,19 +37,19 @@ class Slip(NamedTuple):
 
 
 # These quantities are seen and not fitted, so each is its own cause.
-SLIPS = {
-    "same samples": Slip("samples", "your_code"),
-    "no labels": Slip("labels", "your_code"),
-    "evaluation mode": Slip("evaluation mode", "your_code"),
-    "stale copy": Slip("stale copy", None),
-    "scheduler steps": Slip("learning rate", "your_code"),
-    "weights unlike masters": Slip("master weights", "your_code"),
-    "unheld weights": Slip("frozen weights", "your_code"),
-    "dropped weights": Slip("frozen weights", "deepspeed"),
-    "other boundary": Slip("boundary", "your_code"),
-    "no accumulation": Slip("boundary", "your_code"),
-    "uneven scaling": Slip("second pass", "deepspeed"),
-    "nested scaling": Slip("dependent outputs", "deepspeed"),
+SEEN_CAUSES = {
+    "same samples": SeenCause("samples", "your_code"),
+    "no labels": SeenCause("labels", "your_code"),
+    "evaluation mode": SeenCause("evaluation mode", "your_code"),
+    "stale copy": SeenCause("stale copy", None),
+    "scheduler steps": SeenCause("learning rate", "your_code"),
+    "weights unlike masters": SeenCause("master weights", "your_code"),
+    "unheld weights": SeenCause("frozen weights", "your_code"),
+    "dropped weights": SeenCause("frozen weights", "deepspeed"),
+    "other boundary": SeenCause("boundary", "your_code"),
+    "no accumulation": SeenCause("boundary", "your_code"),
+    "uneven scaling": SeenCause("second pass", "deepspeed"),
+    "nested scaling": SeenCause("dependent outputs", "deepspeed"),
 }
 # The time that fitting takes grows with the square of the segments, so a run with more is not fitted.
 _MOST_SEGMENTS = 5000
@@ -58,9 +58,9 @@ _MOST_SEGMENTS = 5000
 def causes_in(assessment: Assessment) -> list[Cause]:
     """Returns the causes that were seen directly, and then those that were fitted."""
     # Going backwards leaves each quantity with its earliest row.
-    slips = {row.quantity: row for row in reversed(assessment.departures) if row.quantity in SLIPS}
+    slips = {row.quantity: row for row in reversed(assessment.departures) if row.quantity in SEEN_CAUSES}
     seen = [
-        Suspect(SLIPS[row.quantity].kind, describe(row), quantities=frozenset(), mirror=Mirror())
+        Suspect(SEEN_CAUSES[row.quantity].kind, describe(row), quantities=frozenset(), mirror=Mirror())
         for row in reversed(slips.values())
     ]
     suspects = [*seen, *update.skip_suspects(assessment), *_fit_suspects(assessment)]

@@ -28,7 +28,7 @@ from dsrepro.analysis.judge.verdict import (
     with_non_finite,
 )
 from dsrepro.analysis.judge.wording import add_sentence
-from dsrepro.analysis.watching.causes import SLIPS, causes_in
+from dsrepro.analysis.watching.causes import SEEN_CAUSES, causes_in
 from dsrepro.analysis.watching.doubts import doubt_agreement, with_doubts
 from dsrepro.analysis.watching.loads_and_saves import (
     describe_refusal,
@@ -211,8 +211,8 @@ def _blame(finding: Finding, assessment: Assessment) -> Finding:
     if first.quantity == "weights unlike masters" and detail and detail["was_loaded"]:
         # The checkpoint may have held them so.
         return replace(finding, origin=None)
-    if first.quantity in SLIPS:
-        return replace(finding, origin=SLIPS[first.quantity].origin)
+    if first.quantity in SEEN_CAUSES:
+        return replace(finding, origin=SEEN_CAUSES[first.quantity].origin)
     if not uses_deepspeed:
         return _blame_without_deepspeed(finding, assessment)
     if first.quantity == "weights between steps":
@@ -267,8 +267,8 @@ def _blame_without_deepspeed(finding: Finding, assessment: Assessment) -> Findin
     if is_slip and not may_be_meant:
         return replace(finding, origin="your_code")
     for row in assessment.departures:
-        if row.quantity in SLIPS:
-            return replace(finding, origin=SLIPS[row.quantity].origin)
+        if row.quantity in SEEN_CAUSES:
+            return replace(finding, origin=SEEN_CAUSES[row.quantity].origin)
     return _cannot_judge(finding, "what this script does between its backward pass and the end of its update")
 
 

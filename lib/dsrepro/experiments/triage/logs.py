@@ -10,7 +10,7 @@ from itertools import combinations
 
 import pandas as pd
 
-from dsrepro.display import plots
+from dsrepro import plots
 from dsrepro.display.chart import Chart
 from dsrepro.experiments.triage.complaint import hidden_nan
 from dsrepro.intake.items import Item

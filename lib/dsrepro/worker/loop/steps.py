@@ -28,10 +28,10 @@ from dsrepro.system.errors import BadInput
 from dsrepro.worker import failure, hollow, nvme
 from dsrepro.worker.loop import resuming
 from dsrepro.worker.loop.engine import ScoringShare, StepOutcome
+from dsrepro.worker.loop.probing import Probe, memory_probe, probes_for
 from dsrepro.worker.loop.rank_state import Batch, call_model, seed_all
 from dsrepro.worker.loop.recorded import RecordedLoop, explaining_precision_errors
 from dsrepro.worker.loop.training import Training, make_workload
-from dsrepro.worker.probes.asked import Probe, memory_probe, probes_for
 from dsrepro.worker.probes.counts import Coverage
 from dsrepro.worker.probes.memory import sides
 from dsrepro.worker.probes.streams.probe import StreamsProbe
@@ -168,7 +168,7 @@ def _step_probes(training: Training, streams: StreamsProbe | None) -> dict[Probe
     """Gives the probes to enter around each step, by the key under which its row keeps what they saw."""
     probes = probes_for(training)
     if streams:
-        streams.begin(training)
+        streams.begin(training.job, training.model, training.engine.called_module)
         probes["streams"] = streams
     return probes
 

@@ -1,12 +1,11 @@
 """Measures what a rank does beside its arithmetic: time, work, memory and the order of streams.
 
-Start with `asked.py`, which turns a job's fields into probes for our own loop. `contract/probes.py` and
+`loop/probing.py` turns a job's fields into probes for our own loop. `contract/probes.py` and
 `contract/memory.py` have the types of what they report.
 
     timer.py          How long did each phase of a step take?
     counts.py         Which operators and collectives ran, and which of DeepSpeed's lines?
     tracer.py         Under which of DeepSpeed's functions did that work run?
-    fingerprints.py   Where did a step leave the weights, in a form that two runs can compare?
     peaks.py          In which module did a NaN or an infinity first appear?
     memory/           Which tensors are alive, and which line made each?
     streams/          Could two of a GPU's streams use one buffer at once?

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,9 +35,6 @@ from dsrepro.worker.probes.lines import line_of
 from dsrepro.worker.probes.memory import sides
 from dsrepro.worker.probes.streams.clocks import Event, LogicalDevice, Stream, TrackedBuffer
 from dsrepro.worker.probes.streams.tracker import AutogradStreams, Tracker
-
-if TYPE_CHECKING:
-    from dsrepro.worker.loop.training import Training
 
 # With one bucket that holds the whole model, nothing is refilled and so nothing can race.
 BUCKETS = 8
@@ -87,7 +84,9 @@ class StreamsProbe:
             raise CannotJudge("This release has no CPU accelerator to give streams to.", None)
         self._device = LogicalDevice()
         self._tracker = Tracker(self._device, self._name_of)
-        self._training: Training | None = None
+        self._zero: Config = {}
+        self._model: nn.Module | None = None
+        self._engine: nn.Module | None = None
         self._sizes: list[int] = []
         """The number of elements in each weight that is trained."""
         self._scaled_from: dict[str, int] = {}
@@ -118,10 +117,12 @@ class StreamsProbe:
                 zero[spelling] = size
                 self._scaled_from[key] = int(asked)
 
-    def begin(self, training: Training) -> None:
+    def begin(self, job: Job, model: nn.Module, engine: nn.Module) -> None:
         """Begins to judge. Start-up counts as finished, since a script takes long to reach its first step."""
-        self._training = training
-        self._autograd.note_kept_leaves(training.model)
+        self._zero = job.config["zero_optimization"]
+        self._model = model
+        self._engine = engine
+        self._autograd.note_kept_leaves(model)
         self._device.synchronize()
         self._tracker.races.is_judging = True
 
@@ -133,16 +134,14 @@ class StreamsProbe:
 
     def take(self) -> dict[str, Any]:
         """Returns a `StreamsSeen` of all steps so far, as JSON."""
-        assert self._training
         races = self._tracker.races
-        zero = self._training.job.config["zero_optimization"]
         seen = StreamsSeen(
             races=list(races.found.values()),
             uses=dict(races.uses),
             scaled_from=self._scaled_from,
             largest_tensor=max(self._sizes),
             elements=sum(self._sizes),
-            bucket=int(zero["reduce_bucket_size"]),
+            bucket=int(self._zero["reduce_bucket_size"]),
         )
         return asdict(seen)
 
@@ -156,11 +155,11 @@ class StreamsProbe:
 
     def _name_of(self, buffer: TrackedBuffer) -> str | None:
         """Names a buffer by the attribute of DeepSpeed's optimizer that holds it, or else by its weight."""
-        assert self._training
-        wrapper = getattr(self._training.engine.called_module, "optimizer", None)
+        assert self._model is not None
+        wrapper = getattr(self._engine, "optimizer", None)
         named = [
             *_named_tensors_in(wrapper, path="", depth=_DEEPEST_NAME),
-            *_named_weights_and_gradients(self._training.model),
+            *_named_weights_and_gradients(self._model),
         ]
         return next((name for name, tensor in named if self._tracker.find(tensor) is buffer), None)
 

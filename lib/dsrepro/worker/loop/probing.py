@@ -9,21 +9,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
 from dsrepro.contract.job import Job
 from dsrepro.contract.memory import GIB, StepMemory
 from dsrepro.contract.results import ProbeKey
+from dsrepro.worker.loop.fingerprints import Fingerprints
+from dsrepro.worker.loop.training import Training
 from dsrepro.worker.probes.counts import Counter
-from dsrepro.worker.probes.fingerprints import Fingerprints
 from dsrepro.worker.probes.memory import sides
 from dsrepro.worker.probes.memory.probe import MemoryProbe
 from dsrepro.worker.probes.tracer import Tracer
-
-if TYPE_CHECKING:
-    from dsrepro.worker.loop.training import Training
 
 # A hollow run that names no GPU tells DeepSpeed that its device has this much memory.
 _PLENTY_GB = 1e6

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import zlib
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,11 +19,9 @@ from torch.nn import functional
 
 from dsrepro.contract.probes import Fingerprint
 from dsrepro.worker import nvme
+from dsrepro.worker.loop.training import Training
 from dsrepro.worker.measures import Tensors
 from dsrepro.worker.models import named_parameters
-
-if TYPE_CHECKING:
-    from dsrepro.worker.loop.training import Training
 
 # With this many sums, a distance is known to within about a tenth.
 SUMS = 64
