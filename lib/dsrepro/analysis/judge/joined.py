@@ -33,7 +33,7 @@ from dsrepro.values.mirrors import Pool
 from dsrepro.values.recording import Recording
 
 Picks = dict[str, np.ndarray]
-"""The picks of the master weights, under `weight`, and of each moment, under the optimizer's name for it."""
+"""The picks of the master weights, under `weight`, and of each moment, such as Adam's `exp_avg_sq`."""
 Totals = np.ndarray
 """A row for each segment or tensor, with a sketch of just one block. Its two columns are these."""
 SUM = 0  # A signed sum of all the elements.

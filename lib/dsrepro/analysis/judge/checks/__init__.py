@@ -23,30 +23,34 @@ a watched command.
     ending.py       Did each rank get to its end?
     raising.py      If a rank raised an error, why?
 
-Every measurement compares the engine with what plain PyTorch would do, and a failed one is taken for a fault
-of the engine's. Something that plain PyTorch would do too, such as very large weights or a loss that is
-divided twice, is no check. Make that a doubt or a note, in `analysis/watching/doubts.py`.
+A failed measurement is taken for a fault of the engine's, so measure only what plain PyTorch always gets
+right: a comparison with its result, or an invariant that it keeps. Something that plain PyTorch would do too,
+such as dividing the loss twice, is no check. Make that a doubt, in `analysis/watching/doubts.py`.
 
 To add a check that measures:
 
 1. Write a file here with a function that yields `Measurement`s. There is no base class. By convention,
    `in_step` takes a `JoinedStep` (one step that was recorded in detail, see `judge/joined.py`) and
-   `over_the_run` takes the whole run. `data.py` is the shortest example. Build each measurement with
-   `worst_tensor` if rounding can affect it, or with `exact` if not. Yield one when all is well too: that is
-   how a check passes. Yield nothing if the recording cannot tell, and the check is reported as not run.
+   `over_the_run` takes the whole run. `data.py` is the shortest example, and `replicas.py` one that reads
+   weights. Build each measurement with `worst_tensor` if rounding can affect it, or with `exact` if not.
+   Yield one when all is well too: that is how a check passes. Yield nothing if the recording cannot tell,
+   and the check is reported as not run.
 2. Call it from `judge/assessment.py`: in `_StepJudge.judge`, or in `_judge_whole_run`.
 3. List each quantity that it measures in `_QUANTITIES` in `judge/measurement.py`, after those that could
-   cause it to be wrong. If you only add a quantity to an existing check, go on to step 6.
-4. Give the check its name and its `CheckWords` in `values/checks.py`, and a row in docs/method.md.
+   cause it to be wrong, since a summary leads with the first. If you only add a quantity to an existing
+   check, go on to step 6.
+4. Give the check its name and its `CheckWords` in `values/checks.py`. List it above and in docs/method.md.
 5. In `_PASSES_BY` in `judge/verdict.py`, say which quantities must have been measured for it to pass. In
-   `judge/wording.py`, say what it covered in `scope`, and why it may not have run in `why_not_run`.
-6. Word a failed measurement in `describe`, in `judge/wording.py`.
+   `judge/wording.py`, say what it covered in `scope`, and why it may not have run in `why_not_run`. Where a
+   setting is judged by switching it off, it is not run unless `checks_carried_over` keeps it.
+6. Word a failed measurement in `judge/wording.py`: in `_CLAUSES` if it is exact, and else in `describe`.
 7. Say whose fault a failure is. `check` finds that out by more runs (`analysis/origin.py`), and gives
    `cannot_test` if plain PyTorch fails your check too. `watch` cannot run anything again. Unless the quantity
    is in `SEEN_CAUSES` in `analysis/watching/causes.py`, it blames DeepSpeed, or with no DeepSpeed gives
    `cannot_test`.
-8. Plant the fault with a hook, as tests/test_planted_faults.py does. The tests that name every check's
-   result, in test_checks.py, test_recordings.py and test_differences.py, need the new name.
+8. Plant the fault with a hook, as tests/test_planted_faults.py does. `record_runs` in
+   benchmarks/under_watch.py records the same run as `watch` would. The tests that name every check's result,
+   in test_checks.py, test_recordings.py and test_differences.py, need the new name.
 
 If it needs something that is not recorded yet, add that to `contract/recording.py` and `worker/recorder`.
 """
