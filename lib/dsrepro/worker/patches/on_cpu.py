@@ -44,7 +44,7 @@ def map_cuda_to_cpu() -> str:
     redirect(torch.cuda, cuda)
     redirect(torch, ModuleView(torch, cuda=cuda, device=lambda *where: torch.device("cpu"), **factories))
 
-    # A method cannot be replaced for DeepSpeed alone, so these change for the whole process.
+    # A redirected import does not reach methods, so these change for the whole process.
     tensor: Any = torch.Tensor
     tensor.cuda = tensor.pin_memory = lambda self, *args, **kwargs: self
     tensor.record_stream = _nothing
