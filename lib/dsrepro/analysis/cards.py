@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from dsrepro.config import keys
 from dsrepro.config.recipe import read_recipe
-from dsrepro.contract.cards import MODELS, NAMES, Mention, Model, mentions, models_called
+from dsrepro.contract.cards import CARD_NAMES, MODELS, CardModel, Mention, mentions, models_called
 from dsrepro.contract.memory import GIB
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.memory import Memory
@@ -57,7 +57,7 @@ class Card:
         try:
             size = float(text.upper().removesuffix("B").removesuffix("I").removesuffix("G"))
         except ValueError:
-            raise BadInput(f"{unknown('gpu', text[:80], NAMES)} For any other, give its GB.") from None
+            raise BadInput(f"{unknown('gpu', text[:80], CARD_NAMES)} For any other, give its GB.") from None
         if not 0 < size < 1e6:
             raise BadInput(f"gpu must be a name or a positive number of GB, not {text!r:.80}.")
         return cls.from_gpu_gb(size)
@@ -103,7 +103,7 @@ class Card:
         return replace(Card.of_capacity(gib), has_flash=self.has_flash)
 
 
-def _surely_has_flash(models: list[Model]) -> bool | None:
+def _surely_has_flash(models: list[CardModel]) -> bool | None:
     return True if all(model.has_flash for model in models) else None
 
 

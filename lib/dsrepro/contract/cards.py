@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Model:
+class CardModel:
     """One kind of card. Error correction and the driver take a part of what its name promises."""
 
     name: str
@@ -27,33 +27,33 @@ class Model:
 
 # The least is what torch's out-of-memory messages give for such a card, and the most is a bound.
 MODELS = (
-    Model("RTX 2080 Ti", 11, 10.5, 11.0, has_flash=False),
-    Model("T4", 16, 14.56, 16.0, has_flash=False),
-    Model("P100", 16, 15.8, 16.0, has_flash=False),
-    Model("V100", 16, 15.7, 16.0, has_flash=False, also_sold_as=("V100S",)),
-    Model("V100", 32, 31.7, 31.8, has_flash=False, also_sold_as=("V100S",)),
-    Model("RTX A4000", 16, 14.7, 16.0),
-    Model("RTX 4080", 16, 15.5, 16.0),
-    Model("L4", 24, 21.96, 24.0),
-    Model("A10", 24, 21.98, 24.0, also_sold_as=("A10G",)),
-    Model("A30", 24, 23.4, 24.0),
-    Model("RTX A5000", 24, 22.0, 24.0),
-    Model("RTX 3090", 24, 23.4, 24.0),
-    Model("RTX 4090", 24, 23.4, 24.0, also_sold_as=("RTX 4090D",)),
-    Model("RTX 5090", 32, 31.3, 31.85),
-    Model("A100", 40, 39.38, 39.6, also_sold_as=("A800",)),
-    Model("A100", 80, 79.1, 79.4, also_sold_as=("A800",)),
-    Model("A40", 48, 44.3, 48.0),
-    Model("L40", 48, 44.3, 48.0, also_sold_as=("L40S", "L20")),
-    Model("RTX A6000", 48, 44.3, 48.0, also_sold_as=("RTX 6000 Ada",)),
-    Model("H100", 80, 79.1, 79.7, also_sold_as=("H800",)),
-    Model("H100 NVL", 94, 93.0, 94.0),
-    Model("H20", 96, 94.97, 96.0),
-    Model("RTX PRO 6000", 96, 94.9, 96.0),
-    Model("H200", 141, 139.72, 140.4),
-    Model("B200", 180, 178.35, 179.1),
+    CardModel("RTX 2080 Ti", 11, 10.5, 11.0, has_flash=False),
+    CardModel("T4", 16, 14.56, 16.0, has_flash=False),
+    CardModel("P100", 16, 15.8, 16.0, has_flash=False),
+    CardModel("V100", 16, 15.7, 16.0, has_flash=False, also_sold_as=("V100S",)),
+    CardModel("V100", 32, 31.7, 31.8, has_flash=False, also_sold_as=("V100S",)),
+    CardModel("RTX A4000", 16, 14.7, 16.0),
+    CardModel("RTX 4080", 16, 15.5, 16.0),
+    CardModel("L4", 24, 21.96, 24.0),
+    CardModel("A10", 24, 21.98, 24.0, also_sold_as=("A10G",)),
+    CardModel("A30", 24, 23.4, 24.0),
+    CardModel("RTX A5000", 24, 22.0, 24.0),
+    CardModel("RTX 3090", 24, 23.4, 24.0),
+    CardModel("RTX 4090", 24, 23.4, 24.0, also_sold_as=("RTX 4090D",)),
+    CardModel("RTX 5090", 32, 31.3, 31.85),
+    CardModel("A100", 40, 39.38, 39.6, also_sold_as=("A800",)),
+    CardModel("A100", 80, 79.1, 79.4, also_sold_as=("A800",)),
+    CardModel("A40", 48, 44.3, 48.0),
+    CardModel("L40", 48, 44.3, 48.0, also_sold_as=("L40S", "L20")),
+    CardModel("RTX A6000", 48, 44.3, 48.0, also_sold_as=("RTX 6000 Ada",)),
+    CardModel("H100", 80, 79.1, 79.7, also_sold_as=("H800",)),
+    CardModel("H100 NVL", 94, 93.0, 94.0),
+    CardModel("H20", 96, 94.97, 96.0),
+    CardModel("RTX PRO 6000", 96, 94.9, 96.0),
+    CardModel("H200", 141, 139.72, 140.4),
+    CardModel("B200", 180, 178.35, 179.1),
 )
-NAMES = tuple(dict.fromkeys(name for model in MODELS for name in (model.name, *model.also_sold_as)))
+CARD_NAMES = tuple(dict.fromkeys(name for model in MODELS for name in (model.name, *model.also_sold_as)))
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Mention:
     """A card that a text names."""
 
     name: str
-    """One of `NAMES`."""
+    """One of `CARD_NAMES`."""
     gb: int | None
     """The size that the text gives with it, if any."""
 
@@ -76,7 +76,7 @@ def _name_pattern(name: str) -> str:
 
 
 # The first alternative that matches wins, so "H100 NVL" must come before "H100".
-_LONGEST_FIRST = sorted(NAMES, key=len, reverse=True)
+_LONGEST_FIRST = sorted(CARD_NAMES, key=len, reverse=True)
 # The group n3 matches the name at index 3, however it is spelt.
 _ANY_NAME = "|".join(f"(?P<n{index}>{_name_pattern(name)})" for index, name in enumerate(_LONGEST_FIRST))
 _MENTION = re.compile(
@@ -99,6 +99,6 @@ def mentions(text: str) -> Iterator[tuple[Mention, re.Match[str]]]:
         yield Mention(name, int(size) if size else None), match
 
 
-def models_called(name: str) -> list[Model]:
+def models_called(name: str) -> list[CardModel]:
     """Returns one model for each size that is sold under this name."""
     return [model for model in MODELS if name in (model.name, *model.also_sold_as)]

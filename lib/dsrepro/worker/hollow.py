@@ -51,11 +51,11 @@ _OPTIMIZER_BUILDERS = {
     f"{kernel}Builder" for kernel in ("FusedAdam", "CPUAdam", "CPUAdagrad", "FusedLion", "CPULion")
 }
 
-made: set[Assumption] = set()
+assumptions_made: set[Assumption] = set()
 """What this process has had to assume in place of values and of a GPU. The prediction states each."""
 
 
-def join(job: Job) -> None:
+def join_fake_group(job: Job) -> None:
     """Makes this process the rank `job.hollow_rank` of a group whose other ranks do not exist."""
     if not hasattr(torch._C._distributed_c10d, "FakeProcessGroup"):
         raise CannotJudge(
@@ -274,7 +274,7 @@ class _SkipLargeOperators(TorchDispatchMode):
 
     def _balanced_topk(self, scores: Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
         """A router's scores mean nothing here, so the tokens take the experts in turn."""
-        made.add("balanced routing")
+        assumptions_made.add("balanced routing")
         # A name for the made-up indices would keep them alive, and the memory probe would count them.
         values = self._new_result(aten.topk.default, (scores, k, dim), {}, must_skip=True)[0]
         self._from_weights.add(values.untyped_storage())
@@ -470,7 +470,7 @@ def _falls_back_to_math(kernels: str, query: Tensor, key: Tensor, value: Tensor,
         return kernels == "math"
     has_flash = kernels == "ampere"
     if query.dtype == torch.bfloat16 and not has_flash:
-        made.add("math for bf16")
+        assumptions_made.add("math for bf16")
         return True
     # Queries are grouped if the keys have another number of heads.
     is_grouped = query.dim() == 4 and key.size(1) != query.size(1)
@@ -479,7 +479,7 @@ def _falls_back_to_math(kernels: str, query: Tensor, key: Tensor, value: Tensor,
     if not is_grouped or can_use_flash:
         return False
     # The memory-efficient kernel would serve, but only recent releases let it take grouped queries.
-    made.add("math for grouped queries")
+    assumptions_made.add("math for grouped queries")
     return True
 
 

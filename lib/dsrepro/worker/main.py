@@ -65,7 +65,7 @@ def run_rank(order_folder: str, resumed: bool = False) -> None:
         device = _set_up_process(job, placement, rank)
         # The reference needs no process group, and a hollow run only pretends to have the other ranks.
         if job.hollow and job.abilities.distributed:
-            hollow.join(job)
+            hollow.join_fake_group(job)
         elif job.abilities.distributed:
             _join_process_group(job, placement, folder / f"group{int(resumed)}", rank)
         if job.hollow:

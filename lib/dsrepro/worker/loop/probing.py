@@ -1,8 +1,8 @@
 """Which probes does a job ask for? Each is off unless a field of `Job` turns it on.
 
 Our loop enters those of `probes_for` around each step, and stores what they saw in that step's row. The
-memory probe must also see start-up, so the loop gets it earlier, from `memory_probe`. For the same reason it
-starts `Coverage` and `StreamsProbe` by itself.
+memory probe must also see start-up, so the loop gets it earlier, from `start_memory_probe`. For the same
+reason it starts `Coverage` and `StreamsProbe` by itself.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from dsrepro.contract.memory import GIB, StepMemory
 from dsrepro.contract.results import ProbeKey
 from dsrepro.worker.loop.fingerprints import Fingerprints
 from dsrepro.worker.loop.training import Training
-from dsrepro.worker.probes.counts import Counter
+from dsrepro.worker.probes.counts import OperatorCounter
 from dsrepro.worker.probes.memory import sides
 from dsrepro.worker.probes.memory.probe import MemoryProbe
 from dsrepro.worker.probes.tracer import Tracer
@@ -46,7 +46,7 @@ def probes_for(training: Training) -> dict[ProbeKey, Probe]:
     if job.fingerprints:
         probes["fingerprint"] = Fingerprints(training)
     if job.count:
-        probes["counts"] = Counter(timer)
+        probes["counts"] = OperatorCounter(timer)
     if job.trace:
         tracer = Tracer(job.trace, timer, on_cuda=job.device == "cuda")
         # The tracer counts operators in one of its steps, and those counts take the place of any others.
@@ -54,7 +54,7 @@ def probes_for(training: Training) -> dict[ProbeKey, Probe]:
     return probes
 
 
-def memory_probe(
+def start_memory_probe(
     job: Job, device: torch.device, hand_over: Callable[[StepMemory], None]
 ) -> tuple[MemoryProbe | None, torch.device]:
     """Starts the memory probe if the job asks for it, and returns it with the device to train on.

@@ -28,7 +28,7 @@ from dsrepro.system.errors import BadInput
 from dsrepro.worker import failure, hollow, nvme
 from dsrepro.worker.loop import resuming
 from dsrepro.worker.loop.engine import ScoringShare, StepOutcome
-from dsrepro.worker.loop.probing import Probe, memory_probe, probes_for
+from dsrepro.worker.loop.probing import Probe, probes_for, start_memory_probe
 from dsrepro.worker.loop.rank_state import Batch, call_model, seed_all
 from dsrepro.worker.loop.recorded import RecordedLoop, explaining_precision_errors
 from dsrepro.worker.loop.training import Training, make_workload
@@ -53,7 +53,7 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path, re
     # These probes must exist before the model does. Some have it built on a stand-in for a GPU.
     coverage = Coverage() if job.coverage else None
     memory_rows: list[StepMemory] = []
-    memory, device = memory_probe(job, device, memory_rows.append)
+    memory, device = start_memory_probe(job, device, memory_rows.append)
     streams = StreamsProbe() if job.streams else None
     if streams:
         device = sides.DEVICE
@@ -100,7 +100,7 @@ def train(job: Job, placement: Placement, device: torch.device, folder: Path, re
     if memory:
         memory.finish()
         if job.hollow:
-            memory_rows[-1]["outlook"] = memory.outlook(hollow.made)
+            memory_rows[-1]["outlook"] = memory.outlook(hollow.assumptions_made)
     return {
         "memory": memory_rows,
         "coverage": coverage.take() if coverage else [],

@@ -64,7 +64,7 @@ def around_modules(enter: Enter, leave: Leave, shortcut: Shortcut | None = None)
     return lambda: setattr(nn.Module, "__call__", call)
 
 
-def is_wrapper(module: nn.Module) -> bool:
+def is_deepspeed_engine(module: nn.Module) -> bool:
     """Whether this is DeepSpeed's engine, which is a module too, but only wraps the model."""
     return hasattr(type(module), "_take_model_step")
 

@@ -1,6 +1,6 @@
 """What ran in each step? Unlike time, the answer has no noise.
 
-`Counter` counts a step's operator calls, collectives and bytes, by phase. `Coverage` notes which of
+`OperatorCounter` counts a step's calls, collectives and bytes, by phase. `Coverage` notes which of
 DeepSpeed's lines ran, so that a search through a release's changes can leave out the rest.
 """
 
@@ -29,7 +29,7 @@ class _Totals:
     bytes: int = 0
 
 
-class Counter(TorchDispatchMode):
+class OperatorCounter(TorchDispatchMode):
     """Sees each operator that Python or autograd calls, and not those that it calls in turn.
 
     Bytes are those written, or handed to a collective. Views write none. A call on a list of tensors,

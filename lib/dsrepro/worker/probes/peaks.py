@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from dsrepro.contract.recording import Quantity, Resolution, Step, Trace
 from dsrepro.worker.measures import first_float
-from dsrepro.worker.probes.calls import around_modules, is_wrapper
+from dsrepro.worker.probes.calls import around_modules, is_deepspeed_engine
 from dsrepro.worker.transfers import Reading
 
 # A trace shows the module in so many earlier steps, and so many of the modules that ran before it.
@@ -125,7 +125,7 @@ class Peaks:
             # A forward pass within a backward pass is checkpointing's.
             self.is_recomputing = torch._C._current_graph_task_id() >= 0
             # DeepSpeed's engine hooks the model's outputs after the model has given them.
-            if is_wrapper(module):
+            if is_deepspeed_engine(module):
                 return False
             self.enter(module, inputs)
             return True
@@ -335,7 +335,7 @@ def _peaks_in(notes: list[_Settled]) -> Iterator[_Peak]:
             yield _Peak(owner, value)
 
 
-def owner_of_lost(quantity: Quantity, gradients: list[str], weights: list[str]) -> str | None:
+def module_of_non_finite(quantity: Quantity, gradients: list[str], weights: list[str]) -> str | None:
     """Names a module where no trace does, from the names of the gradients and weights that are not finite."""
     if quantity == "gradient" and gradients:
         # A backward pass meets the last tensor first.

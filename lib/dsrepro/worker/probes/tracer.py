@@ -30,7 +30,7 @@ import torch
 import torch.distributed as dist
 
 from dsrepro.contract.probes import Traced, TracedQuantity, TraceMode
-from dsrepro.worker.probes.counts import Counter
+from dsrepro.worker.probes.counts import OperatorCounter
 from dsrepro.worker.probes.timer import PhaseTimer
 
 # An amount is kept under its quantity and its operator. These three quantities have no operator.
@@ -191,7 +191,7 @@ def _mode_of_step(step: int, first_step: int) -> TraceMode | None:
     return TraceMode.CPU_TIME if (step - first_step) % 2 else TraceMode.CLOCK
 
 
-class _ChargingCounter(Counter):
+class _ChargingCounter(OperatorCounter):
     """Counts operators as usual, and also has each one charged to its stack."""
 
     def __init__(self, timer: PhaseTimer, charge: Callable[[str, str, bool, int], None]) -> None:
@@ -204,9 +204,9 @@ class _ChargingCounter(Counter):
 
 
 class _CountsProbe(nullcontext):
-    """Hands over the tracer's counts as a `Counter` would. Entering it does nothing: the tracer counts."""
+    """Hands over the tracer's counts as an `OperatorCounter` would. Entering it does nothing."""
 
-    def __init__(self, counter: Counter) -> None:
+    def __init__(self, counter: OperatorCounter) -> None:
         super().__init__()
         self.take = counter.take
 

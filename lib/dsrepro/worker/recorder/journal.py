@@ -42,7 +42,7 @@ from dsrepro.contract.journal import (
     journal_file,
 )
 from dsrepro.worker.measures import dtype_name, tensors_in
-from dsrepro.worker.probes.calls import is_wrapper, wrap
+from dsrepro.worker.probes.calls import is_deepspeed_engine, wrap
 from dsrepro.worker.recorder.stack import frames_from, site_of
 
 
@@ -178,7 +178,11 @@ class JournalWriter:
         """
         if not (model._parameters or model._modules):
             return ""  # transformers calls some functions as modules that no model holds, in every layer.
-        if is_wrapper(model) or isinstance(model, DistributedDataParallel) or not _has_weights(model):
+        if (
+            is_deepspeed_engine(model)
+            or isinstance(model, DistributedDataParallel)
+            or not _has_weights(model)
+        ):
             return ""
         for path, module in model.named_modules():
             if not _has_weights(module):

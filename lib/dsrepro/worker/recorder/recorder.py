@@ -44,7 +44,7 @@ from dsrepro.contract.recording import (
 )
 from dsrepro.worker.measures import Tensors, fingerprint, first_non_finite, is_plain, tensors_in
 from dsrepro.worker.models import is_expert, local_part
-from dsrepro.worker.probes.peaks import Peaks, owner_of_lost
+from dsrepro.worker.probes.peaks import Peaks, module_of_non_finite
 from dsrepro.worker.recorder.masters import Counts, GroupGradient, Masters
 from dsrepro.worker.recorder.shards import Shard
 from dsrepro.worker.recorder.sketches import (
@@ -477,7 +477,9 @@ class Recorder:
         if trace and not trace["module"]:
             # No module's output showed it, so the tensors that are not finite have to say where it is.
             non_finite_gradients = self._non_finite_gradients(row["detail"])
-            trace["module"] = owner_of_lost(trace["quantity"], non_finite_gradients, non_finite_weights)
+            trace["module"] = module_of_non_finite(
+                trace["quantity"], non_finite_gradients, non_finite_weights
+            )
         return trace
 
     def _non_finite_gradients(self, detail: Detail | None) -> list[str]:

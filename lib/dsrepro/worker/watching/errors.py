@@ -38,7 +38,7 @@ from dsrepro.contract.recording import Raised
 from dsrepro.contract.weights import Refusal
 from dsrepro.worker.measures import dtype_name, tensors_in
 from dsrepro.worker.models import shape_of
-from dsrepro.worker.probes.calls import is_wrapper
+from dsrepro.worker.probes.calls import is_deepspeed_engine
 from dsrepro.worker.provenance import PACKAGES
 from dsrepro.worker.recorder.stack import is_in_library, site_of
 from dsrepro.worker.watching.frames import (
@@ -172,7 +172,7 @@ def _read_scene(error: BaseException, engines: list[Any], latest_modules: list[s
     running_engines = [module for module in running if id(module) in map(id, engines)]
     engine: Any = next(iter(running_engines or engines), None)
     # An engine that is still being built partitions its model too.
-    has_engine = bool(engines) or any(map(is_wrapper, running))
+    has_engine = bool(engines) or any(map(is_deepspeed_engine, running))
 
     in_engines = _members_of_engines(engines)
     members = (members_of(modules[0]) if modules else {}) | in_engines
@@ -319,7 +319,7 @@ def _optimizer_method(frames: list[FrameType]) -> str:
 
 
 def _is_part_of_model(module: nn.Module) -> bool:
-    is_around_model = is_wrapper(module) or is_a(module, DistributedDataParallel)
+    is_around_model = is_deepspeed_engine(module) or is_a(module, DistributedDataParallel)
     # A module that fails while it is built may have no members yet.
     return not is_around_model and "_modules" in vars(module)
 

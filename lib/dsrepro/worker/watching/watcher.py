@@ -31,7 +31,7 @@ from dsrepro.contract.journal import heartbeat_seconds
 from dsrepro.contract.memory import StepMemory
 from dsrepro.contract.recording import MOST_OPTIMIZERS, Action, Row
 from dsrepro.worker.measures import tensors_in
-from dsrepro.worker.probes.calls import Shortcut, is_wrapper
+from dsrepro.worker.probes.calls import Shortcut, is_deepspeed_engine
 from dsrepro.worker.probes.memory.probe import MemoryProbe
 from dsrepro.worker.recorder.journal import JournalWriter
 from dsrepro.worker.recorder.stack import site_of
@@ -198,7 +198,7 @@ class Watcher:
             if self._awaits_update_by_hand and torch.is_grad_enabled():
                 self.end_update_by_hand()
             self.journal.enter(module)
-            is_followed = self.is_on and not is_wrapper(module) and self.passes.enter(module, inputs)
+            is_followed = self.is_on and not is_deepspeed_engine(module) and self.passes.enter(module, inputs)
             if is_followed:
                 self.shortcut.open_except_to = self.passes.outline
             return is_followed

@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dsrepro.contract.memory import Assumption, Counters, Outlook, Phase, StepMemory
-from dsrepro.worker.probes.calls import around_modules, is_wrapper, wrap
+from dsrepro.worker.probes.calls import around_modules, is_deepspeed_engine, wrap
 from dsrepro.worker.probes.memory import sides
 from dsrepro.worker.probes.memory.blocks import (
     BlockTracker,
@@ -124,7 +124,7 @@ class MemoryProbe:
 
     def outlook(self, assumptions: set[Assumption]) -> Outlook:
         """Returns what a hollow run that has ended can tell beyond its own tensors."""
-        wrappers = [vars(model).get("optimizer") for model in self._models if is_wrapper(model)]
+        wrappers = [vars(model).get("optimizer") for model in self._models if is_deepspeed_engine(model)]
         ranks = [_rank_of_largest_piece(wrapper) for wrapper in wrappers]
         return Outlook(
             reserved=most_reserved(self.blocks.requests or []),
@@ -244,7 +244,7 @@ class MemoryProbe:
             return
         for model in list(self._models):
             label_model(self.blocks, model)
-            wrapper = vars(model).get("optimizer") if is_wrapper(model) else None
+            wrapper = vars(model).get("optimizer") if is_deepspeed_engine(model) else None
             if wrapper is not None and type(wrapper).__module__.startswith("deepspeed.runtime"):
                 label_optimizer_wrapper(self.blocks, wrapper)
         for optimizer in list(self._optimizers):
