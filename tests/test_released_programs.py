@@ -46,6 +46,7 @@ from dsrepro import (
 from dsrepro.downloads import resnet_weights
 from dsrepro.forms import funsd, generated_forms
 from dsrepro.images import pack
+from dsrepro.system.errors import PlainError
 from support import dsrepro, result_in
 
 RELEASED = Path(__file__).parent / "released"
@@ -193,7 +194,7 @@ def test_arms_are_compared_drawn_and_concluded(capsys):
     first_screen = {"next_action": "None.", "figure": charts[0], "table": arms.table()}
     study.conclude("not_reproduced", "They agree.", **first_screen, limits=["Tiny."], lists={"Ask": ["Why?"]})
     assert "They agree." in capsys.readouterr().out
-    with pytest.raises(Exception, match="needs"):
+    with pytest.raises(PlainError, match="needs"):
         study.needs(memory_gb=1e6)
 
 

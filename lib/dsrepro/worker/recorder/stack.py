@@ -63,7 +63,7 @@ def site_of(frames: list[FrameType], lines: dict[FrameType, int] | None = None) 
     is_called_by_script = False
     last_library_call = None
     for frame in reversed(frames):
-        module = _module_name(frame)
+        module = module_name_of(frame)
         package = module.partition(".")[0]
         if package == "dsrepro" or package in sys.stdlib_module_names:
             continue
@@ -108,7 +108,7 @@ def frames_from(innermost: FrameType | None) -> list[FrameType]:
 
 def is_in_library(frame: FrameType) -> bool:
     """Says whether the frame's code is that of a training library or of any installed package."""
-    package = _module_name(frame).partition(".")[0]
+    package = module_name_of(frame).partition(".")[0]
     return package in _LIBRARIES or "-packages" in frame.f_code.co_filename
 
 
@@ -116,11 +116,11 @@ def name_of_place(frame: FrameType, line: int) -> str:
     """Names a library's function by its package, and a script's by its file and line, but with no path."""
     code = frame.f_code
     if is_in_library(frame):
-        return _name_in_library(_module_name(frame), code)
+        return _name_in_library(module_name_of(frame), code)
     return f"{code.co_name} ({PurePath(code.co_filename).name}, line {line})"
 
 
-def _module_name(frame: FrameType) -> str:
+def module_name_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 

@@ -40,7 +40,7 @@ from dsrepro.worker.measures import dtype_name, tensors_in
 from dsrepro.worker.models import shape_of
 from dsrepro.worker.probes.calls import is_deepspeed_engine
 from dsrepro.worker.provenance import PACKAGES
-from dsrepro.worker.recorder.stack import is_in_library, site_of
+from dsrepro.worker.recorder.stack import is_in_library, module_name_of, site_of
 from dsrepro.worker.watching.frames import (
     FailingStatement,
     Member,
@@ -49,7 +49,6 @@ from dsrepro.worker.watching.frames import (
     has_attribute,
     is_a,
     members_of,
-    module_name_of,
     oddities_in,
     oddities_of,
 )

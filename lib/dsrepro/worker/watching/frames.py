@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from dsrepro.contract.failure import META_DEVICE, MOST_NAMED, ZERO_INIT, Context, Oddity
-from dsrepro.worker.recorder.stack import name_of_place
+from dsrepro.worker.recorder.stack import module_name_of, name_of_place
 
 _Kind = TypeVar("_Kind")
 # This is the value of anything that only running code could tell.
@@ -224,11 +224,6 @@ def _direct_members(module: nn.Module) -> dict[str, object]:
 def _registered(module: nn.Module, registry: str) -> Any:
     """ZeRO-3 gathers a weight that is looked up by key in `_parameters`, so only the items are read."""
     return vars(module).get(registry, {}).items()
-
-
-def module_name_of(frame: FrameType) -> str:
-    """The Python module whose code the frame runs."""
-    return str(frame.f_globals.get("__name__"))
 
 
 def function_name_of(frame: FrameType) -> str:

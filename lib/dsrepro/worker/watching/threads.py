@@ -23,8 +23,8 @@ from dsrepro.contract.journal import Heartbeat, heartbeat_file
 from dsrepro.contract.recording import MOST_PLACES, TimeUse
 from dsrepro.system.files import write_json
 from dsrepro.worker.recorder.journal import JournalWriter
-from dsrepro.worker.recorder.stack import frames_from, is_in_library, site_of
-from dsrepro.worker.watching.frames import function_name_of, module_name_of
+from dsrepro.worker.recorder.stack import frames_from, is_in_library, module_name_of, site_of
+from dsrepro.worker.watching.frames import function_name_of
 from dsrepro.worker.watching.writer import WorldPlace
 
 _SHORTEST_PAUSE_SECONDS = 0.05
