@@ -27,7 +27,7 @@ from dsrepro.publish.kernels import Kernel
 from dsrepro.publish.pages import TEMPLATES
 from dsrepro.publish.parameters import declared, leave_out_pasted, without_pasted
 from dsrepro.publish.repeating import command_for
-from dsrepro.publish.result import RESULT_TYPE, Result, scrubbed, store_note_of
+from dsrepro.publish.result import RESULT_TYPE, Result, scrubbed
 from dsrepro.publish.up_to_date import Inputs, ReportRow, can_be_reused, report_row
 from dsrepro.publish.workspace import publish
 from dsrepro.system.errors import BadInput
@@ -101,7 +101,7 @@ def _write_result(
     written = write_report(result, _notebook_html(executed), workspace, folder, saved)
     for notice in written.notices:
         _tell(name, notice)
-    store_note = store_note_of(result)
+    store_note = result.get("store_note")
     if store_note:
         _tell(name, store_note)
     return report_row(result, folder)

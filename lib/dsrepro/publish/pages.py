@@ -33,7 +33,6 @@ from dsrepro.publish.result import (
     checks_of,
     label_of,
     links_of,
-    store_note_of,
     thread_of,
     unchecked_in,
 )
@@ -88,7 +87,7 @@ def report(result: Result, body: str) -> str:
         causes=findings_by_cause,
         checks=checks_of(result),
         unchecked=unchecked_in(result),
-        store_note=store_note_of(result),
+        store_note=result.get("store_note"),
         terms=terms_in(notebook.get_text() + json.dumps([result["findings"], result["limits"]])),
     )
     page = BeautifulSoup(markup, "html.parser")

@@ -15,7 +15,6 @@ from dsrepro.display.markdown import TextTable
 from dsrepro.system.privacy import scrub
 from dsrepro.values import finding
 from dsrepro.values.checks import CHECK_WORDS, RESULTS, CheckName
-from dsrepro.values.record import FROM_STORE
 from dsrepro.values.release_name import TRACKER
 
 FORMAT = 1
@@ -131,6 +130,8 @@ class Result(TypedDict):
     limits: list[str]
     lists: list[Points]
     notes: list[str]
+    store_note: NotRequired[str]
+    """The one among `notes` which says that runs were reused. It is shown outside their fold."""
     hooks: dict[str, str]
     """Each hook's source, by name."""
     files: NotRequired[list[Attachment]]
@@ -189,12 +190,6 @@ def unchecked_in(result: Result) -> list[str]:
         for name, words in CHECK_WORDS.items()
         if name in result.get("not_checked", [])
     ]
-
-
-def store_note_of(result: Result) -> str | None:
-    """Returns the note which says that runs were reused, if there is one."""
-    # A result has been through JSON, where a note is plain text with no class to tell it by.
-    return next((note for note in result["notes"] if note.startswith(FROM_STORE)), None)
 
 
 def split_sentences(text: str) -> list[str]:

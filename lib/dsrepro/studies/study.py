@@ -436,6 +436,8 @@ class Study:
         scope = f"{scope_sentence(records, devices)}{intervals} {unchecked_sentence(not_checked)}"
         cpu_limits = [_CPU_LIMIT] if "cpu" in devices else []
         latest_files = {file["name"]: file for file in self._files.current()}
+        # A run that an earlier cell of this study put in the store is not an old answer.
+        notes_on_reuse = store_notes(records, before=self._start_time)
         result: Result = {
             "format": FORMAT,
             "issue": self.issue,
@@ -463,12 +465,13 @@ class Study:
             "lists": [
                 {"title": title, "points": list(points)} for title, points in (lists or {}).items() if points
             ],
-            # A run that an earlier cell of this study put in the store is not an old answer.
-            "notes": [*notes_of(records), *store_notes(records, before=self._start_time)],
+            "notes": [*notes_of(records), *notes_on_reuse],
             "hooks": hook_sources(records),
             "files": list(latest_files.values()),
             "provenance": provenance_for(records, devices),
         }
+        if notes_on_reuse:
+            result["store_note"] = notes_on_reuse[0]
         show(_as_strict_json(result), findings)
 
     def _require_no_failed_cell(self) -> None:

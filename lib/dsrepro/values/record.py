@@ -29,8 +29,6 @@ from dsrepro.values.memory import Memory
 from dsrepro.values.non_finite import NonFinite, first_in_results
 from dsrepro.values.run import Run
 
-FROM_STORE = "From the store:"
-"""A note on reused runs starts with this, by which it is also found in a report's JSON."""
 HOW_TO_RUN_AGAIN = "--fresh, or DSREPRO_FRESH=1, runs everything again."
 SHARED_GPUS = (
     "Where ranks outnumbered the GPUs they shared one, and NCCL took each for a separate host. That cannot "
@@ -81,7 +79,7 @@ class StoreNote(str):
     """Says that runs were taken from the store."""
 
 
-PARTLY_FROM_STORE = StoreNote(f"{FROM_STORE} some of the runs behind this answer. {HOW_TO_RUN_AGAIN}")
+PARTLY_FROM_STORE = StoreNote(f"From the store: some of the runs behind this answer. {HOW_TO_RUN_AGAIN}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -426,7 +424,7 @@ def store_notes(records: Sequence[Record], before: float = math.inf) -> list[str
         return []
     if len(reused) < len(records):
         return [PARTLY_FROM_STORE]
-    return [StoreNote(f"{FROM_STORE} the runs behind this answer. {HOW_TO_RUN_AGAIN}")]
+    return [StoreNote(f"From the store: the runs behind this answer. {HOW_TO_RUN_AGAIN}")]
 
 
 def provenance_of(records: Iterable[Record]) -> dict[str, str]:
