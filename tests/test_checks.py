@@ -115,7 +115,7 @@ def test_what_a_script_does_aside_is_neither_hidden_nor_put_on_deepspeed(more_ru
     ("fault", "module", "words"),
     [
         ("forward", "9", "first shows in the output of 9, on rank 0. Only outer modules were traced"),
-        ("growing", "9.2", "is born in the forward pass of 9.2"),
+        ("growing", "9.2", "arises in the forward pass of 9.2"),
         ("backward", None, "in the backward pass on rank 0, which was not traced in that step"),
     ],
 )

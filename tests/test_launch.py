@@ -124,6 +124,11 @@ def test_why_the_cpu_was_used_is_said_first_and_once():
     assert notes_of(records) == ["Ran on the CPU, because the machine has no usable GPU.", "A patch."]
 
 
+def test_a_prediction_does_not_say_that_the_cpu_was_asked_for():
+    (predicted,) = plan([("a", BASE.but(device="auto", hollow=True))])
+    assert (predicted.job.device, predicted.notes[0]) == ("cpu", "This is a prediction, made on the CPU.")
+
+
 def test_one_arm_that_does_not_fit_moves_the_whole_comparison(monkeypatch):
     monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("0", "one card", 1)])
     fits, too_wide = PLAIN.but(device="auto"), BASE.but(device="auto")

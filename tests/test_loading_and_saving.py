@@ -75,6 +75,11 @@ def test_a_slip_is_the_scripts_and_its_twin_agrees(runs, case):
     assert (twin.verdict, results(twin)[name]) == ("agrees", "passed"), twin.summary
 
 
+def test_a_cause_takes_a_capital_unless_it_starts_with_a_name(runs):
+    assert compare(runs["strangers 2"]).cause.startswith("No key that load_state_dict was given")
+    assert compare(runs["prefix ddp"]).cause.startswith("load_state_dict left out")
+
+
 def test_a_batch_with_no_labels_is_named_as_the_cause_of_a_nan(runs):
     assert results(compare(runs["unlabelled ddp"]))["data"] == "failed"
     assert compare(runs["unlabelled ddp right"]).verdict == "agrees"

@@ -28,7 +28,7 @@ from dsrepro.launch.releases.install import install_all
 from dsrepro.launch.sending.source import Prelude, find_code, prelude_for
 from dsrepro.system.errors import BadInput, unknown
 from dsrepro.values.mirrors import Mirror
-from dsrepro.values.record import PatchNote, Record
+from dsrepro.values.record import CpuNote, PatchNote, Record
 from dsrepro.values.run import Run
 
 _TORCH_ADAM_NOTE = (
@@ -139,6 +139,9 @@ def plan(runs: Sequence[tuple[str, Run]], timed: bool = False) -> list[Plan]:
 
 def _choose_device(runs: list[Run], timed: bool) -> tuple[devices.Choice, int]:
     """The one device for all the runs, and the number of GPUs that they may use."""
+    if all(run.hollow for run in runs):
+        # Nobody chose the CPU here, so the note must not say "as asked".
+        return devices.Choice("cpu", CpuNote("This is a prediction, made on the CPU.")), 0
     wanted = {"cpu" if run.hollow else run.device for run in runs} - {"auto"}
     if len(wanted) > 1:
         raise BadInput("The arms of one comparison must share a device, and these ask for cpu and cuda.")

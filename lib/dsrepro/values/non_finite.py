@@ -109,9 +109,9 @@ class NonFinite:
 
         if module:
             part = "update" if self.pass_name == "update" else f"{self.pass_name} pass"
-            return f"{subject} is born in the {part} of {module}, on rank {rank}."
+            return f"{subject} arises in the {part} of {module}, on rank {rank}."
         if is_forward:
-            return f"On rank {rank} every module's output is finite, so it is born in the loss."
+            return f"On rank {rank} every module's output is finite, so it arises in the loss."
         return None
 
     def _advice(self, trace: Trace) -> list[str]:

@@ -252,7 +252,8 @@ def _faults_of_load(load: Loaded, recording: Recording) -> Iterator[_Fault]:
 
     if load["fits_nothing"] and not load["arrived"]:
         clause = f"no key that {by} was given fits the model, so it trains from its initial weights"
-        yield fault("keys not loaded", clause, "Check the file, and load with strict=True.", "your_code")
+        advice = "Check the file, and load with strict=True."
+        yield fault("keys not loaded", clause, advice, "your_code", capitalizes=True)
 
     restart = restart_after(load, recording)
     if restart and restart.jumps:

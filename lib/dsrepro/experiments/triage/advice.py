@@ -32,7 +32,7 @@ _WATCHING: dict[Complaint, _Watching] = {
     "memory": _Watching(" --memory", "follows memory from step to step"),
     "crash": _Watching("", "says where each rank stops, and why"),
     "checkpoint": _Watching("", "checks what is saved and loaded"),
-    "nan": _Watching("", "names the module in which a NaN is born"),
+    "nan": _Watching("", "names the module in which a NaN arises"),
     "speed": _Watching("", "times each step for `dsrepro compare` with a fast run"),
     "loss": _Watching("", "checks your own gradients and updates"),
 }
